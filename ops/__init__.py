@@ -1,0 +1,16 @@
+"""Operators: signatures, shape rules and kernels. Imports neither torch nor wgpu.
+
+Importing this package registers every operator in its modules.
+"""
+
+import importlib
+import pkgutil
+
+from wgtorch.ops.graph import Graph, Kernel, each
+from wgtorch.ops.registry import operator
+from wgtorch.ops.value import Value
+
+__all__ = ["Graph", "Kernel", "Value", "each", "operator"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

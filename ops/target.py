@@ -1,0 +1,27 @@
+"""What a device can do: everything that kernel choice may depend on, besides shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+LOOP_BUDGET = 60_000
+"""Loop trips that one invocation may make, all loops together.
+
+Debian 12's lavapipe silently ends every loop once an invocation has made 65,535.
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe any WebGPU device: default limits and no optional features."""
+
+    f16: bool = False
+    subgroups: bool = False
+    software: bool = False
+    storage_buffers: int = 8
+    binding_bytes: int = 2**27
+    buffer_bytes: int = 2**28
+    workgroup_bytes: int = 16_384
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """Kernel candidates to use in place of the default: by tuning key, or by family."""

@@ -1,0 +1,1 @@
+"""Compiles a Program to a Plan, and replays it on a WebGPU device. Imports no torch."""

@@ -1,0 +1,140 @@
+"""A program in memory: the values and calls of the file format, as immutable data."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A row-major tensor. A constant has `data`, of this shape and dtype."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    data: NDArray[Any] | None = field(default=None, repr=False)
+    pool: int | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number, boolean or string. Infinities and NaN are held as such."""
+
+    value: bool | int | float | str
+
+
+@dataclass(frozen=True)
+class List:
+    items: tuple[bool | int | float, ...]
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """Indices of tensors. An index list of `aten.index.Tensor` may also point at nulls."""
+
+    items: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Null:
+    """An omitted optional argument."""
+
+
+Entry = Tensor | Scalar | List | TensorList | Null
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a call came from.
+
+    `nodes` are the exported-graph nodes that it stands for, in graph order: the last one's
+    value is the call's result. `line` is the user's `file:line`.
+    """
+
+    module: str = ""
+    nodes: tuple[str, ...] = ()
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator applied to entries of `Program.values`. The last argument is the result."""
+
+    name: str
+    args: tuple[int, ...]
+    source: Source | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A chain of ATen-level calls over a table of values.
+
+    `input_names` and `output_names` run parallel to the ids. `pools` maps a pool's id to its
+    size in bytes. `structure` describes the module's result, and `metadata` holds optional JSON
+    facts such as image preprocessing and labels; docs/format.md has both.
+    """
+
+    chain: tuple[Call, ...]
+    values: tuple[Entry, ...]
+    input_ids: tuple[int, ...]
+    output_ids: tuple[int, ...]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    pools: Mapping[int, int] = field(default_factory=dict)
+    structure: Any = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def tensor(self, index: int) -> Tensor:
+        """The entry at `index`, which the caller knows to be a tensor."""
+        entry = self.values[index]
+        assert isinstance(entry, Tensor)
+        return entry
+
+    def reads(self, call: Call) -> tuple[int, ...]:
+        """Indices of the tensors that a call reads, those in tensorlists included."""
+        return tuple(index for argument in call.args[:-1] for index in self._tensors(argument))
+
+    def writes(self, call: Call) -> tuple[int, ...]:
+        """Indices of the tensors that a call defines."""
+        return tuple(self._tensors(call.args[-1]))
+
+    def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
+        """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
+
+        def resolve(index: int) -> Any:
+            match self.values[index]:
+                case Tensor():
+                    return tensors[index]
+                case TensorList(items):
+                    return [resolve(item) for item in items]
+                case List(items):
+                    return list(items)
+                case Scalar(value):
+                    return value
+            return None
+
+        return [resolve(index) for index in call.args[:-1]]
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the program and its weights, and return the path of the JSON file."""
+        from wgtorch.program.storage import save
+
+        return save(self, path)
+
+    def _tensors(self, index: int) -> Iterator[int]:
+        entry = self.values[index]
+        items = entry.items if isinstance(entry, TensorList) else (index,)
+        return (item for item in items if isinstance(self.values[item], Tensor))
+
+    def __repr__(self) -> str:
+        return f"<Program: {len(self.chain)} calls, {self.input_names} -> {self.output_names}>"
