@@ -1,0 +1,1 @@
+"""The portable program: its model, file format, validation and passes."""

@@ -1,0 +1,188 @@
+"""The files that commands take tensors from and write them to."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program import limits
+from wgtorch.program.images import load_image
+from wgtorch.program.messages import brief, located
+from wgtorch.program.model import Program, Tensor
+
+Port = tuple[str, Sequence[int], str]
+"""An input's name, shape and dtype."""
+
+_ARCHIVES = (".npz", ".safetensors")
+_ARRAYS = (".npy", *_ARCHIVES)
+
+
+def input_ports(program: Program) -> list[Port]:
+    """The inputs that a caller gives. A scalar input keeps its stored value."""
+    entries = zip(program.input_names, (program.values[i] for i in program.input_ids), strict=True)
+    return [(name, e.shape, e.dtype) for name, e in entries if isinstance(e, Tensor)]
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() not in _ARRAYS
+
+
+def read_inputs(
+    paths: Sequence[Path] | None,
+    ports: Sequence[Port] | None,
+    metadata: Mapping[str, Any] | None = None,
+) -> list[NDArray[Any]]:
+    """One array for each port, or with `ports=None` every array that the files hold.
+
+    `NAME=FILE` and an archive's keys fill ports by name; other files fill the rest in order.
+    Several images make up a batch. Shapes and dtypes are for the Runner to check.
+    """
+    if ports is None:
+        return [array for path in paths or () for array in read_arrays(path).values()]
+    names = [name for name, _, _ in ports]
+    wanted = ", ".join(f"{name} ({dtype} {list(shape)})" for name, shape, dtype in ports) or "none"
+    given: dict[str, Path | NDArray[Any]] = {}
+    queue: list[Path | NDArray[Any]] = []
+
+    def give(name: str, item: Path | NDArray[Any]) -> None:
+        require(name in names, f"there is no input {brief(name)}. The inputs are: {wanted}")
+        require(name not in given, f"the input {name} is given twice")
+        given[name] = item
+
+    for path in paths or ():
+        name, separator, rest = str(path).partition("=")
+        if separator and not path.exists() and (name in names or Path(rest).exists()):
+            give(name, Path(rest))
+        elif is_image(path):
+            require(path.exists(), f"{path}: no such file")
+            queue.append(path)
+        elif (arrays := read_arrays(path, ports)).keys() & names:
+            for key, array in arrays.items():
+                give(key, array)
+        elif len(arrays) == 1 or all(re.fullmatch(r"arr_\d+", key) for key in arrays):
+            queue.extend(arrays.values())
+        else:
+            raise WgtorchError(f"{path} holds {brief(list(arrays))}, but the inputs are: {wanted}")
+
+    inputs = []
+    for port in ports:
+        name, shape, _ = port
+        require(name in given or queue, f"no file for the input {name}. Give -i for: {wanted}")
+        items = [given[name] if name in given else queue.pop(0)]
+        while len(shape) == 4 and len(items) < shape[0] and queue and isinstance(items[0], Path):
+            if name in given or not isinstance(queue[0], Path):
+                break
+            items.append(queue.pop(0))
+        inputs.append(_read_port(items, port, metadata))
+    require(not queue, f"{len(queue)} more inputs came than the program takes: {wanted}")
+    return inputs
+
+
+def _read_port(
+    items: Sequence[Path | NDArray[Any]], port: Port, metadata: Mapping[str, Any] | None
+) -> NDArray[Any]:
+    first, (name, shape, dtype) = items[0], port
+    if not isinstance(first, Path):
+        return first
+    if not is_image(first):
+        arrays = read_arrays(first, [port])
+        require(len(arrays) == 1, f"{first} holds {brief(list(arrays))}: which one is {name}?")
+        return next(iter(arrays.values()))
+    if len(shape) != 4:
+        return load_image(first, shape, metadata, dtype)
+    problem = f"the input {name} is a batch of {shape[0]} images, but {len(items)} came"
+    require(len(items) == shape[0], problem)
+    return np.stack([load_image(str(path), shape[1:], metadata, dtype) for path in items])
+
+
+def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, NDArray[Any]]:
+    """A file's arrays: those named as ports if there are any, or else all. Never unpickles."""
+    suffix = path.suffix.lower()
+    with located(path):
+        require(path.is_file(), "no such file")
+        require(suffix in _ARRAYS, "expected .npy, .npz or .safetensors (an image needs a shape)")
+        try:
+            if suffix == ".npz":
+                return _read_npz(path, ports)
+            if suffix == ".safetensors":
+                with safetensors.safe_open(path, "numpy") as tensors:
+                    return {key: tensors.get_tensor(key) for key in _chosen(tensors.keys(), ports)}
+            with path.open("rb") as file:
+                return {"": np.lib.format.read_array(file, allow_pickle=False)}
+        except WgtorchError:
+            raise
+        except Exception as error:  # numpy, zipfile, zlib and safetensors each have their own.
+            raise WgtorchError(f"cannot read it as {suffix}: {error}") from None
+
+
+def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
+    return [name for name, _, _ in ports or () if name in keys] or keys
+
+
+def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
+    # A small archive can unpack to anything, so it gets only the room that the inputs could need.
+    room = limits.TENSOR_BYTES
+    if ports is not None:
+        room = 2**26 + sum(8 * math.prod(shape) for _, shape, _ in ports)
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        keys = _chosen(list(members), ports)
+        limits.check_limit(sum(members[key].file_size for key in keys), room, "its unpacked size")
+        for key in keys:
+            with archive.open(members[key]) as file:
+                arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+    return arrays
+
+
+def check_destination(path: Path, count: int) -> None:
+    """Refuse an output file that cannot take `count` arrays, before the work that makes them."""
+    suffix = path.suffix.lower()
+    require(suffix in _ARRAYS, f"{path}: outputs are written as .npy, .npz or .safetensors")
+    problem = f"{path}: .npy holds one array, and there are {count}: use .npz or .safetensors"
+    require(suffix in _ARCHIVES or count == 1, problem)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    check_destination(path, len(arrays))
+    suffix = path.suffix.lower()
+    with replacing(path) as file:
+        if suffix == ".npy":
+            np.save(file, *arrays.values())
+        elif suffix == ".safetensors":
+            dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+            file.write(safetensors.numpy.save(dense))
+        else:
+            # np.savez would take an output called "file" for its own parameter.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise WgtorchError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,56 @@
+"""When each tensor is live, and a memory plan in which tensors take turns in pools."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+from dataclasses import replace
+
+from wgtorch.program.inference import ITEM_BYTES
+from wgtorch.program.model import Program, Tensor
+
+
+def byte_size(tensor: Tensor) -> int:
+    return tensor.size * ITEM_BYTES[tensor.dtype]
+
+
+def lifetimes(program: Program) -> dict[int, tuple[int, int]]:
+    """The first and last chain position of each input and result, in order of definition.
+
+    Inputs start at -1, and outputs last until after the final call.
+    """
+    first = {i: -1 for i in program.input_ids if isinstance(program.values[i], Tensor)}
+    last = {}
+    for position, call in enumerate(program.chain):
+        last.update(dict.fromkeys(program.reads(call), position))
+        first.update(dict.fromkeys(program.writes(call), position))
+    last.update(dict.fromkeys(program.output_ids, len(program.chain)))
+    return {index: (start, last.get(index, start)) for index, start in first.items()}
+
+
+def plan_memory(program: Program) -> Program:
+    """Give each tensor the smallest free pool that holds it, or else grow the largest free one."""
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []  # (size, pool), sorted
+    busy: list[tuple[int, int]] = []  # (last use, pool), a heap
+    assigned = {}
+    for index, (start, end) in lifetimes(program).items():
+        while busy and busy[0][0] < start:
+            _, pool = heapq.heappop(busy)
+            bisect.insort(free, (sizes[pool], pool))
+        needed = -(-byte_size(program.tensor(index)) // 4) * 4
+        if not needed:
+            continue
+        if free:
+            _, pool = free.pop(min(bisect.bisect_left(free, (needed, 0)), len(free) - 1))
+            sizes[pool] = max(sizes[pool], needed)
+        else:
+            pool = len(sizes)
+            sizes.append(needed)
+        heapq.heappush(busy, (end, pool))
+        assigned[index] = pool
+    values = tuple(
+        replace(entry, pool=assigned.get(index)) if isinstance(entry, Tensor) else entry
+        for index, entry in enumerate(program.values)
+    )
+    return replace(program, values=values, pools=dict(enumerate(sizes)))

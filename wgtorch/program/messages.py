@@ -1,0 +1,32 @@
+"""Saying where in a program a problem lies."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from wgtorch.errors import WgtorchError
+from wgtorch.program.model import Call
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlist, _BRIEF.maxlevel = 100, 12, 2
+
+
+def brief(value: object) -> str:
+    """Something from a file, short enough for a message and with control characters escaped."""
+    return _BRIEF.repr(value)
+
+
+def describe_call(position: int, call: Call) -> str:
+    module = f" in {brief(call.source.module)}" if call.source and call.source.module else ""
+    return f"chain[{position}] ({brief(call.name)[1:-1]}{module})"
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put a place in front of the message of any `WgtorchError` raised inside."""
+    try:
+        yield
+    except WgtorchError as error:
+        raise WgtorchError(f"{place}: {error}") from error.__cause__

@@ -1,0 +1,134 @@
+"""Loading and saving programs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program import limits
+from wgtorch.program.limits import check_limit
+from wgtorch.program.messages import located
+from wgtorch.program.model import Program
+from wgtorch.program.pair import Pair
+from wgtorch.program.reader import Outline, read_outline
+from wgtorch.program.validation import validate
+from wgtorch.program.writer import write_program
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LFS_ADVICE = "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
+_PADDING = 4096
+
+
+def load(path: str | os.PathLike[str]) -> Program:
+    """Read and validate a program, given its folder or its `program*.json`.
+
+    The weights are read once, and the constants are read-only views of those bytes. They are not
+    memory-mapped: a file that changed later would change the answers, or crash the process.
+    """
+    with _file_errors(f"cannot read {path}"):
+        pair = Pair.existing(_path(path))
+        with pair.locked(exclusive=False):
+            with located(pair.json):
+                outline = read_outline(_read_text(pair.json))
+            with located(pair.weights):
+                weights = _read_weights(pair, outline)
+        program = outline.fill(weights)
+        with ThreadPoolExecutor(1) as beside:
+            matches = beside.submit(_has_digest, weights, outline.sha256)
+            try:
+                with located(pair.json):
+                    validate(program)
+            finally:
+                require(
+                    matches.result(),
+                    f"{pair.weights}: its SHA-256 is not the 'weightsSha256' of {pair.json.name}, "
+                    "so it is damaged or belongs to another program",
+                )
+    return program
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> Path:
+    """Write a program to a folder or a `program*.json`, and return the path of the JSON file.
+
+    A save that fails or is killed leaves the earlier program whole.
+    """
+    validate(program)
+
+    def write(weights: BinaryIO) -> bytes:
+        text = write_program(program, weights)
+        check_limit(len(text), limits.JSON_BYTES, "the byte size of the program's JSON")
+        return text
+
+    with _file_errors(f"cannot save to {path}"):
+        pair = Pair.destination(_path(path))
+        pair.replace(write)
+    return pair.json
+
+
+def _path(path: str | os.PathLike[str]) -> Path:
+    require(isinstance(path, str | os.PathLike), f"expected a path, not {type(path).__name__}")
+    require("\0" not in str(path), "a path cannot hold a null character")
+    return Path(path)
+
+
+@contextmanager
+def _file_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise WgtorchError(f"{action}: {error.strerror or error}{where}") from None
+    except MemoryError:
+        raise WgtorchError(f"{action}: there is not enough memory") from None
+
+
+def _read_text(path: Path) -> bytes:
+    require(path.is_file(), "this is not a file")
+    check_limit(path.stat().st_size, limits.JSON_BYTES, "the file's byte size")
+    text = path.read_bytes()
+    require(not text.startswith(_LFS_POINTER), _LFS_ADVICE)
+    return text
+
+
+def _read_weights(pair: Pair, outline: Outline) -> NDArray[np.uint8]:
+    path, program = pair.current_weights(), pair.json.name
+    end = max((span.stop for span in outline.ranges.values()), default=0)
+    if not end and not path.exists():
+        return np.empty(0, np.uint8)
+    require(path.is_file(), f"no such file, and {program} needs {end:,} bytes of weights from it")
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        check_limit(size, limits.TOTAL_BYTES, "the file's byte size")
+        require(file.read(len(_LFS_POINTER)) != _LFS_POINTER, _LFS_ADVICE)
+        if size < end:
+            index, span = next(item for item in outline.ranges.items() if item[1].stop > size)
+            raise WgtorchError(
+                f"it has {size:,} bytes, but values[{index}] of {program} ends at byte "
+                f"{span.stop:,}: the file is truncated or belongs to another program"
+            )
+        # With no digest to go by, a surplus is the only sign of, say, fp32 weights under an
+        # fp16 program, which would otherwise run and give nonsense.
+        file.seek(end)
+        padded = size - end < _PADDING and not any(file.read())
+        require(
+            padded or outline.sha256 is not None,
+            f"it has {size:,} bytes, but {program} uses {end:,}: it belongs to another program",
+        )
+        file.seek(0)
+        weights = np.empty(size, np.uint8)
+        require(file.readinto(weights.data) == size, "the file shrank while it was being read")
+    weights.flags.writeable = False
+    return weights
+
+
+def _has_digest(weights: NDArray[np.uint8], expected: str | None) -> bool:
+    return expected is None or hashlib.sha256(weights.data).hexdigest() == expected.lower()

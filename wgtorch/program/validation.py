@@ -1,0 +1,252 @@
+"""Everything that makes a program sound, checked before any work is done on it."""
+
+from __future__ import annotations
+
+import json
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.registry import OPERATORS, TensorType
+from wgtorch.program import limits
+from wgtorch.program.images import ImageSettings
+from wgtorch.program.inference import check_type, infer, interchangeable
+from wgtorch.program.limits import check_limit
+from wgtorch.program.memory import byte_size, lifetimes
+from wgtorch.program.messages import brief, describe_call, located
+from wgtorch.program.model import Call, List, Null, Program, Scalar, Tensor, TensorList
+from wgtorch.program.structure import check_structure
+
+_SOUND: weakref.WeakSet[Program] = weakref.WeakSet()
+
+
+def validate(program: Program) -> None:
+    """Raise a `WgtorchError` that names the place, unless the program is sound.
+
+    Programs are immutable, so each is checked once.
+    """
+    if not isinstance(program, Program):
+        hint = "wgtorch.load, wgtorch.export or a Builder makes one"
+        raise WgtorchError(f"expected a Program, not {type(program).__name__}: {hint}")
+    if program in _SOUND:
+        return
+    check_limit(len(program.chain), limits.CALLS, "the number of calls")
+    check_limit(len(program.values), limits.VALUES, "the number of values")
+    _check_values(program)
+    _check_total_bytes(program)
+    _check_interface(program)
+    _check_arguments(program)
+    _check_definitions(program)
+    _check_operators(program)
+    _check_pools(program)
+    _check_constants(program)
+    _check_annotations(program)
+    _SOUND.add(program)
+
+
+def check_nesting(document: Any) -> None:
+    level = [document]
+    for _ in range(limits.NESTING):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list | tuple)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list | tuple)
+        ]
+    require(not level, f"the nesting is deeper than the limit of {limits.NESTING}")
+
+
+def _check_indices(program: Program, indices: Iterable[int]) -> None:
+    for index in indices:
+        if type(index) is not int or not 0 <= index < len(program.values):
+            raise WgtorchError(f"index {brief(index)} is outside the {len(program.values)} values")
+
+
+def _check_values(program: Program) -> None:
+    for index, entry in enumerate(program.values):
+        if isinstance(entry, Scalar | Null):
+            continue
+        with located(f"values[{index}]"):
+            if isinstance(entry, Tensor):
+                check_type(entry.shape, entry.dtype)
+                continue
+            check_limit(len(entry.items), limits.LIST_ITEMS, "the number of items")
+            if isinstance(entry, TensorList):
+                _check_indices(program, entry.items)
+                for item in entry.items:
+                    if not isinstance(program.values[item], Tensor | Null):
+                        raise WgtorchError(f"the item values[{item}] is not a tensor")
+
+
+def _check_total_bytes(program: Program) -> None:
+    sizes = {f"pool {brief(pool)}": size for pool, size in program.pools.items()}
+    for name, size in sizes.items():
+        require(size >= 0, f"memoryPlan: {name} has a negative size")
+    for index, entry in enumerate(program.values):
+        if isinstance(entry, Tensor) and entry.pool is None:
+            sizes[f"values[{index}]"] = byte_size(entry)
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    what = f"the byte size of all tensors and pools (the largest is {largest})"
+    check_limit(sum(sizes.values()), limits.TOTAL_BYTES, what)
+
+
+def _check_interface(program: Program) -> None:
+    with located("inputIds"):
+        _check_indices(program, program.input_ids)
+        require(len({*program.input_ids}) == len(program.input_ids), "a value is listed twice")
+        for index in program.input_ids:
+            entry = program.values[index]
+            variable = isinstance(entry, Tensor) and entry.data is None
+            problem = f"values[{index}] must be a scalar, or a tensor that is not a constant"
+            require(variable or isinstance(entry, Scalar), problem)
+    with located("outputIds"):
+        require(program.output_ids, "a program needs at least one output")
+        _check_indices(program, program.output_ids)
+        for index in program.output_ids:
+            require(isinstance(program.values[index], Tensor), f"values[{index}] is not a tensor")
+    _check_names("inputNames", program.input_names, len(program.input_ids))
+    _check_names("outputNames", program.output_names, len(program.output_ids))
+
+
+def _check_names(place: str, names: Sequence[str], count: int) -> None:
+    texts = all(isinstance(name, str) and name and name.isprintable() for name in names)
+    if not (texts and len(names) == len({*names}) == count):
+        raise WgtorchError(f"{place}: expected {count} distinct names, got {brief(list(names))}")
+
+
+def _check_arguments(program: Program) -> None:
+    total = 0
+    for position, call in enumerate(program.chain):
+        with located(describe_call(position, call)):
+            require(call.args, "there are no arguments, not even a result")
+            _check_indices(program, call.args)
+        for index in call.args:
+            entry = program.values[index]
+            total += 1 + (len(entry.items) if isinstance(entry, List | TensorList) else 0)
+    check_limit(total, limits.ARGUMENTS, "the number of arguments and their items over all calls")
+
+
+def _check_definitions(program: Program) -> None:
+    defined = {*program.input_ids}
+    defined.update(
+        index
+        for index, entry in enumerate(program.values)
+        if isinstance(entry, Tensor) and entry.data is not None
+    )
+    for position, call in enumerate(program.chain):
+        with located(describe_call(position, call)):
+            for index in program.reads(call):
+                require(index in defined, f"values[{index}] is read before anything defines it")
+            for index in program.writes(call):
+                require(index not in defined, f"the result values[{index}] is already defined")
+                defined.add(index)
+    for index in program.output_ids:
+        require(index in defined, f"outputIds: nothing defines values[{index}]")
+
+
+def _check_operators(program: Program) -> None:
+    unknown: dict[str, str] = {}
+    for position, call in enumerate(program.chain):
+        if call.name not in OPERATORS:
+            unknown.setdefault(call.name, describe_call(position, call))
+    if unknown:
+        more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
+        raise WgtorchError(
+            f"unknown operator at {', '.join([*unknown.values()][:20])}{more}; "
+            "`wgtorch inspect --operators` lists the supported ones"
+        )
+    types = {
+        index: TensorType(entry.shape, entry.dtype)
+        for index, entry in enumerate(program.values)
+        if isinstance(entry, Tensor)
+    }
+    read = {index for call in program.chain for index in program.reads(call)}
+    read.update(program.output_ids)
+    for position, call in enumerate(program.chain):
+        with located(describe_call(position, call)):
+            _check_results(program, call, types, read)
+
+
+def _check_results(
+    program: Program, call: Call, types: dict[int, TensorType], read: set[int]
+) -> None:
+    written, result = program.writes(call), program.values[call.args[-1]]
+    listed = isinstance(result, TensorList) and len(result.items) == len(written)
+    require(listed or isinstance(result, Tensor), "the last argument must be the result tensor")
+    dtype = types[written[0]].dtype if written else None
+    inferred = infer(call.name, program.arguments(call, types), dtype)
+    expected = inferred if isinstance(inferred, list) else [inferred]
+    if listed != isinstance(inferred, list) or len(expected) != len(written):
+        wanted = f"a tensorlist of {len(expected)}" if isinstance(inferred, list) else "a tensor"
+        raise WgtorchError(f"the result values[{call.args[-1]}] must be {wanted}")
+    for index, actual in zip(written, expected, strict=True):
+        declared = types[index]
+        dtype_fits = index not in read or interchangeable(declared.dtype, actual.dtype)
+        if tuple(declared.shape) != tuple(actual.shape) or not dtype_fits:
+            raise WgtorchError(
+                f"the result values[{index}] is declared {declared.dtype} {list(declared.shape)}, "
+                f"but these arguments give {actual.dtype} {brief(list(actual.shape))}"
+            )
+
+
+def _check_pools(program: Program) -> None:
+    for index, entry in enumerate(program.values):
+        if isinstance(entry, Tensor) and entry.pool is not None:
+            with located(f"values[{index}]"):
+                pool, needed = brief(entry.pool), byte_size(entry)
+                require(entry.data is None, "a constant cannot be in a pool")
+                require(entry.pool in program.pools, f"memoryPlan has no pool {pool}")
+                size = program.pools[entry.pool]
+                require(needed <= size, f"it needs {needed:,} bytes, but pool {pool} has {size:,}")
+    tenants: dict[int, tuple[int, int]] = {}
+    for index, (start, end) in lifetimes(program).items():
+        tensor = program.tensor(index)
+        if tensor.pool is None or not tensor.size:
+            continue
+        other, until = tenants.get(tensor.pool, (-1, -2))
+        if start <= until:
+            moment = describe_call(start, program.chain[start]) if start >= 0 else "the start"
+            raise WgtorchError(
+                f"memoryPlan: values[{other}] and values[{index}] are both live "
+                f"in pool {brief(tensor.pool)} at {moment}"
+            )
+        tenants[tensor.pool] = (index, end)
+
+
+def _check_constants(program: Program) -> None:
+    for index, entry in enumerate(program.values):
+        if not isinstance(entry, Tensor) or (data := entry.data) is None:
+            continue
+        with located(f"values[{index}]"):
+            if data.shape != entry.shape or data.dtype != entry.dtype:
+                raise WgtorchError(
+                    f"it is declared {entry.dtype} {list(entry.shape)}, "
+                    f"but holds {data.dtype} {list(data.shape)}"
+                )
+            if entry.dtype == "bool":
+                require(data.view(np.uint8).max(initial=0) <= 1, "a bool must be stored as 0 or 1")
+            if entry.dtype == "int64":
+                for extreme in (int(data.min(initial=0)), int(data.max(initial=0))):
+                    problem = f"int64 is held in 32 bits, and this constant holds {extreme}"
+                    require(-(2**31) <= extreme < 2**31, problem)
+
+
+def _check_annotations(program: Program) -> None:
+    for place, document in (("structure", program.structure), ("metadata", {**program.metadata})):
+        with located(place):
+            check_nesting([document])
+            try:
+                json.dumps(document, allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise WgtorchError(f"it must be strict JSON ({error})") from None
+    with located("structure"):
+        check_structure(program.structure, len(program.output_ids))
+    with located("metadata.image"):
+        ImageSettings.from_metadata(program.metadata)
+    labels = program.metadata.get("labels") or ()
+    texts = isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
+    require(texts, "metadata.labels: expected a list of strings")
