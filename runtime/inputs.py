@@ -1,0 +1,99 @@
+"""Matches what a caller passes with a program's inputs, and says exactly what does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.value import FLOATS
+from wgtorch.runtime.memory import narrow
+from wgtorch.runtime.plan import Storage
+
+
+class Expected(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+
+
+def storage_of(dtype: str) -> Storage:
+    """How an input or output of this dtype is held on the GPU."""
+    return "float32" if dtype in FLOATS else "int32"
+
+
+def check_inputs(
+    ports: Sequence[Expected], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[NDArray[Any]]:
+    """One contiguous float32 or int32 array for each port, from positional and named arguments."""
+    given = match_inputs(ports, args, kwargs)
+    return [as_array(port, argument) for port, argument in zip(ports, given, strict=True)]
+
+
+def match_inputs(
+    ports: Sequence[Expected], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Sequence[Any]:
+    if len(args) == len(ports) and not kwargs:
+        return args
+    names = [port.name for port in ports]
+    takes = ", ".join(f"{port.name} {list(port.shape)} {port.dtype}" for port in ports) or "nothing"
+    count = len(args) + len(kwargs)
+    require(len(args) <= len(ports), f"expected {len(ports)} inputs ({takes}), got {count}")
+    given = dict(zip(names, args, strict=False))
+    for name in kwargs:
+        require(name in names, f"there is no input named '{name}': the program takes {takes}")
+        require(name not in given, f"input '{name}' was given both by position and by name")
+    given |= kwargs
+    missing = ", ".join(f"'{name}'" for name in names if name not in given)
+    require(not missing, f"expected {len(ports)} inputs ({takes}), got {count}: {missing} missing")
+    return [given[name] for name in names]
+
+
+def as_array(port: Expected, argument: Any) -> NDArray[Any]:
+    what = f"input '{port.name}'"
+    try:
+        array = np.asarray(argument)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WgtorchError(f"{what} is not an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise WgtorchError(f"{what} must hold {port.dtype} numbers, not {array.dtype}")
+    check_shape(port, array.shape)
+    if port.dtype in FLOATS:
+        if array.dtype == np.uint8:
+            raise WgtorchError(
+                f"{what} must be {port.dtype}, not uint8. If these are pixels, scale and "
+                "normalise them as the model expects; otherwise use astype('float32')."
+            )
+    elif array.dtype.kind == "f":
+        raise WgtorchError(f"{what} must be {port.dtype}, not {array.dtype}")
+    elif not np.can_cast(array.dtype, port.dtype):
+        fits = np.array_equal(array.astype(port.dtype), array)
+        require(fits, f"{what} holds values outside the range of {port.dtype}")
+    return narrow(array, storage_of(port.dtype), what)
+
+
+def check_shape(port: Expected, shape: Sequence[int]) -> None:
+    got, wanted = list(shape), list(port.shape)
+    if got == wanted:
+        return
+    batched = [1, *got] if len(got) + 1 == len(wanted) else got
+    hints = []
+    if len(batched) == 4 and batched != wanted == [batched[axis] for axis in (0, 3, 1, 2)]:
+        order = (0, 3, 1, 2) if batched is got else (2, 0, 1)
+        hints.append(f" It looks channels-last (NHWC): use x.transpose{order}.")
+    if batched is not got and (hints or batched == wanted):
+        hints.append(" The batch dimension is missing: use x[None].")
+    if len(got) == len(wanted) > 1 and got[1:] == wanted[1:]:
+        hints.append(" The batch size is fixed when a program is exported.")
+    raise WgtorchError(f"input '{port.name}' must have shape {wanted}, not {got}.{''.join(hints)}")
+
+
+def from_storage(array: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """A new array of a port's dtype. float16 stays float32: numpy converts slower than models run."""
+    return array.astype("float32" if dtype == "float16" else dtype)

@@ -1,0 +1,79 @@
+"""Tensors that stay on the GPU between programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from wgtorch.errors import require
+from wgtorch.ops.value import DTYPES
+from wgtorch.runtime import native
+from wgtorch.runtime.device import DeviceChoice, check_process, open_device
+from wgtorch.runtime.inputs import as_array, from_storage, storage_of
+from wgtorch.runtime.machine import USAGE, download
+from wgtorch.runtime.plan import Port
+
+
+class GpuTensor:
+    """A dense, row-major tensor at the start of a wgpu buffer.
+
+    The buffer holds an f32 for each float element, whatever the float dtype, and an i32 for
+    each element of any other dtype. It needs `COPY_SRC` to be read, and `COPY_DST` to be written.
+    """
+
+    def __init__(
+        self, buffer: wgpu.GPUBuffer, shape: Sequence[int], dtype: str = "float32"
+    ) -> None:
+        require(isinstance(buffer, wgpu.GPUBuffer), f"expected a wgpu buffer, got {buffer!r:.60}")
+        require(dtype in DTYPES, f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        require(min(shape, default=0) >= 0, f"{list(shape)} is not a shape")
+        self._buffer, self.shape, self.dtype = buffer, tuple(shape), dtype
+        problem = f"a tensor of shape {list(shape)} takes {self.nbytes:,} bytes"
+        require(self.nbytes <= buffer.size, f"{problem}, and the buffer has {buffer.size:,}")
+        self._check_current: Callable[[], None] = check_process
+        self._fault_checks: frozenset[Callable[[], None]] = frozenset()
+
+    @staticmethod
+    def from_numpy(array: NDArray[Any], device: DeviceChoice = None) -> GpuTensor:
+        """Copy an array to a new buffer."""
+        opened, array = open_device(device), np.asarray(array)
+        dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
+        data = as_array(Port("array", array.shape, dtype, 0), array)
+        with opened.reporting(f"upload {data.nbytes:,} bytes"):
+            buffer = opened.gpu.create_buffer(size=max(data.nbytes, 4), usage=USAGE)
+            if data.size:
+                opened.gpu.queue.write_buffer(buffer, 0, data.reshape(-1))
+                native.submit(opened.gpu, [])
+        return GpuTensor(buffer, array.shape, dtype)
+
+    @property
+    def buffer(self) -> wgpu.GPUBuffer:
+        """The buffer, for use in your own shaders."""
+        self._check_current()
+        return self._buffer
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    def numpy(self) -> NDArray[Any]:
+        """Wait for the work that makes this tensor, and copy it to a new array."""
+        buffer = self._idle_buffer()
+        data = download(open_device(native.owner(buffer)), buffer, self.nbytes)
+        self._check_current()
+        for check in self._fault_checks:
+            check()
+        return from_storage(data.view(storage_of(self.dtype)), self.dtype).reshape(self.shape)
+
+    def _idle_buffer(self) -> wgpu.GPUBuffer:
+        # Submitting a mapped buffer aborts the process.
+        require(self.buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first")
+        return self._buffer
+
+    def __repr__(self) -> str:
+        return f"<GpuTensor {list(self.shape)} {self.dtype}>"

@@ -1,0 +1,241 @@
+"""Runs a program: compiled once, then replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from wgtorch.errors import require
+from wgtorch.ops.layout import gather
+from wgtorch.program.model import Program
+from wgtorch.runtime import native, tuning_file
+from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.device import DeviceChoice, check_process, is_forked, open_device
+from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, match_inputs, storage_of
+from wgtorch.runtime.machine import Machine
+from wgtorch.runtime.plan import Dispatch, Port
+from wgtorch.runtime.resident import GpuTensor
+from wgtorch.runtime.transfer import RoundTrip
+
+POISON = 0x7FFF7FFF
+"""NaN as one f32 and as two f16s."""
+MAX_IN_FLIGHT = 256
+"""Submits that may be outstanding. Each holds its command buffer until the device is polled."""
+
+
+class Runner:
+    """A program loaded on a device. Threads may share one: their runs take turns.
+
+    `device` is part of an adapter's name, `high-performance`, `low-power`, or your own wgpu
+    device. `fuse` and `choices` are for diagnosis: they turn off fusion, and force kernel
+    candidates by family or tuning key in place of those that `wgtorch tune` has saved.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        device: DeviceChoice = None,
+        *,
+        fuse: bool = True,
+        choices: Mapping[str, str] | None = None,
+    ) -> None:
+        hint = "use wgtorch.load or wgtorch.export to get one"
+        problem = f"expected a Program, got {type(program).__name__}: {hint}"
+        require(isinstance(program, Program), problem)
+        self.program = program
+        self.device = open_device(device)
+        choices = tuning_file.load(self.device.info) if choices is None else choices
+        target = dataclasses.replace(self.device.target, choices=choices)
+        self.plan = compile_program(program, target, fuse=fuse)
+        self._machine = Machine(self.plan, self.device)
+        self._lock = threading.RLock()
+        self._closed = False
+        self._round_trip: RoundTrip | None = None
+        self._resident = native.Recording(self.device.gpu, steps=self._machine.steps)
+        self._encoded: list[wgpu.GPUCommandBuffer] = []
+        self._runs = 0
+
+    @property
+    def dispatch_count(self) -> int:
+        """Dispatches in one run."""
+        return len(self.plan.dispatches)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> list[NDArray[Any]]:
+        """Run on arrays, given by position or name. The results are new arrays."""
+        arrays = check_inputs(self.plan.inputs, args, kwargs)
+        with self._turn():
+            self._runs += 1
+            # Taken out while in use, so that after Ctrl-C the next run starts from a fresh one.
+            trip, self._round_trip = self._round_trip or RoundTrip(self._machine), None
+            outputs, status = trip.run(arrays)
+            self._round_trip = trip
+            self._machine.check_status(status)
+        return outputs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run on torch tensors, and return them in the module's own result structure."""
+        from wgtorch.runtime.torch_bridge import call
+
+        return call(self, args, kwargs)
+
+    @property
+    def inputs(self) -> list[GpuTensor]:
+        """The runner's own input buffers. Fill them and pass them to `submit`, and nothing moves."""
+        return [self._tensor(port, lasting=True) for port in self.plan.inputs]
+
+    def submit(
+        self, /, *args: Any, out: Sequence[GpuTensor] | None = None, **kwargs: Any
+    ) -> list[GpuTensor]:
+        """Start a run on `GpuTensor`s or arrays, and return without waiting for it.
+
+        The results lie in the runner's own buffers, and using one after the next run is an
+        error. To keep them longer, pass tensors of your own as `out`.
+        """
+        given = match_inputs(self.plan.inputs, args, kwargs)
+        with self._turn():
+            machine, gpu = self._machine, self.device.gpu
+            before, arrays = self._copies(self.plan.inputs, given)
+            after = self._copies_out(out) if out is not None else []
+            commands = [native.Recording(gpu, before).encode()] if before else []
+            last = [native.Recording(gpu, after).encode()] if after else []
+            for port, array in arrays:
+                machine.write(port.buffer, array)
+            self._runs += 1
+            commands.append(self._encoded.pop() if self._encoded else self._resident.encode())
+            native.submit(gpu, commands + last)
+            self._encoded.append(self._resident.encode())
+            if self._runs % MAX_IN_FLIGHT == 0:
+                native.wait(gpu)
+            results = list(out or (self._tensor(port) for port in self.plan.outputs))
+        # Reading a result raises any fault of the runs that led to it.
+        checks = {c for t in given if isinstance(t, GpuTensor) for c in t._fault_checks}
+        for result in results:
+            result._fault_checks = frozenset(checks | ({self._faults} if machine.status else set()))
+        return results
+
+    def wait(self) -> None:
+        """Block until submitted runs have finished, and raise if one of them failed."""
+        with self._turn():
+            native.wait(self.device.gpu)
+            self._machine.check_status()
+
+    def trace(
+        self, /, *args: Any, poison: bool = True
+    ) -> Iterator[tuple[Dispatch, dict[int, NDArray[Any]]]]:
+        """Run a dispatch at a time, yielding each with the program's values that it completes.
+
+        With `poison`, scratch and output memory is first filled with NaN, so that reading what
+        was never written shows.
+        """
+        arrays = check_inputs(self.plan.inputs, args, {})
+        plan, machine = self.plan, self._machine
+        with self._turn():
+            self._runs += 1
+            run = self._runs
+            for index, buffer in enumerate(plan.buffers):
+                if poison and buffer.role in ("scratch", "output"):
+                    machine.write(index, np.full(buffer.size // 4, POISON, np.uint32))
+            for port, array in zip(plan.inputs, arrays, strict=True):
+                machine.write(port.buffer, array)
+        for position, dispatch in enumerate(plan.dispatches):
+            with self._turn():
+                require(run == self._runs, "the runner was used for another run during this trace")
+                machine.execute(steps=[machine.steps[position]])
+                places = {(seen.buffer, seen.storage) for seen in dispatch.observations}
+                memory = {place: machine.read(*place) for place in places}
+                machine.check_status()
+            values = {
+                seen.value: gather(memory[seen.buffer, seen.storage], seen.layout).astype(
+                    self.program.tensor(seen.value).dtype if seen.storage == "int32" else "float32"
+                )
+                for seen in dispatch.observations
+            }
+            yield dispatch, values
+
+    def close(self) -> None:
+        """Free the GPU memory. Closing twice is harmless."""
+        if is_forked():
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._encoded.clear()
+                if self._round_trip:
+                    self._round_trip.close()
+                self._round_trip = None
+                self._resident = native.Recording(self.device.gpu)
+                self._machine.close()
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        require(False, "a Runner cannot be pickled: send its Program, and make a Runner there")
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        check_process()
+        with self._lock, self.device.reporting("run the program"):
+            require(not self._closed, "this Runner is closed")
+            yield
+
+    def _faults(self) -> None:
+        if not self._closed:
+            self.wait()
+
+    def _tensor(self, port: Port, *, lasting: bool = False) -> GpuTensor:
+        def check_current() -> None:
+            check_process()
+            require(not self._closed, f"the Runner that holds '{port.name}' is closed")
+            if not lasting and run != self._runs:
+                advice = "read it first, or pass tensors of your own as out="
+                require(False, f"output '{port.name}' was overwritten by a later run: {advice}")
+
+        run = self._runs
+        check_current()
+        tensor = GpuTensor(self._machine.buffers[port.buffer], port.shape, port.dtype)
+        tensor._check_current = check_current
+        return tensor
+
+    def _buffer_for(self, port: Port, tensor: GpuTensor) -> wgpu.GPUBuffer:
+        check_shape(port, tensor.shape)
+        floats = storage_of(tensor.dtype) == storage_of(port.dtype) == "float32"
+        fits = floats or storage_of(port.dtype) == "int32" and np.can_cast(tensor.dtype, port.dtype)
+        require(fits, f"'{port.name}' must be {port.dtype}, not {tensor.dtype}")
+        buffer = tensor._idle_buffer()
+        require(native.owner(buffer) is self.device.gpu, f"'{port.name}' is on another device")
+        return buffer
+
+    def _copies(
+        self, ports: Sequence[Port], given: Sequence[Any]
+    ) -> tuple[list[native.Copy], list[tuple[Port, NDArray[Any]]]]:
+        """What must be copied on the GPU, and what must be uploaded."""
+        copies: list[native.Copy] = []
+        arrays = []
+        own = [self._machine.buffers[port.buffer] for port in ports]
+        for port, argument, destination in zip(ports, given, own, strict=True):
+            if not isinstance(argument, GpuTensor):
+                arrays.append((port, as_array(port, argument)))
+            elif (source := self._buffer_for(port, argument)) is not destination:
+                require(source not in own, f"'{port.name}' was given another input's own buffer")
+                copies.append((source, 0, destination, 0, argument.nbytes))
+        return copies, arrays
+
+    def _copies_out(self, out: Sequence[GpuTensor]) -> list[native.Copy]:
+        ports = self.plan.outputs
+        valid = isinstance(out, Sequence) and all(isinstance(t, GpuTensor) for t in out)
+        require(valid and len(out) == len(ports), f"out= must be a list of {len(ports)} GpuTensors")
+        return [
+            (self._machine.buffers[port.buffer], 0, self._buffer_for(port, tensor), 0, tensor.nbytes)
+            for port, tensor in zip(ports, out, strict=True)
+        ]

@@ -1,0 +1,44 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the long sweeps")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: a long sweep, run only with --slow")
+    config.addinivalue_line("filterwarnings", "ignore::wgtorch.errors.SoftwareAdapterWarning")
+    # The developer's own tuning results must not decide which kernels are tested.
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ["WGTORCH_CACHE"] = cache.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The default adapter, held to WebGPU's default limits."""
+    from wgtorch.runtime.device import open_device
+
+    return open_device(strict=True)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """A folder of other people's programs and .pte files, kept beside the checkout."""
+    folder = Path(os.environ.get("WGTORCH_SAMPLES", SHARED))
+    if not folder.is_dir():
+        pytest.skip(f"no third-party samples in {folder}")
+    return folder
