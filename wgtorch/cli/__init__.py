@@ -1,0 +1,56 @@
+"""The `wgtorch` command. Exit status: 0 fine, 1 a check failed, 2 bad input or usage."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from wgtorch.cli.application import application
+from wgtorch.cli.common import messages, plain
+from wgtorch.errors import WgtorchError
+from wgtorch.extras import explain_missing
+
+_BAD_INPUT = 2
+_INTERNAL_ERROR = 70
+"""A fault of ours must not pass for a failed check, or for the user's mistake."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            application(arguments, prog_name="wgtorch")
+    except SystemExit as finished:
+        if isinstance(finished.code, int | None):
+            return finished.code or 0
+        _report("error", "bold red", finished.code)
+        return _BAD_INPUT
+    except Exception as error:
+        if os.environ.get("WGTORCH_TRACEBACK"):
+            raise
+        if (explanation := _explain(error)) is not None:
+            _report("error", "bold red", explanation)
+            return _BAD_INPUT
+        advice = "This is a bug in wgtorch. Set WGTORCH_TRACEBACK=1 to see where."
+        _report("internal error", "bold red", f"{type(error).__name__}: {error}\n{advice}")
+        return _INTERNAL_ERROR
+    return 0
+
+
+def _explain(error: Exception) -> object:
+    if isinstance(error, ModuleNotFoundError):
+        return explain_missing(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    return error if isinstance(error, WgtorchError | OSError) else None
+
+
+def _show_warning(message: Warning | str, *origin: Any, **named: Any) -> None:
+    _report("warning", "yellow", message)
+
+
+def _report(label: str, style: str, message: object) -> None:
+    messages.print(plain(f"{label}:", style), plain(message), soft_wrap=True)

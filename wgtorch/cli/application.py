@@ -1,0 +1,84 @@
+"""The table of commands. Each module imports torch and wgpu only when its command runs."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import itertools
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+application = typer.Typer(
+    help="Export PyTorch models to WebGPU, run them, and verify every layer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class _Command(TyperCommand):
+    """Lets an option that takes several values take them all at once: `-i a.npy b.npy`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {name: p for p in self.params for name in p.opts if name.startswith("-")}
+        missing = sum(p.required and p.param_type_name == "argument" for p in self.params)
+        words, spread = iter(args), list[str]()
+        extras: list[int] = []
+        repeated = None
+        for word in words:
+            if word == "--":
+                spread += [word, *(rest := list(words))]
+                missing -= len(rest)
+            elif word.startswith("-"):
+                option = options.get(word)
+                repeated = word if option is not None and option.multiple else None
+                spread.append(word)
+                if option is not None and not getattr(option, "is_flag", False):
+                    spread += itertools.islice(words, 1)
+            elif repeated is not None:
+                extras.append(len(spread))
+                spread += [repeated, word]
+            else:
+                spread.append(word)
+                missing -= 1
+        # In `-i a.npy PROGRAM`, the last word is the argument that nothing else has supplied.
+        for position in extras[::-1][: max(missing, 0)]:
+            del spread[position]
+        return super().parse_args(ctx, spread)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"wgtorch {importlib.metadata.version('wgtorch')}")
+        raise typer.Exit
+
+
+@application.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+for _module, _name in (
+    ("export", "export"),
+    ("run", "run"),
+    ("verify", "verify"),
+    ("convert", "convert"),
+    ("inspect", "inspect"),
+    ("bench", "bench"),
+    ("bench", "tune"),
+    ("devices", "devices"),
+    ("web", "bundle"),
+    ("web", "serve"),
+):
+    if importlib.util.find_spec(f"wgtorch.cli.{_module}"):
+        application.command(cls=_Command)(
+            getattr(importlib.import_module(f"wgtorch.cli.{_module}"), _name)
+        )

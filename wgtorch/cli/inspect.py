@@ -1,0 +1,170 @@
+"""`wgtorch inspect`: what a program holds, and whether this machine can run it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from wgtorch.cli.common import (
+    DeviceOption,
+    JsonOption,
+    console,
+    format_bytes,
+    plain,
+    print_json,
+    step,
+)
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.registry import OPERATORS
+from wgtorch.program.memory import byte_size
+from wgtorch.program.model import Program, Source, Tensor
+from wgtorch.program.storage import load
+
+
+def inspect(
+    program: Annotated[
+        Path | None,
+        typer.Argument(metavar="PROGRAM", help="A program's folder, or its program*.json."),
+    ] = None,
+    calls: Annotated[bool, typer.Option("--calls", help="List every call.")] = False,
+    operators: Annotated[
+        bool, typer.Option("--operators", help="List the supported operators instead.")
+    ] = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Describe a program, and say whether it runs on this adapter."""
+    require((program is None) == operators, "give either a PROGRAM or --operators")
+    if program is None:
+        _list_operators(as_json)
+        return
+    with step("Loading"):
+        loaded = load(program)
+    with step("Compiling"):
+        report = {**_contents(loaded), "device": _on_device(loaded, device)}
+    if calls:
+        report["chain"] = _chain(loaded)
+    (print_json if as_json else _print_report)(report)
+
+
+def _list_operators(as_json: bool) -> None:
+    signatures = {
+        name: [f"{parameter.kind} {parameter.name}" for parameter in operator.parameters]
+        for name, operator in sorted(OPERATORS.items())
+    }
+    if as_json:
+        print_json(signatures)
+    else:
+        print("\n".join(f"{name}({', '.join(items)})" for name, items in signatures.items()))
+
+
+def _value(program: Program, index: int) -> dict[str, Any]:
+    entry = program.values[index]
+    if isinstance(entry, Tensor):
+        return {"shape": list(entry.shape), "dtype": entry.dtype}
+    return {"shape": [], "dtype": "fixed scalar"}
+
+
+def _contents(program: Program) -> dict[str, Any]:
+    weights: Counter[str] = Counter()
+    for entry in program.values:
+        if isinstance(entry, Tensor) and entry.data is not None:
+            weights[entry.dtype] += byte_size(entry)
+    inputs = zip(program.input_names, program.input_ids, strict=True)
+    outputs = zip(program.output_names, program.output_ids, strict=True)
+    return {
+        "inputs": [{"name": name, **_value(program, index)} for name, index in inputs],
+        "outputs": [{"name": name, **_value(program, index)} for name, index in outputs],
+        "calls": len(program.chain),
+        "operators": dict(Counter(call.name for call in program.chain).most_common()),
+        "weightBytes": dict(weights.most_common()),
+        "poolBytes": sum(program.pools.values()),
+        "metadata": dict(program.metadata),
+    }
+
+
+def _chain(program: Program) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": call.name,
+            **vars(call.source or Source()),
+            "results": [_value(program, index) for index in program.writes(call)],
+        }
+        for call in program.chain
+    ]
+
+
+def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
+    """Compiling checks the program against the device's limits, and allocates nothing on it."""
+    from wgtorch.runtime.compiler import compile_program
+    from wgtorch.runtime.device import open_device
+
+    report: dict[str, Any] = {"adapter": None}
+    try:
+        device = open_device(choice)
+        report["adapter"] = device.name
+        plan = compile_program(program, device.target)
+    except WgtorchError as error:
+        if choice is not None and report["adapter"] is None:
+            raise
+        return {**report, "runs": False, "reason": str(error)}
+    return {
+        **report,
+        "runs": True,
+        "dispatches": len(plan.dispatches),
+        "bytes": {role: plan.bytes_of(role) for role in ("weights", "scratch", "input", "output")},
+    }
+
+
+def _type(value: Mapping[str, Any]) -> str:
+    return f"{value['dtype']} {value['shape']}"
+
+
+def _print_report(report: Mapping[str, Any]) -> None:
+    if "chain" in report:
+        chain = Table("#", "operator", "module", "result", box=None, pad_edge=False)
+        for column in chain.columns:
+            column.overflow = "fold"
+        for position, call in enumerate(report["chain"]):
+            results = ", ".join(map(_type, call["results"]))
+            chain.add_row(*map(plain, (position, call["name"], call["module"], results)))
+        console.print(chain, "")
+    weights = [f"{format_bytes(size)} {dtype}" for dtype, size in report["weightBytes"].items()]
+    rows = {
+        "Inputs": [f"{port['name']}: {_type(port)}" for port in report["inputs"]],
+        "Outputs": [f"{port['name']}: {_type(port)}" for port in report["outputs"]],
+        "Weights": [", ".join(weights) or "none"],
+        "Pools": [format_bytes(report["poolBytes"])],
+        f"{report['calls']} calls": [f"{n:<4} {name}" for name, n in report["operators"].items()],
+        **_metadata_rows(report["metadata"]),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for title, lines in rows.items():
+        if lines:
+            table.add_row(title, plain("\n".join(lines)))
+    console.print(table, "")
+    device = report["device"]
+    if device["runs"]:
+        sizes = ", ".join(f"{format_bytes(size)} {role}" for role, size in device["bytes"].items())
+        verdict = f"Runs on {device['adapter']}: {device['dispatches']} dispatches; {sizes}."
+    else:
+        verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
+    console.print(plain(verdict, "green" if device["runs"] else "red"), soft_wrap=True)
+
+
+def _metadata_rows(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
+    rows = {}
+    if image := metadata.get("image"):
+        rows["Images"] = [", ".join(f"{key} {value}" for key, value in image.items())]
+    if labels := metadata.get("labels"):
+        rows["Labels"] = [f"{len(labels)}, from {labels[0]!r} to {labels[-1]!r}"]
+    match metadata:
+        case {"float16": {"decisions": [*decisions]}}:
+            rows["fp16"] = [str(decision) for decision in decisions]
+    return rows

@@ -1,0 +1,135 @@
+"""`wgtorch run`: files in, files or a summary out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from rich.table import Table
+
+from wgtorch.cli.common import (
+    CropOption,
+    DeviceOption,
+    InputsOption,
+    InterpolationOption,
+    JsonOption,
+    MeanOption,
+    ProgramArgument,
+    StdOption,
+    console,
+    plain,
+    print_json,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.files import check_destination, input_ports, read_inputs, write_arrays
+from wgtorch.program.storage import load
+
+_LABELLED_ROWS = 16
+
+
+def run(
+    program: ProgramArgument,
+    inputs: InputsOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A .npy, .npz or .safetensors."),
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, help="How many of a classifier's labels to show.")] = 5,
+    device: DeviceOption = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a program on arrays or images."""
+    from wgtorch.runtime.inputs import check_inputs
+    from wgtorch.runtime.runner import Runner
+
+    with step("Loading"):
+        loaded = load(program)
+    if output is not None:
+        check_destination(output, len(loaded.output_ids))
+    metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
+    ports = input_ports(loaded)
+    arrays = check_inputs(ports, read_inputs(inputs, ports, metadata), {})
+    with step("Compiling and running"), Runner(loaded, device) as runner:
+        results = dict(zip(loaded.output_names, runner.run(*arrays), strict=True))
+        adapter = runner.device.name
+    if output is not None:
+        write_arrays(output, results)
+    labels = loaded.metadata.get("labels") or ()
+    report = {
+        "adapter": adapter,
+        "file": None if output is None else str(output),
+        "outputs": [
+            {"name": name, **_summary(array), "top": _top_labels(array, labels, top)}
+            for name, array in results.items()
+        ],
+    }
+    (print_json if as_json else _print_report)(report)
+
+
+def _summary(array: NDArray[Any]) -> dict[str, Any]:
+    finite = array[np.isfinite(array)]
+    return {
+        "shape": list(array.shape),
+        "dtype": array.dtype.name,
+        "min": float(finite.min()) if finite.size else None,
+        "mean": float(finite.mean(dtype=np.float64)) if finite.size else None,
+        "max": float(finite.max()) if finite.size else None,
+        "nonFinite": array.size - finite.size,
+    }
+
+
+def _top_labels(
+    array: NDArray[Any], labels: Sequence[str], count: int
+) -> list[list[dict[str, Any]]]:
+    """The best labels of each row of scores, or nothing if the array is not a classifier's."""
+    scores = array.dtype.kind == "f" and array.ndim in (1, 2) and array.shape[-1] == len(labels)
+    if not (scores and count and array.size and np.isfinite(array).all()):
+        return []
+    rows = []
+    for row in array.reshape(-1, len(labels)).astype(np.float64):
+        chances = row
+        if row.min() < 0 or not math.isclose(row.sum(), 1, abs_tol=1e-2):  # Logits.
+            chances = np.exp(row - row.max())
+            chances /= chances.sum()
+        best = np.argsort(-row, kind="stable")[:count].tolist()
+        rows.append(
+            [
+                {"index": i, "label": labels[i], "score": row[i], "probability": chances[i]}
+                for i in best
+            ]
+        )
+    return rows
+
+
+def _print_report(report: Mapping[str, Any]) -> None:
+    for output in report["outputs"]:
+        line = plain(output["name"], "bold")
+        line.append(f"  {output['dtype']} {output['shape']}", "not bold")
+        for figure in ("min", "mean", "max"):
+            if output[figure] is not None:
+                line.append(f"  {figure} {output[figure]:.4g}", "not bold")
+        if output["nonFinite"]:
+            line.append(f"  {output['nonFinite']:,} infinite or NaN", "red")
+        console.print(line, soft_wrap=True)
+        for position, row in enumerate(output["top"][:_LABELLED_ROWS]):
+            table = Table.grid(padding=(0, 2), pad_edge=True)
+            table.add_column(justify="right")
+            if len(output["top"]) > 1:
+                table.add_row("", plain(f"item {position}", "dim"))
+            for entry in row:
+                table.add_row(f"{entry['probability']:.1%}", plain(entry["label"]))
+            console.print(table)
+        if len(output["top"]) > _LABELLED_ROWS:
+            console.print(f"  --json has the labels of all {len(output['top'])} items.")
+    written = f" Wrote {report['file']}." if report["file"] else ""
+    console.print(plain(f"Ran on {report['adapter']}.{written}", "dim"), soft_wrap=True)
