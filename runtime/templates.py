@@ -66,7 +66,8 @@ def render(kernel: Kernel) -> tuple[str, dict[str, str]]:
 def library() -> dict[str, str]:
     """The top-level functions that any shader may call, by name."""
     folder = resources.files("wgtorch.ops") / "kernels"
-    text = "\n".join((folder / name).read_text("utf-8") for name in ("bits.wgsl", "library.wgsl"))
+    files = [file for file in folder.iterdir() if file.name.startswith(("bits.", "library"))]
+    text = "\n".join(file.read_text("utf-8") for file in files)
     return {m[1]: m[0] for m in re.finditer(r"^fn (\w+).*?^}", text, re.MULTILINE | re.DOTALL)}
 
 

@@ -1,0 +1,70 @@
+"""Operators that make a tensor from numbers. All give constants, so none needs a kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from wgtorch.errors import require
+from wgtorch.ops.dtypes import OPTIONS, computed, convert, dtype_of, promote
+from wgtorch.ops.graph import Graph, Number
+from wgtorch.ops.registry import operator
+from wgtorch.ops.value import FLOATS, Value
+
+
+def filled(graph: Graph, shape: Sequence[int], number: Number, dtype: str) -> Value:
+    """A tensor of one number, which is converted as torch would convert it."""
+    return graph.full(shape, convert(number, dtype), dtype)
+
+
+def positions(shape: Sequence[int]) -> Value:
+    """Each element's own row-major position."""
+    return computed(shape, "int32", lambda: np.arange(math.prod(shape)))
+
+
+@operator("aten.full.default", f"int[] size, Scalar fill_value, {OPTIONS}")
+def full(graph: Graph, size: Sequence[int], number: Number) -> Value:
+    return filled(graph, size, number, graph.result_dtype or dtype_of(number))
+
+
+@operator("aten.fill.Scalar", "Tensor self, Scalar value")
+@operator("aten.full_like.default", f"Tensor self, Scalar fill_value, {OPTIONS}, Ignored format")
+def full_like(graph: Graph, x: Value, number: Number) -> Value:
+    return filled(graph, x.shape, number, graph.result_dtype or x.dtype)
+
+
+@operator("aten.scalar_tensor.default", f"Scalar s, {OPTIONS}")
+def scalar_tensor(graph: Graph, number: Number) -> Value:
+    return filled(graph, (), number, graph.result_dtype or "float32")
+
+
+for _name, _number, _signature in (
+    ("aten.zeros.default", 0.0, f"int[] size, {OPTIONS}"),
+    ("aten.ones.default", 1.0, f"int[] size, {OPTIONS}"),
+    ("aten.empty.memory_format", 0.0, f"int[] size, {OPTIONS}, Ignored memory_format"),
+    ("aten.empty_strided.default", 0.0, f"int[] size, Ignored stride, {OPTIONS}"),
+    ("dim_order_ops._empty_dim_order.default", 0.0, f"int[] size, {OPTIONS}, Ignored dim_order"),
+):
+    operator(_name, _signature)(functools.partial(full, number=_number))
+
+
+@operator("aten.arange.start_step", f"Scalar start, Scalar end, Scalar step=1, {OPTIONS}")
+def arange(graph: Graph, start: Number, end: Number, step: Number) -> Value:
+    dtype = graph.result_dtype or promote(start, end, step)
+    first, last, stride = (convert(number, "float32") for number in (start, end, step))
+    steps = (last - first) / stride if stride and math.isfinite(stride) else math.nan
+    require(0 <= steps < 2**31 and dtype != "bool", f"cannot count from {start} to {end} by {step}")
+    count = math.ceil(steps)
+    if dtype not in FLOATS:
+        require(first % 1 == stride % 1 == 0, "integers count in whole steps")
+        for number in (first, first + max(count - 1, 0) * stride):
+            convert(number, dtype)
+    return computed((count,), dtype, lambda: first + stride * np.arange(count))
+
+
+@operator("aten.arange.default", f"Scalar end, {OPTIONS}")
+def arange_from_zero(graph: Graph, end: Number) -> Value:
+    return arange(graph, 0, end, 1)
