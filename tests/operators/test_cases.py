@@ -1,0 +1,19 @@
+import pytest
+
+from tests.operators.harness import all_cases
+from wgtorch.ops.registry import OPERATORS
+
+
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [(case, precision) for case in all_cases() for precision in case.precisions],
+    ids=str,
+)
+def test_matches_torch(case, precision, device):
+    case.check(device, precision)
+
+
+def test_every_operator_has_a_case():
+    # Tests of registration add operators of their own, under other namespaces.
+    built_in = {name for name in OPERATORS if name.startswith(("aten.", "et_vk.", "dim_order_ops."))}
+    assert sorted(built_in - {case.name for case in all_cases()}) == []
