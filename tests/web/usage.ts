@@ -1,0 +1,21 @@
+// Type-checked and never run: what users of the declarations can and cannot write.
+
+import { verify } from "../../wgtorch/web/static/verify.js";
+import { load, requestDevice } from "../../wgtorch/web/static/wgtorch.js";
+
+const device = await requestDevice({ powerPreference: "low-power" });
+const model = await load("./", { device, onProgress: ({ loaded, total }) => loaded / total });
+const x = new Float32Array(model.inputs[0].length);
+
+const [array] = await model.run([x]);
+const [buffer] = await model.run({ x, mask: new BigInt64Array(4) }, { outputs: "gpu" });
+const [same] = await model.run([{ buffer, offset: 0 }], { outputs: [buffer] });
+const { firstFailure } = await verify(model);
+array[0] satisfies number;
+same satisfies GPUBuffer;
+firstFailure?.calls[0].module satisfies string | undefined;
+
+// @ts-expect-error: inputs come in an array or by name.
+await model.run(x);
+// @ts-expect-error: there is no such precision.
+await load("./", { precision: "int8" });

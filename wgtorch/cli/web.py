@@ -1,0 +1,165 @@
+"""`wgtorch bundle` and `wgtorch serve`."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from wgtorch.cli.common import (
+    CropOption,
+    InterpolationOption,
+    MeanOption,
+    StdOption,
+    console,
+    format_bytes,
+    messages,
+    plain,
+    step,
+    with_image_options,
+)
+from wgtorch.errors import WgtorchError, require
+
+if TYPE_CHECKING:
+    from wgtorch.numerics.references import References
+    from wgtorch.program.model import Program
+
+
+def bundle(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PROGRAM...",
+            help="A program, or the fp32 and fp16 forms of one. A folder gives all that it holds.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")],
+    view: Annotated[
+        str | None,
+        typer.Option(
+            metavar="labels|mask|depth|boxes",
+            help="How the page draws the first output. Default: a guess from its shape.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The page's title. Default: the program's folder.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input-file",
+            "-i",
+            metavar="FILE...",
+            help="An image for the page to start with, and the inputs for --verify.",
+        ),
+    ] = None,
+    verify: Annotated[
+        bool,
+        typer.Option(
+            "--verify", help="Add PyTorch's results, so that the page can check a visitor's GPU."
+        ),
+    ] = False,
+    references: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="The same without torch, from `verify --save-references`. One for each program.",
+        ),
+    ] = None,
+    demo: Annotated[bool, typer.Option(help="Write the demo page.")] = True,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+) -> None:
+    """Write a static folder that runs a program in the browser."""
+    from wgtorch.cli.files import is_image
+    from wgtorch.program.storage import load
+    from wgtorch.web import bundle as bundling
+
+    paths = [path for source in sources for path in _programs_in(source)]
+    overrides = {"labels": _read_labels(labels)} if labels else {}
+    programs = []
+    for program in map(load, paths):
+        metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
+        programs.append(dataclasses.replace(program, metadata=metadata | overrides))
+    sample = inputs[0] if demo and inputs and is_image(inputs[0]) else None
+    require(verify or sample or not inputs, "-i takes an image for the page, or needs --verify")
+    require(not (verify and references), "--verify makes what --references reads: give just one")
+
+    recorded = _record(programs, inputs) if verify else []
+    if references:
+        recorded = _read_references(programs, references)
+    with step("Compiling for browsers"):
+        result = bundling.bundle(
+            programs,
+            output,
+            name=name or paths[0].resolve().parent.name,
+            view=view,
+            sample=sample,
+            references=recorded,
+            demo=demo,
+        )
+    fetched = " or ".join(f"{format_bytes(n)} for {kind}" for kind, n in result.downloads.items())
+    lines = [f"Wrote {output} ({format_bytes(result.size)}). A visitor downloads {fetched}."]
+    if demo:
+        shown = f"has the {result.view} view" if result.view else "shows no picture (see --view)"
+        lines.append(f"The page {shown}. Try it: wgtorch serve {shlex.quote(str(output))}")
+    console.print(plain("\n".join(lines)), soft_wrap=True)
+
+
+def _programs_in(source: Path) -> list[Path]:
+    """With program.json first. A folder with none is left for `load` to explain."""
+    return sorted(source.glob("program*.json"), key=lambda path: path.stem) or [source]
+
+
+def _read_labels(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise WgtorchError(f"{path}: labels must be UTF-8 text: {error}") from None
+
+
+def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:
+    from wgtorch.cli.files import input_ports, read_inputs
+    from wgtorch.numerics.references import record_references
+    from wgtorch.numerics.samples import synthetic_inputs
+
+    first = programs[0]
+    with step("Running PyTorch for the references"):
+        if paths:
+            inputs = read_inputs(paths, input_ports(first), first.metadata)
+        else:
+            inputs = synthetic_inputs(first)
+        return [record_references(program, inputs) for program in programs]
+
+
+def _read_references(programs: list[Program], paths: list[Path]) -> list[References]:
+    from wgtorch.numerics.references import load_references
+
+    problem = f"give --references once for each program: {len(programs)}, not {len(paths)}"
+    require(len(paths) == len(programs), problem)
+    return [load_references(path, program) for path, program in zip(paths, programs, strict=True)]
+
+
+def serve(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+) -> None:
+    """Serve a bundle to the browser on this machine."""
+    from wgtorch.web.server import Server
+
+    with Server(folder, host, port) as server, suppress(KeyboardInterrupt):
+        console.print(plain(f"Serving {folder} at {server.url} (Ctrl-C stops)"), soft_wrap=True)
+        if not server.is_private:
+            note = "Other machines can read this folder. Their browsers need HTTPS for WebGPU."
+            messages.print(plain(note, "yellow"), soft_wrap=True)
+        server.serve_forever()

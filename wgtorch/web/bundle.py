@@ -1,0 +1,136 @@
+"""Programs to a static folder that runs them in a browser. Needs neither torch nor a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from wgtorch.errors import require
+from wgtorch.program.model import Program
+from wgtorch.web.checks import add_checks
+from wgtorch.web.demo import demo_json
+from wgtorch.web.folder import write_folder
+from wgtorch.web.store import Json, Store
+from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
+
+if TYPE_CHECKING:
+    from wgtorch.numerics.references import References
+
+VERSION = 1
+STATIC = Path(__file__).with_name("static")
+_LIBRARY = ("wgtorch.js", "wgtorch.d.ts", "verify.js", "verify.d.ts")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """`downloads` has the most bytes of plan and weights that a visitor fetches, by precision."""
+
+    folder: Path
+    view: str | None
+    downloads: dict[str, int]
+    size: int
+
+
+def bundle(
+    programs: Program | Sequence[Program],
+    folder: str | os.PathLike[str],
+    *,
+    name: str = "model",
+    view: str | None = None,
+    sample: str | os.PathLike[str] | None = None,
+    references: Sequence[References] = (),
+    demo: bool = True,
+) -> Bundle:
+    """Write one program, or the fp32 and fp16 forms of one, for the browser.
+
+    The first program is the player's default, and its metadata gives the labels and the image
+    preparation. `view` is how the demo page draws the result, and `sample` a picture that it
+    starts with. `references`, one for each program, let a page verify the visitor's GPU.
+    """
+    programs = programs if isinstance(programs, Sequence) else [programs]
+    valid = programs and all(isinstance(program, Program) for program in programs)
+    require(valid, "bundle takes a Program or a list of them: wgtorch.load reads one from disk")
+    precisions = [precision_of(program) for program in programs]
+    problem = f"a bundle holds one program of each precision, but got {' and '.join(precisions)}"
+    require(len(set(precisions)) == len(precisions), problem)
+    problem = f"got {len(references)} sets of references for {len(programs)} programs"
+    require(len(references) in (0, len(programs)), problem)
+    require(demo or not (view or sample), "a view or a sample needs the demo page")
+
+    store = Store()
+    editions = [compile_variants(program) for program in programs]
+    interfaces = [_interface(variants[0]) for variants in editions]
+    problem = f"the programs are not the same model: {' against '.join(interfaces)}"
+    require(len(set(interfaces)) == 1, problem)
+    picture = Path(sample) if sample else None
+    page = demo_json(store, programs[0], editions[0][0].plan, view, picture) if demo else None
+
+    checks: dict[Variant, Json] = {}
+    for position, variants in enumerate(editions):
+        for variant in variants:
+            add_weights(store, variant, variant.plan)
+            if references:
+                checks[variant] = add_checks(
+                    store,
+                    (variant, "checks"),
+                    programs[position],
+                    variant.plan,
+                    references[position],
+                )
+    store.pack()
+
+    listed: list[Json] = []
+    downloads: dict[str, int] = {}
+    for precision, variants in zip(precisions, editions, strict=True):
+        entries = [_variant_json(store, variant, checks.get(variant)) for variant in variants]
+        listed.append({"precision": precision, "variants": entries})
+        downloads[precision] = max(entry["bytes"] for entry in entries)
+    labels = programs[0].metadata.get("labels") or []
+    texts = isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
+    require(texts, "the program's labels must be a list of strings")
+    manifest = {
+        "version": VERSION,
+        "name": name,
+        "labels": labels,
+        "editions": listed,
+        "demo": page,
+    }
+    files = store.files | _static_files(demo)
+    write_folder(Path(folder), manifest, files)
+    size = sum(map(len, files.values()))
+    return Bundle(Path(folder), page["view"] if page else None, downloads, size)
+
+
+def precision_of(program: Program) -> str:
+    """Unread results do not count: other exporters declare max-pool's indices as float16."""
+    used = {*program.output_ids, *(i for call in program.chain for i in program.reads(call))}
+    return "fp16" if any(program.tensor(index).dtype == "float16" for index in used) else "fp32"
+
+
+def _interface(variant: Variant) -> str:
+    plan = variant.plan
+    return " -> ".join(str([list(p.shape) for p in ports]) for ports in (plan.inputs, plan.outputs))
+
+
+def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
+    weights = store.transfers(variant)
+    plan = store.add_json(plan_json(variant.plan, weights))
+    if checks is not None:
+        checks = store.add_json(checks | {"references": store.transfers((variant, "checks"))})
+    return {
+        "software": variant.software,
+        "features": sorted(variant.plan.features),
+        "bytes": plan["size"] + sum(transfer["file"]["size"] for transfer in weights),
+        "plan": plan,
+        "checks": checks,
+    }
+
+
+def _static_files(demo: bool) -> dict[str, bytes]:
+    paths = [STATIC / name for name in _LIBRARY]
+    if demo:
+        paths += [STATIC / "index.html", *sorted(STATIC.glob("demo/*"))]
+    return {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}

@@ -1,0 +1,95 @@
+"""What verify.js reads after each dispatch, and what it should find there."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.ops.layout import Strided
+from wgtorch.program.model import Program
+from wgtorch.runtime.plan import Observation, Plan
+from wgtorch.web.store import Json, Store
+
+if TYPE_CHECKING:
+    from wgtorch.numerics.references import References
+
+
+def add_checks(
+    store: Store, reader: Hashable, program: Program, plan: Plan, references: References
+) -> Json:
+    """The checks of one plan, but for where the store will put their reference tensors."""
+    sizes: list[int] = []
+
+    def add(array: NDArray[Any]) -> int:
+        words = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+        store.add_array(reader, words, len(sizes))
+        sizes.append(words.nbytes)
+        return len(sizes) - 1
+
+    def observation_json(seen: Observation) -> Json:
+        end = (_addresses(seen)[1] + 1) * np.dtype(seen.storage).itemsize
+        return {
+            **dataclasses.asdict(seen),
+            "bytes": end + -end % 4,
+            "reference": add(references.values[seen.value]),
+            "tolerance": references.drift[seen.value],
+        }
+
+    def call_json(index: int) -> Json:
+        call = program.chain[index]
+        return {
+            "index": index,
+            "op": call.name,
+            "module": call.source.module if call.source else "",
+        }
+
+    for array in references.inputs:
+        add(array)
+    dispatches = [
+        {
+            "kernel": f"{dispatch.family} {dispatch.kernel}" if dispatch.key else dispatch.kernel,
+            "calls": [call_json(index) for index in dispatch.calls],
+            "observations": [observation_json(each) for each in _worth_checking(seen, references)],
+        }
+        for dispatch, seen in zip(plan.dispatches, _observations(program, plan), strict=True)
+    ]
+    return {"sizes": sizes, "dispatches": dispatches}
+
+
+def _observations(program: Program, plan: Plan) -> list[list[Observation]]:
+    """The plan's own, and each output as the caller will read it: that may be a later copy."""
+    observations = [list(dispatch.observations) for dispatch in plan.dispatches]
+    last_writers = {
+        binding.buffer: position
+        for position, dispatch in enumerate(plan.dispatches)
+        for binding in dispatch.bindings
+        if binding.writable
+    }
+    for value, port in zip(program.output_ids, plan.outputs, strict=True):
+        if port.buffer in last_writers:
+            layout = (Strided.dense(port.shape),)
+            is_float = port.dtype.startswith("float")
+            seen = Observation(value, port.buffer, "float32" if is_float else "int32", layout)
+            observations[last_writers[port.buffer]].append(seen)
+    return observations
+
+
+def _worth_checking(observations: list[Observation], references: References) -> list[Observation]:
+    """Further views of the same elements would cost a download and show nothing about the GPU."""
+    distinct: dict[Hashable, Observation] = {}
+    for seen in observations:
+        if seen.value in references.drift and seen.layout[0].size:
+            distinct.setdefault((seen.buffer, seen.layout[0].size, _addresses(seen)), seen)
+    return list(distinct.values())
+
+
+def _addresses(seen: Observation) -> tuple[int, int]:
+    """The lowest and the highest, in elements."""
+    level = seen.layout[-1]
+    steps = [(n - 1) * stride for n, stride in zip(level.shape, level.strides, strict=True)]
+    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
+    return level.offset + low, level.offset + high

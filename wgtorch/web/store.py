@@ -1,0 +1,92 @@
+"""A bundle's data files, named by their contents so that browsers can cache them for ever."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from numpy.typing import NDArray
+
+Json = dict[str, Any]
+
+FILE_BYTES = 2**24
+"""Some static hosts refuse files over 25 MiB, and several files download faster than one."""
+
+
+def describe(path: str, content: bytes) -> Json:
+    """What a reader needs to know that it got the right file."""
+    return {"path": path, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+class Store:
+    """Packs arrays into files, for readers that each need some of them.
+
+    Equal arrays are stored once. A file holds only arrays that have the same readers, so no
+    visitor downloads a byte that is meant for another device or precision.
+    """
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._pieces: dict[bytes, bytes] = {}
+        self._wants: dict[Hashable, list[tuple[bytes, int, int]]] = defaultdict(list)
+        self._places: dict[bytes, tuple[Json, int]] = {}
+        self._sizes: dict[bytes, int] = {}
+
+    def add_file(self, content: bytes, suffix: str) -> Json:
+        file = describe("", content)
+        file["path"] = f"data/{file['sha256'][:20]}{suffix}"
+        self.files[file["path"]] = content
+        return file
+
+    def add_json(self, document: Json) -> Json:
+        text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+        return self.add_file(text.encode(), ".json")
+
+    def add_array(
+        self, reader: Hashable, array: NDArray[Any], destination: int, offset: int = 0
+    ) -> None:
+        """Note that a reader wants the array at a byte offset in one of its destinations."""
+        content = array.tobytes()
+        content += bytes(-len(content) % 4)  # WebGPU copies whole words.
+        for start in range(0, len(content), FILE_BYTES):
+            piece = content[start : start + FILE_BYTES]
+            digest = hashlib.sha256(piece).digest()
+            self._pieces.setdefault(digest, piece)
+            self._wants[reader].append((digest, destination, offset + start))
+
+    def pack(self) -> None:
+        """Make the files, once every array has been added."""
+        readers: dict[bytes, set[Hashable]] = defaultdict(set)
+        for reader, wants in self._wants.items():
+            for digest, _, _ in wants:
+                readers[digest].add(reader)
+        shelves: dict[frozenset[Hashable], list[bytes]] = defaultdict(list)
+        for digest, wanted_by in readers.items():
+            shelves[frozenset(wanted_by)].append(digest)
+        self._sizes = {digest: len(piece) for digest, piece in self._pieces.items()}
+        for digests in shelves.values():
+            starts: dict[bytes, int] = {}
+            end = 0
+            for digest in digests:
+                if end + self._sizes[digest] > FILE_BYTES:
+                    self._close(starts)
+                    starts, end = {}, 0
+                starts[digest] = end
+                end += self._sizes[digest]
+            self._close(starts)
+
+    def _close(self, starts: dict[bytes, int]) -> None:
+        file = self.add_file(b"".join(self._pieces.pop(digest) for digest in starts), ".bin")
+        self._places |= {digest: (file, start) for digest, start in starts.items()}
+
+    def transfers(self, reader: Hashable) -> list[Json]:
+        """The files that a reader downloads, and the copies that it makes from each."""
+        transfers: dict[str, Json] = {}
+        for digest, destination, offset in self._wants[reader]:
+            file, start = self._places[digest]
+            transfer = transfers.setdefault(file["path"], {"file": file, "copies": []})
+            transfer["copies"].append([start, destination, offset, self._sizes[digest]])
+        return list(transfers.values())

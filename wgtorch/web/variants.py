@@ -1,0 +1,73 @@
+"""The plans that one program needs to run well in every browser, and their JSON."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from wgtorch.ops.target import Target
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.plan import Plan, Port
+from wgtorch.web.store import Json, Store
+
+_FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set[str]())
+_SUBGROUP_BUILTIN = re.compile(r"\b(subgroup[A-Z_]|quad(Broadcast|Swap)|num_subgroups)")
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    plan: Plan
+    software: bool
+
+
+def compile_variants(program: Program) -> list[Variant]:
+    """Plans for WebGPU's default limits. A device takes the first whose features it has."""
+    variants: list[Variant] = []
+    answered: list[tuple[frozenset[str], set[str]]] = []
+    for offered in _FEATURE_SETS:
+        # A plan that was offered more features, and used only these, serves here too.
+        if not any(used <= offered <= wider for used, wider in answered):
+            target = Target(f16="shader-f16" in offered, subgroups="subgroups" in offered)
+            plan = compile_program(program, target)
+            answered.append((plan.features, offered))
+            variants.append(Variant(plan, software=False))
+    return [*variants, Variant(compile_program(program, Target(software=True)), software=True)]
+
+
+def for_browser(shader: str) -> str:
+    """Browsers require a directive that wgpu rejects."""
+    uses_subgroups = _SUBGROUP_BUILTIN.search(re.sub("//.*", "", shader))
+    return f"enable subgroups;\n{shader}" if uses_subgroups else shader
+
+
+def add_weights(store: Store, reader: Hashable, plan: Plan) -> None:
+    for index, buffer in enumerate(plan.buffers):
+        for weight in buffer.weights:
+            store.add_array(reader, weight.pack(), index, weight.offset)
+
+
+def plan_json(plan: Plan, weights: list[Json]) -> Json:
+    dispatches = [
+        {
+            "shader": dispatch.shader,
+            "bindings": [[each.buffer, each.offset, each.size] for each in dispatch.bindings],
+            "groups": dispatch.groups,
+        }
+        for dispatch in plan.dispatches
+    ]
+    return {
+        "shaders": [for_browser(shader) for shader in plan.shaders],
+        "buffers": [{"role": buffer.role, "size": buffer.size} for buffer in plan.buffers],
+        "weights": weights,
+        "dispatches": dispatches,
+        "inputs": [_port_json(port) for port in plan.inputs],
+        "outputs": [_port_json(port) for port in plan.outputs],
+        "faults": plan.faults,
+    }
+
+
+def _port_json(port: Port) -> Json:
+    return {**vars(port), "length": math.prod(port.shape)}
