@@ -1,0 +1,97 @@
+"""Which operators stay whole, and how the others are rewritten. The registry decides."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table as every_decomposition
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from wgtorch.ops.registry import OPERATORS
+
+aten = torch.ops.aten
+Decomposition = Callable[..., Any]
+
+
+def registered_name(operator: Any) -> str | None:
+    """The name that a program calls this operator by. A view goes by its `_copy` form."""
+    if not isinstance(operator, OpOverload):
+        return None
+    packet, _, overload = str(operator).rpartition(".")
+    names = [f"{packet}.{overload}", *([f"{packet}_copy.{overload}"] if operator.is_view else [])]
+    return next((name for name in names if name in OPERATORS), None)
+
+
+def core_table() -> dict[Any, Decomposition]:
+    """torch's way down to Core ATen, stopping at every operator that we have."""
+    table = torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in table.items() if registered_name(op) is None}
+
+
+def decomposition_of(operator: Any) -> Decomposition | None:
+    """A way to compute a call that the registry lacks or refuses, from torch's wider tables."""
+    if not isinstance(operator, OpOverload):
+        return None
+    if operator in _OURS:
+        return _OURS[operator]
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    if operator in every_decomposition:
+        return every_decomposition[operator]  # type: ignore[no-any-return]
+    return operator.decompose if operator._can_decompose() else None
+
+
+def trace_decomposition(
+    function: Callable[..., Any], types: Sequence[tuple[Sequence[int], torch.dtype]]
+) -> GraphModule:
+    """The functional ATen graph of a function of tensors of the given shapes and dtypes."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        tensors = [torch.empty(shape, dtype=dtype) for shape, dtype in types]
+    with torch.no_grad():
+        module = make_fx(function, _primitives(), "fake", True)(*tensors)
+        schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
+        if any(schema is not None and schema.is_mutable for schema in schemas):
+            module = make_fx(torch.func.functionalize(module), {}, "fake", True)(*tensors)
+    return module
+
+
+@functools.cache
+def _primitives() -> Mapping[Any, Decomposition]:
+    """torch's reference decompositions end in `prims`, each of which has an ATen equivalent."""
+    packets = (getattr(torch.ops.prims, name) for name in dir(torch.ops.prims))
+    overloads = (getattr(packet, "default", None) for packet in packets)
+    return {op: rule for op in overloads if op and (rule := decomposition_of(op)) is not None}
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return source.to(target.dtype).expand(target.shape).clone()
+
+
+def _masked_assignment(
+    target: torch.Tensor,
+    indices: Sequence[torch.Tensor | None],
+    values: torch.Tensor,
+    accumulate: bool = False,
+) -> Any:
+    """`x[mask] = number`, which needs no data-dependent shape."""
+    *skipped, mask = indices
+    is_mask = mask is not None and mask.dtype == torch.bool
+    if not is_mask or any(index is not None for index in skipped) or values.numel() != 1:
+        return NotImplemented
+    assert mask is not None
+    mask = mask.reshape(*mask.shape, *[1] * (target.dim() - len(skipped) - mask.dim()))
+    value = values.reshape(()).to(target.dtype)
+    return torch.where(mask, target + value if accumulate else value, target)
+
+
+_OURS: dict[Any, Decomposition] = {
+    aten.copy.default: _copy,
+    aten.index_put.default: _masked_assignment,
+    torch.ops.prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),
+}

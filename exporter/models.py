@@ -1,0 +1,249 @@
+"""The MODEL strings of the command line: Python objects, timm and Hugging Face names, and files."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.capture import load_exported
+from wgtorch.exporter.provenance import place_of_error
+
+FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
+_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a MODEL string names. `module` is anything that `export` takes.
+
+    `args` and `kwargs` are example inputs, where the model says what it takes. `metadata` is for
+    `Program.metadata`. `real_examples` are inputs that its author chose, not noise of that shape.
+    """
+
+    module: Any
+    args: tuple[Any, ...] | None = None
+    kwargs: Mapping[str, Any] | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    real_examples: Any = None
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether it is a graph already, which knows its inputs' shapes."""
+        return isinstance(self.module, torch.export.ExportedProgram) or not callable(self.module)
+
+    def parameters(self) -> list[str]:
+        """The names by which the module takes its inputs."""
+        if not isinstance(self.module, torch.nn.Module):
+            return []
+        return list(inspect.signature(self.module.forward).parameters)
+
+
+def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Model:
+    """Load a MODEL in evaluation mode, with `weights` from a safetensors file if given."""
+    if spec.endswith((".pt2", ".pte")):
+        require(weights is None, f"{spec} holds its own weights: leave out --weights")
+        require(Path(spec).is_file(), f"{spec}: no such file")
+        if spec.endswith(".pte"):
+            return Model(Path(spec))
+        program = load_exported(Path(spec))
+        args, kwargs = program.example_inputs or ((), {})
+        return Model(program, real_examples=(*args, *kwargs.values()) or None)
+    require(":" in spec, f"cannot tell what {spec!r} is. A MODEL is {FORMS}.")
+    require(weights is None or Path(weights).is_file(), f"{weights}: no such file")
+    try:
+        if spec.startswith("timm:"):
+            model = _from_timm(spec.removeprefix("timm:"), pretrained=weights is None)
+        elif spec.startswith("hf:"):
+            model = _from_transformers(spec.removeprefix("hf:"), pretrained=weights is None)
+        else:
+            model = _from_python(*spec.rsplit(":", 1))
+    except WgtorchError:
+        raise
+    except Exception as error:
+        quote = "" if spec.startswith(("timm:", "hf:")) else place_of_error(error).quote
+        at = f"\n  at {quote}" if quote and not quote.startswith("<") else ""
+        raise WgtorchError(f"cannot load {spec}: {type(error).__name__}: {error}{at}") from error
+    if weights is not None:
+        require(isinstance(model.module, torch.nn.Module), f"--weights needs {spec} to be a module")
+        _load_weights(model.module, Path(weights))
+    if isinstance(model.module, torch.nn.Module) and model.module.training:
+        model.module.eval()
+    return model
+
+
+def _from_python(where: str, name: str) -> Model:
+    found: Any = _import_file(Path(where)) if where.endswith(".py") else _import_package(where)
+    for part in name.split("."):
+        require(hasattr(found, part), f"{where} has nothing called {name!r}")
+        found = getattr(found, part)
+    if callable(found) and not isinstance(found, torch.nn.Module | torch.export.ExportedProgram):
+        _require_no_arguments(found, name)
+        found = found()
+    model = Model(found)
+    if isinstance(found, tuple) and len(found) == 2:
+        found, inputs = found
+        if isinstance(inputs, Mapping):
+            model = Model(found, kwargs=inputs, real_examples=inputs)
+        else:
+            args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+            model = Model(found, args, real_examples=args)
+    require(
+        callable(found) or type(found).__module__.startswith("executorch."),
+        f"{where}:{name} gives a {type(found).__name__}. Name a module, or a function that "
+        "returns a module or (module, example inputs).",
+    )
+    return model
+
+
+def _require_no_arguments(factory: Callable[..., Any], name: str) -> None:
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise WgtorchError(
+            f"{name} cannot be called without arguments ({error}). "
+            "Name a module, or a function of no arguments that builds one."
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    require(path.is_file(), f"{path}: no such file")
+    # As when the file is run: it can import its neighbours, and its dataclasses can find it.
+    sys.path.insert(0, str(path.resolve().parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_package(name: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def _library(name: str) -> Any:
+    require(importlib.util.find_spec(name), f"{name} is missing: pip install 'wgtorch[models]'")
+    return importlib.import_module(name)
+
+
+def _from_timm(name: str, *, pretrained: bool) -> Model:
+    timm = _library("timm")
+    module = timm.create_model(name.removeprefix("timm/"), pretrained=pretrained)
+    settings = timm.data.resolve_model_data_config(module)
+    metadata: dict[str, Any] = {
+        "image": {
+            "mean": list(settings["mean"]),
+            "std": list(settings["std"]),
+            "crop": settings["crop_pct"],
+            "interpolation": settings["interpolation"],
+        }
+    }
+    if labels := module.pretrained_cfg.get("label_names"):
+        metadata["labels"] = list(labels)
+    elif subset := timm.data.infer_imagenet_subset(module):
+        classes = timm.data.ImageNetInfo(subset)
+        metadata["labels"] = [classes.index_to_description(i) for i in range(classes.num_classes())]
+    return Model(module, (_noise(1, *settings["input_size"]),), metadata=metadata)
+
+
+def _from_transformers(name: str, *, pretrained: bool) -> Model:
+    transformers = _library("transformers")
+    config = transformers.AutoConfig.from_pretrained(name)
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
+    architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
+    architecture = architecture or transformers.AutoModel
+    if pretrained:
+        module = architecture.from_pretrained(name, config=config, dtype=torch.float32)
+    else:
+        module = getattr(architecture, "from_config", architecture)(config)
+    model = Model(module, kwargs=_transformers_inputs(module, config))
+    metadata: dict[str, Any] = {}
+    labels = [config.id2label[index] for index in sorted(config.id2label or {})]
+    if labels and labels[0] != "LABEL_0":
+        metadata["labels"] = labels
+    if module.main_input_name == "pixel_values":
+        metadata.update(_image_settings(transformers, name))
+    return replace(model, metadata=metadata)
+
+
+def _transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def tokens(count: int) -> torch.Tensor:
+        return torch.randint(config.get_text_config().vocab_size, (1, count), generator=generator)
+
+    match module.main_input_name:
+        case "input_ids":
+            count = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS))
+            inputs = {"input_ids": tokens(count), "attention_mask": torch.ones(1, count).long()}
+        case "pixel_values":
+            size = getattr(config, "image_size", 224)
+            sides = (size, size) if isinstance(size, int) else size
+            inputs = {"pixel_values": _noise(1, getattr(config, "num_channels", 3), *sides)}
+        case "input_features" if hasattr(config, "num_mel_bins"):
+            frames = 2 * config.max_source_positions
+            inputs = {"input_features": _noise(1, config.num_mel_bins, frames)}
+        case "input_values":
+            inputs = {"input_values": _noise(1, 16_000)}
+        case _:
+            return None
+    parameters = inspect.signature(module.forward).parameters
+    if "decoder_input_ids" in parameters:
+        inputs["decoder_input_ids"] = tokens(_TOKENS // 4)
+    return {name: tensor for name, tensor in inputs.items() if name in parameters}
+
+
+def _image_settings(transformers: Any, name: str) -> dict[str, Any]:
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
+    except OSError:  # A folder of weights need not say how its images are prepared.
+        return {}
+    if not getattr(processor, "do_normalize", False):
+        return {}
+    crop = getattr(processor, "crop_pct", None) or 1.0
+    if getattr(processor, "do_center_crop", False) and processor.size.get("shortest_edge"):
+        crop = processor.crop_size["height"] / processor.size["shortest_edge"]
+    interpolation = "bicubic" if processor.resample == 3 else "bilinear"
+    mean, std = list(processor.image_mean), list(processor.image_std)
+    return {"image": {"mean": mean, "std": std, "crop": crop, "interpolation": interpolation}}
+
+
+def _noise(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _load_weights(module: torch.nn.Module, path: Path) -> None:
+    try:
+        state = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise WgtorchError(f"{path} is not a readable safetensors file: {error}") from error
+    try:
+        outcome = module.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        raise WgtorchError(f"{path} does not fit the model: {error}") from error
+    # A file holds a tied weight under just one of its names.
+    own = module.state_dict(keep_vars=True)
+    loaded = {id(own[name]) for name in state if name in own}
+    missing = [name for name in outcome.missing_keys if id(own[name]) not in loaded]
+    problems = [
+        f"{len(names)} {kind} ({', '.join(names[:4])}{', ...' if names[4:] else ''})"
+        for kind, names in (("missing", missing), ("unexpected", outcome.unexpected_keys))
+        if names
+    ]
+    require(not problems, f"{path} does not fit the model: {' and '.join(problems)}")

@@ -1,0 +1,74 @@
+"""`export`: capture, lower, optimise, and then narrow to an operator set and a precision."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from wgtorch.errors import require
+from wgtorch.exporter.base import to_base
+from wgtorch.exporter.capture import capture
+from wgtorch.exporter.lowering import lower
+from wgtorch.numerics.precision import to_float16
+from wgtorch.numerics.samples import synthetic_inputs
+from wgtorch.program.model import Program
+from wgtorch.program.passes import optimise
+
+
+def export(
+    model: Any,
+    args: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    precision: str = "fp32",
+    calibration: Iterable[Any] | None = None,
+    opset: str = "full",
+    method: str | None = None,
+    keep_float32: Sequence[str] = (),
+    budget: float | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> Program:
+    """Turn a model into a program for inputs of the examples' shapes. The model is not changed.
+
+    Args:
+        model: A module, a function of tensors, an `ExportedProgram`, an ExecuTorch edge or
+            executable program, or the path of a `.pt2` or `.pte` file.
+        args: Example arguments: a tuple, or one tensor. Exported programs need none.
+        kwargs: Example keyword arguments. Whatever is not a tensor is fixed at its value.
+        precision: `"fp32"` or `"fp16"`.
+        calibration: Samples on which to measure fp16 ranges, in place of the examples. Each is
+            a tensor, a tuple of them, or a dict by input name.
+        opset: `"full"`, or `"base"` for the 24 operators of the TypeScript engine.
+        method: Which method to export, of a module or an ExecuTorch program. `forward` by default.
+        keep_float32: Module paths, or globs of them, to leave in float32.
+        budget: The relative L2 error that fp16 may add to the outputs.
+        metadata: JSON facts to keep with the program, such as `labels`.
+    """
+    require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
+    require(
+        precision == "fp16" or (calibration is None and not keep_float32 and budget is None),
+        "calibration, keep_float32 and budget apply only to precision='fp16'",
+    )
+    if args is not None:
+        args = tuple(args) if type(args) in (tuple, list) else (args,)
+
+    captured = capture(model, args, kwargs, method)
+    program = optimise(lower(captured, metadata))
+    if opset == "base":
+        program = to_base(program)
+    if precision == "fp32":
+        return program
+    if calibration is None:
+        calibration = [captured.examples or made_up_sample(program)]
+    return to_float16(program, calibration, keep_float32=keep_float32, budget=budget, opset=opset)
+
+
+def made_up_sample(program: Program) -> Sequence[Any]:
+    warnings.warn(
+        "fp16 ranges are measured on made-up inputs. Real example inputs or calibration "
+        "samples are safer.",
+        stacklevel=3,
+    )
+    return synthetic_inputs(program)

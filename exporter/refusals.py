@@ -1,0 +1,40 @@
+"""Collecting every call that cannot be exported, to report them all at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wgtorch.errors import WgtorchError
+
+_MODULES_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`line` is the user's source line, ready to print."""
+
+    operator: str
+    reason: str
+    module: str
+    line: str
+
+
+def refuse(refusals: Sequence[Refusal], headline: str, advice: str) -> WgtorchError:
+    """One error for all the refusals, grouped by operator and then by source line."""
+    groups: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
+    for refusal in refusals:
+        lines = groups[refusal.operator, refusal.reason]
+        lines.setdefault(refusal.line, {})[refusal.module] = None
+    text = [f"{headline}:"]
+    for (operator, reason), lines in groups.items():
+        text.append(f"  {operator}: {reason}")
+        for line, modules in lines.items():
+            names = [f"'{module}'" if module else "the top-level module" for module in modules]
+            more = len(names) - _MODULES_NAMED
+            rest = f" and {more} more" if more > 0 else ""
+            text.append(f"    in {', '.join(names[:_MODULES_NAMED])}{rest}")
+            if line:
+                text.append(f"      at {line}")
+    return WgtorchError("\n".join([*text, advice]))

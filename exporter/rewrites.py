@@ -1,0 +1,324 @@
+"""How to say other operators with those of the base set. Every rule is exact but for rounding."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wgtorch.errors import require
+from wgtorch.program.builder import Builder, Ref
+from wgtorch.program.model import Source
+
+Operand = Ref | float
+Rewrite = Callable[..., Any]
+REWRITES: dict[str, Rewrite] = {}
+
+
+class Writer(ABC):
+    """What a rule writes with. `shape` is that of the result of the call being rewritten."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.source: Source | None = None
+        self.shape: tuple[int, ...] = ()
+        self._data: dict[int, NDArray[Any]] = {}
+
+    @abstractmethod
+    def call(self, name: str, *args: Any) -> Any:
+        """Make a call, rewriting it in turn if it is not in the set."""
+
+    def constant(self, array: ArrayLike, dtype: str = "float32") -> Ref:
+        data = np.asarray(array, dtype)
+        ref = self.builder.constant(data)
+        self._data[ref.index] = data
+        return ref
+
+    def data(self, x: Operand) -> NDArray[Any] | None:
+        return self._data.get(x.index) if isinstance(x, Ref) else np.asarray(x, np.float32)
+
+    def tensor(self, x: Operand) -> Ref:
+        return x if isinstance(x, Ref) else self.constant(x)
+
+    def view(self, x: Ref, *shape: int) -> Ref:
+        if (data := self.data(x)) is not None:
+            return self.constant(data.reshape(shape))
+        return x if x.shape == shape else self._one("aten.view_copy.default", x, list(shape))
+
+    def transpose(self, x: Ref) -> Ref:
+        *batch, rows, columns = range(len(x.shape))
+        if (data := self.data(x)) is not None:
+            return self.constant(data.swapaxes(-1, -2))
+        return self._one("aten.permute_copy.default", x, [*batch, columns, rows])
+
+    def add(self, a: Operand, b: Operand) -> Ref:
+        return self._one("aten.add.Tensor", self.tensor(a), self.tensor(b))
+
+    def mul(self, a: Ref, b: Operand) -> Ref:
+        return a if b == 1 else self._one("aten.mul.Tensor", a, self.tensor(b))
+
+    def relu(self, x: Ref) -> Ref:
+        return self._one("aten.relu.default", x)
+
+    def sigmoid(self, x: Ref) -> Ref:
+        return self._one("aten.sigmoid.default", x)
+
+    def _one(self, name: str, *args: Any) -> Ref:
+        result: Ref = self.call(name, *args)
+        return result
+
+
+def _rule(*names: str) -> Callable[[Rewrite], Rewrite]:
+    def register(rewrite: Rewrite) -> Rewrite:
+        REWRITES.update(dict.fromkeys((f"aten.{name}" for name in names), rewrite))
+        return rewrite
+
+    return register
+
+
+def _known(w: Writer, x: Operand | None, absent: float, what: str) -> NDArray[Any]:
+    data = w.data(absent if x is None else x)
+    require(data is not None, f"only with a constant {what}")
+    return np.asarray(data, np.float64)
+
+
+@_rule("add.Tensor", "add.Scalar")
+def _add(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Ref:
+    return w.add(a, w.mul(b, alpha) if isinstance(b, Ref) else b * alpha)
+
+
+@_rule("sub.Tensor", "sub.Scalar")
+def _sub(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Any:
+    return w.call("aten.sub.Tensor", w.tensor(a), w.tensor(b), alpha)
+
+
+@_rule("rsub.Tensor", "rsub.Scalar")
+def _reversed_sub(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Any:
+    return _sub(w, b, a, alpha)
+
+
+@_rule("mul.Tensor", "mul.Scalar")
+def _mul(w: Writer, a: Operand, b: Operand) -> Ref:
+    return w.mul(w.tensor(a), b)
+
+
+@_rule("div.Tensor", "div.Scalar")
+def _div(w: Writer, a: Operand, b: Operand) -> Ref:
+    divisor = _known(w, b, 1, "divisor")
+    require((abs(divisor) > 1e-37).all(), "not with a divisor of zero")
+    return w.mul(w.tensor(a), w.constant(1 / divisor))
+
+
+@_rule("neg.default")
+def _neg(w: Writer, x: Ref) -> Ref:
+    return w.mul(x, -1)
+
+
+@_rule("abs.default")
+def _abs(w: Writer, x: Ref) -> Ref:
+    return w.add(w.relu(x), w.relu(w.mul(x, -1)))
+
+
+@_rule("pow.Tensor_Scalar")
+def _power(w: Writer, x: Ref, exponent: float) -> Ref:
+    require(exponent in (1, 2, 3, 4), "only with an exponent of 1, 2, 3 or 4")
+    return x if exponent == 1 else w.mul(_power(w, x, exponent - 1), x)
+
+
+@_rule("silu.default")
+def _silu(w: Writer, x: Ref) -> Ref:
+    return w.mul(x, w.sigmoid(x))
+
+
+@_rule("gelu.default")
+def _gelu(w: Writer, x: Ref, approximate: str) -> Ref:
+    require(approximate == "tanh", "only with approximate='tanh'")
+    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
+    return w.mul(x, w.sigmoid(w.mul(x, w.add(w.mul(w.mul(x, x), slope * 0.044715), slope))))
+
+
+@_rule("leaky_relu.default", "_prelu_kernel.default")
+def _leaky_relu(w: Writer, x: Ref, slope: Operand) -> Any:
+    return w.call("aten.sub.Tensor", w.relu(x), w.mul(w.relu(w.mul(x, -1)), slope))
+
+
+@_rule("clamp.default", "hardtanh.default")
+def _clamp(w: Writer, x: Ref, low: Any, high: Any, scale: float = 1, shift: float = 0) -> Ref:
+    """The only clamp in the set follows a convolution, so use one that changes nothing."""
+    bounds = [-math.inf if low is None else low, math.inf if high is None else high]
+    require(bounds[0] <= bounds[1], "not with a minimum above the maximum")
+    plane = w.view(x, 1, 1, math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+    weight, bias = w.constant([[[[scale]]]]), w.constant([shift])
+    window = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+    result = w.call("et_vk.conv_with_clamp.default", plane, weight, bias, *window, *bounds)
+    return w.view(result, *x.shape)
+
+
+@_rule("hardsigmoid.default")
+def _hardsigmoid(w: Writer, x: Ref) -> Ref:
+    return _clamp(w, x, 0, 1, 1 / 6, 0.5)
+
+
+@_rule("_native_batch_norm_legit_no_training.default")
+def _batch_norm(
+    w: Writer, x: Ref, gain: Ref, shift: Ref, mean: Ref, variance: Ref, _: float, epsilon: float
+) -> Ref:
+    scale = _known(w, gain, 1, "weight") / np.sqrt(_known(w, variance, 1, "variance") + epsilon)
+    offset = _known(w, shift, 0, "bias") - _known(w, mean, 0, "mean") * scale
+    shape = (-1, *[1] * (len(x.shape) - 2))
+    return w.add(w.mul(x, w.constant(scale.reshape(shape))), w.constant(offset.reshape(shape)))
+
+
+@_rule("linear.default")
+def _linear(w: Writer, x: Ref, weight: Ref, bias: Ref | None) -> Ref:
+    require(len(weight.shape) == 2, "only with a matrix of weights")
+    rows = w.view(x, math.prod(x.shape[:-1]), x.shape[-1])
+    product = w.call("aten.mm.default", rows, w.transpose(weight))
+    return w.view(product if bias is None else w.add(product, bias), *x.shape[:-1], weight.shape[0])
+
+
+@_rule("addmm.default")
+def _addmm(w: Writer, bias: Ref, a: Ref, b: Ref, beta: float, alpha: float) -> Ref:
+    product = w.mul(w.call("aten.mm.default", a, b), alpha)
+    return w.add(product, w.mul(bias, beta)) if beta else product
+
+
+@_rule("scaled_dot_product_attention.default")
+def _attention(
+    w: Writer, q: Ref, k: Ref, v: Ref, mask: Ref | None, _: float, causal: bool, *rest: Any
+) -> Ref:
+    batch, queries, keys = q.shape[:-2], q.shape[-2], k.shape[-2]
+    require(batch == k.shape[:-2] == v.shape[:-2], "only with as many key heads as query heads")
+    # A row that hides every key is zeros in attention, but NaN after a softmax.
+    bias = _known(w, mask, 0, "mask") + (
+        np.triu(np.full((queries, keys), -np.inf), 1) if causal else 0
+    )
+    require(np.isfinite(np.atleast_1d(bias)).any(-1).all(), "not with a row that hides every key")
+    q, k, v = (w.view(t, math.prod(batch), *t.shape[-2:]) for t in (q, k, v))
+    scale = q.shape[-1] ** -0.5 if rest[0] is None else rest[0]
+    scores = w.call("aten.bmm.default", w.mul(q, scale), w.transpose(k))
+    if bias.any():
+        scores = w.view(
+            w.add(w.view(scores, *batch, queries, keys), w.constant(bias)), *scores.shape
+        )
+    weights = w.call("aten._softmax.default", scores, -1, False)
+    return w.view(w.call("aten.bmm.default", weights, v), *batch, queries, v.shape[-1])
+
+
+@_rule("convolution.default")
+def _convolution_1d(w: Writer, x: Ref, weight: Ref, bias: Ref | None, *window: Any) -> Ref:
+    require(len(x.shape) == 3, "only in one or two dimensions")
+    stride, padding, dilation, transposed, extra, groups = window
+    x, weight = (w.view(t, *t.shape[:2], 1, t.shape[2]) for t in (x, weight))
+    window = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups
+    result = w.call("aten.convolution.default", x, weight, bias, *window)
+    return w.view(result, *result.shape[:2], result.shape[3])
+
+
+@_rule("avg_pool2d.default")
+def _average_pool(w: Writer, x: Ref, kernel: list[int], *window: Any) -> Any:
+    stride, padding, ceil_mode, count_padding, divisor = window
+    plain = len(x.shape) == 4 and not ceil_mode and (count_padding or not any(padding))
+    require(plain, "only on a batch, with whole windows that count their padding")
+    kernel, stride, padding = ((sides * 2)[:2] for sides in (kernel, stride or kernel, padding))
+    weight = w.constant(np.full((x.shape[1], 1, *kernel), 1 / (divisor or math.prod(kernel))))
+    window = stride, padding, [1, 1], False, [0, 0], x.shape[1]
+    return w.call("aten.convolution.default", x, weight, None, *window)
+
+
+@_rule("_adaptive_avg_pool2d.default")
+def _adaptive_average_pool(w: Writer, x: Ref, size: list[int]) -> Any:
+    pairs = [divmod(length, wanted) for length, wanted in zip(x.shape[-2:], size, strict=True)]
+    require(not any(rest for _, rest in pairs), "only to a size that divides the input's")
+    return _average_pool(w, x, [side for side, _ in pairs], [], [0], False, True, None)
+
+
+@_rule("max_pool2d.default")
+def _max_pool(w: Writer, *args: Any) -> Any:
+    return w.call("aten.max_pool2d_with_indices.default", *args)[0]
+
+
+@_rule("mean.dim", "mean.default")
+def _mean(w: Writer, x: Ref, dims: Sequence[int] | None = None, *_: Any) -> Ref:
+    for dim in dims or range(len(x.shape)):
+        x = w.call("aten.mean.dim", x, [dim], True) if x.shape else x
+    return w.view(x, *w.shape)
+
+
+@_rule("sum.dim_IntList", "sum.default")
+def _sum(w: Writer, x: Ref, dims: Sequence[int] | None = None, *_: Any) -> Ref:
+    return w.mul(_mean(w, x, dims), math.prod(x.shape) // math.prod(w.shape))
+
+
+@_rule("upsample_bilinear2d.vec")
+def _bilinear(w: Writer, x: Ref, _: None, align_corners: bool, scales: list[float]) -> Any:
+    size = list(w.shape[2:])
+    whole = [length * scale for length, scale in zip(x.shape[2:], scales, strict=True)] == size
+    require(whole or align_corners, "only with scales that give a whole size")
+    return w.call("aten.upsample_bilinear2d.vec", x, size, align_corners, None)
+
+
+@_rule("upsample_nearest2d.vec")
+def _nearest(w: Writer, x: Ref, size: list[int], _: None) -> Any:
+    pairs = list(zip(size, x.shape[2:], strict=True))
+    require(all(a % b == 0 or b % a == 0 for a, b in pairs), "only by whole ratios")
+    return w.call("aten.upsample_nearest2d.vec", x, None, [a / b for a, b in pairs])
+
+
+@_rule("slice_copy.Tensor")
+def _slice(w: Writer, x: Ref, dim: int, start: int | None, end: int | None, step: int) -> Ref:
+    dim %= len(x.shape)
+    kept = range(x.shape[dim])[start:end:step]
+    require(kept, "the base set has no empty tensors")
+    if step > 1:
+        # Pad to whole steps, and keep the first of each.
+        before, after = x.shape[:dim], x.shape[dim + 1 :]
+        x = _slice(w, x, dim, kept[0], kept[0] + len(kept) * step, 1)
+        x = w.view(x, math.prod(before), x.shape[dim], math.prod(after))
+        if short := len(kept) * step - x.shape[1]:
+            x = w.call("aten.constant_pad_nd.default", x, [0, 0, 0, short], 0)
+        x = w.view(x, x.shape[0], len(kept), step, x.shape[2])
+        return w.view(_slice(w, x, 2, 0, 1, 1), *before, len(kept), *after)
+    sizes = [size for size in (kept[0], len(kept), x.shape[dim] - kept[-1] - 1) if size]
+    if len(sizes) == 1:
+        return x
+    piece: Ref = w.call("aten.split_with_sizes_copy.default", x, sizes, dim)[kept[0] > 0]
+    return piece
+
+
+@_rule("select_copy.int")
+def _select(w: Writer, x: Ref, dim: int, index: int) -> Ref:
+    index %= x.shape[dim]
+    return w.view(_slice(w, x, dim, index, index + 1, 1), *w.shape)
+
+
+@_rule("constant_pad_nd.default")
+def _pad(w: Writer, x: Ref, pad: list[int], value: float) -> Ref:
+    for back, (left, right) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        dim = len(x.shape) - 1 - back
+        x = _slice(w, x, dim, max(-left, 0), x.shape[dim] + min(right, 0), 1)
+        if max(left, right) > 0:
+            before, after = x.shape[:dim], x.shape[dim + 1 :]
+            x = w.view(x, math.prod(before), x.shape[dim], math.prod(after))
+            x = w.call(
+                "aten.constant_pad_nd.default", x, [0, 0, max(left, 0), max(right, 0)], value
+            )
+            x = w.view(x, *before, x.shape[1], *after)
+    return x
+
+
+@_rule("expand_copy.default")
+def _expand(w: Writer, x: Ref, *_: Any) -> Ref:
+    if (data := w.data(x)) is not None:
+        return w.constant(np.broadcast_to(data, w.shape))
+    lengths = zip((*[1] * (len(w.shape) - len(x.shape)), *x.shape), w.shape, strict=True)
+    return w.mul(x, w.constant(np.ones([1 if have == want else want for have, want in lengths])))
+
+
+@_rule("alias_copy.default", "squeeze_copy.dim", "squeeze_copy.default", "_unsafe_view.default")
+def _reshape(w: Writer, x: Ref, *_: Any) -> Ref:
+    return w.view(x, *w.shape)

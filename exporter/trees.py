@@ -1,0 +1,170 @@
+"""Between a module's nested arguments and results, and a program's flat, named tensors."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from wgtorch.errors import WgtorchError
+
+Path = tuple[str, ...]
+
+
+def name_inputs(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Every tensor among the arguments, named after its parameter: `x`, `batch.image`, `xs.0`."""
+    found: list[tuple[Path, torch.Tensor]] = []
+
+    def note(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+        found.append((path, tensor))
+        return tensor
+
+    names = _positional_names(function, args, kwargs)
+    for name, value in (*zip(names, args, strict=True), *kwargs.items()):
+        _map_tensors(value, note, (name,))
+    return dict(zip(_distinct(".".join(p) for p, _ in found), (t for _, t in found), strict=True))
+
+
+def substitute(tree: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    """A copy of `tree` that holds the given tensors in place of its own."""
+    return _map_tensors(tree, lambda _path, _tensor: next(tensors), ())
+
+
+def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, Any], Any]:
+    """A result's tensors by name, and the `Program.structure` that puts them together again."""
+    found: list[tuple[Path, Any]] = []
+
+    def describe(value: Any, path: Path) -> Any:
+        place = "result" + "".join(f"[{part}]" for part in path)
+        if isinstance(value, leaf):
+            found.append((path, value))
+            return len(found) - 1
+        if _is_plain(value):
+            return {"kind": "constant", "value": value}
+        if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise WgtorchError(
+                f"the module's {place} is a Python number that depends on the input. "
+                "Return it as a tensor: leave out .item()."
+            )
+        if _is_transformers_cache(value):
+            warnings.warn(
+                f"the module's {place} is a key-value cache, which is exported as None. "
+                "Pass use_cache=False to say so.",
+                stacklevel=2,
+            )
+            return {"kind": "constant", "value": None}
+        children = _children(value)
+        if children is None or not all(_is_plain(key) for key, _ in children):
+            raise WgtorchError(
+                f"the module's {place} is a {type(value).__name__}. Return tensors, numbers and "
+                "strings, alone or in tuples, lists, dicts and dataclasses."
+            )
+        items = [[key, describe(child, (*path, str(key)))] for key, child in children]
+        kind = type(value)
+        if _is_record(value):
+            name = f"{kind.__module__}.{kind.__qualname__}"
+            return {"kind": "record", "type": name, "items": items}
+        if isinstance(value, Mapping):
+            return {"kind": "dict", "items": items}
+        sequence = "list" if isinstance(value, list) else "tuple"
+        return {"kind": sequence, "items": [item for _, item in items]}
+
+    structure = describe(result, ())
+    paths = (path if path and not path[0].isdigit() else ("output", *path) for path, _ in found)
+    names = _distinct(".".join(path) for path in paths)
+    return dict(zip(names, (value for _, value in found), strict=True)), structure
+
+
+def _positional_names(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[str]:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Builtins have none.
+        return [f"input.{position}" for position in range(len(args))]
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        expected = ", ".join(signature.parameters)
+        raise WgtorchError(f"the example inputs do not fit forward({expected}): {error}") from None
+    names: list[str] = []
+    for name, value in bound.arguments.items():
+        variadic = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}.{position}" for position in range(len(value))] if variadic else [name]
+    return names[: len(args)]
+
+
+def _map_tensors(
+    value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path
+) -> Any:
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    if isinstance(value, torch.Tensor):
+        return function(path, value)
+    if _is_plain(value) or isinstance(value, torch.Size):
+        return value
+    children = _children(value)
+    if children is None:
+        # Tensors hidden in an object would become constants, and the program would ignore them.
+        if any(isinstance(item, torch.Tensor) for item in getattr(value, "__dict__", {}).values()):
+            raise WgtorchError(
+                f"input '{'.'.join(path)}' is a {type(value).__name__} that holds tensors. "
+                "Pass them alone or in tuples, lists, dicts or dataclasses."
+            )
+        return value
+    mapped = {key: _map_tensors(child, function, (*path, str(key))) for key, child in children}
+    if isinstance(value, Mapping):
+        mapping: Any = copy.copy(value) if hasattr(value, "__setitem__") else {}
+        for key, child in mapped.items():
+            mapping[key] = child
+        return mapping
+    if dataclasses.is_dataclass(value):
+        record = copy.copy(value)
+        for key, child in mapped.items():
+            object.__setattr__(record, key, child)
+        return record
+    return type(value)(**mapped) if _is_record(value) else type(value)(mapped.values())
+
+
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    # A transformers ModelOutput is both a mapping and a dataclass; the mapping skips unset fields.
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, tuple | list):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return None
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) or hasattr(value, "_fields")
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, bool | int | str)
+
+
+def _is_transformers_cache(value: Any) -> bool:
+    bases = ((base.__module__, base.__name__) for base in type(value).__mro__)
+    return ("transformers.cache_utils", "Cache") in bases
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    chosen: dict[str, None] = {}
+    for name in names:
+        while name in chosen:
+            name += "_"
+        chosen[name] = None
+    return list(chosen)
