@@ -11,11 +11,19 @@ def devices(as_json: JsonOption = False) -> None:
     """List the WebGPU adapters that --device can choose."""
     from wgtorch.runtime.device import list_adapters, open_device
 
-    adapters = [dataclasses.asdict(adapter) for adapter in list_adapters()]
+    adapters = list_adapters()
     if as_json:
-        print_json(adapters)
+        print_json([dataclasses.asdict(adapter) for adapter in adapters])
         return
     if not adapters:
         open_device()  # Raises the error that says how to install one.
     for adapter in adapters:
-        console.print(plain(adapter))
+        features = [
+            "software" if adapter.software else adapter.kind,
+            adapter.backend,
+            "shader-f16" if adapter.f16 else "no shader-f16",
+            "subgroups" if adapter.subgroups else "no subgroups",
+            f"bindings up to {adapter.binding_bytes / 2**20:,.0f} MiB",
+        ]
+        console.print(plain(adapter.name, "bold"), soft_wrap=True)
+        console.print(plain(f"  {', '.join(features)}\n  {adapter.driver}"), soft_wrap=True)

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors
@@ -22,17 +22,24 @@ from wgtorch.program.images import load_image
 from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program, Tensor
 
-Port = tuple[str, Sequence[int], str]
-"""An input's name, shape and dtype."""
-
 _ARCHIVES = (".npz", ".safetensors")
 _ARRAYS = (".npy", *_ARCHIVES)
 
 
-def input_ports(program: Program) -> list[Port]:
+class InputPort(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Port = tuple[str, Sequence[int], str]
+"""An input's name, shape and dtype, in an `InputPort` or a plain tuple."""
+
+
+def input_ports(program: Program) -> list[InputPort]:
     """The inputs that a caller gives. A scalar input keeps its stored value."""
     entries = zip(program.input_names, (program.values[i] for i in program.input_ids), strict=True)
-    return [(name, e.shape, e.dtype) for name, e in entries if isinstance(e, Tensor)]
+    return [InputPort(name, e.shape, e.dtype) for name, e in entries if isinstance(e, Tensor)]
 
 
 def is_image(path: Path) -> bool:
