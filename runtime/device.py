@@ -184,7 +184,9 @@ def _open(adapter: wgpu.GPUAdapter, strict: bool, features: frozenset[str]) -> D
     wanted: Any = sorted((features | {"timestamp-query"}) & adapter.features)
     limits = DEFAULT_LIMITS if strict else {}
     try:
-        device = Device(adapter.request_device_sync(required_features=wanted, required_limits=limits))
+        device = Device(
+            adapter.request_device_sync(required_features=wanted, required_limits=limits)
+        )
     except RuntimeError as error:
         raise WgtorchError(f"could not open {_describe(adapter).name}: {error}") from error
     if device.software:

@@ -63,7 +63,9 @@ def describe_call(program: Program, position: int) -> str:
     return f"call {position} ({call.name}{module})"
 
 
-def _lower_call(graph: Graph, program: Program, call: Call, values: dict[int, Value]) -> list[Value]:
+def _lower_call(
+    graph: Graph, program: Program, call: Call, values: dict[int, Value]
+) -> list[Value]:
     declared = [program.tensor(index) for index in program.writes(call)]
     graph.result_dtype = declared[0].dtype if declared else None
     newest_before = Block((), "float32").serial

@@ -72,7 +72,9 @@ class GpuTensor:
 
     def _idle_buffer(self) -> wgpu.GPUBuffer:
         # Submitting a mapped buffer aborts the process.
-        require(self.buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first")
+        require(
+            self.buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first"
+        )
         return self._buffer
 
     def __repr__(self) -> str:

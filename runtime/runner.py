@@ -236,6 +236,12 @@ class Runner:
         valid = isinstance(out, Sequence) and all(isinstance(t, GpuTensor) for t in out)
         require(valid and len(out) == len(ports), f"out= must be a list of {len(ports)} GpuTensors")
         return [
-            (self._machine.buffers[port.buffer], 0, self._buffer_for(port, tensor), 0, tensor.nbytes)
+            (
+                self._machine.buffers[port.buffer],
+                0,
+                self._buffer_for(port, tensor),
+                0,
+                tensor.nbytes,
+            )
             for port, tensor in zip(ports, out, strict=True)
         ]

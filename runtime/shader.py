@@ -207,7 +207,10 @@ def _entry_point(
 ) -> tuple[str, tuple[int, int, int]]:
     rows = -(-kernel.groups // MAX_GROUPS)
     columns = -(-kernel.groups // rows)
-    builtins = ["@builtin(workgroup_id) id: vec3<u32>", "@builtin(local_invocation_index) lane: u32"]
+    builtins = [
+        "@builtin(workgroup_id) id: vec3<u32>",
+        "@builtin(local_invocation_index) lane: u32",
+    ]
     lines = [*opening, "let group = i32(id.x);"]
     if rows > 1:
         lines[-1] = f"let group = i32(id.y * {columns}u + id.x);"

@@ -1,0 +1,164 @@
+"""Attention as one kernel, whether it arrives as one call or as bmm, softmax, bmm."""
+
+from __future__ import annotations
+
+import math
+
+from wgtorch.errors import require
+from wgtorch.ops.gemm import ceil_div
+from wgtorch.ops.graph import Graph, Kernel, Pointwise
+from wgtorch.ops.matmul import Product, require_floats
+from wgtorch.ops.normalisation import Softmax
+from wgtorch.ops.registry import operator
+from wgtorch.ops.value import Value, broadcast_shape
+
+BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
+"""Queries and invocations in a workgroup."""
+MAX_HEAD_SIZE = 2048
+"""One query must fit in workgroup memory, with room left for scores."""
+MAX_SPELLED_HEAD_SIZE = 128
+"""With wider heads, two matrix products are faster than the fused kernel."""
+
+
+@operator(
+    "aten.scaled_dot_product_attention.default",
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
+    "bool is_causal=False, float? scale=None, bool enable_gqa=False",
+)
+def scaled_dot_product_attention(
+    graph: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Value:
+    require_floats(q, k, v)
+    require(dropout == 0, "attention with dropout is random: export the module in eval mode")
+    require(mask is None or not causal, "attention takes a mask or is_causal, not both")
+    require(mask is None or mask.dtype in ("bool", "float32"), "a mask must be bool or float")
+    shapes = f"query {list(q.shape)}, key {list(k.shape)} and value {list(v.shape)}"
+    fits = min(q.rank, k.rank, v.rank) >= (3 if grouped else 2)
+    fits = fits and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
+    require(fits, f"{shapes} do not fit together")
+    size = max(q.shape[-1], v.shape[-1])
+    require(size <= MAX_HEAD_SIZE, f"a head has {size} features, and the limit is {MAX_HEAD_SIZE}")
+
+    def own_heads(value: Value) -> bool:
+        return grouped and value is not q
+
+    leading = broadcast_shape(
+        *((*t.shape[:-3], 1) if own_heads(t) else t.shape[:-2] for t in (q, k, v))
+    )
+    *batch, heads = leading or (1,)
+    shape = (*leading, q.shape[-2], v.shape[-1])
+    scores = (*leading, q.shape[-2], k.shape[-2])
+    mask = mask and mask.expand(scores).reshape((math.prod(batch), heads, *scores[-2:]))
+    if 0 in (*shape, k.shape[-2]):
+        return graph.full(shape, 0.0, "float32")
+    require(q.shape[-1] > 0, "queries have no features")
+
+    def as_heads(value: Value) -> Value:
+        count = value.shape[-3] if own_heads(value) else heads
+        require(count and heads % count == 0, f"{heads} query heads cannot share {count} heads")
+        spread = value.expand((*batch, count, *value.shape[-2:]))
+        return spread.reshape((-1, count, *value.shape[-2:]))
+
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    result = _attend(graph, as_heads(q), as_heads(k), as_heads(v), mask, causal, scale, 0.0)
+    return result.reshape(shape)
+
+
+def spelled_out(graph: Graph, a: Value, b: Value) -> Value | None:
+    """`a @ b` as fused attention, if one of them is a softmax of a matrix product."""
+    swap = (0, 2, 1)
+    result = _weighted_sum(graph, a, b)
+    if result is None and (result := _weighted_sum(graph, b.permute(swap), a.permute(swap))):
+        return result.permute(swap)
+    return result
+
+
+def _weighted_sum(graph: Graph, weights: Value, v: Value) -> Value | None:
+    softmax = weights.block.origin
+    if not isinstance(softmax, Softmax) or not weights.is_whole:
+        return None
+    # Every step must keep the elements in order, so that all share the shape of the weights.
+    scores, scale, mask = softmax.scores, 1.0, None
+    if scores.shape[1] != weights.shape[2]:
+        return None
+    while scores.is_whole and isinstance(step := scores.block.origin, Pointwise):
+        if step.name not in ("add", "mul", "div") or len(step.operands) != 2:
+            return None
+        x, other = step.operands
+        if step.name != "div" and not (isinstance(x, Value) and x.is_whole and not x.is_constant):
+            x, other = other, x
+        if not isinstance(x, Value) or not x.is_float:
+            return None
+        if step.name == "add" and isinstance(other, Value) and other.is_float:
+            if mask is not None or scale != 1:
+                return None
+            mask = other.reshape((1, *weights.shape))
+        elif step.name != "add" and isinstance(other, float) and 1e-9 < abs(other) < 1e9:
+            scale = scale * other if step.name == "mul" else scale / other
+        else:
+            return None
+        scores = x
+    product = scores.block.origin
+    if not isinstance(product, Product) or not scores.is_whole:
+        return None
+    narrow = max(product.a.shape[2], v.shape[2]) <= MAX_SPELLED_HEAD_SIZE
+    whole = all(t.block.size * 4 <= graph.target.binding_bytes for t in (product.a, product.b, v))
+    if scores.block.shape != weights.shape or not narrow or not whole or not v.size:
+        return None
+    q, k, v = (t.reshape((1, *t.shape)) for t in (product.a, product.b.permute((0, 2, 1)), v))
+    result = _attend(graph, q, k, v, mask, False, scale, math.nan)
+    return result.reshape(result.shape[1:])
+
+
+def _attend(
+    graph: Graph,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    hidden_row: float,
+) -> Value:
+    """Operands are [batch, heads, length, features]. A query with no key gives `hidden_row`."""
+    (batch, heads, queries, features), (keys, width) = q.shape, v.shape[2:]
+    key_vectors, value_vectors = ceil_div(features, 4), ceil_div(width, 4)
+    constants = {
+        "HEADS": heads,
+        "QUERIES": queries,
+        "KEYS": keys,
+        "KEY_VECTORS": key_vectors,
+        "VALUE_VECTORS": value_vectors,
+        "KEY_SHARING": heads // k.shape[1],
+        "VALUE_SHARING": heads // v.shape[1],
+        "mask": mask and mask.dtype,
+        "causal": causal,
+        "scale": scale,
+        "hidden_row": hidden_row,
+    }
+    kernels = []
+    for block, threads in sorted(BLOCKS, key=lambda pair: pair[0] > 2 * queries):
+        room = min(graph.target.workgroup_bytes, 24_576) - 16 * block * key_vectors - 4 * threads
+        chunk = (room - 32) // (4 * block) - 1
+        chunk = keys if keys <= chunk else chunk // threads * threads or chunk
+        if chunk >= min(keys, 32) and value_vectors <= 8 * threads // block:
+            steps = ceil_div(chunk, threads) * (key_vectors + 2) + 3 * chunk + threads // block + 8
+            groups = batch * heads * ceil_div(queries, block)
+            settings = {**constants, "BLOCK": block, "CHUNK": chunk}
+            trips = ceil_div(keys, chunk) * steps + key_vectors
+            kernels.append(
+                Kernel(f"block-{block}", "attention.wgsl", groups, threads, settings, trips)
+            )
+    inputs = {"q": q, "k": k, "v": v} | ({"mask": mask} if mask else {})
+    flops = 2 * batch * heads * queries * keys * (features + width)
+    # Heads lie inside queries, which is what the projection that usually follows wants.
+    result = graph.launch("attention", kernels, inputs, (batch, queries, heads, width), flops=flops)
+    return result.permute((0, 2, 1, 3))

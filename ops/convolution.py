@@ -1,0 +1,221 @@
+"""Convolution in one to three dimensions. Results are channels-last in memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from wgtorch.errors import require
+from wgtorch.ops import gemm
+from wgtorch.ops.constant_pad import ZeroPadded
+from wgtorch.ops.gemm import ceil_div
+from wgtorch.ops.graph import Graph, Kernel
+from wgtorch.ops.matmul import add_bias, matmul, require_floats
+from wgtorch.ops.pointwise import clamp
+from wgtorch.ops.registry import operator
+from wgtorch.ops.value import Value
+
+SIGNATURE = (
+    "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
+    "bool transposed, int[] output_padding, int groups"
+)
+MAX_DEPTHWISE_WIDTH = 15
+"""The depthwise kernel unrolls a row of taps."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis. `padding` is before the first element; `result` implies what follows."""
+
+    size: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    result: int
+
+    @property
+    def overhangs(self) -> bool:
+        last = (self.result - 1) * self.stride + (self.kernel - 1) * self.dilation
+        return self.padding > 0 or last >= self.size
+
+    @property
+    def is_patches(self) -> bool:
+        """Whether the windows lie side by side, or are single elements."""
+        side_by_side = self.stride == self.kernel and self.dilation == 1
+        return self.padding == 0 and (side_by_side or self.kernel == 1)
+
+
+@operator("aten.convolution.default", SIGNATURE)
+def convolution(
+    graph: Graph,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Value:
+    require_floats(x, weight)
+    shapes = f"an input of {list(x.shape)} and a weight of {list(weight.shape)}"
+    require(3 <= x.rank == weight.rank <= 5, f"{shapes} must both have rank 3, 4 or 5")
+    require(
+        groups > 0 and weight.size and weight.shape[0] % groups == 0,
+        f"{shapes} do not make {groups} groups",
+    )
+    # From here the weight is [group, taps..., input channel, output channel].
+    weight = weight.reshape((groups, -1, *weight.shape[1:]))
+    taps = range(3, weight.rank)
+    weight = weight.permute((0, *taps, 1, 2) if transposed else (0, *taps, 2, 1))
+    channels = groups * weight.shape[-1]
+    require(x.shape[1] == groups * weight.shape[-2], f"{shapes} disagree on channels")
+    require(bias is None or bias.shape == (channels,), f"the bias must have shape [{channels}]")
+    settings = (stride, padding, dilation, output_padding or [0])
+    axes = _axes(x.shape[2:], weight.shape[1:-2], *settings, transposed=transposed)
+
+    origin = x.block.origin
+    if graph.fuse and not transposed and isinstance(origin, ZeroPadded) and origin.is_spatial(x):
+        x = origin.source
+        axes = [
+            dataclasses.replace(axis, size=size, padding=axis.padding + before)
+            for axis, size, before in zip(axes, x.shape[2:], origin.before[2:], strict=True)
+        ]
+
+    x = x.move_axis(1, -1)
+    shape = (x.shape[0], *(axis.result for axis in axes), channels)
+    patches = groups == 1 and all(axis.is_patches for axis in axes)
+    if x.shape[0] == 0:
+        result = graph.full(shape, 0.0, "float32")
+    elif transposed:
+        tiled = patches and all(a.result == a.size * a.kernel for a in axes)
+        result = _scatter_patches(graph, x, weight) if tiled else None
+    elif patches and not any(axis.overhangs for axis in axes):
+        result = _gather_patches(graph, x, weight, axes)
+    elif weight.shape[-2:] == (1, 1) and len(axes) <= 2 and axes[-1].kernel <= MAX_DEPTHWISE_WIDTH:
+        result = _depthwise(graph, x, weight, axes)
+    else:
+        result = None
+    result = result or _implicit_gemm(graph, x, weight, axes, transposed)
+    return add_bias(graph, result.reshape(shape), bias).move_axis(-1, 1)
+
+
+@operator("et_vk.conv_with_clamp.default", f"{SIGNATURE}, Scalar? min, Scalar? max")
+def conv_with_clamp(graph: Graph, *arguments: Any) -> Value:
+    *settings, low, high = arguments
+    result = convolution(graph, *settings)
+    return result if low is None and high is None else clamp(graph, result, low, high)
+
+
+def _axes(
+    sizes: Sequence[int], kernels: Sequence[int], *settings: list[int], transposed: bool
+) -> list[Axis]:
+    count = len(sizes)
+    for name, given in zip(
+        ("stride", "padding", "dilation", "output_padding"), settings, strict=True
+    ):
+        least = 0 if name.endswith("padding") else 1
+        valid = len(given) in (1, count) and all(least <= item < 2**24 for item in given)
+        require(valid, f"{name} must be 1 or {count} numbers of at least {least}, not {given}")
+    spread = [given * (count // len(given)) for given in settings]
+    axes = []
+    for size, kernel, stride, padding, dilation, extra in zip(sizes, kernels, *spread, strict=True):
+        reach = (kernel - 1) * dilation + 1
+        if transposed:
+            require(
+                extra < max(stride, dilation), "output_padding must be below stride or dilation"
+            )
+            result = (size - 1) * stride - 2 * padding + reach + extra
+        else:
+            result = (size + 2 * padding - reach) // stride + 1
+        problem = f"a kernel of {list(kernels)} does not fit an input of {list(sizes)}"
+        require(size > 0 and result > 0 and reach < 2**30, problem)
+        axes.append(Axis(size, kernel, stride, padding, dilation, result))
+    return axes
+
+
+def _gather_patches(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value:
+    """Windows that do not overlap are rows of a plain matrix: 1x1 kernels and patch embeddings."""
+    count, channels_last = len(axes), x.order[-1] == x.rank - 1
+    for position, axis in enumerate(axes, 1):
+        step = axis.stride if axis.kernel == 1 else 1
+        x = x.narrow(position, 0, axis.result * axis.kernel, step)
+    split = [length for axis in axes for length in (axis.result, axis.kernel)]
+    x = x.reshape((x.shape[0], *split, x.shape[-1]))
+    x = x.permute((0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), -1))
+    if not channels_last:  # K follows the input's order in memory.
+        x, weight = x.move_axis(-1, count + 1), weight.move_axis(-2, 1)
+    weight = _flattened(graph, weight)
+    return matmul(graph, x.reshape((1, -1, weight.shape[1])), weight)
+
+
+def _scatter_patches(graph: Graph, x: Value, weight: Value) -> Value:
+    """When each input pixel paints a patch of its own, the result is a view of a matrix product."""
+    count, channels = x.rank - 2, x.shape[-1]
+    matrix = weight.move_axis(-2, 1).reshape((1, channels, -1))
+    product = matmul(graph, x.reshape((1, -1, channels)), matrix)
+    product = product.reshape((*x.shape[:-1], *weight.shape[1:-2], -1))
+    pairs = [axis for pixel in range(1, count + 1) for axis in (pixel, pixel + count)]
+    return product.permute((0, *pairs, -1))
+
+
+def _depthwise(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value:
+    down, across = axes if len(axes) == 2 else (Axis(1, 1, 1, 0, 1, 1), axes[0])
+    images, channels = x.shape[0], x.shape[-1]
+    weight = weight.reshape((channels, down.kernel, across.kernel)).move_axis(0, -1)
+    inputs = {
+        "x": x.reshape((images, down.size, across.size, channels)),
+        "weight": gemm.padded(graph, weight, 2) if weight.is_constant else weight,
+    }
+    vectors = ceil_div(channels, 4)
+    constants = {"down": down, "across": across, "IMAGES": images, "VECTORS": vectors}
+
+    def kernel(strip: int) -> Kernel:
+        count = images * down.result * ceil_div(across.result, strip) * vectors
+        settings = {**constants, "STRIP": strip}
+        return Kernel(
+            f"strip-{strip}", "depthwise.wgsl", ceil_div(count, 128), 128, settings, down.kernel + 1
+        )
+
+    shape = (images, down.result, across.result, channels)
+    # Longer strips load less, but there must be enough of them to keep the device busy.
+    enough = 2**12 if graph.target.software else 2**16
+    kernels = [kernel(strip) for strip in (4, 2, 1)]
+    kernels.sort(key=lambda each: each.groups * each.threads < enough and each.name != "strip-1")
+    flops = 2 * math.prod(shape) * down.kernel * across.kernel
+    return graph.launch("depthwise", kernels, inputs, shape, flops=flops)
+
+
+def _implicit_gemm(
+    graph: Graph, x: Value, weight: Value, axes: list[Axis], transposed: bool
+) -> Value:
+    groups, (channels, outputs) = weight.shape[0], weight.shape[-2:]
+    flops_per_row = 2 * weight.size
+    if x.order[-1] != x.rank - 1 and channels > 4:
+        x = graph.copy(x)
+    # Each tap takes whole vectors of channels, so the weight has zeros where the input has none.
+    if weight.is_constant:
+        weight = gemm.padded(graph, weight, -2, -1)
+    elif channels % 4:
+        zeros = graph.full((*weight.shape[:-2], -channels % 4, outputs), 0.0, "float32")
+        weight = graph.concatenate([weight, zeros], -2)
+    matrix = _flattened(graph, weight)
+    rows = x.shape[0] * math.prod(axis.result for axis in axes)
+    problem = gemm.Problem(groups, rows, outputs, matrix.shape[1])
+    constants = {"axes": axes, "transposed": transposed, "padded_channels": weight.shape[-2]}
+    kernels = gemm.candidates(graph, "convolution.wgsl", problem, **constants)
+    inputs = {"a": x.reshape((*x.shape[:-1], groups, channels)), "b": matrix}
+    shape = (rows, groups, outputs)
+    return graph.launch("convolution", kernels, inputs, shape, flops=rows * flops_per_row)
+
+
+def _flattened(graph: Graph, weight: Value) -> Value:
+    """[group, K, output channel]"""
+    if not weight.is_constant and weight.order[-1] != weight.rank - 1:
+        weight = graph.copy(weight)
+    return weight.reshape((weight.shape[0], -1, weight.shape[-1]))

@@ -1,0 +1,209 @@
+{#
+The one matrix-product core. A template that extends it says where the operands come from:
+
+  locate(batch, m) -> vec4<i32>   whatever fetch_a needs to know about a row of A
+  fetch_a(batch, row, k)          A[m, k..k+4], zero past K
+  finish(batch, m, n, value)      stores C[m, n..n+4]
+
+Each invocation keeps tile.rows x tile.vectors vec4 sums in registers, and takes K four at a time
+(a "quad"). SLICES invocations share each sum and split K between them, which is what fills a GPU
+when the result is small. A staged tile passes its operands through workgroup memory, fetching the
+next step's while it multiplies this one's; a direct tile leaves reuse to the cache.
+#}
+{% set rows, vectors = range(tile.rows), range(tile.vectors) %}
+{% set team = tile.across * tile.down %}
+{% set step_quads = tile.slices * tile.depth %}
+{% set steps = (QUADS + step_quads - 1) // step_quads %}
+const ACROSS = {{ tile.across }};
+const DOWN = {{ tile.down }};
+const SLICES = {{ tile.slices }};
+const TILE_ROWS = {{ tile.height }};
+const TILE_VECTORS = {{ tile.width }};
+{% if tile.scratch %}
+
+var<workgroup> scratch: array<vec4<f32>, {{ tile.scratch }}>;
+{% endif %}
+
+{% block operands %}{% endblock %}
+
+fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
+{% if K % 4 %}
+  return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
+{% else %}
+  return load4_b(batch, k, n);
+{% endif %}
+}
+
+{# Rows and columns past the edge repeat the last one, and are never stored. #}
+{% macro row(m) %}locate(batch, {{ "min(%s, M - 1)" % m if M % tile.height else m }}){% endmacro %}
+{% macro column(v) %}4 * {{ "min(%s, VECTORS - 1)" % v if VECTORS % tile.width else "(%s)" % v }}{% endmacro %}
+
+{% macro multiply(tag) %}
+{% for k in range(4) %}{% for r in rows %}{% for v in vectors %}
+    sum{{ r }}_{{ v }} = fma(a{{ tag }}_{{ r }}.{{ "xyzw"[k] * 4 }}, b{{ tag }}_{{ k }}_{{ v }}, sum{{ r }}_{{ v }});
+{% endfor %}{% endfor %}{% endfor %}
+{% endmacro %}
+
+{% macro read_direct(tag, quad) %}
+{% for r in rows %}
+    let a{{ tag }}_{{ r }} = fetch_a(batch, row{{ r }}, 4 * ({{ quad }}));
+{% endfor %}
+{% for k in range(4) %}{% for v in vectors %}
+    let b{{ tag }}_{{ k }}_{{ v }} = fetch_b(batch, 4 * ({{ quad }}) + {{ k }}, column{{ v }});
+{% endfor %}{% endfor %}
+{% endmacro %}
+
+{% if tile.staged %}
+{% set a_count, b_count = tile.height * step_quads, 4 * step_quads * tile.width %}
+{% set a_loads = range((a_count + THREADS - 1) // THREADS) %}
+{% set b_loads = range((b_count + THREADS - 1) // THREADS) %}
+const STEP_QUADS = {{ step_quads }};
+const A_PITCH = {{ tile.pitch }};  // Odd, so that neighbouring rows fall in different banks.
+const B_START = TILE_ROWS * A_PITCH;
+const STAGE = B_START + 4 * STEP_QUADS * TILE_VECTORS;
+
+fn stage_a(batch: i32, row: vec4<i32>, quad: i32) -> vec4<f32> {
+{% if QUADS % step_quads %}
+  return select(vec4(0.0), fetch_a(batch, row, 4 * min(quad, QUADS - 1)), quad < QUADS);
+{% else %}
+  return fetch_a(batch, row, 4 * quad);
+{% endif %}
+}
+
+fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
+{% if K % (4 * step_quads) %}
+  return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
+{% else %}
+  return load4_b(batch, k, n);
+{% endif %}
+}
+{% endif %}
+
+{% macro fetch_step(step, a_loads, b_loads) %}
+{% for i in a_loads %}
+    let next_a{{ i }} = stage_a(batch, row{{ i }}, {{ step }} * STEP_QUADS + i32(slot_a{{ i }} % STEP_QUADS_U));
+{% endfor %}
+{% for i in b_loads %}
+    let next_b{{ i }} = stage_b(batch, {{ step }} * 4 * STEP_QUADS + i32(slot_b{{ i }} / TILE_VECTORS_U), column{{ i }});
+{% endfor %}
+{% endmacro %}
+
+{% macro keep_step(base, a_loads, b_loads) %}
+{% for i in a_loads %}
+    {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[{{ base }} + i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_a{{ i }} % STEP_QUADS_U)] = next_a{{ i }}; }
+{% endfor %}
+{% for i in b_loads %}
+    {{ "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count }}{ scratch[{{ base }} + B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
+{% endfor %}
+    workgroupBarrier();
+{% endmacro %}
+
+{% set tiles_across = (VECTORS + tile.width - 1) // tile.width %}
+{% set tiles_down = (M + tile.height - 1) // tile.height %}
+fn kernel(group: i32, lane: i32) {
+  let batch = i32(u32(group) / {{ tiles_across * tiles_down }}u);
+  let first_row = i32(u32(group) / {{ tiles_across }}u % {{ tiles_down }}u) * TILE_ROWS;
+  let first_vector = i32(u32(group) % {{ tiles_across }}u) * TILE_VECTORS;
+  let x = i32(u32(lane) % {{ tile.across }}u);
+  let y = i32(u32(lane) / {{ tile.across }}u % {{ tile.down }}u);
+  let slice = {{ "i32(u32(lane) / %du)" % team if tile.slices > 1 else 0 }};
+{% for r in rows %}{% for v in vectors %}
+  var sum{{ r }}_{{ v }} = vec4(0.0);
+{% endfor %}{% endfor %}
+
+{% if tile.staged %}
+  const STEP_QUADS_U = u32(STEP_QUADS);
+  const TILE_VECTORS_U = u32(TILE_VECTORS);
+{% for i in a_loads %}
+  let slot_a{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, a_count - 1) if (i + 1) * THREADS > a_count else "lane + %d" % (i * THREADS) }});
+  let row{{ i }} = {{ row("first_row + i32(slot_a%d / STEP_QUADS_U)" % i) }};
+{% endfor %}
+{% for i in b_loads %}
+  let slot_b{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, b_count - 1) if (i + 1) * THREADS > b_count else "lane + %d" % (i * THREADS) }});
+  let column{{ i }} = {{ column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
+{% endfor %}
+  {
+{{ fetch_step(0, a_loads, b_loads) }}
+{{- keep_step(0, a_loads, b_loads) }}
+  }
+  for (var step = 0; step < {{ steps }}; step++) {
+    let base = {{ "(step & 1) * STAGE" if tile.stages == 2 else 0 }};
+{% if steps > 1 %}
+    let following = min(step + 1, {{ steps - 1 }});
+{{ fetch_step("following", a_loads, b_loads) }}
+{% endif %}
+{% for d in range(tile.depth) %}
+{% for r in rows %}
+    let a{{ d }}_{{ r }} = scratch[base + (y + {{ r }} * DOWN) * A_PITCH + slice + {{ d }} * SLICES];
+{% endfor %}
+{% for k in range(4) %}{% for v in vectors %}
+    let b{{ d }}_{{ k }}_{{ v }} = scratch[base + B_START + (4 * (slice + {{ d }} * SLICES) + {{ k }}) * TILE_VECTORS + x + {{ v }} * ACROSS];
+{% endfor %}{% endfor %}
+{{ multiply(d) }}
+{% endfor %}
+{% if tile.stages == 1 or steps == 1 %}
+    workgroupBarrier();
+{% endif %}
+{% if steps > 1 %}
+{{ keep_step("STAGE - base" if tile.stages == 2 else 0, a_loads, b_loads) }}
+{% endif %}
+  }
+{% else %}
+{% for r in rows %}
+  let row{{ r }} = {{ row("first_row + y + %d * DOWN" % r) }};
+{% endfor %}
+{% for v in vectors %}
+  let column{{ v }} = {{ column("first_vector + x + %d * ACROSS" % v) }};
+{% endfor %}
+{% set whole_steps = QUADS // step_quads %}
+{% if whole_steps %}
+  for (var step = 0; step < {{ whole_steps }}; step++) {
+    let quad = step * {{ step_quads }} + slice;
+{% for d in range(tile.depth) %}
+{{ read_direct(d, "quad + %d * SLICES" % d) }}
+{% endfor %}
+{% for d in range(tile.depth) %}
+{{ multiply(d) }}
+{% endfor %}
+  }
+{% endif %}
+{% if QUADS % step_quads %}
+  for (var quad = {{ whole_steps * step_quads }} + slice; quad < QUADS; quad += SLICES) {
+{{ read_direct(0, "quad") }}
+{{- multiply(0) }}
+  }
+{% endif %}
+{% endif %}
+
+{% if tile.slices == 1 %}
+{% for r in rows %}{% for v in vectors %}
+  emit(batch, first_row + y + {{ r }} * DOWN, first_vector + x + {{ v }} * ACROSS, sum{{ r }}_{{ v }});
+{% endfor %}{% endfor %}
+{% else %}
+  // Add up the slices, for as many rows at a time as workgroup memory holds.
+{% for batch_of_rows in rows | batch(tile.rows_at_once) %}
+{% set count = batch_of_rows | length * tile.vectors * team %}
+{% if not loop.first %}
+  workgroupBarrier();
+{% endif %}
+{% for r in batch_of_rows %}{% for v in vectors %}
+  scratch[slice * {{ count }} + (y + {{ r - batch_of_rows[0] }} * DOWN) * TILE_VECTORS + x + {{ v }} * ACROSS] = sum{{ r }}_{{ v }};
+{% endfor %}{% endfor %}
+  workgroupBarrier();
+  for (var item = lane; item < {{ count }}; item += THREADS) {
+    var total = scratch[item];
+    for (var other = 1; other < SLICES; other++) {
+      total += scratch[other * {{ count }} + item];
+    }
+    let m = first_row + {{ batch_of_rows[0] }} * DOWN + i32(u32(item) / {{ tile.width }}u);
+    emit(batch, m, first_vector + i32(u32(item) % {{ tile.width }}u), total);
+  }
+{% endfor %}
+{% endif %}
+}
+
+fn emit(batch: i32, m: i32, vector: i32, value: vec4<f32>) {
+  if ({{ "m < M" if M % tile.height else "true" }} && {{ "vector < VECTORS" if VECTORS % tile.width else "true" }}) {
+    finish(batch, m, 4 * vector, value);
+  }
+}

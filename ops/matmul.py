@@ -1,0 +1,109 @@
+"""Matrix products: mm, bmm, addmm and linear, all on one core."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from wgtorch.errors import require
+from wgtorch.ops import gemm
+from wgtorch.ops.graph import Graph, Number
+from wgtorch.ops.registry import operator
+from wgtorch.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Product:
+    """The origin of a block that holds `a @ b`, as [batch, m, n]."""
+
+    a: Value
+    b: Value
+
+
+def require_floats(*values: Value | None) -> None:
+    dtypes = [value.dtype for value in values if value is not None and not value.is_float]
+    require(not dtypes, f"only floating-point tensors are supported, not {', '.join(dtypes)}")
+
+
+def matmul(graph: Graph, a: Value, b: Value) -> Value:
+    """[batch, m, k] times [batch, k, n]."""
+    require_floats(a, b)
+    (batch, m, k), n = a.shape, b.shape[2]
+    problem = f"cannot multiply {list(a.shape)} by {list(b.shape)}"
+    require(b.shape[:2] == (batch, k), problem.replace("[1, ", "[") if batch == 1 else problem)
+    if 0 in (batch, m, n, k):
+        return graph.full((batch, m, n), 0.0, "float32")
+    if batch > 1 and len(b.layout) == 1 and b.layout[0].strides[0] == 0:
+        return matmul(graph, a.reshape((1, -1, k)), b.narrow(0, 0, 1)).reshape((batch, m, n))
+
+    if b.is_constant:
+        # A weight too large for one binding is multiplied in runs of columns.
+        column_bytes = batch * (k + 3) * (2 if b.block.half else 4)
+        most = max(graph.target.binding_bytes // column_bytes // 4 * 4, 4)
+        if n > most:
+            pieces = [b.narrow(2, start, min(most, n - start)) for start in range(0, n, most)]
+            return graph.concatenate([_launch(graph, a, piece) for piece in pieces], 2)
+    result = _launch(graph, a, b)
+    result.block.origin = Product(a, b)
+    return result
+
+
+def _launch(graph: Graph, a: Value, b: Value) -> Value:
+    problem = gemm.Problem(*a.shape[:2], b.shape[2], a.shape[2])
+    inputs = {"a": _operand(graph, a, problem.n), "b": _operand(graph, b, problem.m)}
+    kernels = gemm.candidates(graph, "matmul.wgsl", problem)
+    shape = (problem.batch, problem.m, problem.n)
+    return graph.launch("matmul", kernels, inputs, shape, flops=problem.flops)
+
+
+def _operand(graph: Graph, value: Value, uses: int) -> Value:
+    """Rows should be contiguous. A large operand that is read often is worth a transposing copy."""
+    if value.is_constant:
+        return gemm.padded(graph, value, 2)
+    scattered = value.order[-1] != 2 and value.shape[2] > 1
+    return graph.copy(value) if scattered and uses >= 64 and value.size >= 2**16 else value
+
+
+def add_bias(graph: Graph, x: Value, bias: Value | None) -> Value:
+    require_floats(bias)
+    return x if bias is None else graph.pointwise("add", "a + b", [x, bias.expand(x.shape)])
+
+
+@operator("aten.mm.default", "Tensor self, Tensor mat2")
+def mm(graph: Graph, a: Value, b: Value) -> Value:
+    require(a.rank == b.rank == 2, f"expected matrices, got {list(a.shape)} and {list(b.shape)}")
+    product = matmul(graph, a.reshape((1, *a.shape)), b.reshape((1, *b.shape)))
+    return product.reshape(product.shape[1:])
+
+
+@operator("aten.bmm.default", "Tensor self, Tensor mat2")
+def bmm(graph: Graph, a: Value, b: Value) -> Value:
+    from wgtorch.ops.attention import spelled_out
+
+    require(a.rank == b.rank == 3, f"expected rank 3, got {list(a.shape)} and {list(b.shape)}")
+    product = matmul(graph, a, b)
+    return (graph.fuse and spelled_out(graph, a, b)) or product
+
+
+@operator(
+    "aten.addmm.default", "Tensor self, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
+)
+def addmm(graph: Graph, bias: Value, a: Value, b: Value, beta: Number, alpha: Number) -> Value:
+    require_floats(bias)
+    product = mm(graph, a, b)
+    bias = bias.expand(product.shape)
+    if beta == 0:  # As in torch, not even a NaN in the bias gets through.
+        return graph.pointwise("mul", "a * b", [product, float(alpha)])
+    if alpha == beta == 1:
+        return add_bias(graph, product, bias)
+    return graph.pointwise("addmm", "a * b + c * d", [product, float(alpha), bias, float(beta)])
+
+
+@operator("aten.linear.default", "Tensor input, Tensor weight, Tensor? bias=None")
+def linear(graph: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
+    fits = x.rank >= 1 and weight.rank in (1, 2) and x.shape[-1] == weight.shape[-1]
+    require(fits, f"cannot apply a weight of {list(weight.shape)} to {list(x.shape)}")
+    rows, columns = math.prod(x.shape[:-1]), math.prod(weight.shape[:-1])
+    transposed = weight.reshape((1, columns, x.shape[-1])).permute((0, 2, 1))
+    product = matmul(graph, x.reshape((1, rows, x.shape[-1])), transposed)
+    return add_bias(graph, product.reshape((*x.shape[:-1], *weight.shape[:-1])), bias)
