@@ -1,0 +1,73 @@
+"""wgtorch as users install it: outside the checkout, with only its own dependencies."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLE = ROOT / "tests" / "program" / "version-1"
+MODEL = """
+from torch import nn
+
+def model():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(128, 5)
+    return nn.Sequential(*layers).eval()
+
+import torch
+torch.manual_seed(0)
+"""
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs the last commit"),
+]
+
+
+def run(*command):
+    finished = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git URL", "editable, without symlinks"])
+def test_the_whole_job(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run(sys.executable, "-m", "venv", "venv")
+    paths = sysconfig.get_paths("venv", {"base": str(tmp_path / "venv")})
+    python, wgtorch = (Path(paths["scripts"]) / name for name in ("python", "wgtorch"))
+    symlinks = "false" if "without symlinks" in source or os.name == "nt" else "true"
+    run("git", "clone", "--config", f"core.symlinks={symlinks}", ROOT, "checkout")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", "dist", "checkout")  # By way of an sdist.
+        request = [str(*Path("dist").glob("*.whl"))]
+    elif source == "git URL":
+        request = [f"git+{(tmp_path / 'checkout').as_uri()}"]
+    else:
+        request = ["--editable", "./checkout"]
+    run(python, "-m", "pip", "install", "--no-compile", *request)
+    if "--editable" not in request:
+        shutil.rmtree("checkout")
+
+    assert "torch==" not in run(python, "-m", "pip", "freeze").replace("wgtorch", "")
+    run(wgtorch, "run", SAMPLE, "-i", SAMPLE / "input.npy", "-o", "y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), np.load(SAMPLE / "expected.npy"), atol=1e-5)
+    run(wgtorch, "bundle", SAMPLE, "-o", "site")
+    assert Path("site/wgtorch.js").exists()
+
+    # The export extra is torch alone. Borrowing this environment's spares a download of gigabytes.
+    (Path(paths["purelib"]) / "zz-torch.pth").write_text("\n".join(site.getsitepackages()))
+    assert str(tmp_path) in run(python, "-c", "import wgtorch.exporter as e; print(e.__file__)")
+    Path("net.py").write_text(MODEL)
+    run(wgtorch, "export", "net.py:model", "--input", "1x3x6x6", "--fp16", "-o", "p")
+    run(wgtorch, "run", "p", "-i", SAMPLE / "input.npy")
+    inputs = ["-i", SAMPLE / "input.npy"]
+    run(wgtorch, "verify", "p", "--model", "net.py:model", *inputs, "--html", "report.html")
+    assert "aten." in Path("report.html").read_text()

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from wgtorch import WgtorchError, load_image
+
+COLOUR = np.random.default_rng(0).integers(0, 4, (12, 20, 3), np.uint8) * 85
+GREY = COLOUR[..., 0]
+
+
+def planes(pixels):
+    return np.broadcast_to(np.atleast_3d(pixels), COLOUR.shape).transpose(2, 0, 1)[None] / 255
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(COLOUR)).save(path, exif=exif)
+
+
+FORMS = {
+    "colour.png": (COLOUR, Image.fromarray(COLOUR).save),
+    "colour.BMP": (COLOUR, Image.fromarray(COLOUR).save),
+    "alpha.png": (COLOUR, Image.fromarray(COLOUR).convert("RGBA").save),
+    "palette.png": (COLOUR, Image.fromarray(COLOUR).quantize(64).save),
+    "cmyk.tiff": (COLOUR, Image.fromarray(COLOUR).convert("CMYK").save),
+    "rotated.png": (COLOUR, rotated),
+    "rotated.tiff": (COLOUR, rotated),
+    "grey.png": (GREY, Image.fromarray(GREY).save),
+    "grey and alpha.png": (GREY, Image.fromarray(GREY).convert("LA").save),
+    "16-bit.png": (GREY, Image.fromarray(GREY.astype("u2") * 257).save),
+    "16-bit.pgm": (GREY, Image.fromarray(GREY.astype("u2") * 257).save),
+    "big-endian.tiff": (GREY, Image.fromarray((GREY.astype("u2") * 257).astype(">u2")).save),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gives_the_clean_result(tmp_path, name):
+    pixels, write = FORMS[name]
+    write(tmp_path / name)
+    Image.fromarray(pixels).save(tmp_path / "clean.png")
+    tensor = load_image(tmp_path / name, (1, 3, 12, 20))
+    assert tensor.dtype == np.float32
+    np.testing.assert_allclose(tensor, planes(pixels), atol=1e-6)
+    resized, clean = (load_image(tmp_path / n, (1, 3, 7, 9)) for n in (name, "clean.png"))
+    np.testing.assert_allclose(resized, clean, atol=1.01 / 255 if pixels is GREY else 0)
+
+
+@pytest.mark.parametrize("size", [(451, 300), (97, 233), (64, 64)])
+@pytest.mark.parametrize("crop", [0.875, 0.95, 1.0])
+def test_preparation_is_torchvisions(tmp_path, size, crop):
+    transforms = pytest.importorskip("torchvision.transforms")
+    image = Image.fromarray(COLOUR).resize(size)
+    image.save(tmp_path / "a.png")
+    statistics = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    steps = [
+        transforms.Resize(int(96 / crop), transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(96),
+        transforms.ToTensor(),
+        transforms.Normalize(**statistics),
+    ]
+    metadata = {"image": {**statistics, "crop": crop, "interpolation": "bicubic"}}
+    got = load_image(tmp_path / "a.png", (3, 96, 96), metadata)
+    np.testing.assert_allclose(got, transforms.Compose(steps)(image), atol=1e-6)
+
+
+def test_other_layouts(tmp_path):
+    Image.fromarray(COLOUR).save(path := tmp_path / "a.png")
+    np.testing.assert_array_equal(load_image(path, (1, 12, 20, 3), dtype="uint8")[0], COLOUR)
+    luminance = COLOUR @ [0.299, 0.587, 0.114] / 255
+    np.testing.assert_allclose(load_image(path, (1, 1, 12, 20))[0, 0], luminance, atol=1 / 255)
+
+
+def test_refusals(tmp_path):
+    Image.fromarray(COLOUR).save(path := tmp_path / "a.png")
+    with pytest.raises(WgtorchError, match=r"cannot fill an input of float32 \[1, 128\]"):
+        load_image(path, (1, 128))
+    with pytest.raises(WgtorchError, match="mean has 2 numbers, for 3 channels"):
+        load_image(path, (3, 8, 8), {"image": {"mean": [0, 1]}})
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(WgtorchError, match=r"a\.png: cannot read it as an image"):
+        load_image(path, (3, 8, 8))
+    Image.new("1", (10_000, 10_000)).save(path)
+    with pytest.raises(WgtorchError, match="exceeds limit"):
+        load_image(path, (3, 8, 8))
+    Image.new("1", (1, 60_000)).save(path)
+    with pytest.raises(WgtorchError, match="too large"):
+        load_image(path, (3, 224, 224), {"image": {"crop": 1}})
