@@ -88,13 +88,10 @@ def bundle(
         entries = [_variant_json(store, variant, checks.get(variant)) for variant in variants]
         listed.append({"precision": precision, "variants": entries})
         downloads[precision] = max(entry["bytes"] for entry in entries)
-    labels = programs[0].metadata.get("labels") or []
-    texts = isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
-    require(texts, "the program's labels must be a list of strings")
     manifest = {
         "version": VERSION,
         "name": name,
-        "labels": labels,
+        "labels": programs[0].metadata.get("labels") or [],
         "editions": listed,
         "demo": page,
     }

@@ -128,5 +128,5 @@ function distance(actual, expected) {
       return Infinity;
     }
   }
-  return difference && Math.sqrt(difference / magnitude);
+  return difference && Math.sqrt(difference / (magnitude || difference));
 }

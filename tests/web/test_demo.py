@@ -1,0 +1,214 @@
+"""The demo page, as a visitor uses it."""
+
+import io
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.web import programs
+from wgtorch import Builder, load_image
+
+HOSTILE = '<img src=x onerror="window.hacked=1"></script>&amp;'
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(file, "PNG")
+    return file.getvalue()
+
+
+def halves(left, right, height=32, width=64):
+    return png(np.broadcast_to(np.repeat([left, right], width // 2, 0), (height, width, 3)))
+
+
+def settle(page):
+    page.wait_for_selector("body[data-state=ready]")
+    assert page.text_content("#error") == ""
+
+
+def visit(page, url):
+    page.goto(url)
+    settle(page)
+
+
+def choose(page, content):
+    page.set_input_files("#file", {"name": "a.png", "mimeType": "image/png", "buffer": content})
+    page.wait_for_selector("body[data-state=ready]")
+
+
+def on_screen(page):
+    return np.asarray(Image.open(io.BytesIO(page.locator("#canvas").screenshot())), int)[..., :3]
+
+
+def sides(page):
+    screen = on_screen(page)
+    row = screen[len(screen) // 2]
+    return row[len(row) // 4], row[len(row) * 3 // 4]
+
+
+@pytest.fixture(scope="module")
+def classifier(site):
+    both = [programs.classifier(dtype, [HOSTILE, "green", "blue"]) for dtype in ("f4", "f2")]
+    sample = site.root / "sample.png"
+    sample.write_bytes(halves((255, 0, 0), (255, 0, 0)))
+    return site.publish("classifier", both, name=HOSTILE, sample=sample)
+
+
+def test_labels_and_names_stay_text(page, classifier):
+    visit(page, classifier)
+    # The softmax of [3, -1, -1].
+    assert page.locator("#scores li:first-child span").all_text_contents() == [HOSTILE, "96.5%"]
+    assert page.text_content("h1") == HOSTILE
+    assert page.title().startswith(HOSTILE)
+    assert page.evaluate("[window.hacked, document.images.length]") == [None, 0]
+
+
+def test_dropping_switching_precision_and_benchmarking(page, classifier):
+    visit(page, classifier)
+    drop = """(bytes) => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], "blue.png"));
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+    }"""
+    page.evaluate(drop, list(halves((0, 0, 255), (0, 0, 255))))
+    settle(page)
+    assert page.text_content("#scores span") == "blue"
+
+    page.click("#precisions >> text=fp16")
+    settle(page)
+    assert page.text_content("#precisions [aria-pressed=true]") == "fp16"
+    assert page.text_content("#scores li") == "blue96.5%"
+
+    page.click("#benchmark")
+    settle(page)
+    assert f"Median {page.text_content('#inference')} ms" in page.text_content("#benchmark-result")
+
+
+def test_a_file_that_is_no_image_is_explained_and_forgotten(page, classifier):
+    visit(page, classifier)
+    choose(page, b"not a picture")
+    assert "cannot read a.png as an image" in page.text_content("#error")
+    choose(page, halves((0, 255, 0), (0, 255, 0)))
+    settle(page)
+    assert page.text_content("#scores span") == "green"
+
+
+def test_a_failed_load_is_explained(page, classifier):
+    page.route("**/*.bin", lambda route: route.fulfill(status=404))
+    page.goto(classifier)
+    page.wait_for_selector("body[data-state=failed]")
+    assert "HTTP 404" in page.text_content("#error")
+    assert page.is_disabled("#benchmark")
+
+
+def test_fits_a_phone(page, classifier):
+    laptop = page.viewport_size
+    page.set_viewport_size({"width": 360, "height": 740})
+    visit(page, classifier)
+    width = page.evaluate("document.documentElement.scrollWidth")
+    page.set_viewport_size(laptop)
+    assert width == 360
+
+
+@pytest.fixture(scope="module")
+def red_mask(site):
+    return site.publish("mask", programs.mixer([[1, 0, 0]]), view="mask")
+
+
+def test_a_mask_keeps_the_subject_and_is_never_read_back(page, red_mask):
+    visit(page, red_mask)
+    spy = """() => {
+        const { mapAsync } = GPUBuffer.prototype;
+        window.mapped = [];
+        GPUBuffer.prototype.mapAsync = function (mode) {
+            mapped.push(this.size);
+            return mapAsync.call(this, mode);
+        };
+    }"""
+    page.evaluate(spy)
+    choose(page, halves((255, 200, 0), (0, 200, 0)))
+    subject, background = sides(page)
+    assert subject == pytest.approx([255, 200, 0], abs=1)
+    assert background == pytest.approx([35, 56, 104], abs=2)
+    assert page.evaluate("mapped") == [4]
+
+    page.fill("#slider", "0")
+    assert sides(page)[1] == pytest.approx([0, 200, 0], abs=1)
+
+
+def test_a_mask_of_several_classes(page, site):
+    visit(page, site.publish("classes", programs.mixer(np.eye(3)), view="mask"))
+    choose(page, halves((255, 0, 0), (0, 0, 255)))
+    background, third_class = sides(page)
+    assert background == pytest.approx([73, 26, 104], abs=2)
+    assert third_class == pytest.approx([96, 141, 139], abs=2)
+
+
+def test_depth_is_scaled_to_its_own_range(page, site):
+    visit(page, site.publish("depth", programs.mixer([[1000, 0, 0]])))
+    choose(page, halves((100, 0, 0), (120, 0, 0)))
+    lowest, highest = sides(page)
+    assert lowest == pytest.approx([5, 5, 26], abs=2)
+    assert highest == pytest.approx([252, 250, 191], abs=2)
+
+
+def test_boxes_land_on_the_picture_and_repeats_are_dropped(page, site):
+    rows = [
+        [4, 6, 12, 10, 0.9, 0.1],
+        [4, 6, 12, 10.5, 0.8, 0.1],  # The first again.
+        [4, 6, 12, 10, 0.1, 0.6],  # The same place, but another class.
+        [0, 4, 2, 6, 0.2, 0.1],
+    ]
+    visit(page, site.publish("boxes", programs.detector(rows, [HOSTILE]), view="boxes"))
+    choose(page, halves((0, 0, 0), (0, 0, 0)))
+    assert page.locator(".box").all_text_contents() == ["class 1 60%", f"{HOSTILE} 90%"]
+    # The 2:1 picture is letterboxed into rows 4 to 12 of the input.
+    style = page.evaluate("document.querySelector('.box').style.cssText")
+    assert "left: 25%; top: 25%; width: 50%; height: 50%" in style
+    page.fill("#slider", "0.15")
+    expect(page.locator(".box")).to_have_count(3)
+
+
+def test_draws_from_the_camera(page, site):
+    visit(page, site.publish("camera", programs.mixer([[0, 9, 0]]), view="mask"))
+    page.click("#camera")
+    page.wait_for_function("Number(document.getElementById('rate').textContent) > 0")
+    page.click("text=Stop camera")
+    settle(page)
+    assert page.evaluate("[canvas.width, canvas.height]") == [640, 480]
+    # Chromium's fake camera films a green field, which this model takes for the subject.
+    assert np.median(on_screen(page), (0, 1)) == pytest.approx([0, 135, 0], abs=35)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "image"),
+    [
+        ((1, 3, 24, 24), "float32", {"mean": [0.4, 0.5, 0.6], "std": [0.5, 1, 2], "crop": 0.75}),
+        ((1, 3, 20, 28), "float32", {"interpolation": "bicubic"}),
+        ((1, 1, 150, 150), "float32", {"mean": [0.5]}),
+        ((1, 20, 28, 3), "uint8", {}),
+    ],
+)
+def test_the_gpu_prepares_a_picture_as_pillow_does(page, site, tmp_path, shape, dtype, image):
+    b = Builder()
+    flat = b.call("aten.view_copy.default", b.input("image", shape, dtype), [1, -1])
+    program = b.build([b.call("aten.mul.Tensor", flat, 1.0)], metadata={"image": image})
+    (tmp_path / "cat.png").write_bytes(content := png(skimage.data.chelsea()[::3, :450:3]))
+    visit(page, site.publish(tmp_path.name, program))
+    spy = """() => {
+        const { getMappedRange } = GPUBuffer.prototype;
+        GPUBuffer.prototype.getMappedRange = function () {
+            const range = getMappedRange.call(this);
+            window.output = Array.from(new Float32Array(range));
+            return range;
+        };
+    }"""
+    page.evaluate(spy)
+    choose(page, content)
+    expected = load_image(tmp_path / "cat.png", shape, program.metadata, dtype)
+    # Pillow rounds to 8 bits after each of its two passes.
+    level = 1 if dtype == "uint8" else 1 / 255 / min(image.get("std", [1]))
+    assert np.abs(page.evaluate("output") - expected.ravel()).max() <= 1.5 * level

@@ -1,0 +1,97 @@
+"""wgpu's compiler accepts much that Chromium's, Tint, does not: so every variant meets Tint."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.operators.harness import plans
+from tests.web.models import TOLERANCES, relative_error
+from wgtorch.ops.target import Target
+from wgtorch.web.variants import for_browser
+
+HERE = Path(__file__).parent
+VARIANTS = {
+    "fp32": (Target(subgroups=True), "float32"),
+    "fp16": (Target(f16=True, subgroups=True), "float16"),
+    "packed fp16": (Target(), "float16"),
+    "software": (Target(software=True), "float32"),
+}
+
+
+def shaders_of(variant):
+    """Each distinct shader of the operator cases and their candidates, and a case that has it."""
+    cases = plans(*VARIANTS[variant])
+    return {for_browser(shader): repr(case) for case, plan in cases for shader in plan.shaders}
+
+
+def complaints(shaders, messages):
+    pairs = zip(shaders.values(), messages, strict=True)
+    return [f"{case}: {message}" for case, message in pairs if message]
+
+
+@pytest.fixture
+def tint(page, site):
+    (site.root / "tint.js").write_bytes((HERE / "tint.js").read_bytes())
+    script = """async () => {
+        const adapter = await navigator.gpu.requestAdapter();
+        const device = await adapter.requestDevice({ requiredFeatures: ["subgroups"] });
+        const shaders = await (await fetch("shaders.json")).json();
+        return (await import("./tint.js")).compile(device, shaders);
+    }"""
+
+    def compile_all(shaders):
+        # SwiftShader has no shader-f16. Shaders use the type only for storage, so f32 can stand in.
+        sources = [shader.replace("enable f16;", "alias f16 = f32;") for shader in shaders]
+        (site.root / "shaders.json").write_text(json.dumps(sources))
+        return complaints(shaders, page.evaluate(script))
+
+    return compile_all
+
+
+def test_tint_is_really_asked(tint):
+    (complaint,) = tint({"const a = 1 & 2 | 4;": "mixed", "const a = 1;": "fine"})
+    assert complaint.startswith("mixed: ")
+    assert "parenthesis" in complaint
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_kernel_variant_compiles_in_chromium(tint, variant):
+    shaders = shaders_of(variant)
+    assert len(shaders) > 100
+    assert tint(shaders) == []
+
+
+@pytest.fixture
+def dawn():
+    """Runs a job on Chromium's WebGPU in Node, on an adapter that has shader-f16."""
+    if "WGTORCH_DAWN" not in os.environ:
+        pytest.skip("set WGTORCH_DAWN to a folder with npm's webgpu package: see docs/browser.md")
+
+    def run(job):
+        command = ["node", HERE / "dawn.js", os.environ["WGTORCH_DAWN"]]
+        done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_kernel_variant_makes_a_pipeline_in_dawn(dawn, variant):
+    shaders = shaders_of(variant)
+    assert complaints(shaders, dawn({"shaders": list(shaders)})) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_the_player_with_shader_f16(dawn, exported, name):
+    url, model = exported(name)
+    result = dawn({"url": url, "inputs": [array.ravel().tolist() for array in model.inputs]})
+    assert "shader-f16" in result["features"]
+    assert (result["report"]["ok"], result["report"]["firstFailure"]) == (True, None)
+    for actual, expected in zip(result["outputs"], model.expected, strict=True):
+        assert relative_error(actual, expected) <= TOLERANCES["fp16"]
