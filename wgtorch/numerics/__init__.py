@@ -1,0 +1,1 @@
+"""Verification against eager torch, and conversion to fp16."""

@@ -6,7 +6,8 @@ Nothing here comes from `wgtorch.ops`, so a kernel and its reference cannot shar
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ import torch
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
+from wgtorch.program.model import Program
+from wgtorch.runtime.lowering import describe_call
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _INDICES = {"index", "indices", "target"}
+_PRECISE_ELEMENTS = 2**24
+"""Larger operands stay in float32: a float64 copy of one would outweigh a whole eager run."""
 
 
 def evaluate(
@@ -32,40 +37,70 @@ def evaluate(
     dtype says only how a tensor is stored. `result_dtype` is what the program declares for the
     first result, which is what a cast casts to. Results may share memory with the arguments.
     """
-    # Nearest resizing only moves elements, but picks them by arithmetic in the tensor's dtype.
     floats = "float64" if precise else "float32"
+    # Nearest resizing only moves elements, but picks them by arithmetic in the tensor's dtype.
     working = "float32" if "upsample_nearest" in name else floats
-    if result_dtype is not None and "float" in result_dtype:
-        result_dtype = working
-    dtype = getattr(torch, result_dtype) if result_dtype else None
-    tensors = [_to_torch(argument, working) for argument in arguments]
     with torch.no_grad():
-        if name in _OUTSIDE_ATEN:
-            results = _OUTSIDE_ATEN[name](*tensors)
-        else:
-            results = _call(name, tensors, dtype)
-    results = list(results) if isinstance(results, list | tuple) else [results]
-    # A file may write 2.0 as 2, and the declared dtype is then all that shows the promotion.
-    if dtype is not None and results:
-        results[0] = results[0].to(dtype)
+        results = apply(name, to_torch(arguments, working), result_dtype, working)
     return [
         np.asarray(result.numpy(), floats if result.is_floating_point() else None, order="C")
         for result in results
     ]
 
 
-def _to_torch(argument: Any, floats: str) -> Any:
+def apply(
+    name: str, arguments: Sequence[Any], result_dtype: str | None, floats: str = "float32"
+) -> list[torch.Tensor]:
+    """`evaluate` on torch tensors whose float dtype is `floats`. Autograd can follow it."""
+    if result_dtype is not None and "float" in result_dtype:
+        result_dtype = floats
+    dtype = getattr(torch, result_dtype) if result_dtype else None
+    outside = _OUTSIDE_ATEN.get(name)
+    results = outside(*arguments) if outside else _call(name, arguments, dtype)
+    results = list(results) if isinstance(results, list | tuple) else [results]
+    # A file may write 2.0 as 2, and the declared dtype is then all that shows the promotion.
+    if dtype is not None and results:
+        results[0] = results[0].to(dtype)
+    return [result.contiguous() for result in results]
+
+
+def evaluate_call(
+    program: Program, position: int, tensors: Mapping[int, NDArray[Any]]
+) -> list[NDArray[Any]]:
+    """The results of a call of a program, computed in float64 and rounded once to float32."""
+    call = program.chain[position]
+    declared = [program.tensor(index) for index in program.writes(call)]
+    precise = all(tensors[index].size <= _PRECISE_ELEMENTS for index in program.reads(call))
+    dtype = declared[0].dtype if declared else None
+    with blaming(program, position), np.errstate(over="ignore"):
+        results = evaluate(call.name, program.arguments(call, tensors), dtype, precise=precise)
+        return [r.astype("float32", copy=False) if r.dtype.kind == "f" else r for r in results]
+
+
+@contextmanager
+def blaming(program: Program, position: int) -> Iterator[None]:
+    """Name the call when torch refuses its arguments, such as an index out of range."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        reason = str(error).partition("\n")[0]
+        raise WgtorchError(f"{describe_call(program, position)}: {reason}") from error
+
+
+def to_torch(argument: Any, floats: str = "float32") -> Any:
+    """Arrays as tensors, in lists too. They share memory unless the dtype changes."""
     if isinstance(argument, list | tuple):
-        return [_to_torch(item, floats) for item in argument]
+        return [to_torch(item, floats) for item in argument]
     if not isinstance(argument, np.ndarray | np.generic):
         return argument
-    array = np.asarray(argument, floats if argument.dtype.kind == "f" else None, order="C")
-    if min(array.strides, default=0) < 0:
-        array = array.copy()
+    array = np.asarray(argument, order="C")
+    if min(array.strides, default=0) < 0 or not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
     with warnings.catch_warnings():
         # Weights are read-only, and no operator here writes to an argument.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+        tensor = torch.from_numpy(array)
+    return tensor.to(getattr(torch, floats)) if tensor.is_floating_point() else tensor
 
 
 def _call(name: str, arguments: Sequence[Any], dtype: torch.dtype | None = None) -> Any:
@@ -82,6 +117,8 @@ def _call(name: str, arguments: Sequence[Any], dtype: torch.dtype | None = None)
             argument = dtype
         elif parameter.name in _PLACEMENT:
             argument = None
+        elif parameter.name == "sorted":
+            argument = True  # Any order is right for an unsorted topk, so pick the one with a name.
         if argument is None and parameter.has_default_value():
             argument = parameter.default_value
         named[parameter.name] = _conform(name, parameter, argument, arguments)

@@ -1,0 +1,63 @@
+"""Facts about a program's data flow, for passes that walk its chain one call at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from wgtorch.program.memory import lifetimes
+from wgtorch.program.model import Program, Tensor
+
+Array = NDArray[Any]
+
+
+class Flow:
+    """Who makes each tensor, who needs it, and when it can be let go."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.inputs = [i for i in program.input_ids if isinstance(program.values[i], Tensor)]
+        self.constants: dict[int, Array] = {
+            index: entry.data
+            for index, entry in enumerate(program.values)
+            if isinstance(entry, Tensor) and entry.data is not None
+        }
+        self.fixed = set(self.constants)
+        """The constants, and what is computed from them alone."""
+        self.producers: dict[int, int] = {}
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        for position, call in enumerate(program.chain):
+            for index in program.reads(call):
+                self.readers[index].append(position)
+            self.producers.update(dict.fromkeys(program.writes(call), position))
+            if self.fixed.issuperset(program.reads(call)):
+                self.fixed.update(program.writes(call))
+        self.expiring: dict[int, list[int]] = defaultdict(list)
+        """For each position, the inputs and results that nothing needs after it."""
+        for index, (_, last) in lifetimes(program).items():
+            self.expiring[last].append(index)
+
+    def ports(self) -> list[tuple[str, tuple[int, ...], str]]:
+        """The name, shape and dtype of each tensor input."""
+        names = dict(zip(self.program.input_ids, self.program.input_names, strict=True))
+        tensors = ((names[index], self.program.tensor(index)) for index in self.inputs)
+        return [(name, tensor.shape, tensor.dtype) for name, tensor in tensors]
+
+    def start(self, inputs: Sequence[Array]) -> dict[int, Array]:
+        """The tensors that exist before the first call."""
+        return {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
+
+    def results(self, position: int) -> list[int]:
+        """The results of a call that matter: those that are used, or else the first."""
+        written = self.program.writes(self.program.chain[position])
+        used = [i for i in written if self.readers[i] or i in self.program.output_ids]
+        return used or list(written[:1])
+
+    def is_float(self, index: int) -> bool:
+        return self.program.tensor(index).dtype.startswith("float")
+
+    def is_half(self, index: int) -> bool:
+        return self.program.tensor(index).dtype == "float16"

@@ -1,0 +1,95 @@
+"""Inputs for verification and calibration: the user's, flattened, or else made up."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wgtorch.numerics.chain import Array, Flow
+from wgtorch.numerics.families import VIEWS, stem
+from wgtorch.program.model import Program
+from wgtorch.runtime.inputs import check_inputs
+
+
+class _Port(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list[Array]:
+    """One checked array for each input of the program.
+
+    `inputs` is a tensor, a sequence of arguments or a mapping by name. Arguments may be nested as
+    the module takes them, and those that hold no tensor were fixed at export, so they are skipped.
+    """
+    if isinstance(inputs, Mapping):
+        inputs, kwargs = (), {**inputs, **(kwargs or {})}
+    ports = [_Port(*port) for port in flow.ports()]
+    positional = [array for _, array in _leaves(inputs, "")]
+    named = {name: a for key, value in (kwargs or {}).items() for name, a in _leaves(value, key)}
+    arrays = check_inputs(ports, positional, named)
+    return [
+        array if array.dtype.kind == "f" else array.astype(port.dtype)
+        for array, port in zip(arrays, ports, strict=True)
+    ]
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        yield path, (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    elif hasattr(value, "shape"):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}")
+    elif dataclasses.is_dataclass(value):
+        yield from _leaves(
+            {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, path
+        )
+    elif isinstance(value, list | tuple):
+        keys = getattr(value, "_fields", range(len(value)))
+        yield from _leaves(dict(zip(keys, value, strict=True)), path)
+
+
+def synthetic_inputs(program: Program, seed: int = 0) -> list[Array]:
+    """Seeded inputs that any program accepts. They stand in for real ones, and not well.
+
+    Floats are unit noise, over broad patches for images: noise alone averages out in the first
+    layers, and leaves the rest far cooler than a photograph does. Token ids span their table,
+    and other integers are ones, which masks nothing and indexes almost anything.
+    """
+    flow, generator = Flow(program), np.random.default_rng(seed)
+    arrays = []
+    for index in flow.inputs:
+        shape, dtype = program.tensor(index).shape, program.tensor(index).dtype
+        if flow.is_float(index):
+            array = generator.standard_normal(shape)
+            if len(shape) == 4 and min(shape[2:]) >= 16:
+                patches = generator.standard_normal((*shape[:2], 8, 8))
+                rows, columns = (np.arange(length) * 8 // length for length in shape[2:])
+                array = patches[:, :, rows][..., columns] + 0.3 * array
+            arrays.append(np.asarray(array, "float32", order="C"))
+        elif choices := _table_rows(flow, index):
+            highest = min(choices - 1, np.iinfo(dtype).max)
+            arrays.append(generator.integers(0, highest, shape, endpoint=True).astype(dtype))
+        else:
+            arrays.append(np.ones(shape, dtype))
+    return arrays
+
+
+def _table_rows(flow: Flow, index: int) -> int | None:
+    """The size of the smallest embedding table that an input indexes directly."""
+    program, rows, pending = flow.program, [], [index]
+    while pending:
+        for position in flow.readers[pending.pop()]:
+            call = program.chain[position]
+            if stem(call) == "embedding":
+                rows.append(program.tensor(call.args[0]).shape[0])
+            elif stem(call) in VIEWS:
+                pending += program.writes(call)
+    return min(rows, default=None)

@@ -1,0 +1,176 @@
+"""How far a result is from its reference, and how far rounding alone can put it. Needs no torch.
+
+docs/verify.md derives the constants. They follow from float32's unit roundoff and from what WGSL
+promises of its built-ins, never from what one driver happens to give.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from wgtorch.errors import require
+from wgtorch.numerics import families
+from wgtorch.numerics.chain import Array
+from wgtorch.program.model import Call, Program
+
+UNIT = 2.0**-24
+"""float32's unit roundoff."""
+SINGLE_NORMAL = 2.0**-126
+HALF_UNIT = 2.0**-11
+HALF_NORMAL = 2.0**-14
+HALF_MAX = 65504.0
+HEADROOM = 8.0
+"""How many times larger or smaller than the samples an unseen input may make a tensor."""
+SINGLE_OUTPUTS = 1e-3
+HALF_OUTPUTS = 2e-2
+"""The relative L2 error that the outputs may accumulate, in float32 and with any float16."""
+
+_MASKED = 1e4
+"""Elements this large are left out of a tensor's typical size: a mask would swamp it."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Changes to what `verify` allows.
+
+    `factor` multiplies every derived limit. Giving `rtol` or `atol` replaces the derived limits
+    of single calls and dispatches by `atol + rtol * |expected|`. `outputs` is the relative L2
+    error that each output may accumulate.
+    """
+
+    factor: float = 1.0
+    rtol: float | None = None
+    atol: float | None = None
+    outputs: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            valid = value is None or 0 <= value < math.inf
+            require(valid, f"the tolerance's {field.name} must be 0 or more, not {value}")
+
+    @property
+    def is_derived(self) -> bool:
+        return self.rtol is None and self.atol is None
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The largest absolute difference, and the L2 norm of all over the reference's.
+
+    Both are infinite if a NaN or an infinity on one side is not matched on the other.
+    """
+
+    largest: float
+    relative: float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An element may be off by `relative * (|itself| + typical) + absolute`."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    of_peak: bool = False
+    """Whether `typical` is the tensor's largest magnitude, and not its mean."""
+
+    def allowance(self, expected: Array) -> Array:
+        size = magnitudes(expected)
+        typical = size.max(initial=0) if self.of_peak else typical_size(size)
+        # Scaling each term first keeps a mask of float32's minimum from overflowing.
+        size *= self.relative
+        size += self.relative * float(typical) + self.absolute
+        return size
+
+
+def combine(rules: Iterable[Rule]) -> Rule:
+    """The rule for several steps in a row, whose errors are independent."""
+    listed = list(rules)
+    return Rule(
+        math.hypot(*(rule.relative for rule in listed)),
+        math.hypot(*(rule.absolute for rule in listed)),
+        any(rule.of_peak for rule in listed),
+    )
+
+
+def rule_for(program: Program, call: Call) -> Rule:
+    """What float32 arithmetic may do to a call's result, on inputs that do not amplify it."""
+    name = families.stem(call)
+    if name in families.EXACT:
+        # A driver may round an integer either way when it casts, and flush what is subnormal.
+        return Rule(2 * UNIT, SINGLE_NORMAL)
+    relative = UNIT * (64 + 16 * math.sqrt(reduction_length(program, call)))
+    if name in families.TRIGONOMETRY:
+        return Rule(2.0**-11, 2.0**-11)
+    absolute = SINGLE_NORMAL if name in families.RELATIVE else 16 * UNIT
+    return Rule(relative, absolute, name in families.RESAMPLING)
+
+
+def reduction_length(program: Program, call: Call) -> int:
+    """How many terms are added up for each element of a call's result."""
+    name = families.stem(call)
+    shapes = [program.tensor(index).shape or (1,) for index in program.reads(call)]
+    sizes = [math.prod(shape) for shape in shapes]
+    if not shapes or 0 in sizes or not program.writes(call):
+        return 1
+    arguments = program.arguments(call, dict.fromkeys(program.reads(call)))
+    result = program.tensor(program.writes(call)[0])
+    if name in families.CONVOLUTIONS:
+        return sizes[1] // max(result.shape[1], 1)
+    if name in families.PRODUCTS or name in ("addmm", "baddbmm"):
+        return shapes[name not in families.PRODUCTS][-1]
+    if name == "scaled_dot_product_attention":
+        return shapes[0][-1] + shapes[1][-2]
+    if name in ("_softmax", "_log_softmax", "cumsum", "cumprod"):
+        return int(shapes[0][arguments[1]])
+    if "layer_norm" in name or name == "rms_norm":
+        return math.prod(arguments[1]) if isinstance(arguments[1], list) else shapes[0][-1]
+    if name == "native_group_norm":
+        return int(arguments[4] * arguments[5] // arguments[6])
+    if name in families.RESAMPLING:
+        # Not a sum, but a coordinate's error grows with its size as fast as a sum's of this length.
+        return max(1, max(shapes[0][2:]) ** 2 // 4)
+    return max(1, max(sizes) // max(result.size, 1))
+
+
+def magnitudes(array: Array) -> Array:
+    """Absolute values as a new float32 array, with zero for what is not finite."""
+    size: Array = np.abs(array, dtype=np.float32, out=np.empty(array.shape, np.float32))
+    if not math.isfinite(size.max(initial=0)):
+        size[~np.isfinite(size)] = 0
+    return size
+
+
+def typical_size(size: Array) -> float:
+    ordinary = size if size.max(initial=0) < _MASKED else size[size < _MASKED]
+    return float(ordinary.mean()) if ordinary.size else 0.0
+
+
+def gaps(actual: Array, expected: Array) -> Array:
+    """Each element's absolute difference: zero where the same non-finite value is in both."""
+    if expected.dtype.kind != "f":
+        return np.asarray(np.abs(actual.astype(np.float64) - expected))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.asarray(np.abs(np.subtract(actual, expected, dtype=np.float32)))
+    if not math.isfinite(gap.max(initial=0)):
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        gap = np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
+    return gap
+
+
+def distance(actual: Array, expected: Array, gap: Array | None = None) -> Distance:
+    gap = gaps(actual, expected) if gap is None else gap
+    largest = float(gap.max(initial=0))
+    if largest == 0 or largest == math.inf:
+        return Distance(largest, largest)
+    # Against a reference of all zeros, the error is measured against itself.
+    return Distance(largest, norm(gap) / (norm(magnitudes(expected)) or norm(gap)))
+
+
+def norm(array: Array) -> float:
+    flat = array.reshape(-1)
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
