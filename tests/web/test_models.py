@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tests.web.models import TOLERANCES, relative_error
+from wgtorch import Builder
+from wgtorch.numerics.references import record_references
 
 RUN = """async ({url, inputs, features, ...options}) => {
     const { load } = await import(`${url}wgtorch.js`);
@@ -96,3 +98,14 @@ def test_the_page_verifies_a_model_that_takes_no_picture(page, site, exported):
     assert "results match PyTorch" in page.wait_for_selector("#verdict").text_content()
     assert page.is_hidden("#viewer")
     assert "tokens: int64 [1, 13]" in page.text_content("#facts")
+
+
+def test_near_ties_are_reported_as_unjudged(page, site):
+    b = Builder()
+    doubled = b.call("aten.mul.Tensor", b.call("aten.exp.default", b.input("x", (8,))), 2.0)
+    program = b.build([doubled, b.call("aten.argmax.default", doubled)])
+    references = record_references(program, [np.ones(8, np.float32)])
+    page.goto(site.publish("ties", program, references=[references]))
+    page.click("#verify")
+    assert not page.wait_for_selector("#verdict").text_content().startswith("All")
+    assert "1 more follow a near tie" in page.text_content("#verdict-note")

@@ -130,14 +130,10 @@ def _read_labels(path: Path) -> list[str]:
 def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:
     from wgtorch.cli.files import input_ports, read_inputs
     from wgtorch.numerics.references import record_references
-    from wgtorch.numerics.samples import synthetic_inputs
 
     first = programs[0]
+    inputs = read_inputs(paths, input_ports(first), first.metadata) if paths else None
     with step("Running PyTorch for the references"):
-        if paths:
-            inputs = read_inputs(paths, input_ports(first), first.metadata)
-        else:
-            inputs = synthetic_inputs(first)
         return [record_references(program, inputs) for program in programs]
 
 

@@ -58,6 +58,8 @@ def bundle(
     require(len(set(precisions)) == len(precisions), problem)
     problem = f"got {len(references)} sets of references for {len(programs)} programs"
     require(len(references) in (0, len(programs)), problem)
+    for recorded, program in zip(references, programs, strict=False):
+        recorded.require_match(program)
     require(demo or not (view or sample), "a view or a sample needs the demo page")
 
     store = Store()

@@ -57,7 +57,9 @@ def add_checks(
         }
         for dispatch, seen in zip(plan.dispatches, _observations(program, plan), strict=True)
     ]
-    return {"sizes": sizes, "dispatches": dispatches}
+    observed = {seen.value for dispatch in plan.dispatches for seen in dispatch.observations}
+    unjudged = len(observed - references.drift.keys())
+    return {"sizes": sizes, "dispatches": dispatches, "unjudged": unjudged}
 
 
 def _observations(program: Program, plan: Plan) -> list[list[Observation]]:

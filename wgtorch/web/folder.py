@@ -30,6 +30,7 @@ def write_folder(folder: Path, manifest: Json, files: Mapping[str, bytes]) -> No
             # A data file's name is its digest: one that differs is damaged, not edited.
             ours = name.startswith("data/") or present[name] in (None, digest, earlier.get(name))
             advice = "move it away, or choose another folder"
+            advice += ", or pass --no-demo" * name.startswith(("index.", "demo/"))
             require(ours, f"{folder / name} is not as wgtorch wrote it, so it stays: {advice}")
         for name, content in files.items():
             if present[name] != digests[name]:

@@ -59,6 +59,7 @@ export interface Checks {
   sizes: number[];
   /** Destinations are reference tensors. */
   references: Transfer[];
+  unjudged: number;
   dispatches: {
     kernel: string;
     calls: { index: number; op: string; module: string }[];

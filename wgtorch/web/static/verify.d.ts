@@ -19,6 +19,8 @@ export interface Report {
   ok: boolean;
   checks: Check[];
   firstFailure: Check | null;
+  /** Results left out: they follow a near tie, as in an argmax, that may rightly go either way. */
+  unjudged: number;
 }
 
 /**

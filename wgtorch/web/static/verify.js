@@ -48,7 +48,7 @@ export const verify = async (model, { onProgress } = {}) => {
       onProgress?.({ checked: checks.length, total });
     }
     const firstFailure = checks.find(({ ok }) => !ok) ?? null;
-    return { ok: !firstFailure, checks, firstFailure };
+    return { ok: !firstFailure, checks, firstFailure, unjudged: script.unjudged };
   } finally {
     engine.verifying = false;
   }

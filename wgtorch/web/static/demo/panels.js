@@ -75,7 +75,7 @@ export async function benchmark(model) {
 export async function showVerification(model) {
   say("verdict", "");
   say("verdict-note", "Downloading PyTorch's results…");
-  const { checks, firstFailure } = await verify(model, {
+  const { checks, firstFailure, unjudged } = await verify(model, {
     onProgress: ({ checked, total }) => say("verdict-note", `Checked ${checked} of ${total}…`),
   }).finally(() => say("verdict-note", ""));
   byId("chart").hidden = false;
@@ -89,8 +89,9 @@ export async function showVerification(model) {
     say("verdict-note", `Dispatch ${dispatch} (${kernel}: ${ops}) has ${explain(firstFailure)}.`);
   } else {
     const worst = checks.reduce((most, { error }) => Math.max(most, error), 0);
-    say("verdict", `All ${checks.length} results match PyTorch`);
-    say("verdict-note", `The largest relative error is ${worst.toExponential(1)}.`);
+    const rest = unjudged ? ` ${unjudged} more follow a near tie, and cannot be judged.` : "";
+    say("verdict", `${unjudged ? "" : "All "}${checks.length} results match PyTorch`);
+    say("verdict-note", `The largest relative error is ${worst.toExponential(1)}.${rest}`);
   }
 }
 
