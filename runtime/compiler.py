@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
+
+import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.graph import Kernel, Launch, Node
@@ -48,11 +51,11 @@ class Compilation:
         program, lowered = self._program, self._lowered
         dispatches = tuple(self.dispatch(position) for position in range(len(self._groups)))
         names = dict(zip(program.input_ids, program.input_names, strict=True))
-        named = [(names[index], index) for index in lowered.inputs]
-        named += zip(program.output_names, program.output_ids, strict=True)
+        named = [(names[index], index, lowered.values[index].block) for index in lowered.inputs]
+        named += zip(program.output_names, program.output_ids, lowered.outputs, strict=True)
         ports = [
-            Port(name, program.tensor(index).shape, program.tensor(index).dtype, buffer)
-            for buffer, (name, index) in enumerate(named)
+            Port(name, block.shape, program.tensor(index).dtype, self._regions[block].buffer)
+            for name, index, block in named
         ]
         status = [Buffer("status", STATUS_BYTES)] if self._faults else []
         return Plan(
@@ -121,9 +124,9 @@ class Compilation:
 
     def _binding(self, block: Block | None, writable: bool) -> Binding:
         if block is None:
-            return Binding(len(self._buffers), 0, STATUS_BYTES, writable)
+            return Binding(len(self._buffers), 0, STATUS_BYTES, writable, "int32")
         region = self._regions[block]
-        return Binding(region.buffer, region.offset, region.size, writable)
+        return Binding(region.buffer, region.offset, region.size, writable, region.storage)
 
     def _fault_code(self, node: Node) -> int:
         message = f"{describe_call(self._program, node.call)}: {node.fault}"
@@ -166,7 +169,10 @@ def _observations(
     for index, value in values.items():
         located = value.located()
         region = regions[located.block]
-        observation = Observation(index, region.buffer, region.storage, located.layout)
+        *levels, last = located.layout
+        start = region.offset // np.dtype(region.storage).itemsize
+        layout = (*levels, dataclasses.replace(last, offset=last.offset + start))
+        observation = Observation(index, region.buffer, region.storage, layout)
         observations[after[value.block]].append(observation)
     return observations
 

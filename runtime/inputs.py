@@ -55,7 +55,7 @@ def match_inputs(
     return [given[name] for name in names]
 
 
-def as_array(port: Expected, argument: Any) -> NDArray[Any]:
+def as_array(port: Expected, argument: Any, *, keep_half: bool = False) -> NDArray[Any]:
     what = f"input '{port.name}'"
     try:
         array = np.asarray(argument)
@@ -75,7 +75,8 @@ def as_array(port: Expected, argument: Any) -> NDArray[Any]:
     elif not np.can_cast(array.dtype, port.dtype):
         fits = np.array_equal(array.astype(port.dtype), array)
         require(fits, f"{what} holds values outside the range of {port.dtype}")
-    return narrow(array, storage_of(port.dtype), what)
+    half = keep_half and array.dtype == np.float16
+    return narrow(array, "float16" if half else storage_of(port.dtype), what)
 
 
 def check_shape(port: Expected, shape: Sequence[int]) -> None:

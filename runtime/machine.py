@@ -67,16 +67,18 @@ class Machine:
             staging.destroy()
 
     def bind(self, dispatch: Dispatch, pipeline: wgpu.GPUComputePipeline) -> native.Step:
+        ranges = [(self.buffers[each.buffer], each.offset, each.size) for each in dispatch.bindings]
+        return pipeline, self.bind_group(pipeline, ranges), dispatch.groups
+
+    def bind_group(
+        self, pipeline: wgpu.GPUComputePipeline, ranges: Sequence[tuple[wgpu.GPUBuffer, int, int]]
+    ) -> wgpu.GPUBindGroup:
         entries: Any = [
-            {
-                "binding": position,
-                "resource": {"buffer": self.buffers[b.buffer], "offset": b.offset, "size": b.size},
-            }
-            for position, b in enumerate(dispatch.bindings)
+            {"binding": position, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for position, (buffer, offset, size) in enumerate(ranges)
         ]
         layout = pipeline.get_bind_group_layout(0)
-        bound = self.device.gpu.create_bind_group(layout=layout, entries=entries)
-        return pipeline, bound, dispatch.groups
+        return self.device.gpu.create_bind_group(layout=layout, entries=entries)
 
     def execute(
         self, before: Sequence[native.Copy] = (), steps: Sequence[native.Step] = ()

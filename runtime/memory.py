@@ -1,8 +1,8 @@
-"""Gives every block a place: ports own a buffer, weights share a few, and scratch is reused."""
+"""Gives every block a place: inputs own a buffer, weights share a few, and the rest reuse pools."""
 
 from __future__ import annotations
 
-import bisect
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,9 @@ from wgtorch.ops.value import Block
 from wgtorch.runtime.fusion import Group
 from wgtorch.runtime.plan import Buffer, Storage, Weight
 
-WEIGHT_ALIGNMENT = 256
+ALIGNMENT = 256
+POOLS_TRIED = 64
+"""Bounds the search, so that planning stays linear when thousands of blocks are live at once."""
 WEIGHT_BUFFER_BYTES = 2**25
 """Few buffers make a dispatch cheap to encode; smallish ones keep uploads and downloads flowing."""
 
@@ -30,14 +32,49 @@ class Region:
 
 
 @dataclass
-class _Pool:
-    size: int
-    lifetimes: list[tuple[int, int]] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
+class _Use:
+    """The dispatches that read a block, and those that write it."""
 
-    def is_free(self, first: int, last: int) -> bool:
-        before = bisect.bisect_right(self.lifetimes, last, key=lambda lifetime: lifetime[0])
-        return before == 0 or self.lifetimes[before - 1][1] < first
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+
+    @property
+    def life(self) -> range:
+        return range(min(self.reads + self.writes), max(self.reads + self.writes) + 1)
+
+
+@dataclass
+class _Pool:
+    """A buffer that blocks share, at different times or at different offsets.
+
+    WebGPU refuses a dispatch that binds one buffer both read-only and writable, even at disjoint
+    ranges. Making every binding writable would cost the read-only cache, so instead a block that
+    a dispatch reads never shares a pool with another that it writes.
+    """
+
+    size: int
+    taken: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    reads: set[int] = field(default_factory=set)
+    writes: set[int] = field(default_factory=set)
+    offsets: dict[Block, int] = field(default_factory=dict)
+
+    def room(self, size: int, use: _Use) -> int | None:
+        """The lowest offset that is free for all of a block's life."""
+        if not (self.reads.isdisjoint(use.writes) and self.writes.isdisjoint(use.reads)):
+            return None
+        offset = 0
+        for start, end in sorted({span for at in use.life for span in self.taken.get(at, ())}):
+            if offset + size <= start:
+                break
+            offset = max(offset, _round_up(end, ALIGNMENT))
+        return offset if offset + size <= self.size else None
+
+    def add(self, block: Block, offset: int, size: int, use: _Use) -> None:
+        self.offsets[block] = offset
+        self.reads.update(use.reads)
+        self.writes.update(use.writes)
+        for at in use.life:
+            self.taken.setdefault(at, []).append((offset, offset + size))
 
 
 def allocate(
@@ -47,7 +84,7 @@ def allocate(
     target: Target,
     describe: Callable[[Block], str],
 ) -> tuple[list[Buffer], dict[Block, Region]]:
-    """Buffers, starting with one for each input and output, and each root block's region."""
+    """The buffers, and the region of each block that has memory of its own."""
     buffers: list[Buffer] = []
     regions: dict[Block, Region] = {}
 
@@ -62,40 +99,49 @@ def allocate(
 
     for block in inputs:
         buffers.append(Buffer("input", assign(block)))
-    for block in outputs:
-        buffers.append(Buffer("output", assign(block)))
 
-    lifetimes: dict[Block, tuple[int, int]] = {}
+    uses: dict[Block, _Use] = defaultdict(_Use)
     for position, group in enumerate(groups):
-        for value in group.reads + [block.whole for block in group.stored]:
-            block = value.located().block
-            if block not in regions:
-                lifetimes[block] = (lifetimes.get(block, (position,))[0], position)
+        for value in group.reads:
+            uses[value.located().block].reads.append(position)
+        for block in group.stored:
+            uses[block.whole.located().block].writes.append(position)
+    for block in outputs:
+        uses[block].reads.append(len(groups))
 
-    constants = [block for block in lifetimes if block.contents is not None][::-1]
+    constants = [block for block in uses if block.contents is not None][::-1]
     while constants:
         weights: list[Weight] = []
         end = 0
         while constants and (not end or end + _size(constants[-1], target) <= WEIGHT_BUFFER_BYTES):
-            block, offset = constants.pop(), _round_up(end, WEIGHT_ALIGNMENT)
+            block, offset = constants.pop(), _round_up(end, ALIGNMENT)
             end = offset + assign(block, offset)
             weights.append(_weight(block, regions[block]))
         buffers.append(Buffer("weights", end, tuple(weights)))
 
-    pools: list[_Pool] = []
-    scratch = [block for block in lifetimes if block.contents is None]
-    # Largest first, each into the smallest pool that is free for all of its life.
-    for block in sorted(scratch, key=lambda block: -_size(block, target)):
-        pool = next((pool for pool in reversed(pools) if pool.is_free(*lifetimes[block])), None)
-        if pool is None:
-            pools.append(pool := _Pool(_size(block, target)))
-        bisect.insort(pool.lifetimes, lifetimes[block])
-        pool.blocks.append(block)
-    for pool in pools:
-        for block in pool.blocks:
-            assign(block)
-        buffers.append(Buffer("scratch", pool.size))
+    ports = set(outputs)
+    scratch = {block: use for block, use in uses.items() if block not in regions}
+    for pool in _share(scratch, ports, target):
+        for block, offset in pool.offsets.items():
+            assign(block, offset)
+        buffers.append(Buffer("scratch" if ports.isdisjoint(pool.offsets) else "output", pool.size))
     return buffers, regions
+
+
+def _share(uses: dict[Block, _Use], outputs: set[Block], target: Target) -> list[_Pool]:
+    """Largest first, each into the first pool with room. An output must start its buffer."""
+    pools: list[_Pool] = []
+    for block in sorted(uses, key=lambda block: -_size(block, target)):
+        size, use = _size(block, target), uses[block]
+        for pool in pools[:POOLS_TRIED]:
+            offset = pool.room(size, use)
+            if offset == 0 or (offset and block not in outputs):
+                break
+        else:
+            pools.append(pool := _Pool(size))
+            offset = 0
+        pool.add(block, offset or 0, size, use)
+    return pools
 
 
 def _storage(block: Block, target: Target) -> Storage:

@@ -45,6 +45,11 @@ def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
     return device
 
 
+def timestamp_period(device: wgpu.GPUDevice) -> float:
+    """Nanoseconds in one tick of a timestamp query."""
+    return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal))
+
+
 def unchecked_shader(device: wgpu.GPUDevice, code: str) -> wgpu.GPUShaderModule:
     """A module without naga's index clamps and loop counters, which keep loops from unrolling."""
     text = ffi.new("char[]", encoded := code.encode())

@@ -24,7 +24,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class Buffer:
-    """`size` is a positive multiple of 16. Only scratch buffers are reused within a run."""
+    """`size` is a positive multiple of 16.
+
+    Scratch and output buffers are reused within a run, at several offsets, so an output's
+    buffer may be larger than the output. Inputs are never overwritten.
+    """
 
     role: Literal["input", "output", "weights", "scratch", "status"]
     size: int
@@ -33,7 +37,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Port:
-    """A tensor input or output: dense and row-major at the start of a buffer of its own.
+    """A tensor input or output: dense and row-major at the start of a buffer.
 
     `dtype` is what the program declares. In the buffer every float is an f32, and every
     other dtype an i32.
@@ -53,6 +57,7 @@ class Binding:
     offset: int
     size: int
     writable: bool
+    storage: Storage
 
 
 @dataclass(frozen=True)
@@ -104,5 +109,9 @@ class Plan:
     faults: tuple[str, ...]
     features: frozenset[str]
 
-    def bytes_of(self, role: str) -> int:
-        return sum(buffer.size for buffer in self.buffers if buffer.role == role)
+    def bytes_of(self, *roles: str) -> int:
+        return sum(buffer.size for buffer in self.buffers if buffer.role in roles)
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.bytes_of("input", "output", "scratch")

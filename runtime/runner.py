@@ -69,11 +69,16 @@ class Runner:
 
     def run(self, /, *args: Any, **kwargs: Any) -> list[NDArray[Any]]:
         """Run on arrays, given by position or name. The results are new arrays."""
-        arrays = check_inputs(self.plan.inputs, args, kwargs)
+        ports = self.plan.inputs
+        given = zip(ports, match_inputs(ports, args, kwargs), strict=True)
+        arrays = [as_array(port, argument, keep_half=True) for port, argument in given]
+        widths = [array.itemsize for array in arrays]
         with self._turn():
             self._runs += 1
             # Taken out while in use, so that after Ctrl-C the next run starts from a fresh one.
-            trip, self._round_trip = self._round_trip or RoundTrip(self._machine), None
+            trip, self._round_trip = self._round_trip, None
+            if trip is None or trip.widths != widths:
+                trip = RoundTrip(self._machine, widths)
             outputs, status = trip.run(arrays)
             self._round_trip = trip
             self._machine.check_status(status)

@@ -8,33 +8,58 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.runtime import native
 from wgtorch.runtime.inputs import from_storage, storage_of
-from wgtorch.runtime.machine import Machine
+from wgtorch.runtime.machine import USAGE, Machine
 from wgtorch.runtime.plan import Port
+
+_WIDEN = """
+@group(0) @binding(0) var<storage, read> halves: array<vec2<u32>>;
+@group(0) @binding(1) var<storage, read_write> floats: array<vec4<f32>>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>) {
+  for (var i = id.x; i < arrayLength(&floats); i += groups.x * 256u) {
+    floats[i] = vec4(unpack2x16float(halves[i].x), unpack2x16float(halves[i].y));
+  }
+}
+"""
 
 
 class RoundTrip:
     """Reuses two staging buffers, and encodes each run's commands during the run before.
 
-    A run that is interrupted leaves the staging buffers in an unknown state: make a new one.
+    `widths` are the inputs' bytes per element: float16 arrays travel as they are, and are
+    widened on the GPU. An interrupted run leaves the staging buffers in an unknown state, so
+    make a new RoundTrip after one.
     """
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine, self._gpu = machine, machine.device.gpu
+    def __init__(self, machine: Machine, widths: list[int]) -> None:
+        self.widths = widths
+        self._gpu = gpu = machine.device.gpu
         plan, buffers = machine.plan, machine.buffers
-        self._inputs, self._outputs = _spans(plan.inputs), _spans(plan.outputs)
-        self._status_at = _end(self._outputs)
-        self._up = native.Staging(self._gpu, _end(self._inputs), upload=True)
-        self._down = native.Staging(self._gpu, self._status_at + 4, upload=False)
+        self._inputs, uploaded = _spans(plan.inputs, widths)
+        self._outputs, self._status_at = _spans(plan.outputs, [4] * len(plan.outputs))
+        self._up = native.Staging(gpu, uploaded, upload=True)
+        self._down = native.Staging(gpu, self._status_at + 4, upload=False)
         up, down = self._up.buffer, self._down.buffer
-        before = [(up, a, buffers[port.buffer], 0, b - a) for port, a, b in self._inputs]
+
+        before: list[native.Copy] = []
+        steps: list[native.Step] = []
+        for (port, start, end), width in zip(self._inputs, widths, strict=True):
+            destination = buffers[port.buffer]
+            if width == 2:
+                halves = gpu.create_buffer(size=destination.size // 2, usage=USAGE)
+                steps.append(_widening(machine, halves, destination))
+                destination = halves
+            before.append((up, start, destination, 0, -(-(end - start) // 4) * 4))
         after = [(buffers[port.buffer], 0, down, a, b - a) for port, a, b in self._outputs]
         if machine.status:
             after.append((machine.status, 0, down, self._status_at, 4))
-        self._recording = native.Recording(self._gpu, before, machine.steps, after)
+        self._recording = native.Recording(gpu, before, steps + machine.steps, after)
         self._up.request()
         self._next = self._recording.encode()
 
@@ -49,12 +74,10 @@ class RoundTrip:
         self._up.request()
         self._next = self._recording.encode()
         memory = self._down.memory()
-        outputs = [
-            from_storage(memory[start:end].view(storage_of(port.dtype)), port.dtype).reshape(
-                port.shape
-            )
-            for port, start, end in self._outputs
-        ]
+        outputs = []
+        for port, start, end in self._outputs:
+            stored = memory[start:end].view(storage_of(port.dtype)).reshape(port.shape)
+            outputs.append(from_storage(stored, port.dtype))
         status = int(memory[self._status_at :][:4].view(np.uint32)[0])
         self._down.unmap()
         return outputs, status
@@ -64,12 +87,14 @@ class RoundTrip:
         self._down.destroy()
 
 
-def _spans(ports: Sequence[Port]) -> list[tuple[Port, int, int]]:
-    """Where each port's bytes start and end in a staging buffer."""
-    sizes = [4 * math.prod(port.shape) for port in ports]
-    starts = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
-    return [(p, at, at + size) for p, at, size in zip(ports, starts, sizes, strict=False)]
+def _spans(ports: Sequence[Port], widths: list[int]) -> tuple[list[tuple[Port, int, int]], int]:
+    """Where each port's bytes start and end in a staging buffer, and the room for them all."""
+    sizes = [width * math.prod(port.shape) for port, width in zip(ports, widths, strict=True)]
+    *starts, total = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
+    return [(p, at, at + size) for p, at, size in zip(ports, starts, sizes, strict=True)], total
 
 
-def _end(spans: Sequence[tuple[Port, int, int]]) -> int:
-    return spans[-1][2] if spans else 0
+def _widening(machine: Machine, halves: wgpu.GPUBuffer, floats: wgpu.GPUBuffer) -> native.Step:
+    (pipeline,) = machine.device.pipelines([_WIDEN])
+    bound = machine.bind_group(pipeline, [(halves, 0, halves.size), (floats, 0, floats.size)])
+    return pipeline, bound, (min(-(-floats.size // 4096), 4096), 1, 1)

@@ -1,0 +1,124 @@
+"""`wgtorch bench` and `wgtorch tune`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Table
+
+from wgtorch.cli.common import (
+    DeviceOption,
+    InputsOption,
+    JsonOption,
+    ProgramArgument,
+    console,
+    format_bytes,
+    plain,
+    print_json,
+    step,
+)
+from wgtorch.cli.files import input_ports, read_inputs, replacing
+from wgtorch.errors import require
+from wgtorch.program.model import Program
+from wgtorch.program.storage import load
+
+if TYPE_CHECKING:
+    from wgtorch.runtime.profiling import Benchmark
+
+
+def bench(
+    program: ProgramArgument,
+    inputs: InputsOption = None,
+    runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 50,
+    top: Annotated[int, typer.Option(min=0, help="How many of the slowest dispatches to list.")] = 15,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the profile as a Chrome trace.")
+    ] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure latency, load time and memory, and profile each dispatch."""
+    from wgtorch.runtime.profiling import benchmark, chrome_trace
+
+    loaded = load(program)
+    with step("Measuring"):
+        result = benchmark(loaded, _arrays(loaded, inputs), device, runs)
+    if trace is not None:
+        require(result.dispatches, f"{result.adapter} gave no timestamps, so there is no trace")
+        with replacing(trace) as file:
+            file.write(json.dumps(chrome_trace(result.dispatches)).encode())
+    if as_json:
+        print_json(dataclasses.asdict(result))
+    else:
+        _print_benchmark(result, top)
+
+
+def tune(
+    program: ProgramArgument,
+    inputs: InputsOption = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Time every kernel candidate on this adapter, and save the fastest that give the same answer."""
+    from wgtorch.runtime import tuning, tuning_file
+    from wgtorch.runtime.device import open_device
+
+    loaded, opened = load(program), open_device(device)
+    with step("Tuning") as progress:
+        results = tuning.tune(loaded, opened, _arrays(loaded, inputs), progress)
+    file = tuning_file.update(opened.info, {result.key: result.choice for result in results})
+    before = sum(r.uses * r.microseconds[r.default] for r in results) / 1e3
+    after = sum(r.uses * r.microseconds[r.choice] for r in results) / 1e3
+    if as_json:
+        report = {"adapter": opened.name, "file": str(file), "before_ms": before, "after_ms": after}
+        print_json({**report, "problems": [dataclasses.asdict(result) for result in results]})
+    else:
+        changed = sum(result.choice != result.default for result in results)
+        summary = f"{changed} of {len(results)} problems have a faster kernel on {opened.name}"
+        console.print(plain(f"{summary}: {before:.3f} ms of kernels became {after:.3f} ms."))
+        for result in results:
+            for name in result.rejected:
+                console.print(plain(f"{name} gave another answer on {result.key}", "red"))
+        console.print(plain(f"Saved to {file}, which every later run reads.", "dim"), soft_wrap=True)
+    if any(result.rejected for result in results):
+        raise typer.Exit(1)
+
+
+def _arrays(program: Program, paths: list[Path] | None) -> list[Any] | None:
+    return read_inputs(paths, input_ports(program), program.metadata) if paths else None
+
+
+def _print_benchmark(result: Benchmark, top: int) -> None:
+    latency = "  ".join(f"{name} {ms:.3f}" for name, ms in result.latency_ms.items())
+    memory = ", ".join(f"{role} {format_bytes(n)}" for role, n in result.memory_bytes.items())
+    summary = Table.grid(padding=(0, 2))
+    for label, text in (
+        ("adapter", result.adapter),
+        ("latency", f"{latency} ms, over {result.runs} runs".replace("p0 ", "best ")),
+        ("resident", f"{result.resident_ms:.3f} ms a run, with inputs and outputs on the GPU"),
+        ("load", f"{result.load_ms:.0f} ms, then {result.first_run_ms:.1f} ms for the first run"),
+        ("memory", memory),
+        ("dispatches", result.dispatch_count),
+    ):
+        summary.add_row(plain(label, "bold"), plain(text))
+    console.print(summary)
+    if not (top and result.dispatches):
+        return
+    total = sum(row.microseconds for row in result.dispatches)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("#", "µs", "share", "GFLOP/s", "GB/s"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("kernel", overflow="fold")
+    table.add_column("module", overflow="fold")
+    for row in sorted(result.dispatches, key=lambda row: -row.microseconds)[:top]:
+        figures = (
+            f"{row.index} {row.microseconds:,.1f} {row.microseconds / total:.1%} "
+            f"{row.gflops:,.1f} {row.gigabytes_per_second:,.1f}"
+        )
+        table.add_row(*figures.split(), row.kernel, plain(row.module or row.problem))
+    console.print(table)
