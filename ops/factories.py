@@ -22,7 +22,7 @@ def filled(graph: Graph, shape: Sequence[int], number: Number, dtype: str) -> Va
 
 def positions(shape: Sequence[int]) -> Value:
     """Each element's own row-major position."""
-    return computed(shape, "int32", lambda: np.arange(math.prod(shape)))
+    return computed(shape, "int64", lambda: np.arange(math.prod(shape)))
 
 
 @operator("aten.full.default", f"int[] size, Scalar fill_value, {OPTIONS}")

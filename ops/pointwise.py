@@ -6,13 +6,13 @@ import functools
 import math
 from dataclasses import dataclass
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.dtypes import OVERFLOW, cast, coerce, convert, known, promote, wrapped
 from wgtorch.ops.graph import Graph, Number, Operand
 from wgtorch.ops.registry import operator
 from wgtorch.ops.value import Value
 
-__all__ = ["apply", "cast", "clamp", "where"]
+__all__ = ["apply", "cast", "clamp", "spelling", "where"]
 
 
 @dataclass(frozen=True)
@@ -156,17 +156,24 @@ def apply(name: str, graph: Graph, *operands: Operand) -> Value:
     row = TABLE[name]
     dtype = promote(*operands) if row.integers else "float32"
     arguments = [coerce(graph, operand, dtype) for operand in operands]
+    expression, fault = spelling(name, dtype)
     if dtype == "float32":
-        require(row.floats, f"{name} takes integers and bools, not floats")
-        expression, fault = _unfoldable(name, graph, arguments) or row.floats, None
+        expression = _unfoldable(name, graph, arguments) or expression
+    return graph.pointwise(name, expression, arguments, "bool" if row.test else dtype, fault=fault)
+
+
+def spelling(name: str, dtype: str) -> tuple[str, str | None]:
+    """A row's expression for operands of one dtype, and the fault that it may raise."""
+    row = TABLE[name]
+    if dtype == "float32":
+        expression, fault = row.floats, None
     elif dtype == "int64" and row.int64:
         expression, fault = row.int64, OVERFLOW
     else:
         expression, fault = row.integers, row.fault
-    assert expression is not None
-    if row.test:
-        return graph.pointwise(name, f"i32({expression})", arguments, "bool")
-    return graph.pointwise(name, wrapped(expression, dtype), arguments, dtype, fault=fault)
+    if expression is None:
+        raise WgtorchError(f"{name} does not take {dtype} tensors")
+    return f"i32({expression})" if row.test else wrapped(expression, dtype), fault
 
 
 def _unfoldable(name: str, graph: Graph, operands: list[Operand]) -> str | None:

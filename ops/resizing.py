@@ -49,6 +49,17 @@ def _sides(
     return sides
 
 
+def _disregard_factor(side: Side, mode: str, sides: list[Side]) -> Side:
+    """Where a factor rounds down to a whole multiple, some of torch's CPU kernels use that."""
+    if mode == "nearest" and len(sides) == 2 and sides[0].count + sides[1].count <= 128:
+        multiples: tuple[int, ...] = (side.length, 2 * side.length)
+    else:
+        multiples = (side.length,) if mode == "linear" else ()
+    if side.count in multiples:
+        return Side(side.length, side.count, side.length / side.count)
+    return side
+
+
 def resize(
     mode: str,
     rank: int,
@@ -62,6 +73,7 @@ def resize(
     require(x.is_float or _TAPS[mode] == 1, "interpolation takes floats")
     image = channels_last(x, rank - 2)
     sides = _sides(image, size, factors, align_corners)
+    sides = [_disregard_factor(side, mode, sides) for side in sides]
     shape = (x.shape[0], *(side.count for side in sides), x.shape[1])
     constants = {"mode": mode, "sides": sides, "taps": _TAPS[mode], "align_corners": align_corners}
     kernel = each("direct", "resize.wgsl", shape, 0, vector=True, **constants)

@@ -56,8 +56,9 @@ fn zero_if_finite(x: f32, zero: f32) -> f32 {
 }
 
 // GPUs multiply by a reciprocal, so 21 / 7 may fall just short of 3, and then floor to 2.
+// And lavapipe gives 0 for a division by a constant zero.
 fn divide(a: f32, b: f32) -> f32 {
-  let quotient = a / b;
+  let quotient = select(a * copy_sign(infinity(), b), a / b, is_nonzero(b));
   let whole = round(quotient);
   let snapped = select(quotient, whole, whole * b == a);
   let undefined = !(is_nonzero(a) | is_nonzero(b)) | !(is_finite(a) | is_finite(b)) | is_nan(b);

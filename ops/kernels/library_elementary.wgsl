@@ -102,10 +102,10 @@ fn area_tangent(x: f32) -> f32 {
 // sin(x + quarters * pi / 2), for x >= 0.
 //
 // The angle is reduced in integers (Payne and Hanek), because compilers reorder the float
-// subtractions of the usual method: the mantissa times 64 bits of 1 / (2 pi) gives turns, modulo 1.
+// subtractions of the usual method: the mantissa times 96 bits of 1 / (2 pi) gives turns, modulo 1.
 fn shifted_sine(x: f32, quarters: u32) -> f32 {
   var digits = array(
-    0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u,
+    0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau,
   );
   let bits = bitcast<u32>(x);
   let offset = max(bits >> 23u, 118u) - 118u;
@@ -113,11 +113,13 @@ fn shifted_sine(x: f32, quarters: u32) -> f32 {
   let shift = offset & 31u;
   let high = (digits[word] << shift) | ((digits[word + 1u] >> 1u) >> (31u - shift));
   let low = (digits[word + 1u] << shift) | ((digits[word + 2u] >> 1u) >> (31u - shift));
+  let lowest = (digits[word + 2u] << shift) | ((digits[word + 3u] >> 1u) >> (31u - shift));
   let mantissa = (bits & 0x7fffffu) | 0x800000u;
-  let turns = mantissa * high + high_product(mantissa, low);
+  let fraction = mantissa * low + high_product(mantissa, lowest);
+  let turns = mantissa * high + high_product(mantissa, low) + u32(fraction < mantissa * low);
   let is_small = x < 0.78;
   let quadrant = select((turns + 0x20000000u) >> 30u, 0u, is_small);
-  let rest = f32(bitcast<i32>(turns - (quadrant << 30u))) + f32(mantissa * low) * 0x1p-32f;
+  let rest = f32(bitcast<i32>(turns - (quadrant << 30u))) + f32(fraction) * 0x1p-32f;
   let r = select(rest * 1.4629180792671596e-9, x, is_small);
   let z = r * r;
   let odd = r + r * z * (-1.6666654611e-1 + z * (8.3321608736e-3 - z * 1.9515295891e-4));

@@ -46,7 +46,9 @@ class Tensor:
 
 def floats(*shape, scale=1.0, mean=0.0, **options):
     """Normally distributed floats. Options are `constant` and `order`."""
-    return Tensor(shape, "float32", lambda random, size: random.normal(mean, scale, size), **options)
+    return Tensor(
+        shape, "float32", lambda random, size: random.normal(mean, scale, size), **options
+    )
 
 
 def weights(*shape, **options):
@@ -81,7 +83,9 @@ class Case:
     results to compare, and `precisions` the storage types that the case makes sense in.
     """
 
-    def __init__(self, name, *arguments, dtype=None, floor=1.0, results=None, precisions=PRECISIONS):
+    def __init__(
+        self, name, *arguments, dtype=None, floor=1.0, results=None, precisions=PRECISIONS
+    ):
         name = name if name.startswith(("aten.", "et_vk.", "dim_order_ops.")) else f"aten.{name}"
         self.name = name if name.count(".") == 2 else f"{name}.default"
         self.arguments, self.dtype, self.floor = arguments, dtype, floor
@@ -151,7 +155,9 @@ def assert_close(actual, expected, precision="float32", floor=1.0, label=""):
     # Drivers may flush what is below the smallest normal f32.
     least = max(float(np.finfo(precision).smallest_subnormal), 2e-38)
     tolerance = TOLERANCE[precision]
-    np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale + least, err_msg=label)
+    np.testing.assert_allclose(
+        actual, expected, tolerance, tolerance * scale + least, err_msg=label
+    )
 
 
 def kernel_choices(program, target):

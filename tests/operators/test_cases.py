@@ -15,5 +15,7 @@ def test_matches_torch(case, precision, device):
 
 def test_every_operator_has_a_case():
     # Tests of registration add operators of their own, under other namespaces.
-    built_in = {name for name in OPERATORS if name.startswith(("aten.", "et_vk.", "dim_order_ops."))}
+    built_in = {
+        name for name in OPERATORS if name.startswith(("aten.", "et_vk.", "dim_order_ops."))
+    }
     assert sorted(built_in - {case.name for case in all_cases()}) == []

@@ -58,7 +58,9 @@ RESIZING = [
     Case("_upsample_bilinear2d_aa.vec", floats(1, 3, 17, 7), [5, 7], True, None, **SINGLE),
     Case("_upsample_bicubic2d_aa.vec", floats(1, 5, 17, 13), None, False, [0.3, 1.4]),
     *(
-        Case("grid_sampler_2d", image(2, 5, 4, 7), floats(2, 3, 11, 2), mode, pad, corners, **SINGLE)
+        Case(
+            "grid_sampler_2d", image(2, 5, 4, 7), floats(2, 3, 11, 2), mode, pad, corners, **SINGLE
+        )
         for mode in range(3)
         for pad in range(3)
         for corners in (False, True)

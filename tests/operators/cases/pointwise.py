@@ -56,7 +56,7 @@ CASES = [
     Case("add.Tensor", RIGHT, -INF, **SINGLE),
     Case("eq.Scalar", RIGHT, -INF, **SINGLE),
     Case("ne.Scalar", RIGHT, NAN, **SINGLE),
-    *(Case("div.Tensor_mode", LEFT, RIGHT, mode, floor=0, **SINGLE) for mode in ("trunc", None)),
+    *(Case("div.Tensor_mode", LEFT, WHOLE_RIGHT, mode, **SINGLE) for mode in ("trunc", None)),
     *(Case("div.Scalar_mode", WHOLE_LEFT, -3, mode, **SINGLE) for mode in ("trunc", "floor")),
     *(
         Case("pow.Tensor_Scalar", RIGHT, exponent, floor=0, **SINGLE)
