@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import wgtorch
-from tests.program.samples import deep
+from tests.program.samples import deep, random
 from wgtorch.program import limits
 from wgtorch.program.inference import _solve
 from wgtorch.runtime.compiler import compile_program
@@ -19,7 +19,7 @@ CAPPED_LOAD = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
 from wgtorch.cli import main
-sys.exit(main(["inspect", sys.argv[1]]))
+sys.exit(main(["run", sys.argv[1]]))
 """
 
 
@@ -98,6 +98,14 @@ class TestUnderTwoGigabytes:
             sparse.truncate(size)
         assert message in refusal_under_a_memory_cap(tmp_path)
         (tmp_path / "weights.bin").unlink()
+
+    def test_a_tensor_past_the_devices_limit(self, tmp_path):
+        builder = wgtorch.Builder()
+        row, column = (builder.constant(random(*shape)) for shape in ((1, 2**15), (2**15, 1)))
+        builder.build(builder.call("aten.mm.default", column, row)).save(tmp_path)
+        refusal = refusal_under_a_memory_cap(tmp_path)
+        assert "[32768, 32768]" in refusal
+        assert "4,294,967,296 bytes, and this device binds at most" in refusal
 
 
 def test_loading_and_compiling_take_linear_work(tmp_path):

@@ -77,6 +77,7 @@ FAULTS = [
     (lambda d: d.update(inputIds=[0, 0], inputNames=None), "inputIds: a value is listed twice"),
     (lambda d: d.update(inputIds=[d["chain"][MM]["args"][1]]), "not a constant"),
     (lambda d: d.update(inputNames=["a", "b"]), "inputNames: expected 1 distinct names"),
+    (lambda d: d.update(outputNames=["a\0"]), "must be text with no control characters"),
     (lambda d: d.update(outputIds=[result_of(d, SPLIT)]), "outputIds: values["),
     (lambda d: d.update(structure={"kind": "tuple", "items": [1]}), "structure: 1 is neither"),
     (lambda d: d.update(metadata={"labels": [1]}), "metadata.labels"),

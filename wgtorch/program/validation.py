@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from wgtorch.program.model import Call, List, Null, Program, Scalar, Tensor, Ten
 from wgtorch.program.structure import check_structure
 
 _SOUND: weakref.WeakSet[Program] = weakref.WeakSet()
+_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
 def validate(program: Program) -> None:
@@ -113,8 +115,10 @@ def _check_interface(program: Program) -> None:
 
 
 def _check_names(place: str, names: Sequence[str], count: int) -> None:
-    texts = all(isinstance(name, str) and name and name.isprintable() for name in names)
-    if not (texts and len(names) == len({*names}) == count):
+    for name in names:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise WgtorchError(f"{place}: {brief(name)} must be text with no control characters")
+    if not len(names) == len({*names}) == count:
         raise WgtorchError(f"{place}: expected {count} distinct names, got {brief(list(names))}")
 
 
