@@ -7,7 +7,7 @@ never starts a GPU driver.
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import SoftwareAdapterWarning, WgtorchError
 from wgtorch.extras import explain_missing
 
 if TYPE_CHECKING:
@@ -22,14 +22,18 @@ if TYPE_CHECKING:
     from wgtorch.program.images import load_image
     from wgtorch.program.model import Program
     from wgtorch.program.storage import load
+    from wgtorch.runtime.device import open_device
+    from wgtorch.runtime.resident import GpuTensor
     from wgtorch.runtime.runner import Runner
     from wgtorch.web.bundle import bundle
 
 __all__ = [
     "Builder",
+    "GpuTensor",
     "Program",
     "Report",
     "Runner",
+    "SoftwareAdapterWarning",
     "Tolerance",
     "WgtorchError",
     "assert_verifies",
@@ -37,6 +41,7 @@ __all__ = [
     "export",
     "load",
     "load_image",
+    "open_device",
     "record_references",
     "to_float16",
     "verify",
@@ -44,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "Builder": "wgtorch.program.builder",
+    "GpuTensor": "wgtorch.runtime.resident",
     "Program": "wgtorch.program.model",
     "Report": "wgtorch.numerics.report",
     "Runner": "wgtorch.runtime.runner",
@@ -53,6 +59,7 @@ _HOMES = {
     "export": "wgtorch.exporter",
     "load": "wgtorch.program.storage",
     "load_image": "wgtorch.program.images",
+    "open_device": "wgtorch.runtime.device",
     "record_references": "wgtorch.numerics.references",
     "to_float16": "wgtorch.numerics.precision",
     "verify": "wgtorch.numerics.verification",

@@ -167,7 +167,7 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     suffix = path.suffix.lower()
     with replacing(path) as file:
         if suffix == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
         elif suffix == ".safetensors":
             dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
             file.write(safetensors.numpy.save(dense))

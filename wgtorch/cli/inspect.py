@@ -117,7 +117,7 @@ def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
         **report,
         "runs": True,
         "dispatches": len(plan.dispatches),
-        "bytes": {role: plan.bytes_of(role) for role in ("weights", "scratch", "input", "output")},
+        "bytes": {"weights": plan.bytes_of("weights"), "activations": plan.activation_bytes},
     }
 
 
@@ -151,7 +151,9 @@ def _print_report(report: Mapping[str, Any]) -> None:
     console.print(table, "")
     device = report["device"]
     if device["runs"]:
-        sizes = ", ".join(f"{format_bytes(size)} {role}" for role, size in device["bytes"].items())
+        sizes = ", ".join(
+            f"{format_bytes(size)} of {role}" for role, size in device["bytes"].items()
+        )
         verdict = f"Runs on {device['adapter']}: {device['dispatches']} dispatches; {sizes}."
     else:
         verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
