@@ -129,7 +129,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
     if "chain" in report:
         chain = Table("#", "operator", "module", "result", box=None, pad_edge=False)
         for column in chain.columns:
-            column.overflow = "fold"
+            column.overflow, column.no_wrap = "fold", column.header in ("#", "operator")
         for position, call in enumerate(report["chain"]):
             results = ", ".join(map(_type, call["results"]))
             chain.add_row(*map(plain, (position, call["name"], call["module"], results)))
