@@ -1,4 +1,4 @@
-"""Conversion to fp16: each tensor is stored in half the space unless that would spoil the result."""
+"""Conversion to fp16: each tensor is stored in half the space, unless that spoils the result."""
 
 from __future__ import annotations
 

@@ -20,17 +20,26 @@ class _Port(NamedTuple):
     dtype: str
 
 
+def split_arguments(
+    inputs: Any, kwargs: Mapping[str, Any] | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and keyword arguments, from one tensor, a sequence or a mapping by name."""
+    if isinstance(inputs, Mapping):
+        return (), {**inputs, **(kwargs or {})}
+    args = () if inputs is None else inputs if type(inputs) in (list, tuple) else (inputs,)
+    return tuple(args), dict(kwargs or {})
+
+
 def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list[Array]:
     """One checked array for each input of the program.
 
-    `inputs` is a tensor, a sequence of arguments or a mapping by name. Arguments may be nested as
-    the module takes them, and those that hold no tensor were fixed at export, so they are skipped.
+    Arguments may be nested as the module takes them. Those that hold no tensor were fixed at
+    export, so they are skipped.
     """
-    if isinstance(inputs, Mapping):
-        inputs, kwargs = (), {**inputs, **(kwargs or {})}
+    inputs, kwargs = split_arguments(inputs, kwargs)
     ports = [_Port(*port) for port in flow.ports()]
     positional = [array for _, array in _leaves(inputs, "")]
-    named = {name: a for key, value in (kwargs or {}).items() for name, a in _leaves(value, key)}
+    named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
     arrays = check_inputs(ports, positional, named)
     return [
         array if array.dtype.kind == "f" else array.astype(port.dtype)

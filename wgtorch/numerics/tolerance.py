@@ -110,6 +110,11 @@ def rule_for(program: Program, call: Call) -> Rule:
     return Rule(relative, absolute, name in families.RESAMPLING)
 
 
+def half_allowance(expected: Array) -> Array:
+    """A store to float16 may round to either neighbour, and may flush what is subnormal."""
+    return magnitudes(expected) * (2 * HALF_UNIT) + HALF_NORMAL
+
+
 def reduction_length(program: Program, call: Call) -> int:
     """How many terms are added up for each element of a call's result."""
     name = families.stem(call)

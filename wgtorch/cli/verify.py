@@ -1,0 +1,232 @@
+"""`wgtorch verify`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from numpy.typing import NDArray
+from rich import box
+from rich.table import Table
+
+from wgtorch.cli.common import (
+    CropOption,
+    DeviceOption,
+    InputsOption,
+    InterpolationOption,
+    MeanOption,
+    ProgramArgument,
+    StdOption,
+    console,
+    messages,
+    plain,
+    print_json,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.files import input_ports, read_inputs, replacing
+from wgtorch.errors import require
+from wgtorch.program.model import Program
+from wgtorch.program.storage import load
+
+if TYPE_CHECKING:
+    from wgtorch.exporter.models import Model
+    from wgtorch.numerics.report import Report, Row
+
+_FAILURES_SHOWN = 8
+_LARGEST_SHOWN = 4
+
+
+def _file(name: str, help: str, metavar: str = "FILE") -> Any:
+    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Files")
+
+
+def _limit(help: str) -> Any:
+    return typer.Option(help=help, metavar="NUMBER", rich_help_panel="Tolerances")
+
+
+def verify(
+    program: ProgramArgument,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="Compare with this module too.")
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .safetensors file for the module.")
+    ] = None,
+    inputs: InputsOption = None,
+    device: DeviceOption = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of the plan, to expose races.")] = 2,
+    everything: Annotated[bool, typer.Option("--all", help="Print every call's row.")] = False,
+    json_file: Annotated[Path | None, _file("--json", "Write all of it as JSON. - prints.")] = None,
+    html_file: Annotated[Path | None, _file("--html", "Write it as one web page.")] = None,
+    save_failure: Annotated[
+        Path | None, _file("--save-failure", "Write the first failing call as a program.", "DIR")
+    ] = None,
+    save_references: Annotated[
+        Path | None, _file("--save-references", "Write torch's activations, for --references.")
+    ] = None,
+    references: Annotated[
+        Path | None, _file("--references", "Verify against saved activations, without torch.")
+    ] = None,
+    factor: Annotated[float, _limit("Multiplies every derived limit.")] = 1.0,
+    rtol: Annotated[float | None, _limit("A fixed relative limit for each element.")] = None,
+    atol: Annotated[float | None, _limit("A fixed absolute limit for each element.")] = None,
+    output_limit: Annotated[float | None, _limit("The outputs' relative L2 limit.")] = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+) -> None:
+    """Check every call against eager torch, and name the first that is wrong."""
+    from wgtorch.numerics import verification
+    from wgtorch.numerics.references import record_references
+    from wgtorch.numerics.tolerance import Tolerance
+
+    require(model or not weights, "--weights needs --model")
+    require(
+        not references or not (model or inputs or save_references),
+        "--references brings its own inputs and answers: leave out -i, --model, --save-references",
+    )
+    tolerance = Tolerance(factor, rtol, atol, output_limit)
+    with step("Loading"):
+        loaded = load(program)
+        metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
+        arrays = read_inputs(inputs, input_ports(loaded), metadata) if inputs else None
+        given: dict[str, Any] = {"inputs": arrays}
+        if model:
+            from wgtorch.exporter.models import load_model
+
+            given = _module_call(load_model(model, weights), loaded, arrays)
+    if save_references:
+        with step("Recording references"):
+            record_references(loaded, **given).save(save_references)
+        _wrote(save_references)
+    with step("Verifying") as progress:
+        report = verification.verify(
+            loaded,
+            **given,
+            references=references,
+            device=device,
+            tolerance=tolerance,
+            repeats=repeats,
+            progress=progress,
+        )
+
+    if json_file == Path("-"):
+        print_json(report.to_json())
+    else:
+        _print_report(report, everything)
+        if json_file:
+            _write(json_file, json.dumps(report.to_json(), indent=2, allow_nan=False))
+    if html_file:
+        _write(html_file, report.to_html(f"Verification of {program.resolve().name}"))
+    if save_failure and report.reproduction:
+        _wrote(report.save_failure(save_failure))
+    elif save_failure and not report.ok:
+        messages.print("No one call shows this failure, so none was saved.")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _module_call(
+    model: Model, program: Program, arrays: Sequence[NDArray[Any]] | None
+) -> dict[str, Any]:
+    """The program's flat inputs, arranged as the module takes them."""
+    import torch
+
+    from wgtorch.exporter.trees import name_inputs, substitute
+    from wgtorch.numerics.chain import Flow
+    from wgtorch.numerics.samples import flatten_inputs, synthetic_inputs
+
+    names = [port.name for port in input_ports(program)]
+    args, kwargs = model.args or (), dict(model.kwargs or {})
+    forward = getattr(model.module, "forward", model.module)
+    examples = name_inputs(forward, args, kwargs) if args or kwargs else {}
+    shapes = [(port.name, port.shape) for port in input_ports(program)]
+    if arrays is None:
+        fitting = [(name, tuple(tensor.shape)) for name, tensor in examples.items()] == shapes
+        if fitting and model.real_examples is not None:
+            return {"module": model.module, "inputs": args, "kwargs": kwargs}
+        arrays = synthetic_inputs(program)
+        messages.print("No inputs were given, so they are made up. Real ones test more: use -i.")
+    tensors = [torch.tensor(a) for a in flatten_inputs(Flow(program), list(arrays))]
+    if list(examples) == names:
+        filling = (
+            t.to(example.dtype) for t, example in zip(tensors, examples.values(), strict=True)
+        )
+        args, kwargs = substitute(args, filling), substitute(kwargs, filling)
+    elif set(names) <= set(model.parameters()) and names != model.parameters()[: len(names)]:
+        args, kwargs = (), dict(zip(names, tensors, strict=True))
+    else:
+        args, kwargs = tuple(tensors), {}
+    return {"module": model.module, "inputs": args, "kwargs": kwargs}
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+    _wrote(path)
+
+
+def _wrote(path: Path) -> None:
+    messages.print(plain(f"Wrote {path}", "dim"), soft_wrap=True)
+
+
+def _print_report(report: Report, everything: bool) -> None:
+    rows = report.rows if everything else _rows_that_matter(report)
+    if rows:
+        console.print(_table(rows, console.width))
+    if len(rows) < len(report.rows):
+        which = "largest own errors" if report.ok else "first failures"
+        legend = f"The {which}, of {len(report.rows)} calls. --all prints every row."
+        console.print(legend, style="dim", soft_wrap=True)
+    console.print(plain(f"Checked on {report.device}.", "dim"), soft_wrap=True)
+    for output in report.outputs:
+        console.print(plain(output.describe(), "" if output.ok else "red"), soft_wrap=True)
+    for note in report.notes:
+        console.print(plain(note, "yellow"), soft_wrap=True)
+    console.print(plain(report.verdict, "bold green" if report.ok else "bold red"), soft_wrap=True)
+
+
+def _rows_that_matter(report: Report) -> Sequence[Row]:
+    if report.failures:
+        return report.failures[:_FAILURES_SHOWN]
+    ranked = sorted(report.rows, key=lambda row: -row.error.relative if row.error else 0)
+    return sorted(ranked[:_LARGEST_SHOWN], key=lambda row: row.index)
+
+
+def _table(rows: Sequence[Row], width: int) -> Table:
+    """A narrow terminal gets the columns that say who is to blame."""
+
+    def error(distance: Any, measure: str) -> str:
+        return f"{getattr(distance, measure):.1e}" if distance else "fused"
+
+    def cells(row: Row) -> dict[str, tuple[int, str]]:
+        span = "" if row.minimum is None else f"{row.minimum:.3g} to {row.maximum:.3g}"
+        return {
+            "call": (0, str(row.index)),
+            "operator": (0, row.short_op),
+            "module": (0, row.module),
+            "shape": (100, "x".join(map(str, row.shape))),
+            "dtype": (110, row.dtype),
+            "own max": (130, error(row.error, "largest")),
+            "own L2": (0, error(row.error, "relative")),
+            "so far max": (160, error(row.accumulated, "largest")),
+            "so far L2": (0, error(row.accumulated, "relative")),
+            "range": (140, span),
+            "non-finite": (180, str(row.non_finite)),
+            "near overflow": (180, str(row.near_overflow)),
+            "result": (0, f"fails {row.failure.check}" if row.failure else "ok"),
+        }
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    shown = [name for name, (needed, _) in cells(rows[0]).items() if width >= needed]
+    for name in shown:
+        table.add_column(name, overflow="fold", no_wrap=name not in ("operator", "module"))
+    for row in rows:
+        texts = cells(row)
+        table.add_row(*(plain(texts[name][1]) for name in shown), style="" if row.ok else "red")
+    return table
