@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import importlib.metadata
-import importlib.util
 import itertools
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
+
+from wgtorch.cli.bench import bench, tune
+from wgtorch.cli.convert import convert
+from wgtorch.cli.devices import devices
+from wgtorch.cli.export import export
+from wgtorch.cli.inspect import inspect
+from wgtorch.cli.run import run
+from wgtorch.cli.verify import verify
+from wgtorch.cli.web import bundle, serve
 
 application = typer.Typer(
     help="Export PyTorch models to WebGPU, run them, and verify every layer.",
@@ -66,19 +74,5 @@ def _options(
     pass
 
 
-for _module, _name in (
-    ("export", "export"),
-    ("run", "run"),
-    ("verify", "verify"),
-    ("convert", "convert"),
-    ("inspect", "inspect"),
-    ("bench", "bench"),
-    ("bench", "tune"),
-    ("devices", "devices"),
-    ("web", "bundle"),
-    ("web", "serve"),
-):
-    if importlib.util.find_spec(f"wgtorch.cli.{_module}"):
-        application.command(cls=_Command)(
-            getattr(importlib.import_module(f"wgtorch.cli.{_module}"), _name)
-        )
+for _command in (export, run, verify, convert, inspect, bench, tune, devices, bundle, serve):
+    application.command(cls=_Command)(_command)
