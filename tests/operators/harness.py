@@ -33,6 +33,7 @@ class Tensor:
     fill: object
     constant: bool = False
     order: tuple | None = None
+    name: str | None = None
 
     def array(self, random, precision):
         dtype = precision if self.dtype == "float32" else self.dtype
@@ -41,7 +42,7 @@ class Tensor:
 
     def __repr__(self):
         dtype = "" if self.dtype == "float32" else self.dtype
-        return f"{'C' if self.constant else 'T'}{dtype}{list(self.shape)}"
+        return self.name or f"{'C' if self.constant else 'T'}{dtype}{list(self.shape)}"
 
 
 def floats(*shape, scale=1.0, mean=0.0, **options):

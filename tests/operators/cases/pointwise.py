@@ -9,14 +9,19 @@ SINGLE = {"precisions": ["float32"]}
 
 _MAGNITUDES = [0, 1e-20, 1e-4, 0.01, 0.28, 0.3, 0.5, 0.61, 0.79, 0.9999, 1, 1.0001, 1.5, 2, 2.5]
 _MAGNITUDES += [3, np.pi, 4.2, 7, 9.5, 13.5, 49, 79, 89.2, 576, 1000, 65519, 1e7, 3e9, 1e30, INF]
-AWKWARD = given([NAN, *_MAGNITUDES, *(-float(n) for n in _MAGNITUDES)])
+AWKWARD = given([NAN, *_MAGNITUDES, *(-float(n) for n in _MAGNITUDES)], name="awkward")
 # Further out, these fall so steeply that rounding the argument's square costs more than 1e-5.
-MODERATE = given([NAN, INF, -INF, 1e4, -1e4, 40, -40, 1e-20, *np.linspace(-5, 9, 57)])
+MODERATE = given(
+    [NAN, INF, -INF, 1e4, -1e4, 40, -40, 1e-20, *np.linspace(-5, 9, 57)], name="awkward_tails"
+)
 
 _PAIRED = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -1.5, 7, 21, 0.1, -1e5, INF, -INF, NAN]
-LEFT, RIGHT = given(np.array(_PAIRED)[:, None]), given(_PAIRED)
+LEFT, RIGHT = given(np.array(_PAIRED)[:, None]), given(_PAIRED, name="awkward_row")
 _WHOLE = np.array([1, -1, 2, -2, 3, -3, 7, -7, 100, -46_340])
-WHOLE_LEFT, WHOLE_RIGHT = given(np.append(_WHOLE, 0)[:, None]), given(_WHOLE)
+WHOLE_LEFT, WHOLE_RIGHT = (
+    given(np.append(_WHOLE, 0)[:, None]),
+    given(_WHOLE, name="awkward_divisors"),
+)
 
 _UNARY = """neg abs sign reciprocal floor ceil trunc round sqrt rsqrt exp exp2 expm1 log log2 log10
     log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfinv relu sigmoid
