@@ -23,6 +23,7 @@ from wgtorch.exporter.provenance import module_path, place_of
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.exporter.tracing import Trace, explained, quietly, trace
 from wgtorch.exporter.trees import flatten_result, name_inputs
+from wgtorch.extras import explain_missing
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,10 @@ def capture(
     exported = isinstance(model, ExportedProgram)
     require(not exported or method in (None, "forward"), "the only method here is 'forward'")
     if _is_executorch(model):
-        from wgtorch.exporter.edge import capture_executorch
-
+        try:
+            from wgtorch.exporter.edge import capture_executorch
+        except ModuleNotFoundError as error:
+            raise explain_missing(error) or error from None
         return capture_executorch(model, args, kwargs, method)
     traced = _adopt(model, args, kwargs) if exported else trace(model, args, kwargs, method)
     _refuse_training(traced.program.graph)
@@ -74,15 +77,31 @@ def intermediates(
     A value is a tensor, or a sequence of them for a node with several results. Values are let
     go once nothing reads them, so this takes about the memory of one eager run.
     """
+    for node, value in _run(capture(model, args, kwargs)):
+        if node.op == "call_function":
+            yield node.name, value
+
+
+def final_outputs(
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+) -> list[torch.Tensor]:
+    """The eager value of each output, also for models that cannot be called, such as a `.pte`."""
     captured = capture(model, args, kwargs)
-    assert captured.examples is not None
-    values = dict(captured.constants)
-    values.update(zip(captured.inputs.values(), map(working_copy, captured.examples), strict=True))
+    wanted = list(captured.outputs.values())
+    values = {node: value for node, value in _run(captured) if node in wanted}
+    return [values[node] for node in wanted]
+
+
+def _run(captured: Capture) -> Iterator[tuple[Node, Any]]:
+    require(captured.examples is not None, "give inputs to run the model on")
+    examples = map(working_copy, captured.examples or ())
+    values = {**captured.constants, **dict(zip(captured.inputs.values(), examples, strict=True))}
+    yield from list(values.items())
     nodes = [node for node in captured.graph.nodes if node.op == "call_function"]
     last_reader = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
     for node in nodes:
         values[node] = evaluate(node, values.__getitem__)
-        yield node.name, values[node]
+        yield node, values[node]
         for source in (node, *node.all_input_nodes):
             if last_reader[source] is node:
                 del values[source]

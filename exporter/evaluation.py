@@ -21,8 +21,8 @@ def working_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", working_dtype(tensor.dtype))
 
 
-def evaluate(node: Node, value_of: Callable[[Node], Any], *, widen: bool = True) -> Any:
-    """A node's value, given its inputs'. Without `widen`, float64 is left as it is."""
+def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """A node's value, given its inputs'."""
     args = list(map_arg(node.args, value_of))
     kwargs = dict(map_arg(node.kwargs, value_of))
     operator: Any = node.target
@@ -30,7 +30,7 @@ def evaluate(node: Node, value_of: Callable[[Node], Any], *, widen: bool = True)
         kwargs.update(device="cpu")
     if "pin_memory" in kwargs:
         kwargs.update(pin_memory=False)
-    if kwargs.get("dtype") is not None and (widen or kwargs["dtype"] != torch.float64):
+    if kwargs.get("dtype") is not None:
         kwargs.update(dtype=working_dtype(kwargs["dtype"]))
     # Real kernels need not choose the strides that tracing saw, so nothing here depends on them.
     if operator in (aten.view.default, aten._unsafe_view.default):

@@ -96,13 +96,17 @@ class _Lowering:
 
     def _lower(self, node: Node, values: Mapping[Node, Any], site: _Site) -> Any:
         operator: Any = node.target
+        require(
+            not isinstance(operator, HigherOrderOperator),
+            "control flow is not supported. Compute both sides and choose with torch.where",
+        )
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         traced = node.meta.get("val")
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
             # The cause is already reported. All that can be told here is whether a kernel exists.
-            is_tensor = isinstance(traced, torch.Tensor)
+            gives = any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(traced))
             known = registered_name(operator) or decomposition_of(operator)
-            require(known or not is_tensor, _NO_KERNEL)
+            require(known or not gives or operator is python_operators.getitem, _NO_KERNEL)
             return self._stand_in(node.name, traced)
         if operator is python_operators.getitem:
             return args[0][args[1]]
@@ -246,10 +250,6 @@ class _Lowering:
 
 
 def _refuse_by_kind(node: Node, args: Sequence[Any]) -> None:
-    require(
-        not isinstance(node.target, HigherOrderOperator),
-        "control flow is not supported. Compute both sides and choose with torch.where",
-    )
     require(
         not is_random(node),
         "it draws random numbers. Call module.eval(), or pass the noise in as an input",

@@ -19,6 +19,7 @@ import torch
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.capture import load_exported
 from wgtorch.exporter.provenance import place_of_error
+from wgtorch.extras import explain_missing
 
 FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
 _TOKENS = 128
@@ -137,8 +138,10 @@ def _import_package(name: str) -> ModuleType:
 
 
 def _library(name: str) -> Any:
-    require(importlib.util.find_spec(name), f"{name} is missing: pip install 'wgtorch[models]'")
-    return importlib.import_module(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise explain_missing(error) or error from None
 
 
 def _from_timm(name: str, *, pretrained: bool) -> Model:
@@ -216,7 +219,7 @@ def _image_settings(transformers: Any, name: str) -> dict[str, Any]:
         return {}
     if not getattr(processor, "do_normalize", False):
         return {}
-    crop = getattr(processor, "crop_pct", None) or 1.0
+    crop = getattr(processor, "crop_pct", None)
     if getattr(processor, "do_center_crop", False) and processor.size.get("shortest_edge"):
         crop = processor.crop_size["height"] / processor.size["shortest_edge"]
     interpolation = "bicubic" if processor.resample == 3 else "bilinear"

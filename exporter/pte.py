@@ -174,9 +174,9 @@ def _tensor(tensor: schema.Tensor, program: schema.Program) -> Slot:
         "its data is in a separate .ptd file. Export the model again with external_constants=False",
     )
     shape, dtype = tuple(tensor.sizes or ()), get_scalar_type(tensor.scalar_type)
-    if 0 in shape and tensor.allocation_info is None and tensor.data_buffer_idx:
-        return Slot(shape, dtype, read_tensor(b"", shape, dtype))
-    if tensor.data_buffer_idx == 0 or tensor.allocation_info is not None:
+    if (planned := tensor.allocation_info) is not None:
+        return Slot(shape, dtype, place=(planned.memory_id, planned.memory_offset))
+    if tensor.data_buffer_idx == 0:
         return Slot(shape, dtype)
     order = list(tensor.dim_order or ())
     require(sorted(order) == list(range(len(shape))), f"{order} is not an order of dimensions")

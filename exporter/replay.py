@@ -21,11 +21,16 @@ from wgtorch.program.messages import brief, located
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A tensor as the file declares it. A constant has `data`."""
+    """A tensor as the file declares it. A constant has `data`.
+
+    `place` is where the file's memory plan puts it. A reshape is not a call there, but another
+    tensor in the same place.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     data: torch.Tensor | None = None
+    place: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_type(self.shape, dtype_name(self.dtype))
@@ -78,14 +83,14 @@ class Replay(torch.nn.Module):
         return self.values[index]
 
     def forward(self, *given: Any) -> list[Any]:
-        live: dict[int, Any] = {}
+        live: dict[Any, Any] = {}
         self._define(self.inputs, given, live)
         for position, step in enumerate(self.steps):
             with located(f"call {position} ({brief(step.name)[1:-1]})"):
                 self._define(step.results, self._run(step, live), live)
         return [self._read(index, live) for index in self.outputs]
 
-    def _run(self, step: Step, live: Mapping[int, Any]) -> Sequence[Any]:
+    def _run(self, step: Step, live: Mapping[Any, Any]) -> Sequence[Any]:
         try:
             if isinstance(step.arguments, Mapping):
                 named = {name: self._read(index, live) for name, index in step.arguments.items()}
@@ -98,13 +103,15 @@ class Replay(torch.nn.Module):
             raise WgtorchError(f"invalid arguments: {str(error)[:300]}") from error
         return result if isinstance(result, tuple | list) else [result]
 
-    def _read(self, index: int, live: Mapping[int, Any], *, nested: bool = False) -> Any:
+    def _read(self, index: int, live: Mapping[Any, Any], *, nested: bool = False) -> Any:
         entry = self.entry(index)
         if isinstance(entry, Items):
             require(not nested, f"value {index} is a list inside a list")
             return [i if i is None else self._read(i, live, nested=True) for i in entry.indices]
         if not isinstance(entry, Slot):
             return entry
+        if index not in live and entry.place in live:
+            return live[entry.place].reshape(entry.shape)
         require(
             index in live or entry.data is not None,
             f"tensor {index} is read before anything writes it. If it is state kept between "
@@ -112,7 +119,7 @@ class Replay(torch.nn.Module):
         )
         return live.get(index, entry.data)
 
-    def _define(self, indices: Sequence[int], tensors: Sequence[Any], live: dict[int, Any]) -> None:
+    def _define(self, indices: Sequence[int], tensors: Sequence[Any], live: dict[Any, Any]) -> None:
         require(len(indices) == len(tensors), f"{len(tensors)} values came for {len(indices)}")
         for index, tensor in zip(indices, tensors, strict=True):
             slot = self.entry(index)
@@ -128,3 +135,5 @@ class Replay(torch.nn.Module):
             same = tensor.dtype == working_dtype(slot.dtype) or index != indices[0]
             require(same, f"tensor {index} is {tensor.dtype}, not {slot.dtype}")
             live[index] = tensor
+            if slot.place is not None and tensor.numel():
+                live[slot.place] = tensor

@@ -296,6 +296,44 @@ def _select(w: Writer, x: Ref, dim: int, index: int) -> Ref:
     return w.view(_slice(w, x, dim, index, index + 1, 1), *w.shape)
 
 
+@_rule("split_copy.Tensor")
+def _split(w: Writer, x: Ref, size: int, dim: int) -> Any:
+    sizes = [min(size, x.shape[dim] - start) for start in range(0, x.shape[dim], size)]
+    return w.call("aten.split_with_sizes_copy.default", x, sizes, dim)
+
+
+@_rule("unbind_copy.int")
+def _unbind(w: Writer, x: Ref, dim: int) -> tuple[Ref, ...]:
+    return tuple(w.view(piece, *w.shape) for piece in _split(w, x, 1, dim))
+
+
+@_rule("stack.default")
+def _stack(w: Writer, pieces: list[Ref], dim: int) -> Any:
+    shape = list(w.shape)
+    shape[dim] = 1
+    return w.call("aten.cat.default", [w.view(piece, *shape) for piece in pieces], dim)
+
+
+@_rule("transpose_copy.int", "t_copy.default")
+def _transpose(w: Writer, x: Ref, first: int = 0, second: int = -1) -> Any:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return w.call("aten.permute_copy.default", x, order)
+
+
+@_rule("pixel_shuffle.default")
+def _pixel_shuffle(w: Writer, x: Ref, factor: int) -> Ref:
+    blocks = w.view(x, math.prod(w.shape[:-2]), factor, factor, *x.shape[-2:])
+    return w.view(w.call("aten.permute_copy.default", blocks, [0, 3, 1, 4, 2]), *w.shape)
+
+
+@_rule("pixel_unshuffle.default")
+def _pixel_unshuffle(w: Writer, x: Ref, factor: int) -> Ref:
+    blocks = w.view(x, math.prod(x.shape[:-2]), w.shape[-2], factor, w.shape[-1], factor)
+    return w.view(w.call("aten.permute_copy.default", blocks, [0, 2, 4, 1, 3]), *w.shape)
+
+
 @_rule("constant_pad_nd.default")
 def _pad(w: Writer, x: Ref, pad: list[int], value: float) -> Ref:
     for back, (left, right) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
