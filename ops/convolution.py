@@ -206,7 +206,7 @@ def _implicit_gemm(
         weight = graph.concatenate([weight, zeros], -2)
     matrix = _flattened(graph, weight)
     rows = x.shape[0] * math.prod(axis.result for axis in axes)
-    problem = gemm.Problem(groups, rows, outputs, matrix.shape[1])
+    problem = gemm.Problem(groups, rows, outputs, matrix.shape[1], gathers=True)
     constants = {"axes": axes, "transposed": transposed, "padded_channels": weight.shape[-2]}
     kernels = gemm.candidates(graph, "convolution.wgsl", problem, **constants)
     inputs = {"a": x.reshape((*x.shape[:-1], groups, channels)), "b": matrix}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,13 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
+    """`gathers` says that each load of A has a convolution's index arithmetic before it."""
+
     batch: int
     m: int
     n: int
     k: int
+    gathers: bool = False
 
     @property
     def quads(self) -> int:
@@ -42,11 +46,11 @@ class Problem:
 class Tile:
     """How a workgroup shares out its part of the result; kernels/gemm.wgsl explains the terms.
 
-    `stages` is how many steps of operands workgroup memory holds: none for a direct tile.
-    `depth` is the quads that an invocation multiplies in one step.
+    `depth` is the quads that an invocation multiplies in one step, and `memory` the bytes of
+    workgroup memory that the device has.
     """
 
-    stages: int
+    staged: bool
     rows: int
     vectors: int
     down: int
@@ -57,13 +61,9 @@ class Tile:
 
     @property
     def name(self) -> str:
-        kind = ("direct", "staged", "doubled")[self.stages]
+        kind = "staged" if self.staged else "direct"
         sizes = f"{self.rows}x{4 * self.vectors}-{self.down}x{self.across}x{self.slices}"
         return f"{kind}-{sizes}-k{4 * self.depth}"
-
-    @property
-    def staged(self) -> bool:
-        return self.stages > 0
 
     @property
     def height(self) -> int:
@@ -84,7 +84,7 @@ class Tile:
     @property
     def staging(self) -> int:
         step = self.height * self.pitch + 4 * self.slices * self.depth * self.width
-        return self.stages * step
+        return step if self.staged else 0
 
     @property
     def rows_at_once(self) -> int:
@@ -105,7 +105,7 @@ class Tile:
         down = min(self.down * (self.across // across), ceil_div(problem.m, rows))
         slices = min(self.slices, problem.quads)
         depth = min(self.depth, ceil_div(problem.quads, slices))
-        return Tile(self.stages, rows, vectors, down, across, slices, depth, memory)
+        return Tile(self.staged, rows, vectors, down, across, slices, depth, memory)
 
     def groups(self, problem: Problem) -> int:
         tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
@@ -119,25 +119,60 @@ class Tile:
 
 
 TILES = (
-    Tile(0, 2, 1, 8, 8),
-    Tile(0, 4, 1, 8, 8),
-    Tile(0, 4, 2, 8, 4),
-    Tile(0, 8, 2, 4, 4),
-    Tile(0, 4, 1, 2, 8, 8),
-    Tile(0, 4, 1, 2, 4, 32),
-    Tile(0, 1, 1, 1, 4, 64, 2),
-    Tile(1, 4, 1, 8, 8, 4, 2),
-    Tile(1, 4, 1, 16, 16, 1, 4),
-    Tile(1, 8, 2, 16, 16, 1, 2),
+    # K split many ways, for small results. The first is also the matrix-vector kernel.
+    Tile(False, 1, 1, 1, 4, slices=64, depth=2),
+    Tile(False, 2, 1, 2, 4, slices=32, depth=4),
+    Tile(False, 2, 1, 2, 8, slices=8, depth=4),
+    Tile(False, 4, 1, 2, 4, slices=16, depth=1),
+    Tile(False, 4, 1, 2, 4, slices=16, depth=2),
+    Tile(False, 4, 1, 2, 4, slices=32, depth=2),
+    Tile(False, 8, 1, 2, 8, slices=8, depth=1),
+    # Middling results. Five rows fit the sizes just above a multiple of 32 or 64.
+    Tile(True, 4, 1, 4, 8, slices=8, depth=2),
+    Tile(True, 4, 1, 8, 8, slices=2, depth=4),
+    Tile(True, 4, 2, 4, 8, slices=8, depth=2),
+    Tile(True, 5, 1, 8, 8, slices=4, depth=2),
+    Tile(True, 5, 2, 8, 8, slices=2, depth=2),
+    Tile(True, 8, 2, 4, 8, slices=4, depth=2),
+    # Large results.
+    Tile(True, 4, 1, 8, 16, depth=4),
+    Tile(True, 8, 2, 8, 16, depth=4),
+    # No barriers: for a short K, and for software adapters.
+    Tile(False, 2, 1, 16, 8, depth=2),
+    Tile(False, 4, 2, 8, 4),
+    Tile(False, 8, 2, 4, 4),
 )
 
 
-def _gpu_cost(tile: Tile, problem: Problem) -> float:
-    threads = tile.groups(problem) * tile.threads
-    work = tile.steps(problem) * tile.depth
-    loads = (tile.rows + 4 * tile.vectors) * (1 if tile.staged else 3)
-    issue = work * (16 * tile.rows * tile.vectors + 4 * loads) + 20 * tile.slices
-    return issue * max(1, threads / 16384) + 300 * tile.steps(problem)
+def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:
+    """Cycles: the instructions that a core must issue, against the waiting that it cannot hide.
+
+    The terms count what the kernel does. Their weights are a least-squares fit to timings of
+    some 170 tiles on 190 problems, and rank tiles to within about 5% of the best.
+    """
+    steps, sums = tile.steps(problem), tile.rows * tile.vectors
+    quads, step_quads = steps * tile.depth, tile.slices * tile.depth
+    if tile.staged:
+        a_loads = ceil_div(tile.height * step_quads, tile.threads)
+        b_loads = ceil_div(4 * step_quads * tile.width, tile.threads)
+        fetching = (steps + 1) * (a_loads * (22 + 13 * problem.gathers) + b_loads * 23 + 34)
+        loading = quads * (tile.rows + 4 * tile.vectors) + fetching
+    else:
+        loading = quads * (tile.rows * 9.7 * (1 + problem.gathers) + 4 * tile.vectors * 8.3)
+    storing = sums * (227 / tile.slices + 15 * (tile.slices > 1))
+    instructions = 16 * quads * sums + loading + storing
+
+    groups = tile.groups(problem)
+    per_core = groups / cores + 0.3 if groups > cores else 1
+    traffic = 0.006 * quads * tile.slices * (tile.height + 4 * tile.width)
+    issuing = per_core * (instructions * ceil_div(tile.threads, 32) / 4 + traffic)
+
+    operands = 4 * (tile.rows + 4 * tile.vectors) * (1.5 if tile.staged else tile.depth)
+    registers = min(32 + 4 * sums + operands, 255)
+    at_once = max(min(65_536 / registers, 2048) // max(tile.threads, 32), 1)
+    adding_up = 4.6 * tile.slices * ceil_div(tile.rows, tile.rows_at_once)
+    waiting = steps * (151 if tile.staged else 231) + adding_up + 0.7 * instructions
+    return math.hypot(issuing, waiting * max(per_core / at_once, 1))
 
 
 def _software_cost(tile: Tile, problem: Problem) -> float:
@@ -153,11 +188,16 @@ def _software_cost(tile: Tile, problem: Problem) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def _ranked(problem: Problem, software: bool, memory: int) -> tuple[tuple[str, Tile], ...]:
+def _ranked(
+    problem: Problem, software: bool, cores: int, memory: int
+) -> tuple[tuple[str, Tile], ...]:
+    def rank(tile: Tile) -> tuple[bool, float]:
+        cost = _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
+        return tile.trips(problem) > LOOP_BUDGET, cost
+
     fitted = [(tile.name, tile.fitted(problem, memory)) for tile in TILES]
-    cost = _software_cost if software else _gpu_cost
-    usable = [pair for pair in fitted if 16 * pair[1].scratch <= memory]
-    usable.sort(key=lambda pair: (pair[1].trips(problem) > LOOP_BUDGET, cost(pair[1], problem)))
+    usable = [(name, tile) for name, tile in fitted if 16 * tile.scratch <= memory]
+    usable.sort(key=lambda pair: rank(pair[1]))
     distinct: dict[Tile, str] = {}
     for name, tile in usable:
         distinct.setdefault(tile, name)
@@ -166,6 +206,7 @@ def _ranked(problem: Problem, software: bool, memory: int) -> tuple[tuple[str, T
 
 def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> list[Kernel]:
     """Every tile that fits the device, likeliest first."""
+    target = graph.target
     constants |= {"M": problem.m, "K": problem.k, "QUADS": problem.quads}
     constants["VECTORS"] = problem.vectors
     return [
@@ -177,7 +218,7 @@ def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) 
             {**constants, "tile": tile},
             tile.trips(problem),
         )
-        for name, tile in _ranked(problem, graph.target.software, graph.target.workgroup_bytes)
+        for name, tile in _ranked(problem, target.software, target.cores, target.workgroup_bytes)
     ]
 
 

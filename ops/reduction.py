@@ -65,7 +65,7 @@ def _fold(graph: Graph, x: Value, kind: str) -> Value:
         preferred = 1
     else:
         # One workgroup streams slowly, so a few long folds are spread over many.
-        parts = ceil_div(length, 1024) if length > (4096 if tasks < 256 else 2**16) else 1
+        parts = ceil_div(length, 1024) if length > (8192 if tasks < 256 else 2**16) else 1
         share = ceil_div(length, parts)
         preferred = max(min(share / 4, 2**16 / (tasks * parts)), 32 * (inner == 1 < share // 64), 1)
     expression, identity = (_FLOAT_FOLDS if x.is_float else _INTEGER_FOLDS)[kind]

@@ -19,6 +19,8 @@ class Target:
     f16: bool = False
     subgroups: bool = False
     software: bool = False
+    cores: int = 16
+    """Roughly how many workgroups it takes to occupy the device. WebGPU does not say."""
     storage_buffers: int = 8
     binding_bytes: int = 2**27
     buffer_bytes: int = 2**28

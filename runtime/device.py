@@ -66,18 +66,20 @@ class Device:
             f16="shader-f16" in gpu.features,
             subgroups="subgroup" in gpu.features,
             software=self.software,
+            # Too much parallelism costs a small card less than too little costs a large one.
+            cores=128 if self.info.kind == "DiscreteGPU" else Target.cores,
             storage_buffers=min(gpu.limits["max-storage-buffers-per-shader-stage"], 16),
             # Shaders compute addresses in i32.
             binding_bytes=min(gpu.limits["max-storage-buffer-binding-size"], 2**31 - 16),
             buffer_bytes=gpu.limits["max-buffer-size"],
             workgroup_bytes=gpu.limits["max-compute-workgroup-storage-size"],
         )
-        self._pipeline = functools.lru_cache(CACHED_PIPELINES)(self._compile)
+        self.pipeline = functools.lru_cache(CACHED_PIPELINES)(self._compile)
 
     def pipelines(self, sources: Sequence[str]) -> list[wgpu.GPUComputePipeline]:
         """Drivers compile on the calling thread, so each core takes a share."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(self._pipeline, sources))
+            return list(pool.map(self.pipeline, sources))
 
     def _compile(self, source: str) -> wgpu.GPUComputePipeline:
         # On a software adapter a stray index would be a stray pointer in this process.

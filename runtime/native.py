@@ -79,32 +79,41 @@ class Recording:
         )
         self._steps = [(p._internal, bound._internal, *groups) for p, bound, groups in steps]
 
-    def encode(self) -> wgpu.GPUCommandBuffer:
+    def record(self) -> wgpu.GPUCommandEncoder:
+        """The quick part of encoding, which needs Python. `finish` does the rest."""
         null, copy = ffi.NULL, lib.wgpuCommandEncoderCopyBufferToBuffer
         set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, null)
-        try:
-            for arguments in self._before:
-                copy(encoder, *arguments)
-            if self._steps:
-                compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
-                try:
-                    for pipeline, bound, x, y, z in self._steps:
-                        set_pipeline(compute, pipeline)
-                        set_bind_group(compute, 0, bound, 0, null)
-                        dispatch(compute, x, y, z)
-                    lib.wgpuComputePassEncoderEnd(compute)
-                finally:
-                    lib.wgpuComputePassEncoderRelease(compute)
-            for arguments in self._after:
-                copy(encoder, *arguments)
-            # Anything invalid above is reported here, and so never reaches a submit, which aborts.
-            finished = _checked.wgpuCommandEncoderFinish(encoder, null)
-            return _api.GPUCommandBuffer("", finished, self._device)
-        finally:
-            lib.wgpuCommandEncoderRelease(encoder)
+        owned = _api.GPUCommandEncoder("", encoder, self._device)
+        for arguments in self._before:
+            copy(encoder, *arguments)
+        if self._steps:
+            compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+            try:
+                for pipeline, bound, x, y, z in self._steps:
+                    set_pipeline(compute, pipeline)
+                    set_bind_group(compute, 0, bound, 0, null)
+                    dispatch(compute, x, y, z)
+                lib.wgpuComputePassEncoderEnd(compute)
+            finally:
+                lib.wgpuComputePassEncoderRelease(compute)
+        for arguments in self._after:
+            copy(encoder, *arguments)
+        return owned
+
+    def encode(self) -> wgpu.GPUCommandBuffer:
+        return finish(self.record())
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+
+def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
+    """Anything invalid in a recording is raised here, and so never reaches a submit, which aborts."""
+    handle = _checked.wgpuCommandEncoderFinish(encoder._internal, ffi.NULL)
+    return _api.GPUCommandBuffer("", handle, encoder._device)
 
 
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:

@@ -19,6 +19,7 @@ from wgtorch.runtime.runner import Runner
 from wgtorch.runtime.timing import time_passes
 
 RESIDENT_RUNS = 20
+WARM_UP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,20 @@ def sample_inputs(ports: Sequence[Port]) -> list[NDArray[Any]]:
     ]
 
 
-def milliseconds(action: Callable[[], object], runs: int, warm_ups: int = 0) -> list[float]:
+def warm_up(action: Callable[[], object]) -> None:
+    """An idle GPU runs at a fifth of its clock speed, and takes a moment of work to speed up."""
+    end = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        action()
+
+
+def milliseconds(action: Callable[[], object], runs: int) -> list[float]:
     times = []
-    for _ in range(warm_ups + runs):
+    for _ in range(runs):
         start = time.perf_counter()
         action()
         times.append(1e3 * (time.perf_counter() - start))
-    return times[warm_ups:]
+    return times
 
 
 def resident_runs(runner: Runner, arrays: Sequence[Any], count: int) -> Callable[[], object]:
@@ -91,7 +99,8 @@ def benchmark(
         plan = runner.plan
         inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
-        latencies = milliseconds(lambda: runner.run(*inputs), runs, warm_ups=min(runs // 2, 5))
+        warm_up(lambda: runner.run(*inputs))
+        latencies = milliseconds(lambda: runner.run(*inputs), runs)
         burst = min(runs, RESIDENT_RUNS)
         bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1))
         timed = "timestamp-query" in opened.gpu.features
@@ -102,7 +111,10 @@ def benchmark(
             first_run_ms=first_run_ms,
             latency_ms={f"p{p}": float(np.percentile(latencies, p)) for p in (0, 50, 90, 99)},
             resident_ms=float(np.median(bursts)) / burst,
-            memory_bytes={"weights": plan.bytes_of("weights"), "activations": plan.activation_bytes},
+            memory_bytes={
+                "weights": plan.bytes_of("weights"),
+                "activations": plan.activation_bytes,
+            },
             dispatch_count=runner.dispatch_count,
             dispatches=profile(runner, min(runs, 9)) if timed else [],
         )

@@ -16,6 +16,7 @@ from wgtorch.errors import require
 from wgtorch.ops.layout import gather
 from wgtorch.program.model import Program
 from wgtorch.runtime import native, tuning_file
+from wgtorch.runtime.commands import Commands
 from wgtorch.runtime.compiler import compile_program
 from wgtorch.runtime.device import DeviceChoice, check_process, is_forked, open_device
 from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, match_inputs, storage_of
@@ -58,8 +59,7 @@ class Runner:
         self._lock = threading.RLock()
         self._closed = False
         self._round_trip: RoundTrip | None = None
-        self._resident = native.Recording(self.device.gpu, steps=self._machine.steps)
-        self._encoded: list[wgpu.GPUCommandBuffer] = []
+        self._resident = Commands(native.Recording(self.device.gpu, steps=self._machine.steps))
         self._runs = 0
 
     @property
@@ -113,9 +113,9 @@ class Runner:
             for port, array in arrays:
                 machine.write(port.buffer, array)
             self._runs += 1
-            commands.append(self._encoded.pop() if self._encoded else self._resident.encode())
+            commands.append(self._resident.take())
             native.submit(gpu, commands + last)
-            self._encoded.append(self._resident.encode())
+            self._resident.prepare()
             if self._runs % MAX_IN_FLIGHT == 0:
                 native.wait(gpu)
             results = list(out or (self._tensor(port) for port in self.plan.outputs))
@@ -171,11 +171,10 @@ class Runner:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._encoded.clear()
+                self._resident.close()
                 if self._round_trip:
                     self._round_trip.close()
                 self._round_trip = None
-                self._resident = native.Recording(self.device.gpu)
                 self._machine.close()
 
     def __enter__(self) -> Runner:

@@ -12,6 +12,7 @@ import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.runtime import native
+from wgtorch.runtime.commands import Commands
 from wgtorch.runtime.inputs import from_storage, storage_of
 from wgtorch.runtime.machine import USAGE, Machine
 from wgtorch.runtime.plan import Port
@@ -30,7 +31,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) g
 
 
 class RoundTrip:
-    """Reuses two staging buffers, and encodes each run's commands during the run before.
+    """Reuses two staging buffers, and encodes later runs' commands while the GPU does this one.
 
     `widths` are the inputs' bytes per element: float16 arrays travel as they are, and are
     widened on the GPU. An interrupted run leaves the staging buffers in an unknown state, so
@@ -59,9 +60,8 @@ class RoundTrip:
         after = [(buffers[port.buffer], 0, down, a, b - a) for port, a, b in self._outputs]
         if machine.status:
             after.append((machine.status, 0, down, self._status_at, 4))
-        self._recording = native.Recording(gpu, before, steps + machine.steps, after)
+        self._commands = Commands(native.Recording(gpu, before, steps + machine.steps, after))
         self._up.request()
-        self._next = self._recording.encode()
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[list[NDArray[Any]], int]:
         """The outputs, and the status word."""
@@ -69,10 +69,10 @@ class RoundTrip:
         for (_, start, end), array in zip(self._inputs, arrays, strict=True):
             memory[start:end] = array.reshape(-1).view(np.uint8)
         self._up.unmap()
-        native.submit(self._gpu, [self._next])
+        native.submit(self._gpu, [self._commands.take()])
         self._down.request()
         self._up.request()
-        self._next = self._recording.encode()
+        self._commands.prepare()
         memory = self._down.memory()
         outputs = []
         for port, start, end in self._outputs:
@@ -83,6 +83,7 @@ class RoundTrip:
         return outputs, status
 
     def close(self) -> None:
+        self._commands.close()
         self._up.destroy()
         self._down.destroy()
 
@@ -95,6 +96,6 @@ def _spans(ports: Sequence[Port], widths: list[int]) -> tuple[list[tuple[Port, i
 
 
 def _widening(machine: Machine, halves: wgpu.GPUBuffer, floats: wgpu.GPUBuffer) -> native.Step:
-    (pipeline,) = machine.device.pipelines([_WIDEN])
+    pipeline = machine.device.pipeline(_WIDEN)
     bound = machine.bind_group(pipeline, [(halves, 0, halves.size), (floats, 0, floats.size)])
     return pipeline, bound, (min(-(-floats.size // 4096), 4096), 1, 1)

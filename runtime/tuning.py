@@ -81,7 +81,9 @@ def _contest(
         for binding, contents in zip(written, before, strict=True):
             machine.write(binding.buffer, contents)
         machine.execute(steps=[steps[name]])
-        return [machine.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in written]
+        return [
+            machine.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in written
+        ]
 
     seconds = dict(zip(steps, measure(machine.device, list(steps.values())), strict=True))
     expected, choice, rejected = answer(dispatch.kernel), dispatch.kernel, []

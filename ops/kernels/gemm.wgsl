@@ -60,7 +60,6 @@ fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 const STEP_QUADS = {{ step_quads }};
 const A_PITCH = {{ tile.pitch }};  // Odd, so that neighbouring rows fall in different banks.
 const B_START = TILE_ROWS * A_PITCH;
-const STAGE = B_START + 4 * STEP_QUADS * TILE_VECTORS;
 
 fn stage_a(batch: i32, row: vec4<i32>, quad: i32) -> vec4<f32> {
 {% if QUADS % step_quads %}
@@ -88,12 +87,12 @@ fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% endfor %}
 {% endmacro %}
 
-{% macro keep_step(base, a_loads, b_loads) %}
+{% macro keep_step(a_loads, b_loads) %}
 {% for i in a_loads %}
-    {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[{{ base }} + i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_a{{ i }} % STEP_QUADS_U)] = next_a{{ i }}; }
+    {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_a{{ i }} % STEP_QUADS_U)] = next_a{{ i }}; }
 {% endfor %}
 {% for i in b_loads %}
-    {{ "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count }}{ scratch[{{ base }} + B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
+    {{ "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count }}{ scratch[B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
 {% endfor %}
     workgroupBarrier();
 {% endmacro %}
@@ -124,28 +123,25 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
   {
 {{ fetch_step(0, a_loads, b_loads) }}
-{{- keep_step(0, a_loads, b_loads) }}
+{{- keep_step(a_loads, b_loads) }}
   }
   for (var step = 0; step < {{ steps }}; step++) {
-    let base = {{ "(step & 1) * STAGE" if tile.stages == 2 else 0 }};
 {% if steps > 1 %}
     let following = min(step + 1, {{ steps - 1 }});
 {{ fetch_step("following", a_loads, b_loads) }}
 {% endif %}
 {% for d in range(tile.depth) %}
 {% for r in rows %}
-    let a{{ d }}_{{ r }} = scratch[base + (y + {{ r }} * DOWN) * A_PITCH + slice + {{ d }} * SLICES];
+    let a{{ d }}_{{ r }} = scratch[(y + {{ r }} * DOWN) * A_PITCH + slice + {{ d }} * SLICES];
 {% endfor %}
 {% for k in range(4) %}{% for v in vectors %}
-    let b{{ d }}_{{ k }}_{{ v }} = scratch[base + B_START + (4 * (slice + {{ d }} * SLICES) + {{ k }}) * TILE_VECTORS + x + {{ v }} * ACROSS];
+    let b{{ d }}_{{ k }}_{{ v }} = scratch[B_START + (4 * (slice + {{ d }} * SLICES) + {{ k }}) * TILE_VECTORS + x + {{ v }} * ACROSS];
 {% endfor %}{% endfor %}
 {{ multiply(d) }}
 {% endfor %}
-{% if tile.stages == 1 or steps == 1 %}
     workgroupBarrier();
-{% endif %}
 {% if steps > 1 %}
-{{ keep_step("STAGE - base" if tile.stages == 2 else 0, a_loads, b_loads) }}
+{{ keep_step(a_loads, b_loads) }}
 {% endif %}
   }
 {% else %}

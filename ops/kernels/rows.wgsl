@@ -31,6 +31,8 @@ fn lanes_sum(v: {{ type }}) -> f32 {
 {{ team.reduction("team_sum", "f32", "add", TEAM, THREADS, subgroups and "subgroupAdd", "0.0") }}
 {% if algorithm.endswith("softmax") %}
 {{ team.reduction("team_max", "f32", "max", TEAM, THREADS, subgroups and "subgroupMax", "-infinity()") }}
+{% else %}
+{{ team.reduction("team_squares", "f32", "add", TEAM, THREADS, subgroups and "subgroupAdd", "0.0") }}
 {% endif %}
 
 fn kernel(group: i32, lane: i32) {
@@ -74,7 +76,7 @@ fn kernel(group: i32, lane: i32) {
 {% call each_element() %}
     squares += (value - mean) * (value - mean);
 {%- endcall %}
-  let scale = inverseSqrt(team_sum(lanes_sum(squares), lane, member) / f32(LENGTH) + {{ literal(eps) }});
+  let scale = inverseSqrt(team_squares(lanes_sum(squares), lane, member) / f32(LENGTH) + {{ literal(eps) }});
 {% set result = "(value - mean) * scale" %}
 {% endif %}
   if (task >= ROWS) {

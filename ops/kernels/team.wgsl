@@ -1,7 +1,8 @@
 {#
 Defines `name(value, lane, member)`, which combines a value over the TEAM invocations that share a
 result and gives each of them the answer. Members are SPACING lanes apart. Every invocation of the
-workgroup must call it. `builtin` is the subgroup form of `combine`, when the team is the workgroup.
+workgroup must call it, and only once. `builtin` is the subgroup form of `combine`, for a team that
+is the whole workgroup.
 #}
 {% macro reduction(name, type, combine, team, threads, builtin=None, identity=None) %}
 {% if team > 1 %}
@@ -19,7 +20,6 @@ fn {{ name }}(value: {{ type }}, lane: i32, member: i32) -> {{ type }} {
   for (var other = subgroup_lane; other < {{ threads }}; other += subgroup_width) {
     total = {{ combine }}(total, {{ name }}_shared[other]);
   }
-  workgroupBarrier();
   return {{ builtin }}(total);
 {% else %}
 {% set fan = 16 if team > 32 else 4 if team > 8 else team %}
@@ -41,7 +41,6 @@ fn {{ name }}(value: {{ type }}, lane: i32, member: i32) -> {{ type }} {
   for (var other = 1; other < {{ fan }}; other++) {
     total = {{ combine }}(total, {{ name }}_shared[first + other * SPACING]);
   }
-  workgroupBarrier();
   return total;
 {% endif %}
 }

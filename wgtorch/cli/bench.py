@@ -35,7 +35,9 @@ def bench(
     program: ProgramArgument,
     inputs: InputsOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 50,
-    top: Annotated[int, typer.Option(min=0, help="How many of the slowest dispatches to list.")] = 15,
+    top: Annotated[
+        int, typer.Option(min=0, help="How many of the slowest dispatches to list.")
+    ] = 15,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the profile as a Chrome trace.")
     ] = None,
@@ -84,7 +86,9 @@ def tune(
         for result in results:
             for name in result.rejected:
                 console.print(plain(f"{name} gave another answer on {result.key}", "red"))
-        console.print(plain(f"Saved to {file}, which every later run reads.", "dim"), soft_wrap=True)
+        console.print(
+            plain(f"Saved to {file}, which every later run reads.", "dim"), soft_wrap=True
+        )
     if any(result.rejected for result in results):
         raise typer.Exit(1)
 

@@ -1,0 +1,155 @@
+"""The benchmark's results as Markdown tables and a chart."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def _figure(row: Row, column: str, measure: str) -> float:
+    """NaN where a runtime failed or is absent."""
+    return float(row.get(column, {}).get(measure, math.nan))
+
+
+def _speed_up(row: Row, measure: str) -> float:
+    return _figure(row, "peer", measure) / _figure(row, "ours", measure)
+
+
+def _pair(row: Row, measure: str, style: str, suffix: str = "") -> str:
+    return " / ".join(
+        f"{_figure(row, side + suffix, measure):{style}}" for side in ("ours", "peer")
+    )
+
+
+def _table(headings: str, lines: Iterable[Sequence[str]]) -> str:
+    cells = [headings.split("; "), ["---"] * len(headings.split("; ")), *lines]
+    text = "".join(f"| {' | '.join(line)} |\n" for line in cells)
+    return text.replace("nan", "-") if len(cells) > 2 else ""
+
+
+def _label(row: Row) -> list[str]:
+    return [row["name"], row["precision"]]
+
+
+def _compared(row: Row, measure: str) -> list[str]:
+    return [_pair(row, measure, ".2f"), f"{_speed_up(row, measure):.1f}x"]
+
+
+def _summary(models: list[Row]) -> str:
+    lines = []
+    for measure in ("latency", "resident") if models else ():
+        ratios = [_speed_up(row, measure) for row in models]
+        mean = math.exp(statistics.fmean(map(math.log, ratios)))
+        worst = min(models, key=lambda row: _speed_up(row, measure))
+        where = " ".join(_label(worst))
+        lines.append([measure, f"{mean:.2f}x", f"{_speed_up(worst, measure):.2f}x ({where})"])
+    return _table("Speed-up over the peer; Geometric mean; Worst", lines)
+
+
+def _gpu_microseconds(row: Row) -> float:
+    return sum(each["microseconds"] for each in row["ours"].get("profile", [])) or math.nan
+
+
+def _shares(row: Row) -> str:
+    times: Counter[str] = Counter()
+    for each in row["ours"].get("profile", []):
+        times[each["kernel"].split()[0]] += each["microseconds"]
+    return ", ".join(f"{name} {t / times.total():.0%}" for name, t in times.most_common(4))
+
+
+def tables(rows: list[Row]) -> str:
+    models, batches, operators = (
+        [row for row in rows if row["kind"] == kind] for kind in ("model", "batch", "operator")
+    )
+    halves = {row["name"]: row for row in models if row["precision"] == "fp16"}
+    speed = [
+        [
+            *_label(row),
+            *_compared(row, "latency"),
+            *_compared(row, "resident"),
+            _pair(row, "error", ".1e"),
+            f"{_figure(row, 'cuda', 'resident'):.2f}",
+        ]
+        for row in models
+    ]
+    loading = [
+        [*_label(row), _pair(row, "load", ".0f"), _pair(row, "load", ".0f", " again")]
+        for row in models
+    ]
+    resources = [
+        [
+            name,
+            f"{_figure(row, 'ours', 'dispatches'):.0f}",
+            f"{(_figure(row, 'ours', 'activations') - _figure(row, 'ours', 'input_bytes')) / 1e6:.1f}",
+            f"{_figure(row, 'ours', 'input_bytes') / 1e6:.1f}",
+            _shares(row),
+        ]
+        for name, row in halves.items()
+    ]
+    scaling = [
+        [
+            name,
+            *(
+                f"{_figure(row, 'ours', measure) / _figure(halves[name], 'ours', measure):.1f}x"
+                for measure in ("latency", "resident", "activations")
+            ),
+        ]
+        for row in batches
+        if (name := row["name"].removesuffix(" batch 10")) in halves
+    ]
+    single = [
+        [
+            *_label(row),
+            _pair(row, "resident", ".3f"),
+            f"{_gpu_microseconds(row):.1f}",
+            f"{_figure(row, 'ours', 'flops') / _gpu_microseconds(row) / 1e6 or math.nan:.1f}",
+            _pair(row, "error", ".1e"),
+            f"{_figure(row, 'cuda', 'resident'):.3f}",
+        ]
+        for row in operators
+    ]
+    failures = [
+        f"- {' '.join(_label(row))}, {column}: {figures['failure'][:200]}\n"
+        for row in rows
+        for column, figures in row.items()
+        if isinstance(figures, dict) and "failure" in figures
+    ]
+    sections = [
+        f"{rows[0]['ours'].get('adapter')}. Times are in ms, and pairs are wgtorch / peer.\n",
+        _summary(models),
+        _table("Model; ; Latency; ; Resident; ; Relative L2 error; CUDA graph", speed),
+        _table("Load and first run; ; Cold shader cache; Warm", loading),
+        _table("fp16; Dispatches; Activations, MB; Input, MB; GPU time by kernel", resources),
+        _table("Batch 10 over batch 1, fp16; Latency; Resident; Memory", scaling),
+        _table("Operator; ; Resident; Our kernels, µs; TFLOP/s; Error; CUDA graph", single),
+        "".join(failures),
+    ]
+    return "\n".join(filter(None, sections))
+
+
+def chart(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    models = [row for row in rows if row["kind"] == "model" and row["precision"] == "fp16"]
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    titles = {"latency": "Latency: numpy in, numpy out", "resident": "Resident on the GPU"}
+    for axes, measure in zip(figure.subplots(1, 2, sharey=True), titles, strict=True):
+        for shift, side, name, colour in (
+            (-0.2, "ours", "wgtorch", "#2563eb"),
+            (0.2, "peer", "ONNX Runtime WebGPU", "#b6bcc6"),
+        ):
+            times = [_figure(row, side, measure) for row in models]
+            places = [position + shift for position in range(len(models))]
+            bars = axes.barh(places, times, 0.38, label=name, color=colour)
+            axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+        axes.set_yticks(range(len(models)), [row["name"] for row in models])
+        axes.set(title=titles[measure], xlabel="ms, fp16, batch 1", ylim=(len(models) - 0.5, -0.5))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,121 @@
+"""What the benchmark runs: seven models with seeded weights, and some single operators."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import wgtorch
+
+Subject = tuple[nn.Module, tuple[torch.Tensor, ...]]
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*inputs)
+
+
+class MiniLM(nn.Module):
+    """Embeddings and encoder with no mask: the part that the peer's graph capture accepts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        import transformers
+
+        sizes: Any = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
+        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=6, **sizes))
+        self.embeddings, self.encoder = model.embeddings, model.encoder
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.encoder(self.embeddings(input_ids=tokens))[0]
+
+
+def _timm(name: str, batch: int) -> Subject:
+    import timm
+
+    module = timm.create_model(name)
+    # Fresh batch norms hide branches behind zero weights, and let the signal die away.
+    for norm in (each for each in module.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.weight.data.fill_(1.0 if norm.weight.any() else 0.2)
+        norm.momentum = 1.0
+    module(torch.randn(2, 3, 224, 224))
+    return module, (torch.randn(batch, 3, 224, 224),)
+
+
+def _image(module: nn.Module) -> Subject:
+    return module, (torch.randn(1, 64, 56, 56),)
+
+
+def _product(*shape: int) -> Subject:
+    return Function(torch.matmul), (torch.randn(shape), torch.randn(shape) / shape[-1] ** 0.5)
+
+
+BUILDERS: dict[str, Callable[[], Subject]] = {
+    **{
+        f"{name}{suffix}": partial(_timm, name, batch)
+        for name in ("mobilenetv2_100", "resnet50", "vit_base_patch16_224")
+        for suffix, batch in (("", 1), (" batch 10", 10))
+    },
+    "MiniLM-L6": lambda: (MiniLM(), (torch.randint(30_000, (1, 128)),)),
+    **{f"mm {n}": partial(_product, n, n) for n in (256, 512, 1024, 2048, 4096)},
+    "bmm 12x256": partial(_product, 12, 256, 256),
+    "conv 3x3": lambda: _image(nn.Conv2d(64, 64, 3, padding=1)),
+    "conv 1x1": lambda: _image(nn.Conv2d(64, 256, 1)),
+    "conv depthwise": lambda: _image(nn.Conv2d(64, 64, 3, padding=1, groups=64)),
+    "max pool": lambda: _image(nn.MaxPool2d(3, 2, 1)),
+    "softmax 1024": lambda: (nn.Softmax(-1), (torch.randn(1024, 1024),)),
+    "transpose 2048": lambda: (Function(lambda x: x.t().contiguous()), (torch.randn(2048, 2048),)),
+}
+
+
+def build(name: str, samples: Path) -> Subject:
+    torch.manual_seed(0)
+    with torch.no_grad():
+        if name in BUILDERS:
+            module, inputs = BUILDERS[name]()
+        else:
+            module = _reference(samples)["ProgramModule"](name)
+            inputs = (module.example,)
+    # Both precisions see the same inputs, so that the errors are the runtimes' own.
+    return module.eval(), tuple(x.half().float() if x.is_floating_point() else x for x in inputs)
+
+
+def prepare(name: str, precision: str, folder: Path, samples: Path, peer: bool) -> None:
+    """Write the inputs, eager's fp32 answer, a program and, for the peer, an ONNX file."""
+    torch.set_num_threads(1)
+    folder.mkdir(parents=True)
+    module, inputs = build(name, samples)
+    with torch.no_grad():
+        expected = module(*inputs).numpy()
+    if name in BUILDERS:
+        wgtorch.export(module, inputs, precision=precision).save(folder / "program")
+    else:  # A foreign program runs as its own exporter wrote it.
+        _reference(samples)["write"](name, folder / "program")
+        (
+            folder / "program" / ("program.json" if precision == "fp16" else "program-fp16.json")
+        ).unlink()
+    if precision == "fp16":
+        module, inputs = halved(module, inputs)
+    np.savez(folder / "inputs.npz", *(x.numpy() for x in inputs))
+    np.save(folder / "expected.npy", expected)
+    if peer:
+        torch.onnx.export(module, inputs, folder / "model.onnx", dynamo=True, verbose=False)
+
+
+def halved(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Subject:
+    return module.half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
+
+
+def _reference(samples: Path) -> dict[str, Any]:
+    return runpy.run_path(str(samples / "programs" / "reference.py"))
