@@ -186,7 +186,7 @@ def test_draws_from_the_camera(page, site):
 @pytest.mark.parametrize(
     ("shape", "dtype", "image"),
     [
-        ((1, 3, 24, 24), "float32", {"mean": [0.4, 0.5, 0.6], "std": [0.5, 1, 2], "crop": 0.75}),
+        ((1, 3, 24, 24), "float32", {"mean": [0.4, 0.5, 0.6], "std": [0.5, 1, 2], "crop": 0.95}),
         ((1, 3, 20, 28), "float32", {"interpolation": "bicubic"}),
         ((1, 1, 150, 150), "float32", {"mean": [0.5]}),
         ((1, 20, 28, 3), "uint8", {}),

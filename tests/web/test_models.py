@@ -78,16 +78,15 @@ def test_a_dispatch_that_does_nothing_cannot_pass_on_an_earlier_run(page, export
         const { dispatchWorkgroups } = GPUComputePassEncoder.prototype;
         let count = 0;
         GPUComputePassEncoder.prototype.dispatchWorkgroups = function (...groups) {
-            if (++count !== model.dispatchCount) dispatchWorkgroups.apply(this, groups);
+            if (count++ > 0) dispatchWorkgroups.apply(this, groups);
         };
         const pending = verify(model);
         const meanwhile = await model.run([]).catch((error) => error.message);
         const { firstFailure } = await pending;
-        const fromEnd = model.dispatchCount - firstFailure.dispatch;
-        return [first.ok, fromEnd, firstFailure.error, meanwhile];
+        return [first.ok, firstFailure.dispatch, firstFailure.error, meanwhile];
     }"""
     meanwhile = "The model cannot run while it is being verified."
-    assert page.evaluate(script, url) == [True, 1, np.inf, meanwhile]
+    assert page.evaluate(script, url) == [True, 0, np.inf, meanwhile]
 
 
 def test_the_page_verifies_a_model_that_takes_no_picture(page, site, exported):

@@ -276,3 +276,19 @@ def test_bad_downloads(page, affine, pattern, handler, code, expected):
 def test_verification_without_references(page, affine):
     body = "return failure((await import(`${url}verify.js`)).verify(await load()));"
     assert "bundle it with --verify" in script(page, affine, body)
+
+
+def test_a_run_that_reads_nothing_back_still_waits_for_the_gpu(page, affine):
+    body = """
+        const model = await load();
+        const { device } = model;
+        const large = device.createBuffer({ size: 2 ** 26, usage: COPY_DST });
+        const marker = device.createBuffer({ size: 4, usage: COPY_DST | MAP_READ });
+        const encoder = device.createCommandEncoder();
+        for (const buffer of [large, large, large, marker]) encoder.clearBuffer(buffer);
+        device.queue.submit([encoder.finish()]);
+        marker.mapAsync(GPUMapMode.READ);
+        await model.run([x], { outputs: "gpu" });
+        return marker.mapState;
+    """
+    assert script(page, affine, body) == "mapped"

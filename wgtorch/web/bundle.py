@@ -115,16 +115,17 @@ def _interface(variant: Variant) -> str:
 
 
 def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
-    weights = store.transfers(variant)
+    weights, references = store.transfers(variant), store.transfers((variant, "checks"))
     plan = store.add_json(plan_json(variant.plan, weights))
     if checks is not None:
-        checks = store.add_json(checks | {"references": store.transfers((variant, "checks"))})
+        checks = store.add_json(checks | {"references": references})
     return {
         "software": variant.software,
         "features": sorted(variant.plan.features),
         "bytes": plan["size"] + sum(transfer["file"]["size"] for transfer in weights),
         "plan": plan,
         "checks": checks,
+        "referenceBytes": sum(transfer["file"]["size"] for transfer in references),
     }
 
 

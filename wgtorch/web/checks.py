@@ -31,10 +31,16 @@ def add_checks(
         return len(sizes) - 1
 
     def observation_json(seen: Observation) -> Json:
-        end = (_addresses(seen)[1] + 1) * np.dtype(seen.storage).itemsize
+        # Only the part of the buffer that holds the value is read, in whole words.
+        (low, high), width = _addresses(seen), np.dtype(seen.storage).itemsize
+        start, end = low * width // 4 * 4, -(-(high + 1) * width // 4) * 4
+        *outer, last = seen.layout
+        last = dataclasses.replace(last, offset=last.offset - start // width)
         return {
-            **dataclasses.asdict(seen),
-            "bytes": end + -end % 4,
+            "value": seen.value,
+            "read": [seen.buffer, start, end - start],
+            "storage": seen.storage,
+            "layout": [dataclasses.asdict(level) for level in (*outer, last)],
             "reference": add(references.values[seen.value]),
             "tolerance": references.drift[seen.value],
         }

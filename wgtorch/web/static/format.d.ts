@@ -34,8 +34,12 @@ export interface Edition {
 export interface Variant {
   software: boolean;
   features: GPUFeatureName[];
+  /** Of the plan and its weights. */
+  bytes: number;
   plan: File;
   checks: File | null;
+  /** What verification downloads. */
+  referenceBytes: number;
 }
 
 export interface Port extends Api.Port {
@@ -69,9 +73,8 @@ export interface Checks {
 
 export interface Observation {
   value: number;
-  buffer: number;
-  /** How much of the buffer to read. */
-  bytes: number;
+  /** [buffer, offset, size] */
+  read: Triple;
   storage: "float32" | "float16" | "int32";
   /** Outermost first. Each level gives a row-major position in the next; the last, an address. */
   layout: { shape: number[]; strides: number[]; offset: number }[];

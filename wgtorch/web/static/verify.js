@@ -1,7 +1,7 @@
 // Checks a model on this GPU, one dispatch at a time. verify.d.ts documents the interface.
 
 /** @import * as Api from "./verify.js" */
-/** @import { Checks, Engine, Observation, Triple } from "./format.js" */
+/** @import { Checks, Engine, Observation } from "./format.js" */
 
 import { WgtorchError } from "./wgtorch.js";
 
@@ -26,8 +26,7 @@ export const verify = async (model, { onProgress } = {}) => {
     /** @type {Api.Check[]} */
     const checks = [];
     for (const [dispatch, { kernel, calls, observations }] of script.dispatches.entries()) {
-      /** @type {Triple[]} */
-      const reads = observations.map(({ buffer, bytes }) => [buffer, 0, bytes]);
+      const reads = observations.map(({ read }) => read);
       const results = await engine.submit((e) => engine.dispatch(e, dispatch, dispatch + 1), reads);
       for (const [index, observation] of observations.entries()) {
         const { value, layout, storage, reference, tolerance } = observation;

@@ -285,7 +285,8 @@ class Engine {
   async submit(record, reads) {
     const { device, plan, buffers } = this;
     const status = plan.buffers.findIndex(({ role }) => role === "status");
-    // The status word goes last. With nothing else to read it is still mapped, as the fence.
+    // The status word goes last. With nothing at all to read, an empty word is the fence: mapping
+    // waits only for work that uses the buffer, so the submission must touch it.
     const fence = status >= 0 || reads.length === 0;
     const ranges = fence ? [...reads, [status, 0, 4]] : reads;
     /** @type {GPUBuffer[]} */
@@ -299,6 +300,7 @@ class Engine {
           const stage = this.#stage(size);
           stages.push(stage);
           if (buffer >= 0) encoder.copyBufferToBuffer(buffers[buffer], offset, stage, 0, size);
+          else encoder.clearBuffer(stage);
         }
         device.queue.submit([encoder.finish()]);
         return Promise.all(stages.map((stage) => stage.mapAsync(GPUMapMode.READ)));

@@ -137,10 +137,29 @@ export class Frame {
 /** @param {Image} image @param {number} width @param {number} height @returns {Rectangle} */
 function windowOf(image, width, height) {
   if (image.fit === "stretch") return { x: 0, y: 0, width, height };
-  const ratios = [width / image.width, height / image.height];
-  const scale = image.fit === "crop" ? Math.min(...ratios) * image.crop : Math.max(...ratios);
+  if (image.fit === "crop") return cropOf(image, width, height);
+  const scale = Math.max(width / image.width, height / image.height);
   const seen = { width: image.width * scale, height: image.height * scale };
   return { x: (width - seen.width) / 2, y: (height - seen.height) / 2, ...seen };
+}
+
+/**
+ * The same whole-pixel steps as `load_image`: a shift of half a pixel visibly moves the scores.
+ * @param {Image} image @param {number} width @param {number} height @returns {Rectangle}
+ */
+function cropOf(image, width, height) {
+  let [across, down] = [image.width, image.height].map((side) => Math.floor(side / image.crop));
+  if (width * down <= height * across) down = Math.floor((across * height) / width);
+  else across = Math.floor((down * width) / height);
+  /** Half, with ties to even. @param {number} spare */
+  const margin = (spare) => (spare % 2 ? 2 * Math.round(spare / 4) : spare / 2);
+  const [pitchX, pitchY] = [width / across, height / down];
+  return {
+    x: margin(across - image.width) * pitchX,
+    y: margin(down - image.height) * pitchY,
+    width: image.width * pitchX,
+    height: image.height * pitchY,
+  };
 }
 
 /**

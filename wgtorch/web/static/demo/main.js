@@ -60,7 +60,7 @@ async function start() {
   device.addEventListener("uncapturederror", ({ error }) => complain(error.message));
   const { vendor, architecture, description, isFallbackAdapter } = device.adapterInfo;
   const adapter = description || `${vendor} ${architecture}`.trim() || "this GPU";
-  say("adapter", `on ${adapter}${isFallbackAdapter ? " (software, so slow)" : ""}`);
+  say("adapter", `on ${adapter}${isFallbackAdapter ? " (no GPU)" : ""}`);
 
   await open();
   const { demo } = engineOf(model).manifest;

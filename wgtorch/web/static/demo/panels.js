@@ -35,7 +35,8 @@ export function describe(model, engine) {
   say("dispatches", String(model.dispatchCount));
   say("benchmark-result", "");
   say("verdict", "");
-  say("verdict-note", "Compares the result of every dispatch with PyTorch's.");
+  const download = size(variant.referenceBytes);
+  say("verdict-note", `Compares every dispatch with PyTorch's results, a ${download} download.`);
   byId("chart").hidden = true;
   byId("verification").hidden = !variant.checks;
 }
@@ -105,9 +106,9 @@ function layerOf({ calls, dispatch }) {
 const explain = ({ error, tolerance }) =>
   `error ${error.toExponential(1)}, tolerance ${tolerance.toExponential(1)}`;
 
-/** A bar is full at its tolerance, and empty four decades below. @param {Check} check */
+/** A bar is full at its tolerance, and empty six decades below. @param {Check} check */
 function bar(check) {
-  const height = check.ok ? Math.max(0.06, 1 + Math.log10(check.error / check.tolerance) / 4) : 1;
+  const height = check.ok ? Math.max(0.06, 1 + Math.log10(check.error / check.tolerance) / 6) : 1;
   const style = { height: `${Math.min(height || 0.06, 1) * 100}%` };
   const node = element("i", { className: check.ok ? "" : "failed", style });
   node.title = `${layerOf(check)}: ${explain(check)}`;
