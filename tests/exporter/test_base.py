@@ -1,0 +1,144 @@
+"""`opset="base"` writes only what the TypeScript engine runs."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import wgtorch
+from tests.exporter.support import Holder, convnet
+from wgtorch import WgtorchError
+from wgtorch.exporter.capture import intermediates
+from wgtorch.program.model import Tensor
+
+# Written out again, so that the exporter's own table is not what judges it.
+ENGINE = {
+    *(f"aten.{name}.Tensor" for name in ("add", "sub", "mul")),
+    *(f"aten.{name}.default" for name in ("relu", "sigmoid", "hardswish", "mm", "bmm", "_softmax")),
+    *(
+        f"aten.{name}.default"
+        for name in ("convolution", "max_pool2d_with_indices", "cat", "clone")
+    ),
+    *(f"aten.{name}_copy.default" for name in ("split_with_sizes", "permute", "view", "unsqueeze")),
+    *("aten.upsample_bilinear2d.vec", "aten.upsample_nearest2d.vec", "aten.squeeze_copy.dims"),
+    *("aten.mean.dim", "aten.constant_pad_nd.default"),
+    *("et_vk.conv_with_clamp.default", "et_vk.prepack.default"),
+}
+
+
+def assert_engine_runs(program, dtype="float32"):
+    tensors = {i: entry for i, entry in enumerate(program.values) if isinstance(entry, Tensor)}
+    assert {t.dtype for t in tensors.values() if t.dtype.startswith("float")} == {dtype}
+    assert all(tensor.size for tensor in tensors.values())
+    for call in program.chain:
+        assert call.name in ENGINE
+        assert call.source is not None
+        x, *rest = program.arguments(call, tensors)
+        if call.name.endswith(".Tensor"):
+            assert isinstance(x, Tensor)
+            assert isinstance(rest[0], Tensor)
+        elif "conv" in call.name:
+            assert len(x.shape) == 4
+            assert not (rest[5] and "clamp" in call.name)
+        elif "mean" in call.name:
+            axes = sorted(axis % len(x.shape) for axis in rest[0])
+            assert axes[-1] - axes[0] == len(axes) - 1
+        elif "upsample" in call.name:
+            assert (rest[0] is None) == ("nearest" in call.name)
+        elif "pad" in call.name:
+            assert len(x.shape) <= 4
+            assert min(rest[0]) >= 0
+
+
+def _norm():
+    return convnet()[1]
+
+
+CASES = {
+    "convnet": convnet,
+    "scalars": lambda: lambda x: (2 - x * 3, (x + 1) / 4 - 2, -x, x.add(2, alpha=3), x.abs(), x**3),
+    "activations": lambda: (
+        lambda x: (
+            *(F.silu(x), F.gelu(x, approximate="tanh"), F.leaky_relu(x, 0.3)),
+            *(F.hardsigmoid(x * 4), x.clamp(max=0.2), F.relu6(x * 9)),
+        )
+    ),
+    "lone layers": lambda: nn.Sequential(
+        *(nn.ConvTranspose2d(3, 4, 2, 2), nn.ReLU6(), _norm(), nn.PReLU(4), nn.AvgPool2d(3, 2, 1)),
+        *(nn.MaxPool2d(2), nn.Flatten(2), nn.Conv1d(4, 2, 3, 2, 1), nn.Linear(6, 3)),
+    ),
+    "reductions": lambda: lambda x: (x.mean((1, 3)), x.mean(), x.sum(2, keepdim=True), x.sum()),
+    "resizing": lambda: (
+        lambda x: (
+            F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+            F.interpolate(x, (18, 4)),
+            F.adaptive_avg_pool2d(x, (2, 4)),
+        )
+    ),
+    "views": lambda: (
+        lambda x: (
+            *(x[..., 1:7:4], x[:, -1], x[..., ::2, 1::2], x.transpose(1, 2), x, *x.unbind(1)),
+            *(F.pad(x[None], (1, -2, 0, 3), value=2), x[:, :1].expand(2, -1, 3, -1, -1)),
+            *(*x.split(4, 2), torch.stack([x, x * 2], 2), x[0, 0].t(), F.pixel_unshuffle(x, 2)),
+        )
+    ),
+    "attention": lambda: lambda x: F.scaled_dot_product_attention(x, x * 2, -x, is_causal=True),
+    "addmm": lambda: lambda x: torch.addmm(x[0, 0, 0, :6], x[0, 1], x[0, 2].t(), beta=2, alpha=3),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rewrites_keep_the_function(matches, name):
+    module, x = CASES[name](), torch.randn(1, 3, 6, 8)
+    module = module.eval() if isinstance(module, nn.Module) else module
+    program = wgtorch.export(module, x, opset="base")
+    assert_engine_runs(program)
+    matches(program, module, x)
+    values = dict(intermediates(module, (x,)))
+    for call in program.chain:
+        if call.source.nodes:
+            value = values[call.source.nodes[-1]]
+            first = value if isinstance(value, torch.Tensor) else value[0]
+            assert program.tensor(program.writes(call)[0]).shape == first.shape
+
+
+def test_fp16_has_one_float_dtype(matches):
+    module, x = convnet(), torch.randn(1, 3, 6, 6)
+    program = wgtorch.export(module, x, opset="base", precision="fp16")
+    assert_engine_runs(program, "float16")
+    matches(program, module, x, tolerance=3e-3)
+
+
+def test_what_has_no_base_form_is_named():
+    def forward(self, x):
+        return self.norm(x).exp() / x, F.max_pool2d(x, 2, return_indices=True)[1]
+
+    with pytest.raises(WgtorchError) as caught:
+        wgtorch.export(Holder(forward, norm=nn.LayerNorm(4)), torch.ones(1, 1, 4, 4), opset="base")
+    for expected in ("layer_norm", "in 'norm'", "aten.exp.default", "constant divisor", "int64"):
+        assert expected in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
+def test_classifiers(matches, name):
+    from scripts.zoo import MODELS
+
+    subject = MODELS[name].build()
+    program = wgtorch.export(subject.module, kwargs=subject.inputs, opset="base")
+    assert_engine_runs(program)
+    matches(program, subject.module, **subject.unseen, tolerance=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["selfie-segmentation", "depthart", "yolo26n"])
+def test_modules_of_the_engines_own_programs(matches, shared, name):
+    spec = importlib.util.spec_from_file_location("reference", shared / "programs/reference.py")
+    reference = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(reference)
+    module = reference.ProgramModule(name)
+    program = wgtorch.export(module, module.example, opset="base")
+    assert_engine_runs(program)
+    matches(program, module, module.example)

@@ -1,0 +1,217 @@
+"""Modules as users hold them, and what they are told when one cannot be exported."""
+
+import copy
+import dataclasses
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import wgtorch
+from tests.exporter.support import Holder, constants, convnet
+from wgtorch import WgtorchError
+
+Pair = namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Result:
+    scores: torch.Tensor
+    extras: dict
+    label: str = "cat"
+
+
+class Structured(nn.Module):
+    def forward(self, x, batch, unused, *, scale=1.0, shift=None):
+        y = x * scale + batch["pair"].low + shift
+        return Result(y, {"pair": Pair(y - 1, batch["pair"].high * 2), 3: [None, y.relu()]})
+
+
+def test_nested_and_keyword_inputs_and_results(exports, device):
+    x, low, high, unused, shift = torch.randn(5, 2, 3)
+    args, kwargs = (x, {"pair": Pair(low, high)}, unused), {"scale": 3.0, "shift": shift}
+    program = exports(Structured(), *args, **kwargs)
+    assert program.input_names == ("x", "batch.pair.low", "batch.pair.high", "unused", "shift")
+    assert program.output_names == ("scores", "extras.pair.low", "extras.pair.high", "extras.3.1")
+    with wgtorch.Runner(program, device) as runner:
+        result = runner(*args, shift=shift)
+    assert (type(result), result.label, result.extras[3][0]) == (Result, "cat", None)
+    torch.testing.assert_close(result.extras["pair"].high, high * 2)
+
+
+def test_one_tensor_given_twice_is_still_two_inputs(matches):
+    x = torch.randn(3)
+    program = wgtorch.export(lambda a, b: a - 2 * b, (x, x))
+    matches(program, lambda a, b: a - 2 * b, x, torch.randn(3))
+
+
+def test_numpy_inputs_and_other_methods(matches):
+    class Codec(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Linear(3, 2)
+
+        def encode(self, x):
+            return self.encoder(x)
+
+    module, x = Codec(), torch.randn(4, 3)
+    program = wgtorch.export(module, np.asfortranarray(x.numpy()), method="encode")
+    assert program.chain[0].source.module == "encoder"
+    matches(program, module.encode, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_any_float_checkpoint_runs_in_float32(matches, dtype):
+    module, x = convnet().to(dtype), torch.randn(1, 3, 5, 5).to(dtype)
+    program = wgtorch.export(module, x)
+    assert {data.dtype.name for data in constants(program)} == {"float32"}
+    assert module[0].weight.dtype == dtype
+    matches(program, module.float(), x.float())
+
+
+def test_channels_last(exports):
+    module, x = convnet(), torch.randn(2, 3, 5, 5)
+    exports(module.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda(matches):
+    def forward(self, x):
+        return self.memory(self.net(x) + torch.arange(5, device=x.device))[0]
+
+    module, x = Holder(forward, net=convnet(), memory=nn.LSTM(5, 4)).eval(), torch.randn(2, 3, 5, 5)
+    on_gpu = copy.deepcopy(module).cuda()
+    matches(wgtorch.export(on_gpu, x.cuda()), module, x)
+    assert on_gpu.net[0].weight.is_cuda
+
+
+def test_the_module_is_left_as_it_was(matches):
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(x)
+        if self.grid is None:
+            self.grid = torch.arange(3.0)
+        self.last = self.layer(x) + self.grid
+        return self.last
+
+    module = Holder(forward, calls=0, seen=[], grid=None, layer=nn.Linear(3, 3))
+    weight, x = module.layer.weight, torch.randn(3)
+    program = wgtorch.export(module, x)
+    assert (module.calls, module.seen, module.grid, module.training) == (0, [], None, True)
+    assert not hasattr(module, "last")
+    assert module.layer.weight is weight
+    assert weight.requires_grad
+    matches(program, module, x)
+
+
+def test_an_input_changed_in_place_is_reported_and_the_example_is_spared(matches):
+    x = torch.tensor([-1.0, 2.0])
+    with pytest.warns(UserWarning, match="changes its input 'input' in place"):
+        program = wgtorch.export(nn.ReLU(inplace=True), x)
+    assert x[0] == -1
+    matches(program, nn.ReLU(), x)
+
+
+def test_a_transformers_cache_is_left_out_with_a_warning():
+    from transformers import DynamicCache
+
+    with pytest.warns(UserWarning, match="use_cache=False"):
+        program = wgtorch.export(lambda x: (x + 1, DynamicCache()), torch.ones(2))
+    assert program.structure["items"][1] == {"kind": "constant", "value": None}
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(2, 4)
+
+    def forward(self, x):
+        self.hidden = self.hidden + x
+        return self.hidden
+
+
+REFUSED = {
+    "dropout": (lambda: nn.Sequential(nn.Dropout()), r"training mode.*module '0'[\s\S]*\.eval\(\)"),
+    "batch norm": (lambda: nn.BatchNorm1d(4), r"training mode[\s\S]*\.eval\(\)"),
+    "attention dropout": (lambda: nn.TransformerEncoderLayer(4, 2, 4), "training mode"),
+    "branch": (Branches, r"control flow.*\n.*test_modules.py:\d+: return x \+ 1 if[\s\S]*where"),
+    "cond": (lambda: lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "control flow"),
+    "item": (lambda: lambda x: x * x.max().item(), r"\.item\(\)"),
+    "number result": (lambda: lambda x: x.max().item(), r"\.item\(\)"),
+    "buffer": (lambda: Holder(lambda m, x: x + m.n.add_(1), n=torch.zeros(1)), r"state \('n'\)"),
+    "attribute": (Remembers, r"state \('hidden'\)"),
+    "noise": (lambda: lambda x: x + torch.randn(4), "random numbers"),
+    "wrong shape": (lambda: nn.Linear(3, 3), "could not trace"),
+    "too few inputs": (lambda: nn.Bilinear(4, 4, 1), r"do not fit forward\(input1, input2\)"),
+    "odd result": (lambda: lambda x: {"a": object()}, r"result\[a\] is a object"),
+    "no result": (lambda: lambda x: None, "returns no tensors"),
+    "int16": (lambda: lambda x: x.short(), "int16 tensors are not supported"),
+    "bitcast": (lambda: lambda x: x.view(torch.int32), "reinterpreting bits"),
+    "meta weights": (lambda: Holder(lambda m, x: m.w * 2, w=torch.ones(2, device="meta")), "meta"),
+    "class": (lambda: nn.ReLU, "not its class"),
+    "not a module": (lambda: 3, "expected a module, not int"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusals_say_what_to_do(name, capfd):
+    make, message = REFUSED[name]
+    with pytest.raises(WgtorchError, match=message):
+        wgtorch.export(make(), torch.randn(2, 4))
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "int8"}, "precision must be"),
+        ({"opset": "tiny"}, "opset must be"),
+        ({"budget": 0.1}, "only to precision='fp16'"),
+        ({"method": "encode"}, "no method 'encode'"),
+        ({"args": None}, "give example inputs"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(WgtorchError, match=message):
+        wgtorch.export(nn.ReLU(), **{"args": torch.ones(2), **options})
+
+
+def test_exported_programs_and_pt2_files(matches, tmp_path):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = convnet()
+
+        def forward(self, x, times, *, shift):
+            return {"y": self.net(x) * times + shift, "none": None}
+
+    module, x, shift = Scaled(), torch.randn(2, 3, 5, 5), torch.randn(5)
+    exported = torch.export.export(module, (x, 3), {"shift": shift})
+    before = str(exported.graph)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for model in (exported, tmp_path / "model.pt2"):
+        program = matches(wgtorch.export(model), module, x, 3, shift=shift)
+        assert (program.input_names, program.output_names) == (("x", "shift"), ("y",))
+        assert program.chain[0].source.module == "net.0"
+    assert str(exported.graph) == before
+    with pytest.raises(WgtorchError, match=r"exported for inputs of \[\[2, 3, 5, 5\], \[5\]\]"):
+        wgtorch.export(exported, x[:1])
+    (tmp_path / "cut.pt2").write_bytes((tmp_path / "model.pt2").read_bytes()[:999])
+    with pytest.raises(WgtorchError, match=r"cut\.pt2"):
+        wgtorch.export(tmp_path / "cut.pt2")
+
+
+def test_dynamic_shapes_are_fixed_by_example_inputs(matches):
+    module, x = nn.Linear(4, 2), torch.randn(5, 4)
+    batch = {"input": {0: torch.export.Dim("batch")}}
+    exported = torch.export.export(module, (x[:2],), dynamic_shapes=batch)
+    with pytest.raises(WgtorchError, match=r"dynamic shape.*Give example inputs"):
+        wgtorch.export(exported)
+    matches(wgtorch.export(exported, x), module, x)
