@@ -103,7 +103,7 @@ class Findings:
             self._rows[position] = replace(row, checks=(*others, outcome))
 
     def add_output(self, output: Output, index: int, actual: Array, expected: Array) -> None:
-        self._draw(f"Output {output.name}", actual, expected)
+        self._draw(f"Output '{output.name}'", actual, expected)
         if not output.ok and index in self._carried:
             self._suspects.append((output, self._carried[index][2]))
 
@@ -118,7 +118,7 @@ class Findings:
             worst = max(tight, key=lambda row: row.peak or 0)
             self.notes.append(
                 f"Call {worst.index} reaches {worst.peak:.3g}, and float16 ends at 65504. Results "
-                f"with less than {HEADROOM:g} times of headroom: {len(tight)}."
+                f"with under {HEADROOM:g} times' headroom: {len(tight)}."
             )
         first = next((row.index for row in self._rows if not row.ok), None)
         return Report(

@@ -18,6 +18,7 @@ from wgtorch.exporter.capture import final_outputs, intermediates
 from wgtorch.exporter.evaluation import working_copy, working_dtype
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute
 from wgtorch.numerics.chain import Array, Flow
+from wgtorch.numerics.conversion import Conversion
 from wgtorch.numerics.reference import evaluate_call
 from wgtorch.numerics.replay import Replay
 from wgtorch.numerics.report import Outcome
@@ -46,7 +47,7 @@ class Original:
         }
         self._nodes = {position: node for node, position in last.items()}
         self._wanted = set(last)
-        self._scales = program.metadata.get("float16", {}).get("scales", {})
+        self._scales = facts.scales if (facts := Conversion.of(program)) else {}
         self._stream: Iterator[tuple[str, Any]] = intermediates(module, *_copied(*arguments))
         self._waiting: dict[str, Any] = {}
         self.unmatched = 0

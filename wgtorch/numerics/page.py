@@ -27,7 +27,7 @@ class _Axes:
     calls: int
     low: int
     high: int
-    left, right, top, bottom = 56, 990, 14, 226
+    left, right, top, bottom = 44, 920, 14, 226
 
     @staticmethod
     def around(calls: int, values: Sequence[float | None], low: int, high: int) -> _Axes:

@@ -6,12 +6,13 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.numerics.chain import Flow
+from wgtorch.numerics.conversion import Conversion
 from wgtorch.numerics.families import ROUNDINGS, SELECTIONS, VIEWS, stem
 from wgtorch.numerics.ranges import Range, measure
 from wgtorch.numerics.reference import to_torch
@@ -30,6 +31,7 @@ AIM = 3e-3
 WIDE_WEIGHTS = 0.08
 """The share of the weights that may stay in float32 to reach it: 54% of their size in all."""
 
+_DESCRIBED = 10
 _log = logging.getLogger("wgtorch")
 
 
@@ -65,8 +67,8 @@ def to_float16(
     error = storage.meet(budget, inputs, expected)
 
     decisions = [*_rescalings(flow, ranges, rescaled), *storage.decisions()]
-    facts = {"error": min(error, 1e30), "samples": len(inputs), "decisions": decisions}
-    facts["scales"] = _scales(rescaled)
+    # JSON has no infinity.
+    facts = asdict(Conversion(min(error, 1e30), len(inputs), decisions, _scales(rescaled)))
     result = replace(storage.narrowed(), metadata={**program.metadata, "float16": facts})
     result = plan_memory(remove_dead_code(result))
     for line in describe(result):
@@ -78,12 +80,17 @@ def to_float16(
 
 def describe(program: Program) -> list[str]:
     """What conversion did to a program and why, a sentence a line."""
-    facts = program.metadata.get("float16")
-    if not facts:
+    if (facts := Conversion.of(program)) is None:
         return []
-    samples = f"{facts['samples']} sample" + "s" * (facts["samples"] != 1)
-    summary = f"fp16 changes the outputs by about {facts['error']:.1e} (relative L2, {samples})."
-    return [*facts["decisions"], summary]
+    samples = f"{facts.samples} sample" + "s" * (facts.samples != 1)
+    summary = f"fp16 changes the outputs by about {facts.error:.1e} (relative L2, {samples})."
+    decisions = facts.decisions
+    if (left := len(decisions) - _DESCRIBED) > 1:
+        decisions = [
+            *decisions[:_DESCRIBED],
+            f"{left} more decisions are in the program's metadata.",
+        ]
+    return [*decisions, summary]
 
 
 class _Storage:
@@ -107,6 +114,8 @@ class _Storage:
             # These cross the boundary as float32 anyway, so narrowing them would save nothing.
             ports = {*flow.inputs, *program.output_ids} & self._owners.keys()
             self._half -= {self._owners[index] for index in ports}
+            # Nor would narrowing a result that nothing reads, such as a norm's statistics.
+            self._half -= {index for index in flow.producers if not flow.readers[index]}
         for index, pattern in pins.items():
             self._keep(index, f"it is pinned by '{pattern}'")
         for index in sorted(self._half):
@@ -258,11 +267,10 @@ def _rescalings(flow: Flow, ranges: Mapping[int, Range], rescaled: Rescaled) -> 
 
 
 def _scales(rescaled: Rescaled) -> dict[str, int]:
-    """By what power of two each graph node's value now differs from the module's."""
     program, latest = rescaled.program, {}
     for call in program.chain:
         if call.source and call.source.nodes and (written := program.writes(call)):
             latest[call.source.nodes[-1]] = rescaled.exponents.get(written[0], 0)
-    earlier = program.metadata.get("float16", {}).get("scales", {})
+    earlier = facts.scales if (facts := Conversion.of(program)) else {}
     scales = {node: exponent + earlier.get(node, 0) for node, exponent in latest.items()}
     return {node: exponent for node, exponent in scales.items() if exponent}

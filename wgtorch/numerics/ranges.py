@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from wgtorch.numerics.chain import Flow
-from wgtorch.numerics.families import MOVES, stem
+from wgtorch.numerics.families import MOVES, VIEWS, stem
 from wgtorch.numerics.simulation import Sample, run
 from wgtorch.numerics.tolerance import HALF_MAX, HALF_NORMAL, HEADROOM
 from wgtorch.program.model import Scalar
@@ -33,15 +33,21 @@ class Range:
     mask: float = 0.0
     counts: bool = False
     """Whether it holds whole numbers that float16 would skip."""
+    squared: bool = False
+    """Whether it grows as the square of the activations or faster, as a variance does."""
+
+    @property
+    def headroom(self) -> float:
+        return 1.0 if self.fixed else HEADROOM**2 if self.squared else HEADROOM
 
     def spare_above(self, exponent: int = 0) -> float:
         """How many more doublings it can take, once multiplied by 2**exponent."""
-        ceiling = HALF_MAX if self.fixed else HALF_MAX / HEADROOM
-        return math.log2(ceiling / self.peak) - exponent if self.peak else math.inf
+        if not self.peak:
+            return math.inf
+        return math.log2(HALF_MAX / self.headroom / self.peak) - exponent
 
     def spare_below(self, exponent: int = 0) -> float:
-        floor = HALF_NORMAL if self.fixed else HALF_NORMAL * HEADROOM
-        return math.log2(self.level / floor) + exponent
+        return math.log2(self.level / self.headroom / HALF_NORMAL) + exponent
 
     def spare(self, exponent: int = 0) -> float:
         return min(self.spare_above(exponent), self.spare_below(exponent))
@@ -52,7 +58,7 @@ class Range:
     def trouble(self) -> str | None:
         """Why float16 is no place for this tensor, if so."""
         if self.spare_above() < 0:
-            room = "past" if self.peak > HALF_MAX else f"within {HEADROOM:g} times of"
+            room = "past" if self.peak > HALF_MAX else f"within {self.headroom:g} times of"
             return f"it reaches {self.peak:.3g}, {room} float16's limit of 65504"
         if self.mask:
             return f"a mask can put values of {self.mask:.3g} in it"
@@ -87,6 +93,7 @@ def measure(flow: Flow, samples: Sequence[Sample]) -> tuple[dict[int, Range], li
 
     outputs: list[Sample] = [[out.numpy() for out in run(flow, s, note)] for s in samples]
     _trace_masks(flow, ranges)
+    _trace_squares(flow, ranges)
     return ranges, outputs
 
 
@@ -117,3 +124,17 @@ def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
             if mask := max(map(stand_in, operands), default=0.0):
                 for index in set(program.writes(call)) & ranges.keys():
                     ranges[index] = replace(ranges[index], mask=mask)
+
+
+def _trace_squares(flow: Flow, ranges: dict[int, Range]) -> None:
+    """An input that doubles the activations quadruples their squares, which so need more room."""
+    program = flow.program
+    for call in program.chain:
+        name = stem(call)
+        squares = name in ("pow", "square", "var", "exp")
+        squares |= name == "mul" and call.args[0] == call.args[1]
+        carries = name in VIEWS or name in ("mean", "sum", "add")
+        inherits = any(ranges[i].squared for i in program.reads(call) if i in ranges)
+        if squares or (carries and inherits):
+            for index in set(program.writes(call)) & ranges.keys():
+                ranges[index] = replace(ranges[index], squared=True)

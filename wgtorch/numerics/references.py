@@ -118,7 +118,7 @@ def fingerprint(program: Program) -> str:
     """Covers the calls and their tensors. Weights and options are left for the checks to blame."""
     flow = Flow(program)
     tensors = [(i, program.tensor(i).shape, program.tensor(i).dtype) for i in _kept(flow)]
-    calls = [(call.name, program.reads(call)) for call in program.chain]
+    calls = [call.name for call in program.chain]
     return hashlib.sha256(json.dumps([calls, tensors]).encode()).hexdigest()
 
 
