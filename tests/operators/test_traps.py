@@ -30,13 +30,14 @@ def test_trap_matches_eager(name, device):
 @pytest.mark.parametrize(
     "selection",
     [
-        "test_trap_matches_eager or (test_matches_torch and awkward)",
-        pytest.param("test_matches_torch or test_random_graph", marks=pytest.mark.slow),
+        pytest.param("test_trap_matches_eager or awkward", id="quick"),
+        pytest.param("test_cases or test_random_graphs", id="all", marks=pytest.mark.slow),
     ],
 )
 def test_on_swiftshader(selection):
     """A process has one set of Vulkan drivers, so this takes another."""
     drivers = {"VK_DRIVER_FILES": str(SWIFTSHADER), "WGTORCH_DEVICE": "swiftshader"}
+    selection = f"({selection}) and not test_on_swiftshader"
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).parent), "-k", selection]
     run = subprocess.run(command, env=os.environ | drivers, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-5000:] + run.stderr[-2000:]
