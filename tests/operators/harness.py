@@ -82,15 +82,23 @@ class Case:
     A float is right within `TOLERANCE * (|expected| + floor * rms(expected))`, so `floor=0` asks
     for relative accuracy everywhere. `dtype` declares the first result's. `results` picks the
     results to compare, and `precisions` the storage types that the case makes sense in.
+    Without `every_kernel`, only a slow run tries candidates that no device would choose.
     """
 
     def __init__(
-        self, name, *arguments, dtype=None, floor=1.0, results=None, precisions=PRECISIONS
+        self,
+        name,
+        *arguments,
+        dtype=None,
+        floor=1.0,
+        results=None,
+        precisions=PRECISIONS,
+        every_kernel=True,
     ):
         name = name if name.startswith(("aten.", "et_vk.", "dim_order_ops.")) else f"aten.{name}"
         self.name = name if name.count(".") == 2 else f"{name}.default"
         self.arguments, self.dtype, self.floor = arguments, dtype, floor
-        self.results, self.precisions = results, precisions
+        self.results, self.precisions, self.every_kernel = results, precisions, every_kernel
 
     def __repr__(self):
         arguments = ",".join(map(repr, self.arguments)).replace(" ", "")
@@ -124,11 +132,12 @@ class Case:
     def expected(self, arrays):
         return self._chosen(evaluate(self.name, arrays, self.dtype))
 
-    def check(self, device, precision="float32"):
+    def check(self, device, precision="float32", slow=False):
         """Run with every kernel candidate in turn, and compare each result with torch's."""
         program, inputs, arrays = self.build(precision)
         expected = self.expected(arrays)
-        for choices in kernel_choices(program, device.target):
+        choose = kernel_choices if self.every_kernel or slow else default_choices
+        for choices in choose(program, device.target):
             with Runner(program, device, choices=choices) as runner:
                 actual = runner.run(*inputs)
             for index, got, wanted in zip(program.output_ids, actual, expected, strict=True):
@@ -170,6 +179,15 @@ def kernel_choices(program, target):
         if name != dispatch.kernel
     }
     return [{}, *({family: name} for family, name in others)]
+
+
+def default_choices(program, target):
+    """The default choice of kernels, then a real GPU's if that differs."""
+    own, hardware = (
+        {d.family: d.kernel for d in compile_program(program, each).dispatches if d.candidates}
+        for each in (target, dataclasses.replace(target, software=False))
+    )
+    return [{}] if own == hardware else [{}, hardware]
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from wgtorch.ops.registry import OPERATORS
     [(case, precision) for case in all_cases() for precision in case.precisions],
     ids=str,
 )
-def test_matches_torch(case, precision, device):
-    case.check(device, precision)
+def test_matches_torch(case, precision, device, pytestconfig):
+    case.check(device, precision, pytestconfig.getoption("--slow"))
 
 
 def test_every_operator_has_a_case():
