@@ -41,7 +41,7 @@ def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         else:
             value = parameter.default_value
         if "List[" in str(parameter.type) and isinstance(value, int | float):
-            value = [value] * (parameter.N or 1)
+            value = [value] * (getattr(parameter, "N", None) or 1)
         bound[parameter.name] = value
     return bound
 

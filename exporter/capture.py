@@ -18,8 +18,9 @@ from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.decomposition import core_table
-from wgtorch.exporter.evaluation import evaluate, working_copy
+from wgtorch.exporter.evaluation import eager_copy, evaluate
 from wgtorch.exporter.provenance import module_path, place_of
+from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.exporter.tracing import Trace, explained, quietly, trace
 from wgtorch.exporter.trees import flatten_result, name_inputs
@@ -66,13 +67,15 @@ def capture(
     with explained(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         program = traced.program.run_decompositions(core_table())
-    return read_signature(program, program.graph, traced)
+    captured = read_signature(program, program.graph, traced)
+    traced.check_memory()
+    return captured
 
 
 def intermediates(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """Each node's name and value in eager torch, in graph order, on the CPU and in float32.
+    """Each node's name and value in eager torch, in graph order, on the CPU and never in half.
 
     A value is a tensor, or a sequence of them for a node with several results. Values are let
     go once nothing reads them, so this takes about the memory of one eager run.
@@ -94,7 +97,7 @@ def final_outputs(
 
 def _run(captured: Capture) -> Iterator[tuple[Node, Any]]:
     require(captured.examples is not None, "give inputs to run the model on")
-    examples = map(working_copy, captured.examples or ())
+    examples = map(eager_copy, captured.examples or ())
     values = {**captured.constants, **dict(zip(captured.inputs.values(), examples, strict=True))}
     yield from list(values.items())
     nodes = [node for node in captured.graph.nodes if node.op == "call_function"]
@@ -128,19 +131,19 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
                 constants[node] = node.meta.get("val")
         elif node.users and spec.kind != InputKind.TOKEN:
             tensor, name = stored[str(spec.target)], module_path(str(spec.target))
-            if spec.target in traced.reassigned:
-                raise _state_refusal([name])
+            if spec.target in traced.writes.tensors:
+                raise state_refusal([name])
             usable = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
             require(usable, f"'{name}' is not a dense tensor")
             require(not tensor.is_meta, f"'{name}' is on the meta device. Load the weights first.")
             if id(tensor) not in converted:
-                converted[id(tensor)] = working_copy(tensor)
+                converted[id(tensor)] = eager_copy(tensor)
             constants[node] = converted[id(tensor)]
 
     results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
     state = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     if mutated := [module_path(str(spec.target)) for _, spec in results if spec.kind in state]:
-        raise _state_refusal(mutated)
+        raise state_refusal(mutated)
     names = dict(zip((node.name for node in inputs), traced.examples, strict=True))
     for _, spec in results:
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
@@ -260,12 +263,3 @@ def _refuse_training(graph: Graph) -> None:
                 f"the module is in training mode: {node.target} is active in {place_of(node)}\n"
                 "Call module.eval() before exporting."
             )
-
-
-def _state_refusal(names: Sequence[str]) -> WgtorchError:
-    listed = ", ".join(f"'{name}'" for name in names[:5]) + (", ..." if names[5:] else "")
-    return WgtorchError(
-        f"the module mutates its own state ({listed}), and a program keeps none between runs. "
-        "Take the state as an input and return its new value as an output. If the module "
-        "does this only in training, call module.eval()."
-    )

@@ -43,7 +43,7 @@ def decomposition_of(operator: Any) -> Decomposition | None:
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
     if operator in every_decomposition:
-        return every_decomposition[operator]  # type: ignore[no-any-return]
+        return every_decomposition[operator]
     return operator.decompose if operator._can_decompose() else None
 
 

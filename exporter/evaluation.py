@@ -1,4 +1,4 @@
-"""Running single graph nodes in eager torch, as a program does: on the CPU and in float32."""
+"""Running single graph nodes in eager torch, on the CPU and in float32 or better."""
 
 from __future__ import annotations
 
@@ -21,17 +21,26 @@ def working_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", working_dtype(tensor.dtype))
 
 
+def eager_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float64 is kept: models ask for it where float32 would spoil a table, such as of sines."""
+    return dtype if dtype == torch.float64 else working_dtype(dtype)
+
+
+def eager_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", eager_dtype(tensor.dtype))
+
+
 def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """A node's value, given its inputs'."""
-    args = list(map_arg(node.args, value_of))
-    kwargs = dict(map_arg(node.kwargs, value_of))
+    args: list[Any] = list(map_arg(node.args, value_of))
+    kwargs: dict[str, Any] = dict(map_arg(node.kwargs, value_of))
     operator: Any = node.target
     if "device" in kwargs:
         kwargs.update(device="cpu")
     if "pin_memory" in kwargs:
         kwargs.update(pin_memory=False)
     if kwargs.get("dtype") is not None:
-        kwargs.update(dtype=working_dtype(kwargs["dtype"]))
+        kwargs.update(dtype=eager_dtype(kwargs["dtype"]))
     # Real kernels need not choose the strides that tracing saw, so nothing here depends on them.
     if operator in (aten.view.default, aten._unsafe_view.default):
         operator = aten.reshape.default

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError
-from wgtorch.exporter.evaluation import evaluate, working_dtype
+from wgtorch.exporter.evaluation import eager_dtype, evaluate
 from wgtorch.exporter.provenance import place_of
 
 aten = torch.ops.aten
@@ -69,13 +69,13 @@ def is_static(value: Any) -> bool:
 def _fold_node(node: Node, values: dict[Node, Any]) -> None:
     traced: Any = node.meta.get("val")
     if is_static(traced) and traced.numel() == 0:
-        values[node] = torch.empty(traced.shape, dtype=working_dtype(traced.dtype))
+        values[node] = torch.empty(traced.shape, dtype=eager_dtype(traced.dtype))
         return
     stand_ins = {}
     if getattr(node.target, "overloadpacket", None) in _READS_ONLY_SHAPE:
         model = node.all_input_nodes[0]
         if is_static(like := model.meta["val"]) and model not in node.args[1:]:
-            stand_ins[model] = torch.empty((), dtype=working_dtype(like.dtype)).expand(like.shape)
+            stand_ins[model] = torch.empty((), dtype=eager_dtype(like.dtype)).expand(like.shape)
     available = all(source in values or source in stand_ins for source in node.all_input_nodes)
     if not available or is_random(node) or isinstance(node.target, torch._ops.HigherOrderOperator):
         return

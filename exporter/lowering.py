@@ -17,6 +17,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.arguments import bind, dtype_name, written
 from wgtorch.exporter.capture import Capture
 from wgtorch.exporter.decomposition import decomposition_of, registered_name, trace_decomposition
+from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.folding import SMALL, compact, fold, is_random, is_static
 from wgtorch.exporter.provenance import Place, place_of
 from wgtorch.exporter.refusals import Refusal, refuse
@@ -100,7 +101,8 @@ class _Lowering:
             not isinstance(operator, HigherOrderOperator),
             "control flow is not supported. Compute both sides and choose with torch.where",
         )
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        args: Any = map_arg(node.args, values.__getitem__)
+        kwargs: Any = map_arg(node.kwargs, values.__getitem__)
         traced = node.meta.get("val")
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
             # The cause is already reported. All that can be told here is whether a kernel exists.
@@ -167,6 +169,7 @@ class _Lowering:
     def _expand(self, node: Node, args: Any, kwargs: Any, site: _Site) -> Any:
         """Lower a call by way of torch's decomposition of it."""
         leaves, layout = pytree.tree_flatten((args, kwargs))
+        leaves = [working_copy(x) if isinstance(x, torch.Tensor) else x for x in leaves]
         tensors = [leaf for leaf in leaves if isinstance(leaf, Ref | torch.Tensor)]
         graph = self._decomposed(node.target, leaves, layout)
         bound = dict(zip(graph.find_nodes(op="placeholder"), tensors, strict=True))
@@ -220,7 +223,7 @@ class _Lowering:
             return value
         if id(value) not in self.stored:
             dtype_name(value.dtype)
-            array = value.resolve_neg().numpy()
+            array = working_copy(value).resolve_neg().numpy()
             if array.size > SMALL and (id(value) in self.computed or 0 in array.strides):
                 array = compact(array)
             ref = self.builder.constant(array)

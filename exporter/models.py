@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -80,7 +81,8 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
         require(isinstance(model.module, torch.nn.Module), f"--weights needs {spec} to be a module")
         _load_weights(model.module, Path(weights))
     if isinstance(model.module, torch.nn.Module) and model.module.training:
-        model.module.eval()
+        with contextlib.suppress(NotImplementedError):  # An exported graph's mode is fixed.
+            model.module.eval()
     return model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -126,7 +127,7 @@ def _abs(w: Writer, x: Ref) -> Ref:
 @_rule("pow.Tensor_Scalar")
 def _power(w: Writer, x: Ref, exponent: float) -> Ref:
     require(exponent in (1, 2, 3, 4), "only with an exponent of 1, 2, 3 or 4")
-    return x if exponent == 1 else w.mul(_power(w, x, exponent - 1), x)
+    return functools.reduce(w.mul, [x] * int(exponent))
 
 
 @_rule("silu.default")
@@ -159,7 +160,7 @@ def _clamp(w: Writer, x: Ref, low: Any, high: Any, scale: float = 1, shift: floa
 
 
 @_rule("hardsigmoid.default")
-def _hardsigmoid(w: Writer, x: Ref) -> Ref:
+def _hardsigmoid(w: Writer, x: Ref) -> Any:
     return _clamp(w, x, 0, 1, 1 / 6, 0.5)
 
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import inspect
 import io
 import logging
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.provenance import ROOT, place_of_error
+from wgtorch.exporter.state import Writes, attributes_restored, refuse_if_remembering, state_refusal
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute
 
-_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,18 @@ class Trace:
     examples: Mapping[str, torch.Tensor]
     output_names: Sequence[str]
     structure: Any
-    reassigned: frozenset[str] = frozenset()
-    """Tensor attributes that the forward pass replaced."""
+    writes: Writes = field(default_factory=Writes)
+    check_memory: Callable[[], None] = lambda: None
+    """Runs the module to see whether it remembers. Safe once it is known to mutate no tensor."""
 
 
-@dataclass
-class _Findings:
-    output_names: list[str] = field(default_factory=list)
-    structure: Any = None
-    reassigned: set[str] = field(default_factory=set)
+class _DataAsDetach(TorchFunctionMode):
+    """`weight.data` is an old way to say `weight.detach()`, which torch.export loses track of."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _GET_DATA:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
 
 
 def trace(
@@ -47,28 +55,30 @@ def trace(
     """Export a module or function. Arguments that are not tensors are fixed at their values."""
     model = _function(model, method)
     require(args is not None or kwargs, "give example inputs: export(module, (x,))")
-    args, kwargs = args or (), kwargs or {}
-    given = name_inputs(getattr(model, "forward", model), args, kwargs)
+    arguments = tuple(args or ()), dict(kwargs or {})
+    given = name_inputs(getattr(model, "forward", model), *arguments)
     # Copies, because torch.export takes one tensor given twice for a single input.
     examples = {name: _own_copy(name, tensor) for name, tensor in given.items()}
-    findings = _Findings()
-    # A bound method is traced through its module, which holds the weights and the module paths.
-    owner = getattr(model, "__self__", None)
-    root = owner if isinstance(owner, torch.nn.Module) else model
+    writes, results = Writes(), []
+
+    def call(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        positional, named = substitute(arguments, iter(tensors))
+        outputs, structure = flatten_result(model(*positional, **named))
+        results.append((list(outputs), structure))
+        return tuple(outputs.values())
 
     class Flat(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            positional, named = substitute((tuple(args), dict(kwargs)), iter(tensors))
-            with _attributes_restored(self, findings.reassigned):
-                function = getattr(self, ROOT) if root is model else model
-                result = function(*positional, **named)
-                outputs, findings.structure = flatten_result(result)
-            findings.output_names = list(outputs)
-            return tuple(outputs.values())
+            with attributes_restored(self, writes), _DataAsDetach():
+                return call(tensors)
+
+    def check_memory() -> None:
+        with explained():
+            refuse_if_remembering(flat, lambda: call(map(torch.clone, examples.values())), writes)
 
     flat = Flat()
-    setattr(flat, ROOT, root)
-    with explained():
+    flat.add_module(ROOT, _owner(model))
+    with explained(), _reparametrize_module(flat, _thawed(flat), tie_weights=True):
         program = torch.export.export(flat, tuple(examples.values()), strict=False)
     if any("as_strided" in str(node.target) for node in program.graph.nodes):
         require(
@@ -76,8 +86,8 @@ def trace(
             "the module calls as_strided, which depends on how inputs lie in memory, and a "
             "program's inputs are row-major. Pass example inputs as x.contiguous().clone().",
         )
-    reassigned = frozenset(findings.reassigned)
-    return Trace(program, examples, findings.output_names, findings.structure, reassigned)
+    names, structure = results[0]
+    return Trace(program, examples, names, structure, writes, check_memory)
 
 
 @contextlib.contextmanager
@@ -100,7 +110,12 @@ def explained() -> Iterator[None]:
     onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
-        with quietly(), contextlib.redirect_stderr(chatter), torch.no_grad():
+        with (
+            quietly(),
+            contextlib.redirect_stderr(chatter),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             yield
     except WgtorchError:
         raise
@@ -125,14 +140,40 @@ def _function(model: Any, method: str | None) -> Callable[..., Any]:
     return function
 
 
+def _owner(function: Callable[..., Any]) -> torch.nn.Module:
+    """The module whose weights a callable uses, so that they are traced as weights, with paths."""
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, torch.nn.Module):
+        return owner
+    holder = torch.nn.Module()
+    if inspect.isfunction(function):
+        variables = inspect.getclosurevars(function)
+        for name, value in {**variables.globals, **variables.nonlocals}.items():
+            if isinstance(value, torch.nn.Module):
+                holder._modules[name] = value
+    return holder
+
+
+def _thawed(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Ordinary copies of the weights made under `inference_mode`, which cannot be traced."""
+    return {
+        name: torch.nn.Parameter(weight.clone(), requires_grad=False)
+        for name, weight in module.named_parameters()
+        if not is_lazy(weight) and weight.is_inference()
+    }
+
+
 def _advice(error: Exception) -> str:
+    if mutated := re.match(r"Constant (\S+) is mutated", str(error)):
+        return str(state_refusal([mutated[1]]))
     quote = place_of_error(error).quote
     at = f"\n  at {quote}\n" if quote else "\n"
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
             "A program is one fixed chain of calls. Compute both sides and choose with "
-            "torch.where, or export the parts on either side of the decision separately."
+            "torch.where, or export the parts on either side of the decision separately. "
+            "torch's own transformer layers branch on a mask unless they are told is_causal."
         )
     summary = "\n".join(str(error).strip().splitlines()[:6])
     return (
@@ -144,30 +185,5 @@ def _advice(error: Exception) -> str:
 def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     require(dense, f"input '{name}' must be a dense tensor with data")
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-
-@contextlib.contextmanager
-def _attributes_restored(root: torch.nn.Module, reassigned: set[str]) -> Iterator[None]:
-    """Undo what a forward pass stores on its modules, which would be fake tensors."""
-    saved = []
-    for path, module in root.named_modules():
-        own = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
-        contents = {k: copy.copy(v) for k, v in own.items() if type(v) in (list, dict, set)}
-        saved.append((path, module, own, contents, set(module._buffers)))
-    try:
-        yield
-    finally:
-        for path, module, own, contents, buffers in saved:
-            attributes = vars(module)
-            for key, value in own.items():
-                if isinstance(value, torch.Tensor) and attributes.get(key) is not value:
-                    reassigned.add(f"{path}.{key}")
-            for key in attributes.keys() - own.keys() - _BOOKKEEPING:
-                del attributes[key]
-            for key in module._buffers.keys() - buffers:
-                del module._buffers[key]
-            attributes.update(own)
-            for key, items in contents.items():
-                own[key].clear()
-                (own[key].extend if isinstance(items, list) else own[key].update)(items)
+    with torch.inference_mode(False):
+        return tensor.detach().clone(memory_format=torch.contiguous_format)

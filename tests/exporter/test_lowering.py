@@ -169,6 +169,9 @@ CASES = {
     "dtype casts before a mean": lambda x: (x > 0).mean(dtype=torch.float32),
     "dtype casts before a cumsum": lambda x: (x * 3).cumsum(0, dtype=torch.int64),
     "casts": lambda x: ((x * 4).long(), x.bool(), (x > 0).float(), x.double()),
+    "a table computed in float64": lambda x: (
+        x + (torch.arange(4).double() * 98765.4321).sin().float()
+    ),
     "assignment in place": _assign,
     "constant mask": lambda x: x[:, torch.tensor([True, False, True, True])] * 2,
     "strides of a transposed tensor": lambda x: (x.t() * 2).as_strided((2, 3), (1, 5), 2),

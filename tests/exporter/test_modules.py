@@ -106,6 +106,22 @@ def test_the_module_is_left_as_it_was(matches):
     matches(program, module, x)
 
 
+def test_a_function_may_close_over_modules(exports):
+    layer, norm, x = nn.Linear(3, 3), nn.BatchNorm1d(3), torch.randn(2, 3)
+    with pytest.raises(WgtorchError, match=r"training mode.*module 'norm'"):
+        wgtorch.export(lambda x: norm(x), x)
+    assert norm.num_batches_tracked == 0
+    assert exports(lambda x: layer(x) @ layer.weight.data, x).chain[0].source.module == "layer"
+
+
+def test_inference_mode(matches):
+    with torch.inference_mode():
+        module, x = nn.Linear(3, 2), torch.randn(3)
+        inside = wgtorch.export(module, x)
+    matches(inside, module, x)
+    matches(wgtorch.export(module, x), module, x)
+
+
 def test_an_input_changed_in_place_is_reported_and_the_example_is_spared(matches):
     x = torch.tensor([-1.0, 2.0])
     with pytest.warns(UserWarning, match="changes its input 'input' in place"):
@@ -137,7 +153,22 @@ class Remembers(nn.Module):
         return self.hidden
 
 
+def _recur(self, x):
+    y, self.hidden = self.memory(x, self.hidden)
+    return y
+
+
+def _count(self, x):
+    self.step += 1
+    return x * self.step
+
+
 REFUSED = {
+    "state that starts as None": (
+        lambda: Holder(_recur, memory=nn.LSTM(4, 2), hidden=None),
+        r"state \('hidden'",
+    ),
+    "counter": (lambda: Holder(_count, step=0), r"state \('step'\)"),
     "dropout": (lambda: nn.Sequential(nn.Dropout()), r"training mode.*module '0'[\s\S]*\.eval\(\)"),
     "batch norm": (lambda: nn.BatchNorm1d(4), r"training mode[\s\S]*\.eval\(\)"),
     "attention dropout": (lambda: nn.TransformerEncoderLayer(4, 2, 4), "training mode"),

@@ -118,7 +118,7 @@ def export(
     if fp16:
         from wgtorch.cli.convert import read_calibration
 
-        samples = read_calibration(calibration, program) if calibration else given
+        samples: list[Any] = read_calibration(calibration, program) if calibration else given
         if not samples and not declared and loaded.real_examples is not None:
             samples = [loaded.real_examples]
         with step("Converting to fp16"):
