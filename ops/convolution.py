@@ -90,6 +90,7 @@ def convolution(
     x = x.move_axis(1, -1)
     shape = (x.shape[0], *(axis.result for axis in axes), channels)
     patches = groups == 1 and all(axis.is_patches for axis in axes)
+    result: Value | None
     if x.shape[0] == 0:
         result = graph.full(shape, 0.0, "float32")
     elif transposed:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.ops.graph import Graph, Kernel
+from wgtorch.ops.graph import Candidates, Graph, Kernel
 from wgtorch.ops.target import LOOP_BUDGET
 from wgtorch.ops.value import Value
 
@@ -152,6 +152,7 @@ def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:
     """
     steps, sums = tile.steps(problem), tile.rows * tile.vectors
     quads, step_quads = steps * tile.depth, tile.slices * tile.depth
+    loading: float
     if tile.staged:
         a_loads = ceil_div(tile.height * step_quads, tile.threads)
         b_loads = ceil_div(4 * step_quads * tile.width, tile.threads)
@@ -204,12 +205,12 @@ def _ranked(
     return tuple((name, tile) for tile, name in distinct.items())
 
 
-def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> list[Kernel]:
+def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> Candidates:
     """Every tile that fits the device, likeliest first."""
     target = graph.target
     constants |= {"M": problem.m, "K": problem.k, "QUADS": problem.quads}
     constants["VECTORS"] = problem.vectors
-    return [
+    return lambda: [
         Kernel(
             name,
             template,

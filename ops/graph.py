@@ -40,12 +40,16 @@ class Kernel:
     trips: int = 0
 
 
+Candidates = Sequence[Kernel] | Callable[[], Sequence[Kernel]]
+"""The first is the default. A function puts off ranking them until a program is compiled."""
+
+
 @dataclass(eq=False)
 class Launch:
-    """A kernel that fills `result`. The first candidate is the default."""
+    """A kernel that fills `result`."""
 
     family: str
-    candidates: Sequence[Kernel]
+    candidates: Candidates
     inputs: Mapping[str, Value]
     result: Block
     call: int
@@ -137,7 +141,7 @@ class Graph:
     def launch(
         self,
         family: str,
-        candidates: Sequence[Kernel],
+        candidates: Candidates,
         inputs: Mapping[str, Value],
         shape: Sequence[int],
         dtype: str = "float32",

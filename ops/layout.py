@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +24,7 @@ class Strided:
 
     @staticmethod
     def dense(shape: Sequence[int]) -> Strided:
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return Strided(tuple(shape), tuple(strides))
+        return _dense(tuple(shape))
 
     @property
     def size(self) -> int:
@@ -63,6 +63,11 @@ class Strided:
         return Strided(tuple(shape), tuple(strides), self.offset)
 
 
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape) -> Strided:
+    return Strided(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
 Layout = tuple[Strided, ...]
 """Levels, outermost first. Each gives a row-major position in the next; the last, an address.
 
@@ -71,6 +76,7 @@ divisions in the shader but still copies nothing.
 """
 
 
+@functools.lru_cache(maxsize=4096)
 def compose(outer: Layout, inner: Layout) -> Layout:
     """The layout that applies `outer` and then `inner`, with levels merged where they can be."""
     levels: list[Strided] = []
@@ -83,7 +89,7 @@ def compose(outer: Layout, inner: Layout) -> Layout:
 
 
 def _merge(outer: Strided, inner: Strided) -> Strided | None:
-    """One level for both, if no step along an outer axis carries from one inner axis to the next."""
+    """One level for both, if no step along an outer axis carries between inner axes."""
     if outer.size == 0:
         return Strided.dense(outer.shape)
     inner = inner.collapsed()

@@ -49,7 +49,7 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
 
 
 def _launch(graph: Graph, a: Value, b: Value) -> Value:
-    problem = gemm.Problem(*a.shape[:2], b.shape[2], a.shape[2])
+    problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     inputs = {"a": _operand(graph, a, problem.n), "b": _operand(graph, b, problem.m)}
     kernels = gemm.candidates(graph, "matmul.wgsl", problem)
     shape = (problem.batch, problem.m, problem.n)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.ops.dtypes import OVERFLOW, cast
@@ -62,15 +63,20 @@ def _fold(graph: Graph, x: Value, kind: str) -> Value:
     tasks = outer * (inner // 4 if vector else inner)
     if graph.target.software:
         parts = ceil_div(length, 512)
-        preferred = 1
+        preferred = 1.0
     else:
         # One workgroup streams slowly, so a few long folds are spread over many.
         parts = ceil_div(length, 1024) if length > (8192 if tasks < 256 else 2**16) else 1
         share = ceil_div(length, parts)
         preferred = max(min(share / 4, 2**16 / (tasks * parts)), 32 * (inner == 1 < share // 64), 1)
     expression, identity = (_FLOAT_FOLDS if x.is_float else _INTEGER_FOLDS)[kind]
-    constants = {"OUTER": outer, "LENGTH": length, "INNER": inner, "PARTS": parts}
-    constants |= {"expression": expression, "identity": identity, "vector": vector}
+    sizes = {"OUTER": outer, "LENGTH": length, "INNER": inner, "PARTS": parts}
+    constants: dict[str, Any] = {
+        **sizes,
+        "expression": expression,
+        "identity": identity,
+        "vector": vector,
+    }
 
     def kernel(team: int) -> Kernel:
         threads, steps = max(team, 64), ceil_div(length, parts * team)

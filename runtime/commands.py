@@ -1,76 +1,53 @@
 """Keeps command buffers ready, so that a run starts with a submit and nothing else.
 
 Encoding costs about 6 µs a dispatch, and a small dispatch runs in 3. Two thirds of that cost is
-one native call that needs no interpreter lock, so helper threads take it.
+one native call that needs no interpreter lock, so worker threads take it.
+
+wgpu-native frees a command buffer only once it has been submitted, so closing has to run the spare
+ones. The stock therefore grows with use, and a software adapter, whose runs are slow, has none.
 """
 
 from __future__ import annotations
 
-import atexit
 import collections
-import functools
-import queue
-import threading
 from concurrent.futures import Future
 
 import wgpu
 
-from wgtorch.runtime import native
-from wgtorch.runtime.device import is_forked
+from wgtorch.runtime import native, workers
+from wgtorch.runtime.device import Device
 
-HELPERS = 3
+AHEAD = 4
+RUNS_FOR_EACH_SPARE = 2
 FEWEST_DISPATCHES = 16
-"""Below this, waking a helper takes longer than encoding."""
-
-_Job = tuple[wgpu.GPUCommandEncoder, Future[wgpu.GPUCommandBuffer]]
+"""Below this, waking a worker takes longer than encoding."""
 
 
 class Commands:
     """A supply of command buffers for one recording. Its owner serialises the calls."""
 
-    def __init__(self, recording: native.Recording) -> None:
-        self._recording: native.Recording | None = recording
+    def __init__(self, device: Device, recording: native.Recording) -> None:
+        self._gpu, self._recording, self._taken = device.gpu, recording, 0
+        self._threaded = len(recording) >= FEWEST_DISPATCHES
+        self._most = 0 if device.software else AHEAD if self._threaded else 1
         self._ready: collections.deque[Future[wgpu.GPUCommandBuffer]] = collections.deque()
 
     def take(self) -> wgpu.GPUCommandBuffer:
-        assert self._recording is not None
+        self._taken += 1
         return self._ready.popleft().result() if self._ready else self._recording.encode()
 
     def prepare(self) -> None:
         """Call this after a submit, while the GPU is busy."""
-        assert self._recording is not None
-        helped = len(self._recording) >= FEWEST_DISPATCHES
-        while len(self._ready) < (HELPERS if helped else 1):
-            job: _Job = self._recording.record(), Future()
-            (_helpers().put if helped else _finish)(job)
-            self._ready.append(job[1])
+        while len(self._ready) < min(self._most, self._taken // RUNS_FOR_EACH_SPARE):
+            if self._threaded:
+                self._ready.append(workers.start(native.finish, self._recording.record()))
+            else:
+                done: Future[wgpu.GPUCommandBuffer] = Future()
+                done.set_result(self._recording.encode())
+                self._ready.append(done)
 
     def close(self) -> None:
+        """The buffers that the recording names must still exist, and be unmapped."""
         while self._ready:
-            self._ready.pop().exception()
-        self._recording = None
-
-
-def _finish(job: _Job) -> None:
-    encoder, result = job
-    try:
-        result.set_result(native.finish(encoder))
-    except Exception as error:
-        result.set_exception(error)
-
-
-@functools.cache
-def _helpers() -> queue.Queue[_Job]:
-    """Daemons rather than an executor, which refuses work once the main thread has ended."""
-    jobs: queue.Queue[_Job] = queue.Queue()
-
-    def work() -> None:
-        while True:
-            _finish(jobs.get())
-            jobs.task_done()
-
-    for _ in range(HELPERS):
-        threading.Thread(target=work, name="wgtorch encoder", daemon=True).start()
-    # A helper must not be inside the driver when the process unloads it.
-    atexit.register(lambda: is_forked() or jobs.join())
-    return jobs
+            if (spare := self._ready.pop()).exception() is None:
+                native.submit(self._gpu, [spare.result()])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,17 +24,28 @@ from wgtorch.runtime.plan import Binding, Buffer, Dispatch, Observation, Plan, P
 STATUS_BYTES = 16
 
 
-def compile_program(program: Program, target: Target | None = None, *, fuse: bool = True) -> Plan:
-    """Without `fuse`, every node is a dispatch of its own and every copy is made."""
-    return Compilation(program, target or Target(), fuse=fuse).plan()
+def compile_program(
+    program: Program,
+    target: Target | None = None,
+    *,
+    fuse: bool = True,
+    on_shader: Callable[[str], None] = lambda source: None,
+) -> Plan:
+    """Without `fuse`, every node is a dispatch of its own and every copy is made.
+
+    `on_shader` gets each source as it is written, so that a driver can start on it meanwhile.
+    """
+    return Compilation(program, target or Target(), fuse=fuse, on_shader=on_shader).plan()
 
 
 class Compilation:
     """Everything up to the choice of kernels, which changes no buffer and no other dispatch."""
 
-    def __init__(self, program: Program, target: Target, *, fuse: bool = True) -> None:
+    def __init__(
+        self, program: Program, target: Target, *, fuse: bool, on_shader: Callable[[str], None]
+    ) -> None:
         validate(program)
-        self._program, self._target = program, target
+        self._program, self._target, self._on_shader = program, target, on_shader
         self._lowered = lowered = lower(program, target, fuse=fuse)
         inputs = [lowered.values[index].block for index in lowered.inputs]
         nodes = fusion.place(lowered.nodes, inputs) if fuse else lowered.nodes
@@ -89,6 +101,7 @@ class Compilation:
         except WgtorchError as error:
             where = describe_call(self._program, group.nodes[0].call)
             raise WgtorchError(f"{where}: {error}") from None
+        self._on_shader(written.source)
         self._features |= written.features
         return Dispatch(
             shader=self._shaders.setdefault(written.source, len(self._shaders)),
@@ -107,8 +120,9 @@ class Compilation:
     def _candidates(self, launch: Launch) -> dict[str, Kernel]:
         """Only software adapters are known to cut loops short, so only they refuse long ones."""
         budget = LOOP_BUDGET if self._target.software else math.inf
-        candidates = {kernel.name: kernel for kernel in launch.candidates if kernel.trips <= budget}
-        trips = min(kernel.trips for kernel in launch.candidates)
+        offered = launch.candidates() if callable(launch.candidates) else launch.candidates
+        candidates = {kernel.name: kernel for kernel in offered if kernel.trips <= budget}
+        trips = min(kernel.trips for kernel in offered)
         problem = f"its kernel loops {trips:,} times, and a software adapter is held to {budget:,}"
         require(candidates, problem)
         return candidates

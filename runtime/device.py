@@ -9,16 +9,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.target import Target
-from wgtorch.runtime import native
+from wgtorch.runtime import native, workers
 
 OPTIONAL_FEATURES = ("shader-f16", "subgroup")
 CACHED_PIPELINES = 1024
@@ -74,12 +74,22 @@ class Device:
             buffer_bytes=gpu.limits["max-buffer-size"],
             workgroup_bytes=gpu.limits["max-compute-workgroup-storage-size"],
         )
-        self.pipeline = functools.lru_cache(CACHED_PIPELINES)(self._compile)
+        self._compiling = functools.lru_cache(CACHED_PIPELINES)(self._start_compiling)
+        self.idle_staging: list[native.Staging] = []
+
+    def prepare(self, source: str) -> None:
+        """Start compiling a shader. Drivers compile on the calling thread, so workers do it."""
+        self._compiling(source)
 
     def pipelines(self, sources: Sequence[str]) -> list[wgpu.GPUComputePipeline]:
-        """Drivers compile on the calling thread, so each core takes a share."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(self.pipeline, sources))
+        try:
+            return [future.result() for future in [self._compiling(text) for text in sources]]
+        except wgpu.GPUError:
+            self._compiling.cache_clear()  # Memory may be free next time.
+            raise
+
+    def _start_compiling(self, source: str) -> Future[wgpu.GPUComputePipeline]:
+        return workers.start(self._compile, source)
 
     def _compile(self, source: str) -> wgpu.GPUComputePipeline:
         # On a software adapter a stray index would be a stray pointer in this process.
@@ -103,7 +113,7 @@ class Device:
         return f"<Device {self.name}>"
 
 
-DeviceChoice = str | Device | wgpu.GPUDevice | None
+DeviceChoice: TypeAlias = str | Device | wgpu.GPUDevice | None
 
 
 def check_process() -> None:

@@ -95,6 +95,6 @@ def check_shape(port: Expected, shape: Sequence[int]) -> None:
     raise WgtorchError(f"input '{port.name}' must have shape {wanted}, not {got}.{''.join(hints)}")
 
 
-def from_storage(array: NDArray[Any], dtype: str) -> NDArray[Any]:
-    """A new array of a port's dtype. float16 stays float32: numpy converts slower than models run."""
-    return array.astype("float32" if dtype == "float16" else dtype)
+def result_dtype(dtype: str) -> str:
+    """float16 results come back as float32: numpy takes longer to convert than models to run."""
+    return "float32" if dtype == "float16" else dtype

@@ -68,13 +68,15 @@ def _lower_call(
 ) -> list[Value]:
     declared = [program.tensor(index) for index in program.writes(call)]
     graph.result_dtype = declared[0].dtype if declared else None
-    newest_before = Block((), "float32").serial
+    newest_before, first_node = Block((), "float32").serial, len(graph.nodes)
     result = find(call.name).lower(graph, program.arguments(call, values))
     results = [result] if isinstance(result, Value) else list(result)
     results = [graph.copy(value) if len(value.layout) > MAX_LEVELS else value for value in results]
+    # A result that the call itself builds on, such as a norm's mean, must not be rounded first.
+    built_on = {value.block for node in graph.nodes[first_node:] for value in node.reads}
     for value, tensor in zip(results, declared, strict=True):
         block = value.located().block
-        if block.serial > newest_before and block.contents is None:
+        if block.serial > newest_before and block.contents is None and block not in built_on:
             block.half = value.is_float and tensor.dtype == "float16"
     return results
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,11 @@ import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
-from wgtorch.runtime import native
+from wgtorch.runtime import native, workers
 from wgtorch.runtime.device import Device
-from wgtorch.runtime.plan import Buffer, Dispatch, Plan, Weight
+from wgtorch.runtime.plan import Dispatch, Plan, Weight
 
+DOWNLOAD_BYTES = 2**23
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 
@@ -35,36 +34,34 @@ class Machine:
     def _load(self) -> None:
         plan, device = self.plan, self.device
         for buffer in plan.buffers:
-            self.buffers.append(device.gpu.create_buffer(size=buffer.size, usage=USAGE))
-        with ThreadPoolExecutor(1 + (os.cpu_count() or 1)) as pool:
-            pipelines = pool.submit(device.pipelines, plan.shaders)
-            self._upload_weights(pool)
-            compiled = pipelines.result()
+            made: Any = device.gpu.create_buffer(size=buffer.size, usage=USAGE)
+            made.destroy = _refuse_to_destroy
+            self.buffers.append(made)
+        self._upload_weights()
+        compiled = device.pipelines(plan.shaders)
         self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
 
-    def _upload_weights(self, pool: ThreadPoolExecutor) -> None:
-        """Pack a buffer's weights on every core, straight into one reused staging buffer."""
+    def _upload_weights(self) -> None:
+        """Pack each buffer's weights on every core, into one reused staging buffer."""
         pairs = zip(self.plan.buffers, self.buffers, strict=True)
-        targets: list[tuple[Buffer, wgpu.GPUBuffer]] = [pair for pair in pairs if pair[0].weights]
+        targets = [(buffer, destination) for buffer, destination in pairs if buffer.weights]
         if not targets:
             return
-        gpu = self.device.gpu
-        staging = native.Staging(gpu, max(buffer.size for buffer, _ in targets), upload=True)
+        size = max(buffer.size for buffer, _ in targets)
+        staging = native.Staging(self.device.gpu, size, upload=True)
 
-        def pack(weight: Weight) -> NDArray[np.uint8]:
-            return weight.pack().reshape(-1).view(np.uint8)
+        def pack(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
+            """`owner` keeps the memory mapped, even if loading is abandoned meanwhile."""
+            memory[weight.offset :][: weight.size] = weight.pack().reshape(-1).view(np.uint8)
 
-        try:
-            for buffer, destination in targets:
-                staging.request()
-                packed = pool.map(pack, buffer.weights)
-                memory = staging.memory()
-                for weight, data in zip(buffer.weights, packed, strict=True):
-                    memory[weight.offset : weight.offset + weight.size] = data
-                staging.unmap()
-                self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
-        finally:
-            staging.destroy()
+        for buffer, destination in targets:
+            staging.request()
+            memory = staging.memory()
+            for job in [workers.start(pack, weight, memory, staging) for weight in buffer.weights]:
+                job.result()
+            staging.unmap()
+            self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
+        staging.destroy()
 
     def bind(self, dispatch: Dispatch, pipeline: wgpu.GPUComputePipeline) -> native.Step:
         ranges = [(self.buffers[each.buffer], each.offset, each.size) for each in dispatch.bindings]
@@ -110,17 +107,30 @@ class Machine:
         native.wait(self.device.gpu)
         self.steps = []
         while self.buffers:
-            self.buffers.pop().destroy()
+            buffer = self.buffers.pop()
+            del buffer.destroy
+            buffer.destroy()
+
+
+def _refuse_to_destroy() -> None:
+    """Commands encoded ahead name the buffer, and submitting them without it would abort."""
+    raise WgtorchError("this buffer belongs to a Runner: close the Runner to free it")
 
 
 def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.uint8]:
-    """Read the start of a buffer, through a staging buffer made for the purpose."""
+    """Read the start of a buffer, in pieces, through a staging buffer that the device keeps."""
     with device.reporting("read a buffer"):
-        staging = native.Staging(device.gpu, size, upload=False)
-        try:
-            copy = native.Recording(device.gpu, [(buffer, 0, staging.buffer, 0, size)])
+        try:  # Taken out while in use: it is not shared, nor reused after an interruption.
+            staging = device.idle_staging.pop()
+        except IndexError:
+            staging = native.Staging(device.gpu, DOWNLOAD_BYTES, upload=False)
+        result = np.empty(size, np.uint8)
+        for start in range(0, size, DOWNLOAD_BYTES):
+            count = min(size - start, DOWNLOAD_BYTES)
+            copy = native.Recording(device.gpu, [(buffer, start, staging.buffer, 0, count)])
             native.submit(device.gpu, [copy.encode()])
             staging.request()
-            return staging.memory()[:size].copy()
-        finally:
-            staging.destroy()
+            result[start : start + count] = staging.memory()[:count]
+            staging.unmap()
+        device.idle_staging.append(staging)
+        return result

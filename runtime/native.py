@@ -7,11 +7,14 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
 
+import cffi.cparser  # type: ignore[import-untyped]
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
@@ -30,6 +33,18 @@ _map_tickets = itertools.count(1)
 _interrupted = threading.local()
 
 
+def _parse_type(text: str) -> Any:
+    """cffi parses all 430 of wgpu's typedefs again for each new type name: 0.7 s of every start."""
+    parser = cffi.cparser.Parser()
+    words = set(re.findall(r"\w+", text))
+    declared = ffi._parser._declarations.items()
+    parser._declarations = {name: kind for name, kind in declared if name.split()[-1] in words}
+    return parser.parse_type(text)
+
+
+ffi._parser.parse_type = _parse_type
+
+
 def _defer(kind: type, error: BaseException, traceback: object) -> None:
     """Ctrl-C can land inside the callback, where cffi would print it and carry on."""
     _interrupted.error = error
@@ -43,6 +58,15 @@ def _on_mapped(status: int, message: object, ticket: object, unused: object) -> 
 def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
     device: wgpu.GPUDevice = buffer._device
     return device
+
+
+def is_destroyed(unmapped: wgpu.GPUBuffer) -> bool:
+    """Unmapping is the one harmless call whose complaint tells. A submit would abort instead."""
+    try:
+        _checked.wgpuBufferUnmap(unmapped._internal)
+    except wgpu.GPUValidationError as error:
+        return "has been destroyed" in str(error)
+    return False
 
 
 def timestamp_period(device: wgpu.GPUDevice) -> float:
@@ -111,7 +135,7 @@ class Recording:
 
 
 def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
-    """Anything invalid in a recording is raised here, and so never reaches a submit, which aborts."""
+    """Raises what is invalid in a recording, bar destroyed buffers. A submit would abort on it."""
     handle = _checked.wgpuCommandEncoderFinish(encoder._internal, ffi.NULL)
     return _api.GPUCommandBuffer("", handle, encoder._device)
 
@@ -162,7 +186,13 @@ class Staging:
     def unmap(self) -> None:
         lib.wgpuBufferUnmap(self.buffer._internal)
 
-    def destroy(self) -> None:
+    def reset(self) -> None:
+        """Leave it unmapped, whatever state an interruption left it in."""
         wait(self._device)
         _map_results.pop(self._ticket, None)
+        with contextlib.suppress(wgpu.GPUValidationError):
+            _checked.wgpuBufferUnmap(self.buffer._internal)
+
+    def destroy(self) -> None:
+        self.reset()
         self.buffer.destroy()

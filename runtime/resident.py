@@ -14,7 +14,7 @@ from wgtorch.errors import require
 from wgtorch.ops.value import DTYPES
 from wgtorch.runtime import native
 from wgtorch.runtime.device import DeviceChoice, check_process, open_device
-from wgtorch.runtime.inputs import as_array, from_storage, storage_of
+from wgtorch.runtime.inputs import as_array, result_dtype, storage_of
 from wgtorch.runtime.machine import USAGE, download
 from wgtorch.runtime.plan import Port
 
@@ -35,6 +35,7 @@ class GpuTensor:
         self._buffer, self.shape, self.dtype = buffer, tuple(shape), dtype
         problem = f"a tensor of shape {list(shape)} takes {self.nbytes:,} bytes"
         require(self.nbytes <= buffer.size, f"{problem}, and the buffer has {buffer.size:,}")
+        self._in_runner = False
         self._check_current: Callable[[], None] = check_process
         self._fault_checks: frozenset[Callable[[], None]] = frozenset()
 
@@ -68,14 +69,16 @@ class GpuTensor:
         self._check_current()
         for check in self._fault_checks:
             check()
-        return from_storage(data.view(storage_of(self.dtype)), self.dtype).reshape(self.shape)
+        stored = data.view(storage_of(self.dtype)).reshape(self.shape)
+        return stored.astype(result_dtype(self.dtype), copy=False)
 
     def _idle_buffer(self) -> wgpu.GPUBuffer:
-        # Submitting a mapped buffer aborts the process.
-        require(
-            self.buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first"
-        )
-        return self._buffer
+        """Submitting a mapped or destroyed buffer aborts the process."""
+        buffer = self.buffer
+        require(buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first")
+        usable = self._in_runner or not native.is_destroyed(buffer)
+        require(usable, "the tensor's buffer has been destroyed")
+        return buffer
 
     def __repr__(self) -> str:
         return f"<GpuTensor {list(self.shape)} {self.dtype}>"

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import queue
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.layout import gather
 from wgtorch.program.model import Program
 from wgtorch.runtime import native, tuning_file
@@ -29,6 +32,8 @@ POISON = 0x7FFF7FFF
 """NaN as one f32 and as two f16s."""
 MAX_IN_FLIGHT = 256
 """Submits that may be outstanding. Each holds its command buffer until the device is polled."""
+
+_abandoned: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
 
 class Runner:
@@ -54,13 +59,21 @@ class Runner:
         self.device = open_device(device)
         choices = tuning_file.load(self.device.info) if choices is None else choices
         target = dataclasses.replace(self.device.target, choices=choices)
-        self.plan = compile_program(program, target, fuse=fuse)
+        self.plan = compile_program(program, target, fuse=fuse, on_shader=self.device.prepare)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                _abandoned.get_nowait()()
         self._machine = Machine(self.plan, self.device)
         self._lock = threading.RLock()
-        self._closed = False
-        self._round_trip: RoundTrip | None = None
-        self._resident = Commands(native.Recording(self.device.gpu, steps=self._machine.steps))
+        self._closed, self._last_fault = False, ""
+        self._round_trips: dict[tuple[int, ...], RoundTrip] = {}
+        recording = native.Recording(self.device.gpu, steps=self._machine.steps)
+        self._resident = Commands(self.device, recording)
         self._runs = 0
+        self._free = functools.partial(_free, self._machine, self._resident, self._round_trips)
+        # Spare command buffers keep memory alive. A collection can come in the middle of any
+        # driver call, so what it finds is freed when the next Runner is made.
+        self._finalizer = weakref.finalize(self, _abandoned.put, self._free)
 
     @property
     def dispatch_count(self) -> int:
@@ -72,15 +85,12 @@ class Runner:
         ports = self.plan.inputs
         given = zip(ports, match_inputs(ports, args, kwargs), strict=True)
         arrays = [as_array(port, argument, keep_half=True) for port, argument in given]
-        widths = [array.itemsize for array in arrays]
+        widths = tuple(array.itemsize for array in arrays)
         with self._turn():
             self._runs += 1
-            # Taken out while in use, so that after Ctrl-C the next run starts from a fresh one.
-            trip, self._round_trip = self._round_trip, None
-            if trip is None or trip.widths != widths:
-                trip = RoundTrip(self._machine, widths)
-            outputs, status = trip.run(arrays)
-            self._round_trip = trip
+            if widths not in self._round_trips:
+                self._round_trips[widths] = RoundTrip(self._machine, widths)
+            outputs, status = self._round_trips[widths].run(arrays)
             self._machine.check_status(status)
         return outputs
 
@@ -92,7 +102,7 @@ class Runner:
 
     @property
     def inputs(self) -> list[GpuTensor]:
-        """The runner's own input buffers. Fill them and pass them to `submit`, and nothing moves."""
+        """The runner's own input buffers. Fill them and pass them to `submit`: nothing moves."""
         return [self._tensor(port, lasting=True) for port in self.plan.inputs]
 
     def submit(
@@ -171,11 +181,12 @@ class Runner:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._resident.close()
-                if self._round_trip:
-                    self._round_trip.close()
-                self._round_trip = None
-                self._machine.close()
+                self._finalizer.detach()
+                try:
+                    self._machine.check_status()
+                except WgtorchError as error:
+                    self._last_fault = str(error)
+                self._free()
 
     def __enter__(self) -> Runner:
         return self
@@ -194,6 +205,8 @@ class Runner:
             yield
 
     def _faults(self) -> None:
+        """Results in the caller's own tensors can be read after closing."""
+        require(not self._last_fault, self._last_fault)
         if not self._closed:
             self.wait()
 
@@ -208,14 +221,14 @@ class Runner:
         run = self._runs
         check_current()
         tensor = GpuTensor(self._machine.buffers[port.buffer], port.shape, port.dtype)
-        tensor._check_current = check_current
+        tensor._check_current, tensor._in_runner = check_current, True
         return tensor
 
     def _buffer_for(self, port: Port, tensor: GpuTensor) -> wgpu.GPUBuffer:
         check_shape(port, tensor.shape)
         floats = storage_of(tensor.dtype) == storage_of(port.dtype) == "float32"
-        fits = floats or storage_of(port.dtype) == "int32" and np.can_cast(tensor.dtype, port.dtype)
-        require(fits, f"'{port.name}' must be {port.dtype}, not {tensor.dtype}")
+        integers = storage_of(port.dtype) == "int32" and np.can_cast(tensor.dtype, port.dtype)
+        require(floats or integers, f"'{port.name}' must be {port.dtype}, not {tensor.dtype}")
         buffer = tensor._idle_buffer()
         require(native.owner(buffer) is self.device.gpu, f"'{port.name}' is on another device")
         return buffer
@@ -249,3 +262,10 @@ class Runner:
             )
             for port, tensor in zip(ports, out, strict=True)
         ]
+
+
+def _free(machine: Machine, resident: Commands, round_trips: dict[Any, RoundTrip]) -> None:
+    resident.close()
+    while round_trips:
+        round_trips.popitem()[1].close()
+    machine.close()

@@ -71,8 +71,9 @@ def library() -> dict[str, str]:
     return {m[1]: m[0] for m in re.finditer(r"^fn (\w+).*?^}", text, re.MULTILINE | re.DOTALL)}
 
 
-def words(text: str) -> list[str]:
-    return list(dict.fromkeys(_WORD.findall(_COMMENT.sub("", text))))
+@functools.lru_cache(maxsize=1024)
+def words(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_WORD.findall(_COMMENT.sub("", text))))
 
 
 def needed(text: str, definitions: Mapping[str, str]) -> list[str]:

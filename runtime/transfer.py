@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from wgtorch.runtime import native
 from wgtorch.runtime.commands import Commands
-from wgtorch.runtime.inputs import from_storage, storage_of
+from wgtorch.runtime.inputs import result_dtype, storage_of
 from wgtorch.runtime.machine import USAGE, Machine
 from wgtorch.runtime.plan import Port
 
@@ -34,12 +34,10 @@ class RoundTrip:
     """Reuses two staging buffers, and encodes later runs' commands while the GPU does this one.
 
     `widths` are the inputs' bytes per element: float16 arrays travel as they are, and are
-    widened on the GPU. An interrupted run leaves the staging buffers in an unknown state, so
-    make a new RoundTrip after one.
+    widened on the GPU.
     """
 
-    def __init__(self, machine: Machine, widths: list[int]) -> None:
-        self.widths = widths
+    def __init__(self, machine: Machine, widths: Sequence[int]) -> None:
         self._gpu = gpu = machine.device.gpu
         plan, buffers = machine.plan, machine.buffers
         self._inputs, uploaded = _spans(plan.inputs, widths)
@@ -60,11 +58,18 @@ class RoundTrip:
         after = [(buffers[port.buffer], 0, down, a, b - a) for port, a, b in self._outputs]
         if machine.status:
             after.append((machine.status, 0, down, self._status_at, 4))
-        self._commands = Commands(native.Recording(gpu, before, steps + machine.steps, after))
+        recording = native.Recording(gpu, before, steps + machine.steps, after)
+        self._commands = Commands(machine.device, recording)
         self._up.request()
+        self._interrupted = False
 
     def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[list[NDArray[Any]], int]:
         """The outputs, and the status word."""
+        if self._interrupted:
+            self._down.reset()
+            self._up.reset()
+            self._up.request()
+        self._interrupted = True
         memory = self._up.memory()
         for (_, start, end), array in zip(self._inputs, arrays, strict=True):
             memory[start:end] = array.reshape(-1).view(np.uint8)
@@ -77,18 +82,21 @@ class RoundTrip:
         outputs = []
         for port, start, end in self._outputs:
             stored = memory[start:end].view(storage_of(port.dtype)).reshape(port.shape)
-            outputs.append(from_storage(stored, port.dtype))
+            outputs.append(stored.astype(result_dtype(port.dtype)))
         status = int(memory[self._status_at :][:4].view(np.uint32)[0])
         self._down.unmap()
+        self._interrupted = False
         return outputs, status
 
     def close(self) -> None:
+        self._up.reset()
+        self._down.reset()
         self._commands.close()
         self._up.destroy()
         self._down.destroy()
 
 
-def _spans(ports: Sequence[Port], widths: list[int]) -> tuple[list[tuple[Port, int, int]], int]:
+def _spans(ports: Sequence[Port], widths: Sequence[int]) -> tuple[list[tuple[Port, int, int]], int]:
     """Where each port's bytes start and end in a staging buffer, and the room for them all."""
     sizes = [width * math.prod(port.shape) for port, width in zip(ports, widths, strict=True)]
     *starts, total = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
@@ -96,6 +104,6 @@ def _spans(ports: Sequence[Port], widths: list[int]) -> tuple[list[tuple[Port, i
 
 
 def _widening(machine: Machine, halves: wgpu.GPUBuffer, floats: wgpu.GPUBuffer) -> native.Step:
-    pipeline = machine.device.pipeline(_WIDEN)
+    (pipeline,) = machine.device.pipelines([_WIDEN])
     bound = machine.bind_group(pipeline, [(halves, 0, halves.size), (floats, 0, floats.size)])
     return pipeline, bound, (min(-(-floats.size // 4096), 4096), 1, 1)

@@ -44,7 +44,7 @@ def tune(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Tuned]:
     """Walk through one run, trying the candidates of each distinct problem on its real data."""
-    compilation = Compilation(program, device.target)
+    compilation = Compilation(program, device.target, fuse=True, on_shader=device.prepare)
     plan = compilation.plan()
     inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
     keys = [dispatch.key for dispatch in plan.dispatches]

@@ -56,6 +56,10 @@ def _gpu_microseconds(row: Row) -> float:
     return sum(each["microseconds"] for each in row["ours"].get("profile", [])) or math.nan
 
 
+def _working_bytes(row: Row) -> float:
+    return _figure(row, "ours", "activations") - _figure(row, "ours", "input_bytes")
+
+
 def _shares(row: Row) -> str:
     times: Counter[str] = Counter()
     for each in row["ours"].get("profile", []):
@@ -86,7 +90,7 @@ def tables(rows: list[Row]) -> str:
         [
             name,
             f"{_figure(row, 'ours', 'dispatches'):.0f}",
-            f"{(_figure(row, 'ours', 'activations') - _figure(row, 'ours', 'input_bytes')) / 1e6:.1f}",
+            f"{_working_bytes(row) / 1e6:.1f}",
             f"{_figure(row, 'ours', 'input_bytes') / 1e6:.1f}",
             _shares(row),
         ]

@@ -109,7 +109,9 @@ def peer(folder: Path, load_only: bool) -> Figures:
             value.update_inplace(array)
         return replay(1)
 
-    figures = _measure(folder, started, run, None if load_only else lambda: lambda: replay(RESIDENT_RUNS))
+    figures = _measure(
+        folder, started, run, None if load_only else lambda: lambda: replay(RESIDENT_RUNS)
+    )
     return figures | {"version": ort.__version__}
 
 

@@ -66,7 +66,7 @@ def tune(
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time every kernel candidate on this adapter, and save the fastest that give the same answer."""
+    """Time every kernel candidate on this adapter, and save the fastest right ones."""
     from wgtorch.runtime import tuning, tuning_file
     from wgtorch.runtime.device import open_device
 

@@ -28,7 +28,7 @@ class Server(ThreadingHTTPServer):
 
     @property
     def is_private(self) -> bool:
-        return ipaddress.ip_address(self.server_address[0]).is_loopback
+        return ipaddress.ip_address(str(self.server_address[0])).is_loopback
 
     @property
     def url(self) -> str:

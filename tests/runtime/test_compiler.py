@@ -1,0 +1,223 @@
+"""Each optimisation saves the dispatches that it should, and changes no value."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.runtime.programs import Net, eager, noise
+from wgtorch import Runner, WgtorchError
+from wgtorch.ops import gemm
+from wgtorch.ops.target import Target
+from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.device import open_device
+
+GRAPHS = {}
+
+
+def graph(*families):
+    def register(function):
+        GRAPHS[function.__name__] = function, list(families)
+
+    return register
+
+
+def image(net, channels=8):
+    return net.input("x", (2, channels, 6, 5))
+
+
+@graph("matmul", "matmul")
+def silu_and_residual(net):
+    first = net.conv(image(net), 8)
+    second = net.conv(first, 8)
+    return [net.op("add.Tensor", net.op("mul.Tensor", second, net.op("sigmoid", second)), first)]
+
+
+@graph("matmul")
+def pointwise_through_views(net):
+    rows = net.op("view_copy", net.conv(image(net), 8), [2, 8, 30])
+    shifted = net.op("add.Tensor", net.op("permute_copy", rows, [2, 0, 1]), net.weight(30, 1, 8))
+    return [net.op("relu", shifted)]
+
+
+@graph("convolution")
+def padding_folded(net):
+    padded = net.op("constant_pad_nd", image(net, 3), [0, 1, 2, -1], 0)
+    return [net.conv(padded, 4, 3, padding=0)]
+
+
+@graph("pad", "convolution")
+def padding_with_ones_kept(net):
+    return [net.conv(net.op("constant_pad_nd", image(net, 3), [0, 1, 0, 1], 1), 4, 3)]
+
+
+@graph("pad", "convolution")
+def padding_of_channels_kept(net):
+    return [net.conv(net.op("constant_pad_nd", image(net, 3), [0, 1, 0, 1, 1, 0], 0), 4, 3)]
+
+
+@graph("matmul", "convolution", "matmul")
+def split_and_cat_without_copies(net):
+    left, right = net.op("split_with_sizes_copy", net.conv(image(net), 16), [8, 8], 1)
+    branch = net.op("add.Tensor", right, net.conv(right, 8, 3))
+    return [net.conv(net.op("cat", [left, right, branch], 1), 4)]
+
+
+@graph("matmul")
+def duplicate_and_unread_work(net):
+    x, weight = net.input("x", (3, 5)), net.weight(5, 4)
+    net.op("_softmax", x, 1, False)
+    return [net.op("mul.Tensor", net.op("mm", x, weight), net.op("mm", x, weight))]
+
+
+@graph("pointwise")
+def pointwise_tree(net):
+    a, b, c = (net.input(name, (3, 5)) for name in "abc")
+    return [net.op("add.Tensor", net.op("mul.Tensor", a, b), net.op("mul.Tensor", c, c))]
+
+
+@graph("pointwise", "pointwise")
+def more_inputs_than_bindings(net):
+    total, *others = (net.input(f"x{n}", (7,)) for n in range(12))
+    for other in others:
+        total = net.op("add.Tensor", total, other)
+    return [total]
+
+
+def attention(net, axis=-1, transposed=False):
+    q, k, v = (net.input(name, (2, 7, 4)) for name in "qkv")
+    scores = net.op("mul.Tensor", net.op("bmm", q, net.op("permute_copy", k, [0, 2, 1])), 0.5)
+    weights = net.op("_softmax", net.op("add.Tensor", scores, net.weight(7, 7)), axis, False)
+    if transposed:
+        return [net.op("bmm", *(net.op("permute_copy", t, [0, 2, 1]) for t in (v, weights)))]
+    return [net.op("bmm", weights, v)]
+
+
+GRAPHS["attention"] = attention, ["attention"]
+GRAPHS["attention_transposed"] = lambda net: attention(net, transposed=True), ["attention"]
+GRAPHS["softmax_over_queries"] = lambda net: attention(net, axis=1), ["matmul", "rows", "matmul"]
+
+
+def built(name):
+    net = Net()
+    program = net.build(GRAPHS[name][0](net))
+    return program, [noise(*program.tensor(i).shape, seed=i) for i in program.input_ids]
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_dispatches(name):
+    plan = compile_program(built(name)[0])
+    assert [dispatch.family for dispatch in plan.dispatches] == GRAPHS[name][1]
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_every_visible_value_is_right(name, fuse, device):
+    program, inputs = built(name)
+    expected, seen = eager(program, *inputs), {}
+    with Runner(program, device, fuse=fuse) as runner:
+        for _, values in runner.trace(*inputs):
+            seen |= values
+        seen |= dict(zip(program.output_ids, runner.run(*inputs), strict=True))
+    for index, value in seen.items():
+        np.testing.assert_allclose(value, expected[index], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_bindings_are_legal_in_a_browser(name):
+    """wgpu accepts overlapping writable ranges; browsers do not."""
+    for dispatch in compile_program(built(name)[0]).dispatches:
+        assert len(dispatch.bindings) <= 8
+        assert all(binding.offset % 256 == 0 for binding in dispatch.bindings)
+        for a, b in itertools.combinations(dispatch.bindings, 2):
+            if a.buffer == b.buffer:
+                assert a.writable == b.writable
+                assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
+
+
+def test_memory_does_not_grow_with_depth():
+    def activations(depth):
+        net = Net()
+        x = image(net)
+        for _ in range(depth):
+            x = net.conv(x, 8)
+        return compile_program(net.build([x])).activation_bytes
+
+    assert activations(30) == activations(4) == 3 * 4 * (2 * 8 * 6 * 5)
+
+
+def test_a_tensor_past_the_binding_limit_is_named():
+    net = Net()
+    wide = net.op("mm", net.input("x", (600, 2)), net.weight(2, 500))
+    program = net.build([net.op("mean.dim", wide, [1], False)])
+    with pytest.raises(WgtorchError, match=r"tensor \d+ of shape \[600, 500\].* at most 1,048,576"):
+        compile_program(program, Target(binding_bytes=2**20))
+
+
+def test_a_weight_past_the_binding_limit_is_split(device, monkeypatch):
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, binding_bytes=4096))
+    net = Net()
+    program = net.build([net.op("linear", net.input("x", (2, 30)), net.weight(70, 30))])
+    with Runner(program, device) as runner:
+        assert runner.dispatch_count == 3
+        (result,) = runner.run(noise(2, 30))
+    expected = eager(program, noise(2, 30))[program.output_ids[0]]
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_half_weights_run_without_shader_f16():
+    net = Net()
+    x, weight = noise(3, 5).astype(np.float16), noise(7, 5, seed=1).astype(np.float16)
+    product = net.op("linear", net.input("x", x.shape, "float16"), net.constant(weight))
+    program = net.build([net.op("mm", product, net.constant(weight))])
+    with Runner(program, open_device(strict=True, features=())) as runner:
+        assert runner.plan.features == frozenset()
+        (result,) = runner.run(x)
+    np.testing.assert_allclose(result, x.astype(float) @ weight.T @ weight, rtol=1e-5)
+
+
+def test_statistics_are_not_rounded_before_their_own_call_uses_them(device):
+    net = Net()
+    x = noise(1, 2, 64) + 1000.3
+    settings = (None, None, 1, 2, 64, 2, 1e-5)
+    program = net.build(net.op("native_group_norm", net.input("x", x.shape), *settings)[:1])
+    values = list(program.values)
+    for index in program.writes(program.chain[0])[1:]:
+        values[index] = dataclasses.replace(values[index], dtype="float16")
+    with Runner(dataclasses.replace(program, values=tuple(values)), device) as runner:
+        (result,) = runner.run(x)
+    np.testing.assert_allclose(result, eager(program, x)[program.output_ids[0]], atol=2e-4)
+
+
+@pytest.mark.parametrize("cores", [16, 128])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 3, 200_000), (197, 768, 3072), (50_176, 24, 432)])
+def test_every_tile_offered_fits_the_default_limits(shape, cores):
+    """wgpu does not enforce the limit on workgroup memory."""
+    ranked = gemm._ranked(gemm.Problem(1, *shape), False, cores, 16_384)
+    assert ranked
+    assert all(tile.threads <= 256 and 16 * tile.scratch <= 16_384 for _, tile in ranked)
+
+
+def test_tiles_that_need_more_workgroup_memory():
+    """The operator cases run under the default limits, which rule some tiles out."""
+    net = Net()
+    a, b = noise(137, 301), noise(301, 140, seed=1)
+    program = net.build([net.op("mm", net.input("a", a.shape), net.constant(b))])
+    roomy = open_device()
+    (everywhere,), (here,) = (compile_program(program, t).dispatches for t in (None, roomy.target))
+    for name in set(here.candidates) - set(everywhere.candidates):
+        with Runner(program, roomy, choices={"matmul": name}) as runner:
+            assert runner.plan.dispatches[0].kernel == name
+            np.testing.assert_allclose(runner.run(a)[0], a.astype(float) @ b, atol=2e-4)
+
+
+def test_a_transposing_copy(device, monkeypatch):
+    """Software adapters are not offered the tiled kernel, so this one claims not to be."""
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, software=False))
+    net = Net()
+    x = noise(2, 131, 3, 97)
+    program = net.build([net.op("permute_copy", net.input("x", x.shape), [0, 3, 2, 1])])
+    with Runner(program, device) as runner:
+        assert [dispatch.family for dispatch in runner.plan.dispatches] == ["transpose"]
+        np.testing.assert_array_equal(runner.run(x)[0], x.transpose(0, 3, 2, 1))

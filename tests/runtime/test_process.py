@@ -1,0 +1,191 @@
+"""What would abort or hang an interpreter, each tried in one of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+PRELUDE = """
+import os, signal, sys, threading, warnings
+import numpy as np
+from wgtorch import Builder, GpuTensor, Runner, WgtorchError, open_device
+
+warnings.simplefilter("ignore")
+
+def chain(size=4, count=20):
+    builder = Builder()
+    x, one = builder.input("x", (size, 4)), builder.constant(np.eye(4, dtype="float32"))
+    for _ in range(count):
+        x = builder.call("aten.mm.default", x, one)
+    return builder.build([x])
+
+def like_a_gpu():
+    open_device().software = False  # So that command buffers are encoded ahead.
+
+def refused(action):
+    try:
+        action()
+    except WgtorchError as error:
+        return str(error)
+    raise AssertionError("no error")
+
+def megabytes():
+    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+x = np.arange(16, dtype="float32").reshape(4, 4)
+"""
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, /proc or the Vulkan loader")
+
+
+def run(script, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
+        capture_output=True,
+        text=True,
+        timeout=400,
+        env={**os.environ, **environment},
+        cwd=Path(__file__).parents[2],
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_closed_and_destroyed_things():
+    output = run("""
+        runner = Runner(chain())
+        (result,), (own,) = runner.submit(x), runner.inputs
+        steps = runner.trace(x)
+        next(steps)
+        runner.close(), runner.close()
+        for action in (result.numpy, own.numpy, runner.wait, lambda: next(steps)):
+            print(refused(action))
+        other, gone = Runner(chain()), GpuTensor.from_numpy(x)
+        gone.buffer.destroy()
+        for action in (gone.numpy, lambda: other.submit(gone), lambda: other.submit(x, out=[gone])):
+            assert "destroyed" in refused(action)
+        assert (other.run(x)[0] == x).all() and "torch" not in sys.modules
+        other.submit(x)  # Still running, and never closed, when the process ends.
+    """)
+    assert output.count("closed") == 4
+
+
+def test_a_runners_buffers_cannot_be_destroyed_under_it():
+    assert "close the Runner" in run("""
+        like_a_gpu()
+        runner = Runner(chain())
+        [(runner.run(x), runner.submit(x)) for _ in range(3)]
+        print(refused(runner.inputs[0].buffer.destroy))
+        assert (runner.run(x)[0] == x).all() and (runner.submit(x)[0].numpy() == x).all()
+    """)
+
+
+@linux
+def test_fork():
+    output = run("""
+        like_a_gpu()
+        runner = Runner(chain())
+        [runner.run(x) for _ in range(4)]
+        if os.fork() == 0:
+            print(refused(lambda: runner.run(x)), refused(lambda: Runner(chain())))
+            runner.close()
+            del runner
+            sys.exit(0)
+        assert os.wait()[1] == 0 and (runner.run(x)[0] == x).all()
+    """)
+    assert output.count("'spawn'") == 2
+
+
+@linux
+def test_ctrl_c_at_any_moment():
+    run("""
+        like_a_gpu()
+        runner = Runner(chain())
+        runner.run(x)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda report: None  # Python drops a signal that lands in a __del__.
+        for trial in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + trial * 2e-5)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    runner.run(x) if trial % 2 else runner.submit(x)[0].numpy()
+            except KeyboardInterrupt:
+                pass
+            assert (runner.run(x + trial)[0] == x + trial).all()
+        runner.close()
+    """)
+
+
+def test_a_thread_that_outlives_the_main_one():
+    assert "120" in run("""
+        def late():
+            threading.main_thread().join()
+            print(Runner(chain()).run(x.astype("float16"))[0].sum())
+        threading.Thread(target=late).start()
+    """)
+
+
+@linux
+def test_out_of_memory(device):
+    if not device.software:
+        pytest.skip("only a software adapter's memory counts against the address space")
+    assert "memory" in run("""
+        import resource
+        small = Runner(chain())
+        small.run(x)
+        builder = Builder()
+        large = builder.build([builder.input(f"x{n}", (30_000_000,)) for n in range(8)])
+        used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, -1))
+        print(refused(lambda: Runner(large)))
+        assert (small.run(x)[0] == x).all()
+    """)
+
+
+@linux
+def test_memory_is_flat():
+    growth = run("""
+        def growth(action, count):
+            for _ in range(count // 10):
+                action()
+            before = megabytes()
+            for _ in range(count):
+                action()
+            print(megabytes() - before)
+
+        def open_and_close():
+            with Runner(program) as runner:
+                use(runner)
+
+        def use(runner):
+            runner.run(wide), runner.run(wide), runner.submit(wide), runner.submit(wide)
+
+        like_a_gpu()
+        program, wide = chain(16_384, 2), np.zeros((16_384, 4), "float32")
+        runner, threaded = Runner(chain(count=2)), Runner(chain())
+        growth(lambda: runner.run(x), 10_000)
+        growth(lambda: threaded.run(x), 1000)
+        growth(lambda: runner.submit(x), 3000)
+        growth(open_and_close, 200)
+        growth(lambda: use(Runner(program)), 100)
+    """)
+    assert max(map(float, growth.split())) < 5, growth
+
+
+@linux
+def test_no_adapter_gives_the_command_that_installs_one():
+    message = run("print(refused(lambda: Runner(chain())))", VK_DRIVER_FILES="/nonexistent.json")
+    assert "apt-get install --no-install-recommends mesa-vulkan-drivers" in message
+
+
+def test_a_software_adapter_is_announced_once(device):
+    output = run("""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            Runner(chain()), Runner(chain())
+        print(*(warning.message for warning in caught))
+    """)
+    assert output.count("is a software adapter") == device.software
