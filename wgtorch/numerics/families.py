@@ -10,20 +10,24 @@ def _names(text: str) -> frozenset[str]:
 
 
 VIEWS = _names(
-    """_clone_dim_order _unsafe_view alias as_strided clone contiguous detach diagonal expand
-    flatten flip narrow permute pixel_shuffle pixel_unshuffle prepack repeat reshape roll select
-    slice split split_with_sizes squeeze t transpose unbind unfold unsqueeze view"""
+    """_clone_dim_order alias as_strided clone detach diagonal expand flip lift_fresh permute
+    pixel_shuffle pixel_unshuffle prepack repeat select slice split split_with_sizes squeeze t
+    transpose unbind unfold unsqueeze view"""
 )
 """The results hold only elements of the first argument, at fixed places."""
 
 MOVES = VIEWS | _names(
-    """_to _to_dim_order cat constant_pad_nd copy embedding full full_like gather index
-    index_select masked_fill reflection_pad replication_pad scalar_tensor select_scatter
-    slice_scatter stack upsample_nearest where"""
+    """_to _to_dim_order _upsample_nearest_exact as_strided_scatter cat constant_pad_nd copy
+    diagonal_scatter embedding fill full full_like gather index index_select masked_fill
+    masked_scatter reflection_pad replication_pad scalar_tensor select_scatter slice_scatter stack
+    upsample_nearest where"""
 )
 """The results hold only elements of the arguments."""
 
-SELECTIONS = _names("argmax argmin max max_pool_with_indices min sort topk")
+SELECTIONS = _names(
+    """adaptive_max_pool argmax argmin cummax cummin kthvalue max max_pool_with_indices median min
+    sort topk"""
+)
 """The last result may be indices, which ties leave open."""
 
 ROUNDINGS = _names("ceil floor round sign trunc")
@@ -33,16 +37,17 @@ EXACT = (
     | SELECTIONS
     | ROUNDINGS
     | _names(
-        """abs amax amin clamp clamp_max clamp_min eq ge gt hardtanh isinf isnan le lt max_pool
+        """abs amax amin clamp copysign eq fmax fmin ge gt hardshrink hardtanh isinf isnan le lt
         maximum minimum ne neg relu"""
     )
 )
 """Nothing is rounded."""
 
 CONVOLUTIONS = _names("conv_with_clamp convolution")
-PRODUCTS = _names("bmm linear matmul mm")
+PRODUCTS = _names("bmm linear mm")
 RESAMPLING = _names(
-    "grid_sampler_ upsample_bicubic upsample_bilinear upsample_linear upsample_trilinear"
+    """_upsample_bicubic_aa _upsample_bilinear_aa grid_sampler_ upsample_bicubic upsample_bilinear
+    upsample_linear upsample_trilinear"""
 )
 
 RELATIVE = (
@@ -50,9 +55,9 @@ RELATIVE = (
     | PRODUCTS
     | RESAMPLING
     | _names(
-        """_adaptive_avg_pool _softmax adaptive_avg_pool add addmm avg_pool baddbmm cumsum div exp
-        layer_norm leaky_relu mean mul native_group_norm native_layer_norm pow prod reciprocal
-        rms_norm rsqrt rsub scaled_dot_product_attention sqrt sub sum var"""
+        """_adaptive_avg_pool _prelu_kernel _softmax adaptive_avg_pool add addmm avg_pool cumprod
+        cumsum div exp layer_norm leaky_relu mean mul native_group_norm native_layer_norm pow prod
+        reciprocal rms_norm rsqrt rsub scaled_dot_product_attention sqrt std sub sum var var_mean"""
     )
 )
 """The error shrinks with the values. Others may be off by a fixed amount near their zeros."""
@@ -63,5 +68,7 @@ TRIGONOMETRY = _names("acos asin atan atan2 cos sin tan")
 
 def stem(call: Call) -> str:
     """`aten.view_copy.default` is `view`, and `aten.avg_pool2d.default` is `avg_pool`."""
+    if call.name == "aten.round.decimals":
+        return "round_decimals"  # Unlike its namesake, it multiplies and divides.
     name = call.name.partition(".")[2].partition(".")[0].removesuffix("_copy")
     return name.replace("1d", "").replace("2d", "").replace("3d", "")

@@ -119,7 +119,7 @@ def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
     for call in program.chain:
         name = stem(call)
         if name in _CARRIERS:
-            bounds = name.startswith(("slice", "select", "narrow", "split", "embedding", "as_"))
+            bounds = name.startswith(("slice", "select", "split", "embedding", "as_"))
             operands = (*program.reads(call), *(() if bounds else call.args[:-1]))
             if mask := max(map(stand_in, operands), default=0.0):
                 for index in set(program.writes(call)) & ranges.keys():
@@ -131,7 +131,7 @@ def _trace_squares(flow: Flow, ranges: dict[int, Range]) -> None:
     program = flow.program
     for call in program.chain:
         name = stem(call)
-        squares = name in ("pow", "square", "var", "exp")
+        squares = name in ("pow", "var", "var_mean", "exp")
         squares |= name == "mul" and call.args[0] == call.args[1]
         carries = name in VIEWS or name in ("mean", "sum", "add")
         inherits = any(ranges[i].squared for i in program.reads(call) if i in ranges)

@@ -5,6 +5,7 @@ Nothing here comes from `wgtorch.ops`, so a kernel and its reference cannot shar
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,13 +16,14 @@ import torch
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
+from wgtorch.numerics.families import CONVOLUTIONS, stem
 from wgtorch.program.model import Program
 from wgtorch.runtime.lowering import describe_call
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _INDICES = {"index", "indices", "target"}
-_PRECISE_ELEMENTS = 2**24
-"""Larger operands stay in float32: a float64 copy of one would outweigh a whole eager run."""
+_PRECISE_ELEMENTS = 2**22
+"""A call on more stays in float32, as float64 copies would outweigh a whole eager run."""
 
 
 def evaluate(
@@ -67,10 +69,13 @@ def apply(
 def evaluate_call(
     program: Program, position: int, tensors: Mapping[int, NDArray[Any]]
 ) -> list[NDArray[Any]]:
-    """The results of a call of a program, computed in float64 and rounded once to float32."""
+    """The results of a call of a program, computed precisely and rounded once to float32."""
     call = program.chain[position]
     declared = [program.tensor(index) for index in program.writes(call)]
-    precise = all(tensors[index].size <= _PRECISE_ELEMENTS for index in program.reads(call))
+    sizes = [program.tensor(index).size for index in (*program.reads(call), *program.writes(call))]
+    if stem(call) in CONVOLUTIONS:  # In float64, torch unfolds every window into one matrix.
+        sizes.append(sizes[0] * math.prod(program.tensor(call.args[1]).shape[2:]))
+    precise = max(sizes, default=0) <= _PRECISE_ELEMENTS
     dtype = declared[0].dtype if declared else None
     with blaming(program, position), np.errstate(over="ignore"):
         results = evaluate(call.name, program.arguments(call, tensors), dtype, precise=precise)

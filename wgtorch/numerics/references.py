@@ -84,7 +84,7 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
     try:
         file: Any = safetensors.safe_open(path, "numpy")
         metadata = file.metadata() or {}
-        version = metadata.get("wgtorch_references")
+        version = metadata.get("wgtorch_references", "")
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")
         require(version == VERSION, f"its version is {version[:20]!r}, and only {VERSION} is known")
         drift = {int(index): float(limit) for index, limit in json.loads(metadata["drift"]).items()}

@@ -21,8 +21,26 @@ from wgtorch.numerics.ranges import Range
 from wgtorch.program.model import Call, Null, Program, Scalar, Tensor, TensorList
 
 _UNARY = (VIEWS | RESAMPLING) | {
-    *("relu", "leaky_relu", "prelu", "abs", "neg", "cat", "div", "mean", "sum", "amax", "amin"),
-    *("max_pool", "max_pool_with_indices", "avg_pool", "adaptive_avg_pool", "_adaptive_avg_pool"),
+    *(
+        "relu",
+        "leaky_relu",
+        "_prelu_kernel",
+        "abs",
+        "neg",
+        "cat",
+        "div",
+        "mean",
+        "sum",
+        "amax",
+        "amin",
+    ),
+    *(
+        "adaptive_max_pool",
+        "max_pool_with_indices",
+        "avg_pool",
+        "adaptive_avg_pool",
+        "_adaptive_avg_pool",
+    ),
     *("upsample_nearest", "reflection_pad", "replication_pad"),
 }
 _COMFORT = 3
@@ -80,8 +98,9 @@ class _Groups:
             self._members.pop(self._root(index), None)
         self._touching: dict[int, list[_Use]] = defaultdict(list)
         for use in self._uses:
-            for index in {use.result, use.input} - {None}:
-                self._touching[self._root(index)].append(use)  # type: ignore[arg-type]
+            self._touching[self._root(use.result)].append(use)
+            if use.input is not None:
+                self._touching[self._root(use.input)].append(use)
         self._shifts: dict[int, int] = defaultdict(int)
 
     def rescaled(self) -> Rescaled:

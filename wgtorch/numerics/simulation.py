@@ -90,14 +90,16 @@ def sensitivities(flow: Flow, sample: Sample, half: Collection[int]) -> Mapping[
         return watched
 
     generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False), torch.enable_grad():
         anchor = torch.ones((), requires_grad=True)
         outputs = [output for output in run(flow, sample, watch) if output.requires_grad]
         directions = [
             torch.randn(output.shape, generator=generator) / _norm(output) for output in outputs
         ]
-        if outputs:
+        try:
             torch.autograd.backward(outputs, directions)
+        except RuntimeError:  # An operator has no derivative: the caller has coarser means.
+            return {}
     return {index: share for index, share in shares.items() if math.isfinite(share)}
 
 

@@ -25,13 +25,13 @@ def settle_ties(
     if name not in SELECTIONS or not indices or np.array_equal(actual, expected):
         return expected
     source, *options = program.arguments(call, tensors)
-    if name == "max_pool_with_indices":
+    if "max_pool" in name:
         planes = source.shape[: -3 if "3d" in call.name else -2]
         source, axis = source.reshape(*planes, -1), -1
+    elif (along := _axis(name, call, options)) is not None and source.ndim:
+        axis = along
     else:
-        axis = _axis(name, call, options)
-        if axis is None or source.ndim == 0:
-            source, axis = source.reshape(-1), 0
+        source, axis = source.reshape(-1), 0
     shape = list(source.shape)
     shape[axis] = -1
     theirs, ours = actual.reshape(shape).astype(np.int64), expected.reshape(shape)
@@ -44,7 +44,7 @@ def settle_ties(
 
 
 def _axis(name: str, call: Call, options: list[object]) -> int | None:
-    skipped = name == "topk" or call.name.endswith(".stable")
+    skipped = name in ("topk", "kthvalue") or call.name.endswith(".stable")
     axis = options[skipped] if len(options) > skipped else None
     if isinstance(axis, int):
         return axis

@@ -126,11 +126,11 @@ def reduction_length(program: Program, call: Call) -> int:
     result = program.tensor(program.writes(call)[0])
     if name in families.CONVOLUTIONS:
         return sizes[1] // max(result.shape[1], 1)
-    if name in families.PRODUCTS or name in ("addmm", "baddbmm"):
-        return shapes[name not in families.PRODUCTS][-1]
+    if name in families.PRODUCTS or name == "addmm":
+        return shapes[name == "addmm"][-1]
     if name == "scaled_dot_product_attention":
         return shapes[0][-1] + shapes[1][-2]
-    if name in ("_softmax", "_log_softmax", "cumsum", "cumprod"):
+    if name in ("_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"):
         return int(shapes[0][arguments[1]])
     if "layer_norm" in name or name == "rms_norm":
         return math.prod(arguments[1]) if isinstance(arguments[1], list) else shapes[0][-1]
