@@ -10,7 +10,7 @@ ones. The stock therefore grows with use, and a software adapter, whose runs are
 from __future__ import annotations
 
 import collections
-from concurrent.futures import Future
+import contextlib
 
 import wgpu
 
@@ -30,7 +30,7 @@ class Commands:
         self._gpu, self._recording, self._taken = device.gpu, recording, 0
         self._threaded = len(recording) >= FEWEST_DISPATCHES
         self._most = 0 if device.software else AHEAD if self._threaded else 1
-        self._ready: collections.deque[Future[wgpu.GPUCommandBuffer]] = collections.deque()
+        self._ready: collections.deque[workers.Job[wgpu.GPUCommandBuffer]] = collections.deque()
 
     def take(self) -> wgpu.GPUCommandBuffer:
         self._taken += 1
@@ -42,12 +42,10 @@ class Commands:
             if self._threaded:
                 self._ready.append(workers.start(native.finish, self._recording.record()))
             else:
-                done: Future[wgpu.GPUCommandBuffer] = Future()
-                done.set_result(self._recording.encode())
-                self._ready.append(done)
+                self._ready.append(workers.Job(self._recording.encode).run())
 
     def close(self) -> None:
         """The buffers that the recording names must still exist, and be unmapped."""
         while self._ready:
-            if (spare := self._ready.pop()).exception() is None:
-                native.submit(self._gpu, [spare.result()])
+            with contextlib.suppress(wgpu.GPUError):  # It could not be made, so it holds nothing.
+                native.submit(self._gpu, [self._ready.pop().result()])

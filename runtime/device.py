@@ -9,7 +9,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -83,12 +82,12 @@ class Device:
 
     def pipelines(self, sources: Sequence[str]) -> list[wgpu.GPUComputePipeline]:
         try:
-            return [future.result() for future in [self._compiling(text) for text in sources]]
+            return [job.result() for job in [self._compiling(text) for text in sources]]
         except wgpu.GPUError:
             self._compiling.cache_clear()  # Memory may be free next time.
             raise
 
-    def _start_compiling(self, source: str) -> Future[wgpu.GPUComputePipeline]:
+    def _start_compiling(self, source: str) -> workers.Job[wgpu.GPUComputePipeline]:
         return workers.start(self._compile, source)
 
     def _compile(self, source: str) -> wgpu.GPUComputePipeline:

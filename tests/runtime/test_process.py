@@ -46,7 +46,7 @@ def run(script, **environment):
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=120,
         env={**os.environ, **environment},
         cwd=Path(__file__).parents[2],
     )
@@ -107,9 +107,9 @@ def test_ctrl_c_at_any_moment():
         runner.run(x)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         sys.unraisablehook = lambda report: None  # Python drops a signal that lands in a __del__.
-        for trial in range(150):
+        for trial in range(600):
             try:
-                signal.setitimer(signal.ITIMER_REAL, 1e-5 + trial * 2e-5)
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + trial * 4e-6)
                 while signal.getitimer(signal.ITIMER_REAL)[0]:
                     runner.run(x) if trial % 2 else runner.submit(x)[0].numpy()
             except KeyboardInterrupt:
