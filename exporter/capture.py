@@ -17,6 +17,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.casts import keep_roundings
 from wgtorch.exporter.decomposition import core_table
 from wgtorch.exporter.evaluation import eager_copy, evaluate
 from wgtorch.exporter.provenance import module_path, place_of
@@ -64,6 +65,7 @@ def capture(
         return capture_executorch(model, args, kwargs, method)
     traced = _adopt(model, args, kwargs) if exported else trace(model, args, kwargs, method)
     _refuse_training(traced.program.graph)
+    _refuse_attention_statistics(traced.program.graph)
     with explained(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         program = traced.program.run_decompositions(core_table())
@@ -117,6 +119,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         if str(node.target).startswith(("aten._assert", "aten.sym_constrain", "aten._print")):
             graph.erase_node(node)
     restate_strides(graph)
+    keep_roundings(graph)
 
     stored = {**program.state_dict, **program.constants}
     constants: dict[Node, Any] = {}
@@ -263,3 +266,14 @@ def _refuse_training(graph: Graph) -> None:
                 f"the module is in training mode: {node.target} is active in {place_of(node)}\n"
                 "Call module.eval() before exporting."
             )
+
+
+def _refuse_attention_statistics(graph: Graph) -> None:
+    """torch decomposes this private operator wrongly, giving weights for the logsumexp."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in graph.find_nodes(op="call_function", target=flash):
+        require(
+            not any(user.args[1:] == (1,) and user.users for user in node.users),
+            f"the second result of {flash} cannot be exported, in {place_of(node)}\n"
+            "Compute the logsumexp of the scores yourself.",
+        )

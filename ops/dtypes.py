@@ -120,6 +120,12 @@ def to_copy(graph: Graph, x: Value) -> Value:
     return result
 
 
+@operator("wgtorch.round_to_half.default", "Tensor x, bool bfloat")
+def round_to_half(graph: Graph, x: Value, bfloat: bool) -> Value:
+    expression = "round_to_bfloat(a)" if bfloat else "round_to_half(a)"
+    return graph.pointwise("round", expression, [cast(graph, x, "float32")])
+
+
 @operator("aten.copy.default", "Tensor self, Tensor src, Ignored non_blocking")
 def copy(graph: Graph, x: Value, source: Value) -> Value:
     return cast(graph, source, x.dtype).expand(x.shape)

@@ -14,7 +14,7 @@ from wgtorch.ops.dtypes import cast, promote
 from wgtorch.ops.graph import Graph, Kernel, each
 from wgtorch.ops.indexing import pick
 from wgtorch.ops.lines import Lines, fold
-from wgtorch.ops.pointwise import apply, where
+from wgtorch.ops.pointwise import apply
 from wgtorch.ops.reduction import reduce
 from wgtorch.ops.registry import operator
 from wgtorch.ops.value import Value
@@ -108,32 +108,38 @@ def sort(graph: Graph, x: Value, dim: int, descending: bool) -> list[Value]:
     return top_k(graph, x, x.shape[x.axis(dim)] if x.rank else 1, dim, descending)
 
 
-def _kth(graph: Graph, x: Value, k: int) -> Value:
-    require(1 <= k <= x.shape[1], f"there is no element {k} among {x.shape[1]}")
-    return ranking(graph, x, k, False).narrow(1, k - 1, 1)
-
-
 @operator("aten.kthvalue.default", "Tensor self, int k, int dim=-1, bool keepdim=False")
 def kth_value(graph: Graph, x: Value, k: int, dim: int, keepdim: bool) -> list[Value]:
     lines = Lines.of(x, dim)
-    return _with_values(graph, x, lines, _kth(graph, lines.fold(x), k), keepdim)
-
-
-@operator("aten.median.dim", "Tensor self, int dim, bool keepdim=False")
-def median(graph: Graph, x: Value, dim: int, keepdim: bool) -> list[Value]:
-    """The lower middle element, or the first NaN of a line that has one."""
-    lines = Lines.of(x, dim)
     folded = lines.fold(x)
-    index = _kth(graph, folded, (folded.shape[1] + 1) // 2)
-    if x.is_float:
-        top = _winners(graph, folded, True)
-        index = where(graph, apply("isnan", graph, pick(graph, folded, top)), top, index)
+    require(1 <= k <= folded.shape[1], f"there is no element {k} among {folded.shape[1]}")
+    index = ranking(graph, folded, k, False).narrow(1, k - 1, 1)
     return _with_values(graph, x, lines, index, keepdim)
 
 
-@operator("aten.median.default", "Tensor self")
-def median_of_all(graph: Graph, x: Value) -> Value:
-    return median(graph, x.reshape([x.size]), 0, False)[0]
+def median(skip_nan: bool, graph: Graph, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    """The lower middle element. Unless NaN is skipped, a line that has one gives the first."""
+    lines = Lines.of(x, dim)
+    folded = lines.fold(x)
+    length = folded.shape[1]
+    require(length > 0, "an empty dimension has no median")
+    missing = reduce(graph, cast(graph, apply("isnan", graph, folded), "int32"), [1], "sum", True)
+    # NaN sorts last, so the numbers are the first `b - a` of the ranking.
+    expression = "max(b - a - 1, 0) / 2" if skip_nan else "select(b - a, (b - 1) / 2, a == 0)"
+    place = graph.pointwise("middle", expression, [missing, length], "int32")
+    index = pick(graph, ranking(graph, folded, length, False), place)
+    return _with_values(graph, x, lines, index, keepdim)
+
+
+def median_of_all(skip_nan: bool, graph: Graph, x: Value) -> Value:
+    return median(skip_nan, graph, x.reshape([x.size]), 0, False)[0]
+
+
+for _kind in ("median", "nanmedian"):
+    _register = operator(f"aten.{_kind}.dim", "Tensor self, int dim, bool keepdim=False")
+    _register(functools.partial(median, _kind == "nanmedian"))
+    _register = operator(f"aten.{_kind}.default", "Tensor self")
+    _register(functools.partial(median_of_all, _kind == "nanmedian"))
 
 
 @operator(

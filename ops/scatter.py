@@ -240,7 +240,8 @@ def as_strided_scatter(
 
 @operator(
     "aten.col2im.default",
-    "Tensor self, int[] output_size, int[] kernel_size, int[] dilation, int[] padding, int[] stride",
+    "Tensor self, int[] output_size, int[] kernel_size, int[] dilation, int[] padding, "
+    "int[] stride",
 )
 def columns_to_image(graph: Graph, x: Value, *arguments: Sequence[int]) -> Value:
     """`F.fold`: add each patch into a padded image, and cut the padding off."""

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
+import gc
 import json
 import sys
 import warnings
@@ -155,14 +157,23 @@ def entries() -> dict[str, Any]:
     """The entries that support float32 on the CPU, by name."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {e.full_name: e for e in op_db if torch.float32 in e.supported_dtypes("cpu")}
+    on_cpu = (entry for entry in op_db if not entry.name.startswith("jiterator"))
+    return {e.full_name: e for e in on_cpu if torch.float32 in e.supported_dtypes("cpu")}
+
+
+def sample_count(entry: Any) -> int:
+    return sum(1 for _ in entry.sample_inputs("cpu", torch.float32))
 
 
 def check_entry(name: str, entry: Any, device: Device) -> Outcome:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
-        samples = [Sample(entry, sample) for sample in entry.sample_inputs("cpu", torch.float32)]
+        samples = []
+        for sample in entry.sample_inputs("cpu", torch.float32):
+            # A few samples read storage outside their own tensors, which no input can express.
+            with contextlib.suppress(RuntimeError):
+                samples.append(Sample(entry, sample))
         outcome = Outcome(name, len(samples))
         for start in range(0, len(samples), BATCH):
             if not _given_up(outcome):
@@ -182,7 +193,9 @@ def main() -> int:
     outcomes = {outcome.name: outcome for outcome in (Outcome(**json.loads(x)) for x in lines)}
     device, table = open_device(strict=True), entries()
     done = {name for name, outcome in outcomes.items() if outcome.verdict not in options.retry}
-    for name in options.only or [name for name in table if name not in done]:
+    gc.freeze()  # Tracing makes much garbage, and each collection would walk all of torch.
+    pending = options.only or [name for name in table if name not in done]
+    for name in sorted(pending, key=lambda name: sample_count(table[name])):
         try:
             outcome = check_entry(name, table[name], device)
         except Exception as error:  # Anything but a WgtorchError is a fault of ours.

@@ -119,6 +119,11 @@ fn round_to_half(x: f32) -> f32 {
   return keep_nan(x, copy_sign(select(rounded, infinity(), bits >= 0x477ff000u), x));
 }
 
+fn round_to_bfloat(x: f32) -> f32 {
+  let bits = bitcast<u32>(x);
+  return keep_nan(x, bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u));
+}
+
 fn relu(x: f32) -> f32 {
   return select(x, 0.0, x < 0.0);
 }

@@ -202,3 +202,11 @@ def test_torch_transformer_layers(exports):
     padding = torch.tensor([[False, False, True], [False, False, False]])
     module = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
     exports(module, torch.randn(2, 3, 8), src_key_padding_mask=padding)
+
+
+def test_a_result_that_torch_decomposes_wrongly_is_refused():
+    def logsumexp(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)[1]
+
+    with pytest.raises(WgtorchError, match="second result"):
+        wgtorch.export(logsumexp, torch.randn(1, 2, 3, 8))

@@ -71,6 +71,16 @@ def test_any_float_checkpoint_runs_in_float32(matches, dtype):
     matches(program, module.float(), x.float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_cast_that_is_there_to_round_does(device, dtype):
+    def model(x):
+        return x.to(dtype).float() - x, (x * 3).to(dtype)
+
+    x = torch.randn(99)
+    report = wgtorch.assert_verifies(model, (x,), device=device)
+    assert [output.error.largest for output in report.outputs] == [0, 0]
+
+
 def test_channels_last(exports):
     module, x = convnet(), torch.randn(2, 3, 5, 5)
     exports(module.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last))

@@ -20,6 +20,7 @@ from wgtorch.program.builder import Builder
 from wgtorch.runtime.compiler import compile_program
 from wgtorch.runtime.runner import Runner
 
+NAMESPACES = ("aten.", "et_vk.", "dim_order_ops.", "wgtorch.")
 PRECISIONS = ("float32", "float16")
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3}
 
@@ -95,7 +96,7 @@ class Case:
         precisions=PRECISIONS,
         every_kernel=True,
     ):
-        name = name if name.startswith(("aten.", "et_vk.", "dim_order_ops.")) else f"aten.{name}"
+        name = name if name.startswith(NAMESPACES) else f"aten.{name}"
         self.name = name if name.count(".") == 2 else f"{name}.default"
         self.arguments, self.dtype, self.floor = arguments, dtype, floor
         self.results, self.precisions, self.every_kernel = results, precisions, every_kernel

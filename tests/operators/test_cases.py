@@ -1,6 +1,6 @@
 import pytest
 
-from tests.operators.harness import all_cases
+from tests.operators.harness import NAMESPACES, all_cases
 from wgtorch.ops.registry import OPERATORS
 
 
@@ -15,7 +15,5 @@ def test_matches_torch(case, precision, device, pytestconfig):
 
 def test_every_operator_has_a_case():
     # Tests of registration add operators of their own, under other namespaces.
-    built_in = {
-        name for name in OPERATORS if name.startswith(("aten.", "et_vk.", "dim_order_ops."))
-    }
+    built_in = {name for name in OPERATORS if name.startswith(NAMESPACES)}
     assert sorted(built_in - {case.name for case in all_cases()}) == []

@@ -30,7 +30,7 @@ SELECTIONS = _names(
 )
 """The last result may be indices, which ties leave open."""
 
-ROUNDINGS = _names("ceil floor round sign trunc")
+ROUNDINGS = _names("ceil floor round round_to_half sign trunc")
 
 EXACT = (
     MOVES
@@ -61,6 +61,17 @@ RELATIVE = (
     )
 )
 """The error shrinks with the values. Others may be off by a fixed amount near their zeros."""
+
+HOMOGENEOUS = (
+    VIEWS
+    | RESAMPLING
+    | _names(
+        """_adaptive_avg_pool _prelu_kernel abs adaptive_avg_pool adaptive_max_pool amax amin
+        avg_pool cat div leaky_relu max_pool_with_indices mean neg reflection_pad relu
+        replication_pad sum upsample_nearest"""
+    )
+)
+"""A positive factor on the first argument becomes the same factor on the result."""
 
 TRIGONOMETRY = _names("acos asin atan atan2 cos sin tan")
 """WGSL promises only 11 bits of these."""

@@ -168,6 +168,11 @@ def _rotary(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tens
     return [torch.view_as_real(pair * turn).flatten(-2) for pair in pairs]
 
 
+def _round_to_half(x: torch.Tensor, bfloat: bool) -> torch.Tensor:
+    rounded = x.to(torch.bfloat16 if bfloat else torch.float16)
+    return rounded.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _identity(x: torch.Tensor, *_: Any) -> torch.Tensor:
     return x
 
@@ -177,6 +182,7 @@ _OUTSIDE_ATEN: dict[str, Callable[..., Any]] = {
     "et_vk.prepack.default": _identity,
     "et_vk.rms_norm.default": _rms_norm,
     "et_vk.apply_rotary_emb.default": _rotary,
+    "wgtorch.round_to_half.default": _round_to_half,
     "dim_order_ops._clone_dim_order.default": _identity,
     "dim_order_ops._to_dim_order_copy.default": _identity,
     "dim_order_ops._empty_dim_order.default": lambda size, *_: torch.zeros(size),

@@ -16,33 +16,10 @@ from enum import Enum, auto
 import numpy as np
 
 from wgtorch.numerics.chain import Flow
-from wgtorch.numerics.families import CONVOLUTIONS, PRODUCTS, RESAMPLING, VIEWS, stem
+from wgtorch.numerics.families import CONVOLUTIONS, HOMOGENEOUS, PRODUCTS, stem
 from wgtorch.numerics.ranges import Range
 from wgtorch.program.model import Call, Null, Program, Scalar, Tensor, TensorList
 
-_UNARY = (VIEWS | RESAMPLING) | {
-    *(
-        "relu",
-        "leaky_relu",
-        "_prelu_kernel",
-        "abs",
-        "neg",
-        "cat",
-        "div",
-        "mean",
-        "sum",
-        "amax",
-        "amin",
-    ),
-    *(
-        "adaptive_max_pool",
-        "max_pool_with_indices",
-        "avg_pool",
-        "adaptive_avg_pool",
-        "_adaptive_avg_pool",
-    ),
-    *("upsample_nearest", "reflection_pad", "replication_pad"),
-}
 _COMFORT = 3
 """Doublings to spare beyond which a smaller shift is preferred."""
 
@@ -163,7 +140,7 @@ class _Groups:
         elif name == "constant_pad_nd":
             return {0: same, 2: same}
         else:
-            return {0: same} if name in _UNARY and not call.name.endswith("_mode") else {}
+            return {0: same} if name in HOMOGENEOUS and not call.name.endswith("_mode") else {}
         slots = {role: slot for slot, role in roles.items()}
         factors = [call.args[slots[source]], call.args[slots[weight]]]
         if self._is_fixed(factors[1]) and not self._is_fixed(factors[0]):

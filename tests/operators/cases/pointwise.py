@@ -125,6 +125,8 @@ CASES = [
         for x in (given([0.0, -0.0, 0.9, -0.9, 1.5, 127.9, 100]), integers(33, low=-300, high=300))
         for dtype in ("bool", "uint8", "int8", "int32", "int64", "float32")
     ),
+    Case("wgtorch.round_to_half.default", AWKWARD, False, floor=0, **SINGLE),
+    Case("wgtorch.round_to_half.default", AWKWARD, True, floor=0, **SINGLE),
     Case("_to_copy", AWKWARD, dtype="bool", **SINGLE),
     Case("_to_copy", AWKWARD, dtype="float16", floor=0, **SINGLE),
     Case("_to_copy", given([-2.7], constant=True), dtype="int32", **SINGLE),

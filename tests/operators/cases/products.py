@@ -1,10 +1,12 @@
-"""Matrix products and convolutions. Every tile is tried on each case."""
+"""Matrix products and convolutions. Each loader has a case that tries every tile."""
 
 import math
 
 from tests.operators.harness import Case, floats, given, image, weights
 
-ONCE = {"precisions": ("float32",)}
+SINGLE = {"precisions": ("float32",)}
+USUAL = {"every_kernel": False}
+ONCE = SINGLE | USUAL
 
 
 def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, extra=None, **options):
@@ -18,20 +20,22 @@ def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, extra=
 
 CASES = [
     # Larger than every tile, and a multiple of none.
-    Case("mm", floats(137, 301), floats(301, 139), **ONCE),
+    Case("mm", floats(137, 301), floats(301, 139), **SINGLE),
     Case("linear", floats(2, 67, 136), weights(132, 136), weights(132), precisions=("float16",)),
-    Case("mm", floats(1, 1), floats(1, 1)),
+    Case("mm", floats(1, 1), floats(1, 1), **USUAL),
     Case("mm", floats(3, 0), floats(0, 2), **ONCE),
     Case("mm", given([[1.0, 2, 3], [math.inf, 1, 1]]), given([[1.0], [2], [math.inf]]), **ONCE),
     Case("mm", floats(67, 1000, order=(1, 0)), weights(1000, 65), **ONCE),
-    Case("bmm", floats(3, 5, 7), floats(3, 7, 11, order=(0, 2, 1))),
-    Case("addmm", weights(5), floats(3, 7), weights(7, 5)),
+    Case("bmm", floats(3, 5, 7), floats(3, 7, 11, order=(0, 2, 1)), **USUAL),
+    Case("addmm", weights(5), floats(3, 7), weights(7, 5), **USUAL),
     Case("addmm", floats(3, 1), floats(3, 7), floats(7, 5), 0.5, -2, **ONCE),
     Case("addmm", given([math.nan]), floats(3, 7), floats(7, 5), 0, 2, **ONCE),
-    Case("linear", floats(1, 1031), weights(13, 1031), None),
+    Case("linear", floats(1, 1031), weights(13, 1031), None, **SINGLE),
     Case("linear", floats(7), weights(7), None, **ONCE),
-    conv(image(2, 12, 13, 11), weights(37, 12, 3, 3), weights(37), padding=1),
-    conv(floats(2, 3, 17, 14), weights(8, 3, 5, 3), None, (2, 1), (3, 0), (1, 2)),
+    conv(
+        image(2, 12, 13, 11), weights(37, 12, 3, 3), weights(37), padding=1, precisions=("float16",)
+    ),
+    conv(floats(2, 3, 17, 14), weights(8, 3, 5, 3), None, (2, 1), (3, 0), (1, 2), **SINGLE),
     conv(floats(1, 10, 9, 8), floats(6, 5, 2, 3), floats(6), padding=(0, 2), groups=2, **ONCE),
     conv(image(1, 3, 7, 7), weights(6, 1, 3, 3), None, groups=3, **ONCE),
     conv(image(2, 8, 7, 9), weights(5, 8, 1, 1), weights(5), stride=2, **ONCE),
@@ -45,7 +49,7 @@ CASES = [
     conv(floats(1, 7, 12, 15), weights(7, 1, 5, 3), None, 2, (2, 3), (1, 2), groups=7),
     conv(floats(2, 5, 17), floats(5, 1, 4), floats(5), 3, 1, groups=5, **ONCE),
     # Transposed.
-    conv(image(2, 8, 5, 3), weights(8, 3, 2, 2), weights(3), stride=2, extra=0),
+    conv(image(2, 8, 5, 3), weights(8, 3, 2, 2), weights(3), stride=2, extra=0, **USUAL),
     conv(image(1, 4, 3, 3), weights(4, 2, 1, 1), None, stride=2, extra=1, **ONCE),
     conv(floats(2, 6, 5, 4), weights(6, 5, 3, 4), None, (3, 2), (1, 2), (2, 1), 2, (2, 1), **ONCE),
     conv(floats(1, 3, 10), floats(3, 6, 3), floats(6), padding=1, extra=0, **ONCE),

@@ -46,6 +46,8 @@ RANKING = [
     Case("median.dim", distinct(10, 3), 0, True),
     Case("median.dim", SPECIAL, 1, results=[0], **SINGLE),
     Case("median", integers(3, 5), **SINGLE),
+    Case("nanmedian.dim", given([[3, NAN, 1, 2, NAN], [5, 4, NAN, 7, 6]]), 1, **SINGLE),
+    Case("nanmedian", given([NAN, NAN]), **SINGLE),
     Case("searchsorted.Tensor", given([[1, 3, 3, 7], [0, 0, 2, 2]]), integers(2, 19), False, True),
     Case(
         "searchsorted.Tensor", given([5.0, 1, 3]), floats(9), True, False, "left", given([1, 2, 0])

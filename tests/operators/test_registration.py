@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import wgtorch
+from wgtorch.ops.registry import OPERATORS
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+
+
+@pytest.fixture
+def documented_operators():
+    before = set(OPERATORS)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)), {})
+    yield
+    for name in set(OPERATORS) - before:
+        del OPERATORS[name]
+
+
+@pytest.mark.usefixtures("documented_operators")
+def test_the_documented_operators_run_fused(device):
+    builder = wgtorch.Builder()
+    steps = builder.call("example.difference.default", builder.input("x", (3, 7)), 2)
+    program = builder.build([builder.call("example.snake.default", steps, 3)])
+    x = np.random.default_rng(0).normal(size=(3, 7)).astype(np.float32)
+    with wgtorch.Runner(program, device) as runner:
+        (actual,) = runner.run(x)
+        assert runner.dispatch_count == 1
+    expected = x[:, 2:] - x[:, :-2]
+    np.testing.assert_allclose(actual, expected + np.sin(3 * expected) ** 2 / 3, atol=1e-5)
+    with pytest.raises(wgtorch.WgtorchError, match="longer than the lag"):
+        builder.call("example.difference.default", steps, 5)
