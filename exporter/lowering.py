@@ -129,15 +129,14 @@ class _Lowering:
         problem = WgtorchError(_NO_KERNEL)
         if (name := registered_name(operator)) is not None:
             try:
-                return _checked(
-                    self._emit(name, bind(operator, args, kwargs), traced, site), traced
-                )
+                result = self._emit(name, bind(operator, args, kwargs), traced, site)
+                return _checked(result, _used_results(node))
             except WgtorchError as error:
                 problem = error
         if operator in site.within or decomposition_of(operator) is None:
             raise problem
         try:
-            return _checked(self._expand(node, args, kwargs, site), traced)
+            return _checked(self._expand(node, args, kwargs, site), _used_results(node))
         except WgtorchError:
             raise problem from None
 
@@ -291,6 +290,15 @@ def _without_constant_masks(indices: Sequence[Any]) -> list[Any]:
         is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool and index.dim()
         result += index.nonzero(as_tuple=True) if is_mask else [index]
     return result
+
+
+def _used_results(node: Node) -> Any:
+    """The traced value, less results that nothing reads: on CUDA those can have other shapes."""
+    traced = node.meta.get("val")
+    if not node.users or any(user.target is not python_operators.getitem for user in node.users):
+        return traced
+    used = {user.args[1] for user in node.users if user.users}
+    return [item if at in used else None for at, item in enumerate(node.meta["val"])]
 
 
 def _checked(result: Any, traced: Any) -> Any:

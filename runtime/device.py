@@ -17,7 +17,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.target import Target
-from wgtorch.runtime import native, workers
+from wgtorch.runtime import native, templates, workers
 
 OPTIONAL_FEATURES = ("shader-f16", "subgroup")
 CACHED_PIPELINES = 1024
@@ -181,6 +181,7 @@ def _choose(choice: str) -> wgpu.GPUAdapter:
 
 @functools.cache
 def _adapters() -> list[wgpu.GPUAdapter]:
+    workers.start(templates.preload)  # Starting a driver takes longer, and needs no Python.
     # Mesa's device-selection layer prints errors where there is no desktop, and we choose anyway.
     os.environ.setdefault("NODEVICE_SELECT", "1")
     # OpenGL is left out: without a Vulkan driver, wgpu would silently settle for llvmpipe on it.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -43,6 +44,15 @@ def _parse_type(text: str) -> Any:
 
 
 ffi._parser.parse_type = _parse_type
+
+
+def _disown() -> None:
+    """A forked child shares its parent's GPU objects, and must not release them."""
+    _api.GPUObjectBase.__del__ = lambda self: None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 def _defer(kind: type, error: BaseException, traceback: object) -> None:

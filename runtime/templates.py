@@ -49,6 +49,12 @@ def _template(source: str) -> jinja2.Template:
     return _environment.from_string(source)
 
 
+def preload() -> None:
+    """Parse the templates that nearly every model needs, which takes a tenth of a second."""
+    for name in ("gemm", "convolution", "each", "matmul", "team", "depthwise"):
+        _template(f"{name}.wgsl")
+
+
 def render(kernel: Kernel) -> tuple[str, dict[str, str]]:
     """The kernel's text, and a definition for each of its capitalised constants."""
     constants: dict[str, Any] = {"THREADS": kernel.threads, **kernel.constants}

@@ -26,7 +26,9 @@ def attempt(*command: str | Path) -> int:
     announce(shlex.join(str(word) for word in command))
     path = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
     program = shutil.which(str(command[0]), path=path) or command[0]
-    return subprocess.call([program, *command[1:]], cwd=ROOT, env={**os.environ, "PATH": path})
+    # Packages are installed without bytecode, so it has to be written on first import.
+    environment = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": ""}
+    return subprocess.call([program, *command[1:]], cwd=ROOT, env=environment)
 
 
 def run(*command: str | Path) -> None:

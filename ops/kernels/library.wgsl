@@ -124,8 +124,9 @@ fn round_to_bfloat(x: f32) -> f32 {
   return keep_nan(x, bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u));
 }
 
+// NVIDIA's compiler turns `select(x, 0.0, x < 0.0)` into a `max`, which swallows NaN.
 fn relu(x: f32) -> f32 {
-  return select(x, 0.0, x < 0.0);
+  return keep_nan(x, max(x, 0.0));
 }
 
 // For bounds that are not NaN.

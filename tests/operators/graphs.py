@@ -104,7 +104,7 @@ class RandomGraph:
         groups = self.choose([1, 1, 1, channels, math.gcd(channels, 2)])
         made = groups * (self.choose(CHANNELS) if groups <= 2 else self.choose([1, 1, 2]))
         sizes = (channels, made // groups) if transposed else (made, channels // groups)
-        scale = (channels // groups * math.prod(kernel)) ** -0.5
+        scale = max(channels // groups * math.prod(kernel), 1) ** -0.5
         weight = self.fresh((*sizes, *kernel), scale, self.chance(0.9))
         bias = self.fresh((made,), constant=self.chance(0.9)) if self.chance(0.6) else None
         padding = [n // 2 for n in kernel] if self.chance(0.6) else self.pair(0, 2)

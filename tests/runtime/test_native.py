@@ -54,6 +54,10 @@ def test_an_unchecked_shader_runs_and_a_broken_one_raises(device, monkeypatch):
         assert (runner.run(noise(4, 4))[0] == 2 * noise(4, 4)).all()
 
 
+def test_objects_are_still_released_when_collected():
+    assert native._api.GPUBuffer.__del__ is native._api.GPUObjectBase.__del__
+
+
 def test_private_calls_stay_in_one_file():
     folder = Path(inspect.getfile(Machine)).parent
     users = [p.name for p in folder.glob("*.py") if re.search(r"\._internal|\._ffi", p.read_text())]

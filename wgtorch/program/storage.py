@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +26,7 @@ from wgtorch.program.writer import write_program
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_ADVICE = "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
 _PADDING = 4096
+_PIECE_BYTES = 2**23
 
 
 def load(path: str | os.PathLike[str]) -> Program:
@@ -34,25 +35,31 @@ def load(path: str | os.PathLike[str]) -> Program:
     The weights are read once, and the constants are read-only views of those bytes. They are not
     memory-mapped: a file that changed later would change the answers, or crash the process.
     """
-    with _file_errors(f"cannot read {path}"):
+    digest = hashlib.sha256()
+    # Hashing takes longer than reading and validating together, so it goes on beside them.
+    with _file_errors(f"cannot read {path}"), ThreadPoolExecutor(1) as beside:
+
+        def note(piece: memoryview) -> None:
+            if outline.sha256 is not None:
+                beside.submit(digest.update, piece)
+
         pair = Pair.existing(_path(path))
         with pair.locked(exclusive=False):
             with located(pair.json):
                 outline = read_outline(_read_text(pair.json))
             with located(pair.weights):
-                weights = _read_weights(pair, outline)
+                weights = _read_weights(pair, outline, note)
         program = outline.fill(weights)
-        with ThreadPoolExecutor(1) as beside:
-            matches = beside.submit(_has_digest, weights, outline.sha256)
-            try:
-                with located(pair.json):
-                    validate(program)
-            finally:
-                require(
-                    matches.result(),
-                    f"{pair.weights}: its SHA-256 is not the 'weightsSha256' of {pair.json.name}, "
-                    "so it is damaged or belongs to another program",
-                )
+        try:
+            with located(pair.json):
+                validate(program)
+        finally:
+            require(
+                outline.sha256 is None
+                or beside.submit(digest.hexdigest).result() == outline.sha256.lower(),
+                f"{pair.weights}: its SHA-256 is not the 'weightsSha256' of {pair.json.name}, "
+                "so it is damaged or belongs to another program",
+            )
     return program
 
 
@@ -99,7 +106,9 @@ def _read_text(path: Path) -> bytes:
     return text
 
 
-def _read_weights(pair: Pair, outline: Outline) -> NDArray[np.uint8]:
+def _read_weights(
+    pair: Pair, outline: Outline, note: Callable[[memoryview], None]
+) -> NDArray[np.uint8]:
     path, program = pair.current_weights(), pair.json.name
     end = max((span.stop for span in outline.ranges.values()), default=0)
     if not end and not path.exists():
@@ -125,10 +134,9 @@ def _read_weights(pair: Pair, outline: Outline) -> NDArray[np.uint8]:
         )
         file.seek(0)
         weights = np.empty(size, np.uint8)
-        require(file.readinto(weights.data) == size, "the file shrank while it was being read")
+        for start in range(0, size, _PIECE_BYTES):
+            piece = weights[start : start + _PIECE_BYTES].data
+            require(file.readinto(piece) == len(piece), "the file shrank while it was being read")
+            note(piece)
     weights.flags.writeable = False
     return weights
-
-
-def _has_digest(weights: NDArray[np.uint8], expected: str | None) -> bool:
-    return expected is None or hashlib.sha256(weights.data).hexdigest() == expected.lower()
