@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ from wgtorch.runtime import native, templates, workers
 OPTIONAL_FEATURES = ("shader-f16", "subgroup")
 CACHED_PIPELINES = 1024
 
-DEFAULT_LIMITS: dict[str, int | None] = {
+DEFAULT_LIMITS: dict[str, int] = {
     "max-storage-buffers-per-shader-stage": 8,
     "max-uniform-buffers-per-shader-stage": 12,
     "max-bind-groups": 4,
@@ -55,26 +55,43 @@ class AdapterInfo:
 
 
 class Device:
-    """A wgpu device, what the compiler may assume about it, and its compiled pipelines."""
+    """A wgpu device, what the compiler may assume about it, and its compiled pipelines.
 
-    def __init__(self, gpu: wgpu.GPUDevice) -> None:
-        self.gpu = gpu
-        self.info = _describe(gpu.adapter)
+    A driver takes a tenth of a second to make a device, so a program can be compiled meanwhile.
+    """
+
+    def __init__(
+        self,
+        adapter: wgpu.GPUAdapter,
+        features: Collection[str],
+        limits: Mapping[str, int],
+        opening: workers.Job[wgpu.GPUDevice],
+    ) -> None:
+        self._opening = opening
+        self.info = _describe(adapter)
         self.name, self.software = self.info.name, self.info.software
         self.target = Target(
-            f16="shader-f16" in gpu.features,
-            subgroups="subgroup" in gpu.features,
+            f16="shader-f16" in features,
+            subgroups="subgroup" in features,
             software=self.software,
             # Too much parallelism costs a small card less than too little costs a large one.
             cores=128 if self.info.kind == "DiscreteGPU" else Target.cores,
-            storage_buffers=min(gpu.limits["max-storage-buffers-per-shader-stage"], 16),
+            storage_buffers=min(limits["max-storage-buffers-per-shader-stage"], 16),
             # Shaders compute addresses in i32.
-            binding_bytes=min(gpu.limits["max-storage-buffer-binding-size"], 2**31 - 16),
-            buffer_bytes=gpu.limits["max-buffer-size"],
-            workgroup_bytes=gpu.limits["max-compute-workgroup-storage-size"],
+            binding_bytes=min(limits["max-storage-buffer-binding-size"], 2**31 - 16),
+            buffer_bytes=limits["max-buffer-size"],
+            workgroup_bytes=limits["max-compute-workgroup-storage-size"],
         )
         self._compiling = functools.lru_cache(CACHED_PIPELINES)(self._start_compiling)
         self.idle_staging: list[native.Staging] = []
+
+    @property
+    def gpu(self) -> wgpu.GPUDevice:
+        try:
+            return self._opening.result()
+        except RuntimeError as error:
+            _open.cache_clear()  # The next try may succeed.
+            raise WgtorchError(f"could not open {self.name}: {error}") from error
 
     def prepare(self, source: str) -> None:
         """Start compiling a shader. Drivers compile on the calling thread, so workers do it."""
@@ -118,7 +135,10 @@ DeviceChoice: TypeAlias = str | Device | wgpu.GPUDevice | None
 def check_process() -> None:
     """A forked child has the driver's locks but not its threads, and would hang on any call."""
     global _first_process
-    _first_process = _first_process or os.getpid()
+    if _first_process is None:
+        _first_process = os.getpid()
+        if sys.platform == "linux":
+            os.register_at_fork(after_in_child=native.disown)
     require(
         not is_forked(),
         "WebGPU cannot be used in a process forked after its parent used it. Start workers with "
@@ -194,13 +214,11 @@ def _adapters() -> list[wgpu.GPUAdapter]:
 @functools.cache
 def _open(adapter: wgpu.GPUAdapter, strict: bool, features: frozenset[str]) -> Device:
     wanted: Any = sorted((features | {"timestamp-query"}) & adapter.features)
-    limits = DEFAULT_LIMITS if strict else {}
-    try:
-        device = Device(
-            adapter.request_device_sync(required_features=wanted, required_limits=limits)
-        )
-    except RuntimeError as error:
-        raise WgtorchError(f"could not open {_describe(adapter).name}: {error}") from error
+    limits: Any = DEFAULT_LIMITS if strict else {}
+    opening = workers.start(
+        lambda: adapter.request_device_sync(required_features=wanted, required_limits=limits)
+    )
+    device = Device(adapter, wanted, adapter.limits | limits, opening)
     if device.software:
         message = f"{device.name} is a software adapter: it runs on the CPU, and slowly"
         warnings.warn(message, SoftwareAdapterWarning, stacklevel=4)
@@ -209,7 +227,7 @@ def _open(adapter: wgpu.GPUAdapter, strict: bool, features: frozenset[str]) -> D
 
 @functools.lru_cache(maxsize=4)
 def _adopt(gpu: wgpu.GPUDevice) -> Device:
-    return Device(gpu)
+    return Device(gpu.adapter, gpu.features, gpu.limits, workers.Job(lambda: gpu).run())
 
 
 def _full_name(info: AdapterInfo) -> str:

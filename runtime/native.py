@@ -8,8 +8,8 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
-import os
 import re
 import threading
 from collections.abc import Sequence
@@ -46,13 +46,16 @@ def _parse_type(text: str) -> Any:
 ffi._parser.parse_type = _parse_type
 
 
-def _disown() -> None:
-    """A forked child shares its parent's GPU objects, and must not release them."""
+def disown() -> None:
+    """A forked child on Linux shares its parent's GPU objects, and must not release them.
+
+    Nor may it run the driver's exit handlers: NVIDIA's hang or abort without their threads. C runs
+    the newest handler first, so these two flush its streams and end the process, status intact.
+    """
     _api.GPUObjectBase.__del__ = lambda self: None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+    libc.on_exit(libc.fcloseall, None)
 
 
 def _defer(kind: type, error: BaseException, traceback: object) -> None:

@@ -44,7 +44,7 @@ class Job(Generic[_Result]):
 
 
 def start(function: Callable[..., _Result], *arguments: Any) -> Job[_Result]:
-    """Call a function in the background. It must not wait for other background work."""
+    """Call a function in the background. It may wait only for jobs started before it."""
     job = Job(function, *arguments)
     _jobs().put(job)
     return job

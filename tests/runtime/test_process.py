@@ -93,8 +93,9 @@ def test_fork():
             print(refused(lambda: runner.run(x)), refused(lambda: Runner(chain())))
             runner.close()
             del runner
-            sys.exit(0)
-        assert os.wait()[1] == 0 and (runner.run(x)[0] == x).all()
+            sys.exit(3)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+        assert (runner.run(x)[0] == x).all()
     """)
     assert output.count("'spawn'") == 2
 
