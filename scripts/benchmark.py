@@ -13,7 +13,7 @@ import json
 import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -54,15 +54,16 @@ def main() -> None:
         names = [name for name in names if name not in FOREIGN]
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = measure(names, Path(scratch), options.samples)
-    (options.output / "benchmark.json").write_text(json.dumps(rows))
+        for rows in measure(names, Path(scratch), options.samples):
+            (options.output / "benchmark.json").write_text(json.dumps(rows))
     report = benchmark_report.tables(rows)
     (options.output / "benchmark.md").write_text(report, "utf-8")
     benchmark_report.chart(rows, options.output / "benchmark.png")
     print(report)
 
 
-def measure(names: Sequence[str], scratch: Path, samples: Path) -> list[dict[str, Any]]:
+def measure(names: Sequence[str], scratch: Path, samples: Path) -> Iterator[list[dict[str, Any]]]:
+    """Yields all rows whenever more are filled in, so that an interrupted run keeps them."""
     rows: list[dict[str, Any]] = []
     for name in names:
         kind = "model" if name in MODELS else "batch" if name in BATCHES else "operator"
@@ -91,10 +92,11 @@ def measure(names: Sequence[str], scratch: Path, samples: Path) -> list[dict[str
             _in_one_process(runner, chosen, side, lambda row: (folder(row), False))
             if group is not others:
                 _in_one_process(runner, chosen, f"{side} again", lambda row: (folder(row), True))
+            yield rows
     halves = [row for row in rows if row["precision"] == "fp16"]
     reference = benchmark_runners.cuda_graph
     _in_one_process(reference, halves, "cuda", lambda row: (row["name"], "fp16", samples))
-    return rows
+    yield rows
 
 
 def _in_one_process(

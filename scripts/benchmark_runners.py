@@ -60,6 +60,8 @@ def ours(folder: Path, load_only: bool) -> Figures:
             lambda: runner.run(*inputs),
             None if load_only else lambda: resident_runs(runner, inputs, RESIDENT_RUNS),
         )
+        if load_only:
+            return figures
         return figures | {
             "adapter": f"{runner.device.name}, {runner.device.info.driver}",
             "dispatches": runner.dispatch_count,
