@@ -47,5 +47,5 @@ class Commands:
     def close(self) -> None:
         """The buffers that the recording names must still exist, and be unmapped."""
         while self._ready:
-            with contextlib.suppress(wgpu.GPUError):  # It could not be made, so it holds nothing.
+            with contextlib.suppress(wgpu.GPUError):  # It was never made, or the device is lost.
                 native.submit(self._gpu, [self._ready.pop().result()])

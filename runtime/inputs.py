@@ -55,14 +55,21 @@ def match_inputs(
     return [given[name] for name in names]
 
 
-def as_array(port: Expected, argument: Any, *, keep_half: bool = False) -> NDArray[Any]:
-    what = f"input '{port.name}'"
+def as_numbers(argument: Any, what: str) -> NDArray[Any]:
     try:
         array = np.asarray(argument)
     except (TypeError, ValueError, RuntimeError) as error:
         raise WgtorchError(f"{what} is not an array: {error}") from None
     if array.dtype.kind not in "biuf":
-        raise WgtorchError(f"{what} must hold {port.dtype} numbers, not {array.dtype}")
+        kind = array.dtype if array.ndim else type(argument).__name__
+        hint = ". Data on the GPU goes to `submit`, as a GpuTensor" * ("gpu" in str(kind).lower())
+        raise WgtorchError(f"{what} must hold numbers, not {kind}{hint}")
+    return array
+
+
+def as_array(port: Expected, argument: Any, *, keep_half: bool = False) -> NDArray[Any]:
+    what = f"input '{port.name}'"
+    array = as_numbers(argument, what)
     check_shape(port, array.shape)
     if port.dtype in FLOATS:
         if array.dtype == np.uint8:

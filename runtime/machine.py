@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.
 class Machine:
     def __init__(self, plan: Plan, device: Device) -> None:
         self.plan, self.device = plan, device
-        self.buffers: list[wgpu.GPUBuffer] = []
+        self._owned: list[wgpu.GPUBuffer] = []
         total = sum(buffer.size for buffer in plan.buffers)
         try:
             with device.reporting(f"load a program of {total:,} bytes"):
@@ -29,17 +30,25 @@ class Machine:
         except BaseException:
             self.close()
             raise
-        self.status = self.buffers[-1] if plan.faults else None
 
     def _load(self) -> None:
         plan, device = self.plan, self.device
-        for buffer in plan.buffers:
-            made: Any = device.gpu.create_buffer(size=buffer.size, usage=USAGE)
-            made.destroy = _refuse_to_destroy
-            self.buffers.append(made)
+        self.buffers = [self.own_buffer(buffer.size) for buffer in plan.buffers]
+        self.status = self.buffers[-1] if plan.faults else None
+        self.clear_status: list[native.Copy] = []
+        """Goes before every run, so that none inherits an earlier one's fault."""
+        if self.status:
+            self.clear_status.append((self.own_buffer(4), 0, self.status, 0, 4))
         self._upload_weights()
         compiled = device.pipelines(plan.shaders)
         self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
+
+    def own_buffer(self, size: int) -> wgpu.GPUBuffer:
+        """A buffer of zeros that lasts until `close`."""
+        made: Any = self.device.gpu.create_buffer(size=size, usage=USAGE)
+        made.destroy = _refuse_to_destroy
+        self._owned.append(made)
+        return self._owned[-1]
 
     def _upload_weights(self) -> None:
         """Pack each buffer's weights on every core, into one reused staging buffer."""
@@ -93,21 +102,18 @@ class Machine:
         return download(self.device, source, source.size).view(dtype)
 
     def check_status(self, code: int | None = None) -> None:
-        """Raise the fault that a kernel reported, and clear it."""
-        if self.status is None:
-            return
-        last = len(self.buffers) - 1
-        if code := int(self.read(last, "uint32")[0]) if code is None else code:
-            self.write(last, np.zeros(4, np.uint32))
+        """Raise the fault that a kernel reported in this run."""
+        if self.status and (code := int(self.read(-1, "uint32")[0]) if code is None else code):
             raise WgtorchError(self.plan.faults[code - 1])
 
     def close(self) -> None:
         # Pending writes name these buffers, and a later submit would abort on a destroyed one.
-        native.submit(self.device.gpu, [])
-        native.wait(self.device.gpu)
-        self.steps = []
-        while self.buffers:
-            buffer = self.buffers.pop()
+        with contextlib.suppress(wgpu.GPUError):  # A lost device has nothing pending.
+            native.submit(self.device.gpu, [])
+            native.wait(self.device.gpu)
+        self.steps, self.buffers = [], []
+        while self._owned:
+            buffer = self._owned.pop()
             del buffer.destroy
             buffer.destroy()
 

@@ -44,6 +44,7 @@ def _parse_type(text: str) -> Any:
 
 
 ffi._parser.parse_type = _parse_type
+_NO_LAYOUTS = ffi.new("WGPUPipelineLayoutDescriptor *")
 
 
 def disown() -> None:
@@ -154,6 +155,9 @@ def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
 
 
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
+    # A submit to a lost device aborts the process. This is the cheapest call that raises instead.
+    probe = _checked.wgpuDeviceCreatePipelineLayout(device._internal, _NO_LAYOUTS)
+    lib.wgpuPipelineLayoutRelease(probe)
     handles = [each._internal for each in commands]
     lib.wgpuQueueSubmit(device.queue._internal, len(handles), handles)
 

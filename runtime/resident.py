@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
-import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
@@ -14,7 +14,8 @@ from wgtorch.errors import require
 from wgtorch.ops.value import DTYPES
 from wgtorch.runtime import native
 from wgtorch.runtime.device import DeviceChoice, check_process, open_device
-from wgtorch.runtime.inputs import as_array, result_dtype, storage_of
+from wgtorch.runtime.faults import Verdict
+from wgtorch.runtime.inputs import as_array, as_numbers, result_dtype, storage_of
 from wgtorch.runtime.machine import USAGE, download
 from wgtorch.runtime.plan import Port
 
@@ -31,18 +32,20 @@ class GpuTensor:
     ) -> None:
         require(isinstance(buffer, wgpu.GPUBuffer), f"expected a wgpu buffer, got {buffer!r:.60}")
         require(dtype in DTYPES, f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
-        require(min(shape, default=0) >= 0, f"{list(shape)} is not a shape")
+        whole = isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)
+        require(whole and min(shape, default=0) >= 0, f"{shape!r:.60} is not a shape")
         self._buffer, self.shape, self.dtype = buffer, tuple(shape), dtype
         problem = f"a tensor of shape {list(shape)} takes {self.nbytes:,} bytes"
         require(self.nbytes <= buffer.size, f"{problem}, and the buffer has {buffer.size:,}")
         self._in_runner = False
         self._check_current: Callable[[], None] = check_process
-        self._fault_checks: frozenset[Callable[[], None]] = frozenset()
+        self._verdicts: frozenset[Verdict] = frozenset()
+        """Of the runs that led to it."""
 
     @staticmethod
     def from_numpy(array: NDArray[Any], device: DeviceChoice = None) -> GpuTensor:
         """Copy an array to a new buffer."""
-        opened, array = open_device(device), np.asarray(array)
+        opened, array = open_device(device), as_numbers(array, "the array")
         dtype = array.dtype.name if array.dtype.name in DTYPES else "int64"
         data = as_array(Port("array", array.shape, dtype, 0), array)
         with opened.reporting(f"upload {data.nbytes:,} bytes"):
@@ -67,8 +70,8 @@ class GpuTensor:
         buffer = self._idle_buffer()
         data = download(open_device(native.owner(buffer)), buffer, self.nbytes)
         self._check_current()
-        for check in self._fault_checks:
-            check()
+        for verdict in self._verdicts:
+            verdict.check()
         stored = data.view(storage_of(self.dtype)).reshape(self.shape)
         return stored.astype(result_dtype(self.dtype), copy=False)
 

@@ -22,6 +22,7 @@ from wgtorch.runtime import native, tuning_file
 from wgtorch.runtime.commands import Commands
 from wgtorch.runtime.compiler import compile_program
 from wgtorch.runtime.device import DeviceChoice, check_process, is_forked, open_device
+from wgtorch.runtime.faults import FaultLog, Verdict, outstanding
 from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, match_inputs, storage_of
 from wgtorch.runtime.machine import Machine
 from wgtorch.runtime.plan import Dispatch, Port
@@ -55,6 +56,7 @@ class Runner:
         hint = "use wgtorch.load or wgtorch.export to get one"
         problem = f"expected a Program, got {type(program).__name__}: {hint}"
         require(isinstance(program, Program), problem)
+        require(isinstance(choices, Mapping | None), "choices must be a dict")
         self.program = program
         self.device = open_device(device)
         choices = tuning_file.load(self.device.info) if choices is None else choices
@@ -65,9 +67,11 @@ class Runner:
                 _abandoned.get_nowait()()
         self._machine = Machine(self.plan, self.device)
         self._lock = threading.RLock()
-        self._closed, self._last_fault = False, ""
+        self._closed, self._faults = False, FaultLog(self._machine)
         self._round_trips: dict[tuple[int, ...], RoundTrip] = {}
-        recording = native.Recording(self.device.gpu, steps=self._machine.steps)
+        recording = native.Recording(
+            self.device.gpu, self._machine.clear_status, self._machine.steps
+        )
         self._resident = Commands(self.device, recording)
         self._runs = 0
         self._free = functools.partial(_free, self._machine, self._resident, self._round_trips)
@@ -119,7 +123,14 @@ class Runner:
             before, arrays = self._copies(self.plan.inputs, given)
             after = self._copies_out(out) if out is not None else []
             commands = [native.Recording(gpu, before).encode()] if before else []
+            verdict, logging = self._faults.record(self._settle)
+            after += logging
             last = [native.Recording(gpu, after).encode()] if after else []
+            # Reading a result raises any fault of the runs that led to it.
+            earlier = (v for t in given if isinstance(t, GpuTensor) for v in t._verdicts)
+            verdicts = outstanding([verdict, *earlier])
+            for tensor in out or ():
+                tensor._verdicts = verdicts
             for port, array in arrays:
                 machine.write(port.buffer, array)
             self._runs += 1
@@ -128,18 +139,13 @@ class Runner:
             self._resident.prepare()
             if self._runs % MAX_IN_FLIGHT == 0:
                 native.wait(gpu)
-            results = list(out or (self._tensor(port) for port in self.plan.outputs))
-        # Reading a result raises any fault of the runs that led to it.
-        checks = {c for t in given if isinstance(t, GpuTensor) for c in t._fault_checks}
-        for result in results:
-            result._fault_checks = frozenset(checks | ({self._faults} if machine.status else set()))
-        return results
+            return list(out or (self._tensor(port, verdicts) for port in self.plan.outputs))
 
     def wait(self) -> None:
         """Block until submitted runs have finished, and raise if one of them failed."""
         with self._turn():
             native.wait(self.device.gpu)
-            self._machine.check_status()
+            self._faults.check()
 
     def trace(
         self, /, *args: Any, poison: bool = True
@@ -154,6 +160,7 @@ class Runner:
         with self._turn():
             self._runs += 1
             run = self._runs
+            machine.execute(before=machine.clear_status)
             for index, buffer in enumerate(plan.buffers):
                 if poison and buffer.role in ("scratch", "output"):
                     machine.write(index, np.full(buffer.size // 4, POISON, np.uint32))
@@ -182,10 +189,9 @@ class Runner:
             if not self._closed:
                 self._closed = True
                 self._finalizer.detach()
-                try:
-                    self._machine.check_status()
-                except WgtorchError as error:
-                    self._last_fault = str(error)
+                # Results in the caller's own tensors can be read after closing.
+                with contextlib.suppress(WgtorchError):  # Unless the device is lost.
+                    self._faults.settle()
                 self._free()
 
     def __enter__(self) -> Runner:
@@ -204,13 +210,13 @@ class Runner:
             require(not self._closed, "this Runner is closed")
             yield
 
-    def _faults(self) -> None:
-        """Results in the caller's own tensors can be read after closing."""
-        require(not self._last_fault, self._last_fault)
-        if not self._closed:
-            self.wait()
+    def _settle(self) -> None:
+        with self._lock, self.device.reporting("run the program"):
+            self._faults.settle()
 
-    def _tensor(self, port: Port, *, lasting: bool = False) -> GpuTensor:
+    def _tensor(
+        self, port: Port, verdicts: frozenset[Verdict] = frozenset(), *, lasting: bool = False
+    ) -> GpuTensor:
         def check_current() -> None:
             check_process()
             require(not self._closed, f"the Runner that holds '{port.name}' is closed")
@@ -222,12 +228,16 @@ class Runner:
         check_current()
         tensor = GpuTensor(self._machine.buffers[port.buffer], port.shape, port.dtype)
         tensor._check_current, tensor._in_runner = check_current, True
+        tensor._verdicts = verdicts
         return tensor
 
-    def _buffer_for(self, port: Port, tensor: GpuTensor) -> wgpu.GPUBuffer:
+    def _buffer_for(
+        self, port: Port, tensor: GpuTensor, *, written: bool = False
+    ) -> wgpu.GPUBuffer:
         check_shape(port, tensor.shape)
         floats = storage_of(tensor.dtype) == storage_of(port.dtype) == "float32"
-        integers = storage_of(port.dtype) == "int32" and np.can_cast(tensor.dtype, port.dtype)
+        source, target = (port.dtype, tensor.dtype) if written else (tensor.dtype, port.dtype)
+        integers = storage_of(target) == "int32" and np.can_cast(source, target)
         require(floats or integers, f"'{port.name}' must be {port.dtype}, not {tensor.dtype}")
         buffer = tensor._idle_buffer()
         require(native.owner(buffer) is self.device.gpu, f"'{port.name}' is on another device")
@@ -252,16 +262,13 @@ class Runner:
         ports = self.plan.outputs
         valid = isinstance(out, Sequence) and all(isinstance(t, GpuTensor) for t in out)
         require(valid and len(out) == len(ports), f"out= must be a list of {len(ports)} GpuTensors")
-        return [
-            (
-                self._machine.buffers[port.buffer],
-                0,
-                self._buffer_for(port, tensor),
-                0,
-                tensor.nbytes,
-            )
-            for port, tensor in zip(ports, out, strict=True)
-        ]
+        copies: list[native.Copy] = []
+        for port, tensor in zip(ports, out, strict=True):
+            source = self._machine.buffers[port.buffer]
+            destination = self._buffer_for(port, tensor, written=True)
+            require(destination is not source, "out= takes tensors of your own, not past results")
+            copies.append((source, 0, destination, 0, tensor.nbytes))
+        return copies
 
 
 def _free(machine: Machine, resident: Commands, round_trips: dict[Any, RoundTrip]) -> None:

@@ -8,10 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.program.origin import Origin
 from wgtorch.program.structure import rebuild
 
 if TYPE_CHECKING:
     from wgtorch.runtime.runner import Runner
+
+_TENSOR = object()
 
 
 def call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -26,9 +29,12 @@ def call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
     names = [port.name for port in runner.plan.inputs]
+    recorded = Origin.of(runner.program).named([_TENSOR] * len(names))
+    fixed = {name: dict(_leaves(argument)) for name, argument in recorded.items()}
     given: list[tuple[str, Any]] = []
     for position, argument in enumerate(args):
-        leaves = dict(_leaves(argument, f"argument {position}"))
+        was = [*fixed.values()][position] if position < len(fixed) else {}
+        leaves = _tensors(argument, f"argument {position}", was)
         if leaves:
             problem = f"the program takes {', '.join(names) or 'nothing'}, and got more than that"
             require(len(given) < len(names), problem)
@@ -37,30 +43,41 @@ def call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             path = max((path for path in leaves if following.endswith(path)), key=len, default="")
             given += [(following.removesuffix(path) + p, leaf) for p, leaf in leaves.items()]
     for name, argument in kwargs.items():
-        given += [(name + path, leaf) for path, leaf in _leaves(argument, f"argument '{name}'")]
+        leaves = _tensors(argument, f"argument '{name}'", fixed.get(name, {}))
+        given += [(name + path, leaf) for path, leaf in leaves.items()]
     arrays = {name: as_numpy(leaf) for name, leaf in given}
     require(len(arrays) == len(given), "an input was given both by position and by name")
     outputs = runner.run(**arrays)
     return rebuild(runner.program.structure, [torch.from_numpy(output) for output in outputs])
 
 
-def _leaves(argument: Any, place: str, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The tensors in an argument, each with its path inside it."""
+def _tensors(argument: Any, place: str, exported: Mapping[str, Any]) -> dict[str, Any]:
+    """An argument's tensors by path. Ignoring the rest would be wrong if it has changed."""
+    tensors = {}
+    for path, leaf in _leaves(argument):
+        if hasattr(leaf, "shape"):
+            tensors[path] = leaf
+        elif leaf != (was := exported.get(path)):
+            require(was is not _TENSOR, f"{place}{path} must be a tensor")
+            then = f"fixed at {was!r}" if path in exported else "fixed"
+            raise WgtorchError(
+                f"{place}{path} is a {type(leaf).__name__}, {leaf!r:.40}. Whatever is not a tensor "
+                f"was {then} when the module was exported, so leave it out."
+            )
+    return tensors
+
+
+def _leaves(argument: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    children: Any = ()
     if hasattr(argument, "shape"):
         yield path, argument
-        return
-    children: Any = ()
-    if isinstance(argument, Mapping):
+    elif isinstance(argument, Mapping):
         children = argument.items()
     elif dataclasses.is_dataclass(argument):
         children = [(f.name, getattr(argument, f.name)) for f in dataclasses.fields(argument)]
     elif isinstance(argument, list | tuple):
         children = zip(getattr(argument, "_fields", range(len(argument))), argument, strict=True)
-    elif argument is not None:
-        # Ignoring it would give a wrong answer whenever it differs from the exported value.
-        raise WgtorchError(
-            f"{place}{path} is a {type(argument).__name__}. Whatever is not a tensor was fixed "
-            "when the module was exported, so leave it out."
-        )
+    else:
+        yield path, argument
     for key, child in children:
-        yield from _leaves(child, place, f"{path}.{key}")
+        yield from _leaves(child, f"{path}.{key}")

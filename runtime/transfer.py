@@ -46,7 +46,7 @@ class RoundTrip:
         self._down = native.Staging(gpu, self._status_at + 4, upload=False)
         up, down = self._up.buffer, self._down.buffer
 
-        before: list[native.Copy] = []
+        before = [*machine.clear_status]
         steps: list[native.Step] = []
         for (port, start, end), width in zip(self._inputs, widths, strict=True):
             destination = buffers[port.buffer]

@@ -86,3 +86,9 @@ def test_refusals(tmp_path):
     Image.new("1", (1, 60_000)).save(path)
     with pytest.raises(WgtorchError, match="too large"):
         load_image(path, (3, 224, 224), {"image": {"crop": 1}})
+
+
+def test_a_32_bit_image_is_not_taken_for_a_dark_one(tmp_path):
+    Image.fromarray(GREY.astype(np.int32)).save(tmp_path / "wide.tiff")
+    with pytest.raises(WgtorchError, match="no known range"):
+        load_image(tmp_path / "wide.tiff", (1, 3, 12, 20))

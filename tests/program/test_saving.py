@@ -109,3 +109,10 @@ def test_saves_and_loads_at_once_see_whole_programs(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(save_and_load, programs * 10)) <= set(map(weights_of, programs))
+
+
+def test_weights_of_no_program_are_left_alone(tmp_path):
+    (tmp_path / "weights.bin").write_bytes(b"a checkpoint")
+    with pytest.raises(WgtorchError, match=r"no program\.json beside it"):
+        network().save(tmp_path)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"a checkpoint"]

@@ -190,3 +190,24 @@ def test_a_software_adapter_is_announced_once(device):
         print(*(warning.message for warning in caught))
     """)
     assert output.count("is a software adapter") == device.software
+
+
+def test_a_destroyed_device():
+    run("""
+        import logging
+        logging.getLogger("wgpu").disabled = True
+        gpu = open_device().gpu.adapter.request_device_sync()
+        open_device(gpu).software = False
+        runner, abandoned = Runner(chain(), gpu), Runner(chain(), gpu)
+        for _ in range(9):
+            runner.run(x), abandoned.run(x)
+            (result,) = runner.submit(x)
+        own = runner.inputs
+        del abandoned
+        gpu.destroy()
+        for action in (result.numpy, lambda: runner.run(x), lambda: runner.submit(*own)):
+            refused(action)
+        refused(lambda: Runner(chain(), gpu))
+        runner.close()
+        assert (Runner(chain()).run(x)[0] == x).all()
+    """)

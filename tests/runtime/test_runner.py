@@ -10,7 +10,7 @@ import wgpu
 import wgtorch
 from tests.runtime.programs import Net, affine, long_chain, lookup, noise
 from wgtorch import GpuTensor, Runner, WgtorchError
-from wgtorch.runtime import native
+from wgtorch.runtime import faults, native
 from wgtorch.runtime.device import open_device
 
 X, Y = noise(2, 3), noise(2, 3, seed=1)
@@ -157,6 +157,33 @@ def test_a_fault_reaches_whoever_reads_the_end_of_the_chain(device):
         with pytest.raises(WgtorchError, match=r"aten\.embedding"):
             second.submit(rows, rows)[0].numpy()
         assert first.submit(np.array([0, 1]))[0].numpy()[1, 0] == 4
+
+
+def test_a_fault_stays_with_its_own_run(device, monkeypatch):
+    monkeypatch.setattr(faults, "SLOTS", 4)
+    results = [GpuTensor.from_numpy(np.zeros((2, 4), np.float32), device) for _ in range(11)]
+    with Runner(lookup(), device) as runner:
+        for number, result in enumerate(results):
+            runner.submit(np.array([1, 7 if number % 3 == 1 else 2]), out=[result])
+        assert runner.run(np.array([0, 1]))[0][1, 0] == 4
+        with pytest.raises(WgtorchError, match="out of range"):
+            runner.wait()
+        runner.wait()
+        for number, result in [*enumerate(results)] * 2:
+            if number % 3 == 1:
+                with pytest.raises(WgtorchError, match="out of range"):
+                    result.numpy()
+            else:
+                assert result.numpy()[1, 0] == 8
+
+
+def test_out_must_hold_every_value_of_the_output(device):
+    net = Net()
+    with Runner(net.build([net.op("neg", net.input("x", (2,), "int32"))]), device) as runner:
+        narrow, wide = (GpuTensor.from_numpy(np.zeros(2, kind), device) for kind in ("u1", "i8"))
+        with pytest.raises(WgtorchError, match="must be int32, not uint8"):
+            runner.submit(np.array([300, 1]), out=[narrow])
+        assert runner.submit(np.array([300, 1]), out=[wide])[0].numpy().tolist() == [-300, -1]
 
 
 def test_a_fault_outlives_the_runner(device):

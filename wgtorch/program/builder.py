@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,7 @@ class Builder:
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Ref:
         with located(f"input {brief(name)}"):
             require(name not in self._inputs, "the name is taken")
+            require(isinstance(shape, Iterable), f"{brief(shape)} is not a shape")
             ref = self._tensor(Tensor(tuple(_plain(list(shape))), _dtype_name(dtype)))
         self._inputs[name] = ref.index
         return ref

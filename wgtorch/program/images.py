@@ -104,13 +104,14 @@ def _pixels(
             Image.init()
             with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as file:
                 image = ImageOps.exif_transpose(file)
+                wide = file.mode == "I" and file.format == "TIFF"
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise WgtorchError(f"cannot read it as an image: {error}") from None
     require(image.mode != "F", "a floating-point image has no known range: save it as .npy")
+    require(not wide, "a 32-bit image has no known range: save it as .npy")
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit grey to 8 bits, which turns nearly every pixel white.
         deep = np.asarray(image, np.float32) / 65535
-        require(deep.min() >= 0 and deep.max() <= 1, "its pixels exceed 16 bits: save it as .npy")
         grey = np.asarray(_fit(Image.fromarray(deep), size, settings)).clip(0, 1)
         return np.stack([grey, grey, grey, np.ones_like(grey)][:channels], axis=-1)
     if image.mode == "P":

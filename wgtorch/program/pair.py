@@ -83,6 +83,11 @@ class Pair:
         staging = self._staging
         with self.locked(exclusive=True):
             self._settle()
+            require(
+                self.json.exists() or not os.path.lexists(self.weights),
+                f"{self.weights} is there already, with no {self.json.name} beside it, so it is "
+                "not a program's to replace. Move it, or save somewhere else.",
+            )
             try:
                 staging.mkdir()
                 with _durable(staging / "json") as text, _durable(staging / "new") as weights:

@@ -161,7 +161,8 @@ def _check_operators(program: Program) -> None:
         more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
         raise WgtorchError(
             f"unknown operator at {', '.join([*unknown.values()][:20])}{more}; "
-            "`wgtorch inspect --operators` lists the supported ones"
+            "`wgtorch inspect --operators` lists the supported ones. Register your own first: "
+            "`wgtorch --import FILE.py ...`"
         )
     types = {
         index: TensorType(entry.shape, entry.dtype)
