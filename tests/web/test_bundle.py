@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.web import programs
-from wgtorch import WgtorchError
+from wgtorch import Builder, WgtorchError
 from wgtorch.cli import main
 from wgtorch.web import folder, store
 from wgtorch.web.bundle import STATIC, bundle
@@ -156,3 +156,11 @@ def test_refusals_write_nothing(tmp_path, make, options, message):
     with pytest.raises(WgtorchError, match=message):
         bundle(make(), tmp_path / "site", **options)
     assert not (tmp_path / "site").exists()
+
+
+def test_labels_must_be_as_many_as_the_classes(tmp_path):
+    builder = Builder()
+    scores = builder.call("aten.mean.dim", builder.input("x", (1, 3, 4, 4)), [2, 3])
+    program = builder.build([scores], metadata={"labels": ["background", "r", "g", "b"]})
+    with pytest.raises(WgtorchError, match="4 labels for 3 classes"):
+        bundle(program, tmp_path)

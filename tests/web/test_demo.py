@@ -162,9 +162,9 @@ def test_boxes_land_on_the_picture_and_repeats_are_dropped(page, site):
         [4, 6, 12, 10, 0.1, 0.6],  # The same place, but another class.
         [0, 4, 2, 6, 0.2, 0.1],
     ]
-    visit(page, site.publish("boxes", programs.detector(rows, [HOSTILE]), view="boxes"))
+    visit(page, site.publish("boxes", programs.detector(rows, [HOSTILE, "dog"]), view="boxes"))
     choose(page, halves((0, 0, 0), (0, 0, 0)))
-    assert page.locator(".box").all_text_contents() == ["class 1 60%", f"{HOSTILE} 90%"]
+    assert page.locator(".box").all_text_contents() == ["dog 60%", f"{HOSTILE} 90%"]
     # The 2:1 picture is letterboxed into rows 4 to 12 of the input.
     style = page.evaluate("document.querySelector('.box').style.cssText")
     assert "left: 25%; top: 25%; width: 50%; height: 50%" in style

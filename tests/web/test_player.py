@@ -170,6 +170,7 @@ def test_wrong_inputs(page, affine, lookup):
         "floats.run([x.buffer])": "but got ArrayBuffer",
         "floats.run([undefined])": "but got undefined",
         "floats.run([[1, 2, 3, 4, 5, null]])": "element 5 is null",
+        "floats.run([[1, 2, 3, 4, 5, 1e300]])": "float32's range, but element 5",
         "floats.run([buffer(24, STORAGE)])": "needs COPY_SRC usage",
         "floats.run([buffer(20, COPY_SRC)])": "needs 24 bytes, but has 20",
         "floats.run([buffer(4096, COPY_SRC)])": "has 4096 bytes: pass {buffer, offset}",

@@ -53,6 +53,7 @@ def bundle(
     programs = programs if isinstance(programs, Sequence) else [programs]
     valid = programs and all(isinstance(program, Program) for program in programs)
     require(valid, "bundle takes a Program or a list of them: wgtorch.load reads one from disk")
+    require(isinstance(folder, str | os.PathLike), f"expected a path, not {type(folder).__name__}")
     precisions = [precision_of(program) for program in programs]
     problem = f"a bundle holds one program of each precision, but got {' and '.join(precisions)}"
     require(len(set(precisions)) == len(precisions), problem)

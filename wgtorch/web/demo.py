@@ -45,6 +45,9 @@ def demo_json(
         raise WgtorchError(f"choose a view ({', '.join(_VIEWS)}) for a first output of {got}")
     wanted = f"the {view} view needs a first output of floats, {_VIEWS[view][0]}"
     require(_fits(view, output), f"{wanted}, but this model gives {got}")
+    if (labels := program.metadata.get("labels")) and view in ("labels", "boxes"):
+        classes = output.shape[1] - 4 * (view == "boxes")
+        require(len(labels) == classes, f"there are {len(labels)} labels for {classes} classes")
     return {
         "view": view,
         "image": image | _preparation_json(program, view, image["channels"]),

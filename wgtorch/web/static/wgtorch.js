@@ -423,6 +423,12 @@ function convert(input, port) {
       throw new WgtorchError("usage", `${problem} ${wanted}, but element ${index} is ${item}.`);
     }
     result[index] = number;
+    if (Number.isFinite(number) && !Number.isFinite(result[index])) {
+      throw new WgtorchError(
+        "usage",
+        `${problem} float32's range, but element ${index} is ${item}.`,
+      );
+    }
   }
   return result;
 }

@@ -12,7 +12,9 @@ export function topScores(output, count = 5) {
   scores.sort((a, b) => b.score - a.score);
   const [highest, lowest] = [scores[0].score, scores[scores.length - 1].score];
   const top = scores.slice(0, count);
-  if (lowest >= 0 && highest <= 1) return top;
+  const mass = scores.reduce((sum, { score }) => sum + score, 0);
+  const normalised = scores.length === 1 ? highest <= 1 : Math.abs(mass - 1) <= 1e-2;
+  if (lowest >= 0 && normalised) return top;
   if (scores.length === 1) return [{ label: 0, score: 1 / (1 + Math.exp(-highest)) }];
   const total = scores.reduce((sum, { score }) => sum + Math.exp(score - highest), 0);
   return top.map(({ label, score }) => ({ label, score: Math.exp(score - highest) / total }));
