@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import warnings
 import zipfile
@@ -12,20 +13,22 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.casts import keep_roundings
+from wgtorch.exporter.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.decomposition import core_table
 from wgtorch.exporter.evaluation import eager_copy, evaluate
 from wgtorch.exporter.provenance import module_path, place_of
 from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.strides import restate_strides
-from wgtorch.exporter.tracing import Trace, explained, quietly, trace
-from wgtorch.exporter.trees import flatten_result, name_inputs
+from wgtorch.exporter.tracing import Trace, explained, quietly, trace, weight_dtype
+from wgtorch.exporter.trees import flatten_result, name_inputs, with_tensors
 from wgtorch.extras import explain_missing
+from wgtorch.program.origin import Origin
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,17 @@ class Capture:
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
     structure: Any
+    origin: Origin
     examples: tuple[torch.Tensor, ...] | None = None
     """One tensor for each input, if the model came with any."""
+
+    @property
+    def digest(self) -> str:
+        """The same for two graphs whose node names mean the same."""
+        calls = [
+            f"{n.name} {n.target}" for n in self.graph.nodes if isinstance(n.target, OpOverload)
+        ]
+        return hashlib.sha256("\n".join(calls).encode()).hexdigest()[:16]
 
 
 def capture(
@@ -75,23 +87,26 @@ def capture(
 
 
 def intermediates(
-    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    method: str | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """Each node's name and value in eager torch, in graph order, on the CPU and never in half.
 
     A value is a tensor, or a sequence of them for a node with several results. Values are let
     go once nothing reads them, so this takes about the memory of one eager run.
     """
-    for node, value in _run(capture(model, args, kwargs)):
+    for node, value in _run(capture(model, args, kwargs, method)):
         if node.op == "call_function":
             yield node.name, value
 
 
 def final_outputs(
-    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], method: str | None
 ) -> list[torch.Tensor]:
     """The eager value of each output, also for models that cannot be called, such as a `.pte`."""
-    captured = capture(model, args, kwargs)
+    captured = capture(model, args, kwargs, method)
     wanted = list(captured.outputs.values())
     values = {node: value for node, value in _run(captured) if node in wanted}
     return [values[node] for node in wanted]
@@ -120,6 +135,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
             graph.erase_node(node)
     restate_strides(graph)
     keep_roundings(graph)
+    state_epsilons(graph)
 
     stored = {**program.state_dict, **program.constants}
     constants: dict[Node, Any] = {}
@@ -169,6 +185,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         dict(zip(traced.examples, inputs, strict=True)),
         dict(zip(traced.output_names, outputs, strict=True)),
         traced.structure,
+        traced.origin,
         None if any(example.is_meta for example in examples) else examples,
     )
 
@@ -213,6 +230,11 @@ def describe(
     return Trace(program, dict(zip(ports, tensors, strict=True)), list(outputs), structure)
 
 
+def is_graph(model: Any) -> bool:
+    """Whether a model was exported already, so that it is read and not traced."""
+    return isinstance(model, ExportedProgram) or not callable(model)
+
+
 def load_exported(path: Path) -> ExportedProgram:
     """Read a `.pt2` file. torch unpickles parts of it, so it must come from someone you trust."""
     require(path.is_file(), f"{path}: no such file")
@@ -239,7 +261,9 @@ def _adopt(
     dynamic = not all(_is_static(value) for value in values if isinstance(value, torch.Tensor))
     if dynamic and (args or kwargs):
         with explained():
-            program = torch.export.export(program.module(), tuple(args or ()), dict(kwargs or {}))
+            module = program.module()
+            given = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(module))
+            program = torch.export.export(module, *given)
     return describe(program, args, kwargs)
 
 

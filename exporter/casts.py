@@ -1,4 +1,4 @@
-"""Casts to half precision that are there to round.
+"""Where a float dtype changes the answer by more than rounding error.
 
 A program computes every float in float32, so a cast between floats is normally dropped. But in
 `x.half().float()` the rounding is the whole point, as it is when the cast's result is returned.
@@ -27,6 +27,14 @@ def keep_roundings(graph: Graph) -> None:
         if only_rounds and dtype in _HALVES - stored and dtype != _dtype(source):
             node.target = torch.ops.wgtorch.round_to_half.default
             node.args, node.kwargs = (source, dtype == torch.bfloat16), {}
+
+
+def state_epsilons(graph: Graph) -> None:
+    """RMS norm's default epsilon is float32's in a program, and smaller for a float64 tensor."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.rms_norm.default):
+        x, shape, weight, eps = (*node.args, None, None)[:4]
+        if eps is None and _dtype(node) == torch.float64:
+            node.args = x, shape, weight, torch.finfo(torch.float64).eps
 
 
 def _dtype(node: Node) -> torch.dtype | None:

@@ -31,6 +31,7 @@ def registered_name(operator: Any) -> str | None:
 def core_table() -> dict[Any, Decomposition]:
     """torch's way down to Core ATen, stopping at every operator that we have."""
     table = torch.export.default_decompositions().materialize()
+    table[aten.rrelu_with_noise_functional.default] = _evaluated_rrelu
     return {op: rule for op, rule in table.items() if registered_name(op) is None}
 
 
@@ -73,6 +74,17 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     return source.to(target.dtype).expand(target.shape).clone()
 
 
+def _evaluated_rrelu(
+    x: torch.Tensor,
+    noise: torch.Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> Any:
+    return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise)
+
+
 def _masked_assignment(
     target: torch.Tensor,
     indices: Sequence[torch.Tensor | None],
@@ -91,6 +103,10 @@ def _masked_assignment(
 
 
 _OURS: dict[Any, Decomposition] = {
+    aten.__lshift__.Scalar: torch.bitwise_left_shift,
+    aten.__lshift__.Tensor: torch.bitwise_left_shift,
+    aten.__rshift__.Scalar: torch.bitwise_right_shift,
+    aten.__rshift__.Tensor: torch.bitwise_right_shift,
     aten.copy.default: _copy,
     aten.index_put.default: _masked_assignment,
     torch.ops.prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),

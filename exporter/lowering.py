@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator as python_operators
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -262,6 +263,12 @@ def _refuse_by_kind(node: Node, args: Sequence[Any]) -> None:
         "it turns a tensor into a Python number (.item()), which makes the graph "
         "data-dependent. Keep the value as a tensor",
     )
+    if re.match(r"aten\._?upsample_(?!nearest)", str(node.target)):
+        require(
+            "float" in str(args[0].dtype),
+            "torch interpolates bytes in fixed point, and differently from one CPU to another. "
+            "Call .float() first",
+        )
     if node.target is aten.index.Tensor:
         dynamic = any(isinstance(index, Ref) and index.dtype == "bool" for index in args[1])
     else:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import importlib.util
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import safetensors.torch
 import torch
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.capture import load_exported
+from wgtorch.exporter.capture import is_graph, load_exported
 from wgtorch.exporter.provenance import place_of_error
+from wgtorch.exporter.tracing import function_of
 from wgtorch.extras import explain_missing
+from wgtorch.importing import import_code
 
 FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
 _TOKENS = 128
@@ -43,13 +42,14 @@ class Model:
     @property
     def is_exported(self) -> bool:
         """Whether it is a graph already, which knows its inputs' shapes."""
-        return isinstance(self.module, torch.export.ExportedProgram) or not callable(self.module)
+        return is_graph(self.module)
 
-    def parameters(self) -> list[str]:
+    def parameters(self, method: str | None = None) -> list[str]:
         """The names by which the module takes its inputs."""
         if not isinstance(self.module, torch.nn.Module):
             return []
-        return list(inspect.signature(self.module.forward).parameters)
+        function = function_of(self.module, method)
+        return list(inspect.signature(getattr(function, "forward", function)).parameters)
 
 
 def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Model:
@@ -75,7 +75,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
         raise
     except Exception as error:
         quote = "" if spec.startswith(("timm:", "hf:")) else place_of_error(error).quote
-        at = f"\n  at {quote}" if quote and not quote.startswith("<") else ""
+        at = f"\n  at {quote}" if quote else ""
         raise WgtorchError(f"cannot load {spec}: {type(error).__name__}: {error}{at}") from error
     if weights is not None:
         require(isinstance(model.module, torch.nn.Module), f"--weights needs {spec} to be a module")
@@ -87,7 +87,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
 
 
 def _from_python(where: str, name: str) -> Model:
-    found: Any = _import_file(Path(where)) if where.endswith(".py") else _import_package(where)
+    found: Any = import_code(where)
     for part in name.split("."):
         require(hasattr(found, part), f"{where} has nothing called {name!r}")
         found = getattr(found, part)
@@ -118,25 +118,6 @@ def _require_no_arguments(factory: Callable[..., Any], name: str) -> None:
             f"{name} cannot be called without arguments ({error}). "
             "Name a module, or a function of no arguments that builds one."
         ) from None
-
-
-def _import_file(path: Path) -> ModuleType:
-    require(path.is_file(), f"{path}: no such file")
-    # As when the file is run: it can import its neighbours, and its dataclasses can find it.
-    sys.path.insert(0, str(path.resolve().parent))
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import_package(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return importlib.import_module(name)
 
 
 def _library(name: str) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.exporter.base import to_base
-from wgtorch.exporter.capture import capture
+from wgtorch.exporter.capture import capture, is_graph
 from wgtorch.exporter.lowering import lower
 from wgtorch.numerics.precision import to_float16
 from wgtorch.numerics.samples import synthetic_inputs
@@ -51,11 +52,14 @@ def export(
         precision == "fp16" or (calibration is None and not keep_float32 and budget is None),
         "calibration, keep_float32 and budget apply only to precision='fp16'",
     )
+    require(isinstance(metadata, Mapping | None), "metadata must be a dict")
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
     captured = capture(model, args, kwargs, method)
-    program = optimise(lower(captured, metadata))
+    graph = captured.digest if is_graph(model) else None
+    origin = replace(captured.origin, method=method, graph=graph)
+    program = optimise(lower(captured, {**(metadata or {}), **origin.as_metadata()}))
     if opset == "base":
         program = to_base(program)
     if precision == "fp32":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from wgtorch import importing
 from wgtorch.program.model import Source
 
 ROOT = "wgtorch_root"
@@ -61,8 +63,10 @@ def module_path(traced: str) -> str:
 
 
 def _innermost(module: str, frames: Iterable[tuple[str, int, str]]) -> Place:
-    own = (_TORCH, Path(__file__).parent, Path(traceback.__file__).with_name("contextlib.py"))
+    own = (_TORCH, Path(__file__).parent, Path(importing.__file__), Path(contextlib.__file__))
     for file, line, code in reversed(list(frames)):
-        if not file.startswith("<eval") and not any(Path(file).is_relative_to(p) for p in own):
+        if not file.startswith(("<eval", "<frozen", "<string>")) and not any(
+            Path(file).is_relative_to(p) for p in own
+        ):
             return Place(module, file, line, code)
     return Place(module)

@@ -1,18 +1,23 @@
-"""State that a module keeps in plain attributes, where `torch.export` would freeze it unnoticed."""
+"""What `torch.export` would freeze unnoticed: state in plain attributes, and random draws."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.provenance import module_path
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+Run = Callable[[Iterable[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 @dataclass
@@ -21,6 +26,7 @@ class Writes:
 
     attributes: set[str] = field(default_factory=set)
     tensors: set[str] = field(default_factory=set)
+    draws: bool = False
 
 
 @contextlib.contextmanager
@@ -52,21 +58,60 @@ def attributes_restored(root: torch.nn.Module, writes: Writes) -> Iterator[None]
                     (own[key].extend if isinstance(items, list) else own[key].update)(items)
 
 
-def refuse_if_remembering(
-    root: torch.nn.Module, run: Callable[[], Sequence[torch.Tensor]], writes: Writes
+@contextlib.contextmanager
+def draws_noted(writes: Writes) -> Iterator[None]:
+    """Note whether numpy's or Python's global generator is used. torch's shows in the graph."""
+
+    def states() -> bytes:
+        return pickle.dumps((np.random.get_state(), random.getstate()))
+
+    before = states()
+    yield
+    writes.draws |= states() != before
+
+
+def refuse_if_unrepeatable(
+    root: torch.nn.Module, run: Run, examples: Sequence[torch.Tensor], writes: Writes
 ) -> None:
-    """Tell a hidden state from a cache or a probe: only a state changes the second answer."""
-    if not writes.attributes:
+    """Tell a hidden state from a cache or a probe: only a state changes a later answer.
+
+    A running average is unmoved by the same input twice, so another input goes first as well.
+    """
+
+    def answer(*history: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with attributes_restored(root, Writes()), torch.no_grad():
+            for inputs in (*history, examples):
+                with torch.random.fork_rng(devices=[]):
+                    outputs = [output.clone() for output in run(map(torch.clone, inputs))]
+        return outputs
+
+    if not (writes.attributes or writes.draws):
         return
-    answers = []
-    with attributes_restored(root, Writes()), torch.no_grad():
-        for _ in range(2):
-            with torch.random.fork_rng(devices=[]):
-                answers.append([tensor.clone() for tensor in run()])
+    first = answer()
+    require(
+        not writes.draws or _agree(answer(), first),
+        "the module draws random numbers outside torch, which export would freeze. "
+        "Pass the noise in as an input.",
+    )
+    earlier = (examples, [_another(x) for x in examples]) if writes.attributes else ()
+    if not all(_agree(answer(inputs), first) for inputs in earlier):
+        raise state_refusal(sorted(writes.attributes))
+
+
+def _another(example: torch.Tensor) -> torch.Tensor:
+    """Other values that a module can take: indices and masks only change places."""
+    if not example.is_floating_point():
+        return example.flatten().roll(1).reshape(example.shape)
+    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
+    return (example + noise.to(example)) / 2
+
+
+def _agree(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
     try:
-        torch.testing.assert_close(answers[0], answers[1], equal_nan=True)
+        torch.testing.assert_close(first, second, equal_nan=True)
     except AssertionError:
-        raise state_refusal(sorted(writes.attributes)) from None
+        return False
+    return True
 
 
 def state_refusal(attributes: Sequence[str]) -> WgtorchError:

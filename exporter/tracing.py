@@ -8,6 +8,7 @@ import io
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,8 +22,21 @@ from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.provenance import ROOT, place_of_error
-from wgtorch.exporter.state import Writes, attributes_restored, refuse_if_remembering, state_refusal
-from wgtorch.exporter.trees import flatten_result, name_inputs, substitute
+from wgtorch.exporter.state import (
+    Writes,
+    attributes_restored,
+    draws_noted,
+    refuse_if_unrepeatable,
+    state_refusal,
+)
+from wgtorch.exporter.trees import (
+    describe_arguments,
+    flatten_result,
+    name_inputs,
+    substitute,
+    with_tensors,
+)
+from wgtorch.program.origin import Origin
 
 _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 
@@ -35,6 +49,7 @@ class Trace:
     examples: Mapping[str, torch.Tensor]
     output_names: Sequence[str]
     structure: Any
+    origin: Origin = field(default_factory=Origin)
     writes: Writes = field(default_factory=Writes)
     check_memory: Callable[[], None] = lambda: None
     """Runs the module to see whether it remembers. Safe once it is known to mutate no tensor."""
@@ -53,10 +68,11 @@ def trace(
     model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
 ) -> Trace:
     """Export a module or function. Arguments that are not tensors are fixed at their values."""
-    model = _function(model, method)
+    model = function_of(model, method)
     require(args is not None or kwargs, "give example inputs: export(module, (x,))")
-    arguments = tuple(args or ()), dict(kwargs or {})
-    given = name_inputs(getattr(model, "forward", model), *arguments)
+    arguments = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(model))
+    signature = getattr(model, "forward", model)
+    given = name_inputs(signature, *arguments)
     # Copies, because torch.export takes one tensor given twice for a single input.
     examples = {name: _own_copy(name, tensor) for name, tensor in given.items()}
     writes, results = Writes(), []
@@ -69,15 +85,15 @@ def trace(
 
     class Flat(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            with attributes_restored(self, writes), _DataAsDetach():
+            with attributes_restored(self, writes), draws_noted(writes), _DataAsDetach():
                 return call(tensors)
 
     def check_memory() -> None:
         with explained():
-            refuse_if_remembering(flat, lambda: call(map(torch.clone, examples.values())), writes)
+            refuse_if_unrepeatable(flat, call, list(examples.values()), writes)
 
     flat = Flat()
-    flat.add_module(ROOT, _owner(model))
+    flat.add_module(ROOT, owner_of(model))
     with explained(), _reparametrize_module(flat, _thawed(flat), tie_weights=True):
         program = torch.export.export(flat, tuple(examples.values()), strict=False)
     if any("as_strided" in str(node.target) for node in program.graph.nodes):
@@ -87,7 +103,9 @@ def trace(
             "program's inputs are row-major. Pass example inputs as x.contiguous().clone().",
         )
     names, structure = results[0]
-    return Trace(program, examples, names, structure, writes, check_memory)
+    described = describe_arguments(signature, *arguments)
+    origin = Origin(arguments=described, positional=len(arguments[0]) if described else 0)
+    return Trace(program, examples, names, structure, origin, writes, check_memory)
 
 
 @contextlib.contextmanager
@@ -126,7 +144,7 @@ def explained() -> Iterator[None]:
     sys.stderr.write(chatter.getvalue())
 
 
-def _function(model: Any, method: str | None) -> Callable[..., Any]:
+def function_of(model: Any, method: str | None) -> Callable[..., Any]:
     require(not isinstance(model, type), "pass an instance of the module, not its class")
     require(
         not isinstance(model, torch.jit.ScriptModule),
@@ -140,7 +158,7 @@ def _function(model: Any, method: str | None) -> Callable[..., Any]:
     return function
 
 
-def _owner(function: Callable[..., Any]) -> torch.nn.Module:
+def owner_of(function: Callable[..., Any]) -> torch.nn.Module:
     """The module whose weights a callable uses, so that they are traced as weights, with paths."""
     owner = getattr(function, "__self__", function)
     if isinstance(owner, torch.nn.Module):
@@ -152,6 +170,12 @@ def _owner(function: Callable[..., Any]) -> torch.nn.Module:
             if isinstance(value, torch.nn.Module):
                 holder._modules[name] = value
     return holder
+
+
+def weight_dtype(function: Callable[..., Any]) -> torch.dtype:
+    """The float dtype that a callable's weights share. numpy cannot spell bfloat16."""
+    dtypes = {w.dtype for w in owner_of(function).parameters() if w.is_floating_point()}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
 def _thawed(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -175,6 +199,8 @@ def _advice(error: Exception) -> str:
             "torch.where, or export the parts on either side of the decision separately. "
             "torch's own transformer layers branch on a mask unless they are told is_causal."
         )
+    if "pack_padded" in "".join(traceback.format_tb(error.__traceback__)):
+        return f"packed sequences have data-dependent shapes.{at}Pass the padded tensor instead."
     summary = "\n".join(str(error).strip().splitlines()[:6])
     return (
         f"torch.export could not trace the module: {type(error).__name__}: {summary}{at}"

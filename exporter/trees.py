@@ -39,6 +39,29 @@ def substitute(tree: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return _map_tensors(tree, lambda _path, _tensor: next(tensors), ())
 
 
+def with_tensors(tree: Any, floats: torch.dtype = torch.float32) -> Any:
+    """A copy of `tree` with tensors for its arrays, and `floats` in place of numpy's float32."""
+
+    def convert(value: Any) -> torch.Tensor:
+        cast = isinstance(value, np.ndarray) and value.dtype.name == "float32"
+        return _as_tensor(value).to(floats) if cast else _as_tensor(value)
+
+    return _map_leaves(tree, lambda _path, value: convert(value), ())
+
+
+def describe_arguments(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The arguments as a structure, unless they are just tensors in a row or JSON lacks a form."""
+    if not kwargs and all(isinstance(argument, torch.Tensor) for argument in args):
+        return None
+    names = _positional_names(function, args, kwargs)
+    try:
+        return flatten_result({**dict(zip(names, args, strict=True)), **kwargs})[1]
+    except WgtorchError:
+        return None
+
+
 def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, Any], Any]:
     """A result's tensors by name, and the `Program.structure` that puts them together again."""
     found: list[tuple[Path, Any]] = []
@@ -106,9 +129,17 @@ def _positional_names(
 def _map_tensors(
     value: Any, function: Callable[[Path, torch.Tensor], torch.Tensor], path: Path
 ) -> Any:
-    if isinstance(value, np.ndarray):
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    return _map_leaves(value, lambda at, leaf: function(at, _as_tensor(leaf)), path)
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
+        return value
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+
+
+def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path: Path) -> Any:
+    if isinstance(value, np.ndarray | torch.Tensor):
         return function(path, value)
     if _is_plain(value) or isinstance(value, torch.Size):
         return value
@@ -121,7 +152,7 @@ def _map_tensors(
                 "Pass them alone or in tuples, lists, dicts or dataclasses."
             )
         return value
-    mapped = {key: _map_tensors(child, function, (*path, str(key))) for key, child in children}
+    mapped = {key: _map_leaves(child, function, (*path, str(key))) for key, child in children}
     if isinstance(value, Mapping):
         mapping: Any = copy.copy(value) if hasattr(value, "__setitem__") else {}
         for key, child in mapped.items():

@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.program.samples import doubling, random
 from wgtorch import Builder
+from wgtorch.ops.registry import OPERATORS
 
 A, B = random(2, 3), random(2, 3, seed=1)
 
@@ -142,3 +143,28 @@ def test_results_that_are_not_finite_are_pointed_out(command):
     np.save("x.npy", np.array([1, 3e38, np.nan], np.float32))
     assert "2 infinite or NaN" in command("run", "p", "-i", "x.npy").out
     assert command("run", "p", "-i", "x.npy", "--json").json["outputs"][0]["nonFinite"] == 2
+
+
+REGISTRATION = """
+from wgtorch.ops import operator
+
+@operator("mine.thrice.default", "Tensor x")
+def thrice(graph, x):
+    return graph.pointwise("thrice", "3.0 * a", [x])
+"""
+
+
+def test_import_registers_an_operator(command, tmp_path):
+    builder = Builder()
+    builder.build([builder.call("aten.neg.default", builder.input("x", (2,)))]).save("p")
+    text = (tmp_path / "p/program.json").read_text()
+    (tmp_path / "p/program.json").write_text(text.replace("aten.neg", "mine.thrice"))
+    (tmp_path / "mine.py").write_text(REGISTRATION)
+    np.save("x.npy", np.float32([1, 2]))
+    assert "--import" in command("run", "p", "-i", "x.npy").err
+    try:
+        assert command("--import", "mine.py", "run", "p", "-i", "x.npy", "-o", "y.npy").status == 0
+    finally:
+        OPERATORS.pop("mine.thrice.default", None)
+    assert np.load("y.npy").tolist() == [3, 6]
+    assert command("--import", "no.such.module", "devices").status == 2

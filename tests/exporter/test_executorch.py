@@ -191,3 +191,10 @@ def test_third_party_files(matches, shared, name):
     program = wgtorch.export(shared / f"executorch/{name}.pte")
     assert program.input_names == ("input",)
     matches(program, lambda _: arrays["output"], arrays["input"])
+
+
+def test_a_pte_is_verified_against_the_module_that_it_came_from(device, tmp_path):
+    module, x = nn.Linear(4, 3), torch.randn(2, 5, 4)
+    program = wgtorch.export(written(tmp_path, edge(module, x, vulkan={})))
+    assert wgtorch.verify(program, x, module=module, device=device).ok
+    assert not wgtorch.verify(program, x, module=nn.Linear(4, 3), device=device).ok

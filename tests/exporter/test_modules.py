@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import random
 from collections import namedtuple
 
 import numpy as np
@@ -256,3 +257,39 @@ def test_dynamic_shapes_are_fixed_by_example_inputs(matches):
     with pytest.raises(WgtorchError, match=r"dynamic shape.*Give example inputs"):
         wgtorch.export(exported)
     matches(wgtorch.export(exported, x), module, x)
+
+
+def _smoothed(self, x):
+    self.state = x if self.state is None else 0.9 * self.state + 0.1 * x
+    return self.state
+
+
+def _difference(self, x):
+    before, self.state = x if self.state is None else self.state, x
+    return x - before
+
+
+@pytest.mark.parametrize("function", [_smoothed, _difference])
+def test_a_state_that_the_same_input_leaves_unmoved(function):
+    module = Holder(function, state=None)
+    with pytest.raises(WgtorchError, match=r"mutates its own state \('state'\)"):
+        wgtorch.export(module, torch.zeros(2, 3))
+    assert module.state is None
+
+
+def test_random_numbers_from_outside_torch():
+    with pytest.raises(WgtorchError, match="random numbers outside torch"):
+        wgtorch.export(Holder(lambda _, x: x + random.random()), torch.ones(3))
+    unused = Holder(lambda _, x: x + (random.random() > 2))
+    assert wgtorch.export(unused, torch.ones(3)).output_ids
+
+
+def test_shifts_and_a_random_relu_at_rest(device):
+    module = Holder(lambda s, x, i: (s.relu(x), i >> 2, i << (i % 3)), relu=nn.RReLU()).eval()
+    wgtorch.assert_verifies(module, (torch.randn(9), torch.arange(-4, 5)), device=device)
+
+
+def test_interpolating_bytes_is_refused():
+    module = nn.Upsample(scale_factor=2, mode="bilinear")
+    with pytest.raises(WgtorchError, match=r"Call \.float\(\) first"):
+        wgtorch.export(module, torch.zeros(1, 3, 4, 4, dtype=torch.uint8))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
@@ -139,3 +140,25 @@ def test_convert_refuses(options, words, wgtorch_):
     np.save("small.npy", np.zeros((1, 3, 4, 4), "float32"))
     status, _, err = wgtorch_(f"convert wide -o out {options}")
     assert (status, words in err) == (2, True), err
+
+
+def half_checkpoint():
+    torch.manual_seed(0)
+    return torch.nn.Conv2d(3, 4, 3).bfloat16()
+
+
+def test_shapes_alone_serve_a_half_checkpoint_and_a_dynamic_pt2(wgtorch_):
+    model = f"{__name__}:half_checkpoint"
+    assert wgtorch_(f"export {model} --input 1x3x8x8 -o half")[0] == 0
+    assert wgtorch_(f"verify half --model {model}")[0] == 0
+    dynamic = [{0: torch.export.Dim("batch")}]
+    exported = torch.export.export(torch.nn.Tanh(), (torch.ones(2, 3),), dynamic_shapes=dynamic)
+    torch.export.save(exported, "dynamic.pt2")
+    assert "float32 [5, 3]" in wgtorch_("export dynamic.pt2 --input 5x3 -o fixed")[1]
+
+
+def test_convert_never_replaces_its_original(wgtorch_):
+    subject("transformer").program.save("model")
+    status, _, err = wgtorch_("convert model --fp16 -o model")
+    assert (status, "program-fp16.json" in err) == (2, True)
+    assert "float16" not in wgtorch.load("model").metadata

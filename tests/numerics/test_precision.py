@@ -15,6 +15,7 @@ from wgtorch.numerics.ranges import measure
 from wgtorch.numerics.rescaling import rescale
 from wgtorch.program.model import Tensor
 
+pytestmark = pytest.mark.filterwarnings("ignore:every sample is constant")
 randn = torch.randn
 
 
@@ -195,7 +196,8 @@ def test_headroom_is_kept_for_unseen_inputs(device):
 
 def test_squares_get_the_square_of_that_headroom():
     program = wgtorch.export(Fn(spelled_out_layer_norm), (randn(4, 96) * 50,), precision="fp16")
-    assert wide(program) == ["aten.pow.Tensor_Scalar", "aten.mean.dim", "aten.add.Tensor"]
+    assert wide(program)[:3] == ["aten.pow.Tensor_Scalar", "aten.mean.dim", "aten.add.Tensor"]
+    assert "within 64 times" in said(program)
 
 
 def test_a_mask_that_the_samples_leave_open_is_still_kept():
@@ -262,3 +264,45 @@ def test_bad_requests_are_refused(options, words):
 def test_damaged_metadata_is_an_error():
     with pytest.raises(WgtorchError, match=r"metadata\.float16"):
         describe(replace(subject("cnn").program, metadata={"float16": {"scales": 3}}))
+
+
+GUARDED = {
+    "normalize": F.normalize,
+    "cosine": lambda x: F.cosine_similarity(x, x.flip(1)),
+    "added": lambda x: x / (x.norm(dim=1, keepdim=True) + 1e-12),
+    "rsqrt": lambda x: x * (x.square().mean(1, keepdim=True) + 1e-12).rsqrt(),
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_an_epsilon_still_guards_a_row_of_zeros(device, name):
+    module, x = Fn(GUARDED[name]), randn(4, 6)
+    program = wgtorch.export(module, (x,), precision="fp16")
+    assert error(program, module, [x * torch.tensor([[1], [0], [1], [1]])], device) < 5e-3
+
+
+def test_an_additive_mask_that_was_all_zeros(device):
+    module, x = Fn(lambda x, mask: (x * 2 + mask).softmax(-1).cumsum(-1)), randn(3, 5)
+    program = wgtorch.export(module, (x, torch.zeros(3, 5)), precision="fp16")
+    mask = torch.full((3, 5), -1e9).triu()
+    assert error(program, module, [x, mask], device) < 5e-3
+
+
+@pytest.mark.parametrize("fill", [0.0, 1.0, torch.nan])
+def test_constant_samples_get_a_warning(fill):
+    with pytest.warns(UserWarning, match="every sample is constant"):
+        wgtorch.export(nn.Linear(4, 4), torch.full((2, 4), fill), precision="fp16")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"calibration": "photos/"},
+        {"calibration": 3},
+        {"budget": "a"},
+        {"keep_float32": [nn.ReLU()]},
+    ],
+)
+def test_options_of_the_wrong_type(options):
+    with pytest.raises(WgtorchError, match=next(iter(options))):
+        wgtorch.export(nn.Linear(4, 4), randn(2, 4), precision="fp16", **options)

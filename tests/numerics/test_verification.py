@@ -79,7 +79,7 @@ def test_another_module_is_refused_or_blamed(device):
     with pytest.raises(WgtorchError, match=r"module returns \[\[2, 5\]\]"):
         wgtorch.verify(program, (x,), module=nn.Linear(4, 5), device=device)
     report = wgtorch.verify(program, (x,), module=Fn(lambda x: x[:, :3]), device=device)
-    assert report.first_failure.failure.check == "outputs"
+    assert report.first_failure.failure.check == "module"
     assert "no counterpart" in report.notes[0]
 
 

@@ -17,6 +17,8 @@ from wgtorch.cli.inspect import inspect
 from wgtorch.cli.run import run
 from wgtorch.cli.verify import verify
 from wgtorch.cli.web import bundle, serve
+from wgtorch.errors import WgtorchError
+from wgtorch.importing import import_code
 
 application = typer.Typer(
     help="Export PyTorch models to WebGPU, run them, and verify every layer.",
@@ -70,8 +72,22 @@ def _options(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    imports: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import",
+            metavar="FILE.py|MODULE",
+            help="Run this code first, to register operators of your own.",
+        ),
+    ] = None,
 ) -> None:
-    pass
+    for where in imports or ():
+        try:
+            import_code(where)
+        except WgtorchError:
+            raise
+        except Exception as error:
+            raise WgtorchError(f"cannot import {where}: {type(error).__name__}: {error}") from error
 
 
 for _command in (export, run, verify, convert, inspect, bench, tune, devices, bundle, serve):

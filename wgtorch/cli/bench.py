@@ -51,6 +51,7 @@ def bench(
     with step("Measuring"):
         result = benchmark(loaded, _arrays(loaded, inputs), device, runs)
     if trace is not None:
+        require(result.dispatch_count, "the program has no dispatches, so there is no trace")
         require(result.dispatches, f"{result.adapter} gave no timestamps, so there is no trace")
         with replacing(trace) as file:
             file.write(json.dumps(chrome_trace(result.dispatches)).encode())

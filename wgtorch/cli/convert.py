@@ -29,6 +29,7 @@ from wgtorch.cli.files import input_ports, is_image, read_inputs
 from wgtorch.errors import require
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.pair import Pair
 from wgtorch.program.storage import load
 
 _MADE_UP_SAMPLES = 3
@@ -69,6 +70,12 @@ def convert(
         original = converted = load(program)
         from wgtorch.numerics.precision import describe, to_float16
         from wgtorch.numerics.samples import synthetic_inputs
+    destination = Pair.destination(output).json
+    require(
+        destination.resolve() != Pair.existing(program).json.resolve(),
+        f"that would replace the original, {destination}. To keep both in one folder, give "
+        f"-o {destination.with_name('program-fp16.json' if fp16 else 'program-base.json')}",
+    )
     if opset is Opset.base:
         from wgtorch.exporter.base import to_base
 

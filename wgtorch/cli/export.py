@@ -23,7 +23,7 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
-from wgtorch.cli.files import Port, input_ports, is_image, read_arrays, read_inputs
+from wgtorch.cli.files import Port, input_ports, is_image, named_file, read_arrays, read_inputs
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.value import DTYPES
 from wgtorch.program.inference import check_type
@@ -104,7 +104,7 @@ def export(
 
         loaded = load_model(model, weights)
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
-    args, kwargs = _examples(loaded, declared, files or [])
+    args, kwargs = _examples(loaded, declared, files or [], method)
     require(
         args or kwargs or loaded.is_exported,
         f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
@@ -160,10 +160,10 @@ def _parse_port(text: str) -> Port:
 
 
 def _examples(
-    model: Model, declared: Sequence[Port], files: Sequence[Path]
+    model: Model, declared: Sequence[Port], files: Sequence[Path], method: str | None
 ) -> tuple[tuple[Any, ...] | None, Mapping[str, Any] | None]:
     """Inputs to trace with. Their shapes come from --input, or else files, or else the model."""
-    parameters = model.parameters()
+    parameters = model.parameters(method)
     defaults = {**dict(zip(parameters, model.args or (), strict=False)), **(model.kwargs or {})}
     examples: list[tuple[str, Any]] = []
     for position, (name, shape, dtype) in enumerate(declared):
@@ -172,7 +172,7 @@ def _examples(
         usual = str(getattr(default, "dtype", "float32")).removeprefix("torch.")
         examples.append((name, np.ones(shape, dtype or (usual if usual in DTYPES else "float32"))))
     if not declared and not isinstance(model.module, Path):
-        paths = [_named_file(path) for path in files]
+        paths = [named_file(path) for path in files]
         if any(is_image(path) for _, path in paths):
             require(
                 defaults or model.is_exported,
@@ -187,8 +187,3 @@ def _examples(
     # Files often hold float64 where the model has float32.
     examples = [(n, a.astype("float32") if a.dtype == "float64" else a) for n, a in examples]
     return tuple(a for n, a in examples if not n), {n: a for n, a in examples if n}
-
-
-def _named_file(path: Path) -> tuple[str, Path]:
-    name, separator, rest = str(path).partition("=")
-    return (name, Path(rest)) if separator and not path.exists() else ("", path)

@@ -43,7 +43,17 @@ def input_ports(program: Program) -> list[InputPort]:
 
 
 def is_image(path: Path) -> bool:
+    require(
+        path.suffix.lower() not in (".pt", ".pth", ".pkl"),
+        f"{path}: pickles can run code, so they are not read. Save it as .npy or .safetensors",
+    )
     return path.suffix.lower() not in _ARRAYS
+
+
+def named_file(path: Path) -> tuple[str, Path]:
+    """`NAME=FILE` in its parts. A plain file has an empty name."""
+    name, separator, rest = str(path).partition("=")
+    return (name, Path(rest)) if separator and not path.exists() else ("", path)
 
 
 def read_inputs(
@@ -78,7 +88,7 @@ def read_inputs(
         elif (arrays := read_arrays(path, ports)).keys() & names:
             for key, array in arrays.items():
                 give(key, array)
-        elif len(arrays) == 1 or all(re.fullmatch(r"arr_\d+", key) for key in arrays):
+        elif len(arrays) == len(ports) == 1 or all(re.fullmatch(r"(arr_\d+)?", k) for k in arrays):
             queue.extend(arrays.values())
         else:
             raise WgtorchError(f"{path} holds {brief(list(arrays))}, but the inputs are: {wanted}")
@@ -182,6 +192,7 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete."""
+    require(not path.is_dir(), f"cannot write {path}: it is a folder")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -92,14 +92,15 @@ def verify(
     )
     tolerance = Tolerance(factor, rtol, atol, output_limit)
     with step("Loading"):
+        original = None
+        if model:  # First, since its file may register operators that the program calls.
+            from wgtorch.exporter.models import load_model
+
+            original = load_model(model, weights)
         loaded = load(program)
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
         arrays = read_inputs(inputs, input_ports(loaded), metadata) if inputs else None
-        given: dict[str, Any] = {"inputs": arrays}
-        if model:
-            from wgtorch.exporter.models import load_model
-
-            given = _module_call(load_model(model, weights), loaded, arrays)
+        given = _module_call(original, loaded, arrays) if original else {"inputs": arrays}
     if save_references:
         with step("Recording references"):
             record_references(loaded, **given).save(save_references)
@@ -134,34 +135,33 @@ def verify(
 def _module_call(
     model: Model, program: Program, arrays: Sequence[NDArray[Any]] | None
 ) -> dict[str, Any]:
-    """The program's flat inputs, arranged as the module takes them."""
+    """The inputs, in the places of the model's own examples where those fit the program."""
     import torch
 
+    from wgtorch.exporter.tracing import function_of
     from wgtorch.exporter.trees import name_inputs, substitute
+    from wgtorch.numerics.calling import method_of
     from wgtorch.numerics.chain import Flow
     from wgtorch.numerics.samples import flatten_inputs, synthetic_inputs
 
-    names = [port.name for port in input_ports(program)]
     args, kwargs = model.args or (), dict(model.kwargs or {})
-    forward = getattr(model.module, "forward", model.module)
-    examples = name_inputs(forward, args, kwargs) if args or kwargs else {}
-    shapes = [(port.name, port.shape) for port in input_ports(program)]
+    examples = {}
+    if args or kwargs:
+        function = function_of(model.module, method_of(program, model.module))
+        examples = name_inputs(getattr(function, "forward", function), args, kwargs)
+    ports = input_ports(program)
     if arrays is None:
-        fitting = [(name, tuple(tensor.shape)) for name, tensor in examples.items()] == shapes
-        if fitting and model.real_examples is not None:
+        shapes = [(name, tuple(tensor.shape)) for name, tensor in examples.items()]
+        if shapes == [(p.name, p.shape) for p in ports] and model.real_examples is not None:
             return {"module": model.module, "inputs": args, "kwargs": kwargs}
         arrays = synthetic_inputs(program)
         messages.print("No inputs were given, so they are made up. Real ones test more: use -i.")
-    tensors = [torch.tensor(a) for a in flatten_inputs(Flow(program), list(arrays))]
-    if list(examples) == names:
-        filling = (
-            t.to(example.dtype) for t, example in zip(tensors, examples.values(), strict=True)
-        )
-        args, kwargs = substitute(args, filling), substitute(kwargs, filling)
-    elif set(names) <= set(model.parameters()) and names != model.parameters()[: len(names)]:
-        args, kwargs = (), dict(zip(names, tensors, strict=True))
-    else:
-        args, kwargs = tuple(tensors), {}
+    arrays = flatten_inputs(Flow(program), list(arrays))
+    if list(examples) != [port.name for port in ports]:
+        return {"module": model.module, "inputs": arrays}
+    pairs = zip(arrays, examples.values(), strict=True)
+    filling = (torch.tensor(array).to(example.dtype) for array, example in pairs)
+    args, kwargs = substitute(args, filling), substitute(kwargs, filling)
     return {"module": model.module, "inputs": args, "kwargs": kwargs}
 
 

@@ -80,7 +80,7 @@ def bundle(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Write a static folder that runs a program in the browser."""
-    from wgtorch.cli.files import is_image
+    from wgtorch.cli.files import is_image, named_file
     from wgtorch.program.storage import load
     from wgtorch.web import bundle as bundling
 
@@ -90,8 +90,10 @@ def bundle(
     for program in map(load, paths):
         metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
         programs.append(dataclasses.replace(program, metadata=metadata | overrides))
-    sample = inputs[0] if demo and inputs and is_image(inputs[0]) else None
-    require(verify or sample or not inputs, "-i takes an image for the page, or needs --verify")
+    files = [named_file(path)[1] for path in inputs or ()]
+    sample = files[0] if demo and files and is_image(files[0]) else None
+    problem = "-i takes an image for the page, or needs --verify"
+    require(verify or len(files) == (sample is not None), problem)
     require(not (verify and references), "--verify makes what --references reads: give just one")
 
     recorded = _record(programs, inputs) if verify else []
@@ -123,6 +125,8 @@ def _programs_in(source: Path) -> list[Path]:
 def _read_labels(path: Path) -> list[str]:
     try:
         return path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise WgtorchError(f"{path}: cannot read the labels: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise WgtorchError(f"{path}: labels must be UTF-8 text: {error}") from None
 

@@ -25,6 +25,7 @@ class Flow:
             for index, entry in enumerate(program.values)
             if isinstance(entry, Tensor) and entry.data is not None
         }
+        self.has_half = any(isinstance(e, Tensor) and e.dtype == "float16" for e in program.values)
         self.fixed = set(self.constants)
         """The constants, and what is computed from them alone."""
         self.producers: dict[int, int] = {}

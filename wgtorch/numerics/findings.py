@@ -102,9 +102,10 @@ class Findings:
             others = (known for known in row.checks if known.check != outcome.check)
             self._rows[position] = replace(row, checks=(*others, outcome))
 
-    def add_output(self, output: Output, index: int, actual: Array, expected: Array) -> None:
+    def add_output(self, output: Output, index: int | None, actual: Array, expected: Array) -> None:
+        """`index` is given for an output whose error built up along the chain, past its limit."""
         self._draw(f"Output '{output.name}'", actual, expected)
-        if not output.ok and index in self._carried:
+        if index is not None and index in self._carried:
             self._suspects.append((output, self._carried[index][2]))
 
     def report(self, outputs: Sequence[Output], checks: Sequence[Check], runner: Runner) -> Report:

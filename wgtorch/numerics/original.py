@@ -13,17 +13,16 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.capture import final_outputs, intermediates
-from wgtorch.exporter.evaluation import working_copy, working_dtype
-from wgtorch.exporter.trees import flatten_result, name_inputs, substitute
+from wgtorch.exporter.capture import capture, intermediates, is_graph
+from wgtorch.exporter.evaluation import working_copy
+from wgtorch.numerics.calling import copied, method_of, module_outputs
 from wgtorch.numerics.chain import Array, Flow
 from wgtorch.numerics.conversion import Conversion
 from wgtorch.numerics.reference import evaluate_call
 from wgtorch.numerics.replay import Replay
 from wgtorch.numerics.report import Outcome
 from wgtorch.numerics.tolerance import Tolerance
-from wgtorch.program.model import Program
+from wgtorch.program.origin import Origin
 
 
 class Original:
@@ -45,11 +44,19 @@ class Original:
             for p, c in enumerate(program.chain)
             if c.source and c.source.nodes
         }
+        method = method_of(program, module)
+        if digest := Origin.of(program).graph:
+            self.same_names = capture(module, *copied(*arguments), method).digest == digest
+        else:
+            self.same_names = not is_graph(module) or isinstance(module, ExportedProgram)
+        last = last if self.same_names else {}
         self._nodes = {position: node for node, position in last.items()}
         self._wanted = set(last)
         self._scales = facts.scales if (facts := Conversion.of(program)) else {}
-        self._stream: Iterator[tuple[str, Any]] = intermediates(module, *_copied(*arguments))
+        self._stream: Iterator[tuple[str, Any]] = intermediates(module, *copied(*arguments), method)
         self._waiting: dict[str, Any] = {}
+        self.matched: set[int] = set()
+        """The values that the module's graph has too."""
         self.unmatched = 0
         """How many calls name a node that the module's graph does not have."""
         rounded = set(filter(flow.is_half, flow.constants))
@@ -84,6 +91,7 @@ class Original:
                 if array.dtype.kind == "f" and node in self._scales:
                     array = np.asarray(np.ldexp(array, self._scales[node]))
                 found[index] = array
+        self.matched.update(found)
         return found
 
     def judge(self, index: int, expected: Array) -> Outcome:
@@ -95,47 +103,3 @@ class Original:
 
     def outputs(self) -> list[Array]:
         return module_outputs(self._flow.program, self._module, *self._arguments)
-
-
-def module_outputs(
-    program: Program, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Array]:
-    """What the module returns in float32 on the CPU, leaving it and the arguments as they are.
-
-    The module itself is called wherever it can be, so that tracing is checked too.
-    """
-    args, kwargs = _copied(args, kwargs)
-    if _runs_in_float32(module, args, kwargs):
-        try:
-            with torch.no_grad():
-                result = module(*args, **kwargs)
-        except Exception as error:
-            raise WgtorchError(f"the module fails on these inputs: {error}") from error
-        tensors = list(flatten_result(result)[0].values())
-    else:
-        tensors = final_outputs(module, args, kwargs)
-    outputs = [working_copy(tensor).numpy() for tensor in tensors]
-    theirs = [list(output.shape) for output in outputs]
-    ours = [list(program.tensor(index).shape) for index in program.output_ids]
-    require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
-    return outputs
-
-
-def _runs_in_float32(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    owner, tensors = getattr(module, "__self__", module), _tensors(args, kwargs)
-    if isinstance(owner, torch.nn.Module):
-        tensors += [*owner.parameters(), *owner.buffers()]
-    plain = all(t.is_cpu and t.dtype == working_dtype(t.dtype) for t in tensors)
-    return plain and callable(module) and not isinstance(module, ExportedProgram)
-
-
-def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    return list(name_inputs(lambda *_, **__: None, args, kwargs).values())
-
-
-def _copied(
-    args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arguments as torch tensors that a module may write to."""
-    copies = (tensor.detach().clone() for tensor in _tensors(args, kwargs))
-    return substitute(tuple(args), copies), substitute(dict(kwargs), copies)

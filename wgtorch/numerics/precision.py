@@ -17,7 +17,7 @@ from wgtorch.numerics.families import ROUNDINGS, SELECTIONS, VIEWS, stem
 from wgtorch.numerics.ranges import Range, measure
 from wgtorch.numerics.reference import to_torch
 from wgtorch.numerics.rescaling import Rescaled, rescale
-from wgtorch.numerics.samples import flatten_inputs
+from wgtorch.numerics.samples import calibration_inputs
 from wgtorch.numerics.simulation import Sample, rounding_error, sensitivities
 from wgtorch.numerics.tolerance import HALF_OUTPUTS
 from wgtorch.program.memory import plan_memory
@@ -51,12 +51,14 @@ def to_float16(
     `describe` tells what was done.
     """
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
-    require(budget is None or 0 <= budget < math.inf, f"the budget must be 0 or more, not {budget}")
+    valid = budget is None or (isinstance(budget, int | float) and 0 <= budget < math.inf)
+    require(valid, f"the budget must be 0 or more, not {budget!r}")
     validate(program)
     flow = Flow(program)
-    inputs = [flatten_inputs(flow, sample) for sample in samples]
-    require(inputs, "fp16 conversion needs at least one sample of inputs")
-    patterns = [keep_float32] if isinstance(keep_float32, str) else list(keep_float32)
+    inputs = calibration_inputs(flow, samples)
+    listed = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
+    patterns: list[Any] = list(keep_float32) if listed else [keep_float32]
+    require(all(isinstance(p, str) for p in patterns), "keep_float32 takes paths, such as 'head'")
     require(opset == "full" or not patterns, "the base opset cannot keep any module in float32")
     pins = _pins(program, patterns)
 
@@ -124,7 +126,7 @@ class _Storage:
             if not self._mixed and known.spare_above() >= 0 and not known.mask:
                 continue
             used = index not in flow.producers or index in flow.results(flow.producers[index])
-            if used and (trouble := known.trouble()):
+            if used and (trouble := known.trouble() or known.caution):
                 self._keep(index, trouble)
         for position, call in enumerate(program.chain) if self._mixed else ():
             discrete = any(not flow.is_float(index) for index in flow.results(position))
@@ -247,7 +249,12 @@ def _pins(program: Program, patterns: Sequence[str]) -> dict[int, str]:
         ]
         if not calls:
             known = ", ".join(list(dict.fromkeys(filter(None, modules)))[:8])
-            hint = f"Its modules start with: {known}" if known else "It records no modules."
+            hint = (
+                f"Its modules start with: {known}. A batch norm or activation that was folded "
+                "into the layer before it goes by that layer's name."
+                if known
+                else "It records no modules."
+            )
             raise WgtorchError(f"no call of the program comes from a module '{pattern}'. {hint}")
         for call in calls:
             weights = (i for i in program.reads(call) if program.tensor(i).data is not None)

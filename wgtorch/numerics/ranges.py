@@ -15,6 +15,8 @@ from wgtorch.numerics.tolerance import HALF_MAX, HALF_NORMAL, HEADROOM
 from wgtorch.program.model import Scalar
 
 _CARRIERS = MOVES | {"add", "sub", "rsub", "mul"}
+_GUARDS = {"add", "clamp", "hardtanh", "maximum", "fmax", "where", "masked_fill", "threshold"}
+_GUARD_CARRIERS = VIEWS | {"add", "sub", "rsub", "mul", "sqrt", "rsqrt", "reciprocal", "pow"}
 _STAND_INS = 1e9
 """A weight this large stands for infinity, as in an attention mask."""
 
@@ -35,6 +37,8 @@ class Range:
     """Whether it holds whole numbers that float16 would skip."""
     squared: bool = False
     """Whether it grows as the square of the activations or faster, as a variance does."""
+    caution: str | None = None
+    """What it may hold that the samples do not show, for a program that can keep it in float32."""
 
     @property
     def headroom(self) -> float:
@@ -94,6 +98,8 @@ def measure(flow: Flow, samples: Sequence[Sample]) -> tuple[dict[int, Range], li
     outputs: list[Sample] = [[out.numpy() for out in run(flow, s, note)] for s in samples]
     _trace_masks(flow, ranges)
     _trace_squares(flow, ranges)
+    _trace_epsilons(flow, ranges)
+    _trace_blanks(flow, ranges)
     return ranges, outputs
 
 
@@ -124,6 +130,39 @@ def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
             if mask := max(map(stand_in, operands), default=0.0):
                 for index in set(program.writes(call)) & ranges.keys():
                     ranges[index] = replace(ranges[index], mask=mask)
+
+
+def _trace_epsilons(flow: Flow, ranges: dict[int, Range]) -> None:
+    """In `x / (norm + 1e-12)` the epsilon matters only on a row of zeros, which samples lack."""
+    program = flow.program
+
+    def is_tiny(index: int) -> bool:
+        entry = program.values[index]
+        if isinstance(entry, Scalar):
+            return isinstance(entry.value, float) and 0 < abs(entry.value) < HALF_NORMAL
+        single = index in flow.fixed and index in ranges and program.tensor(index).size == 1
+        return single and 0 < ranges[index].peak < HALF_NORMAL
+
+    guarded: set[int] = set()
+    for call in program.chain:
+        name, varying = stem(call), set(program.reads(call)) - flow.fixed
+        guards = name in _GUARDS and any(map(is_tiny, call.args[:-1]))
+        if guards or (name in _GUARD_CARRIERS and varying and varying <= guarded):
+            guarded.update(program.writes(call))
+    for index in guarded & ranges.keys():
+        ranges[index] = replace(ranges[index], caution="an epsilon in it would vanish in float16")
+
+
+def _trace_blanks(flow: Flow, ranges: dict[int, Range]) -> None:
+    """An input that is zero in every sample may be an additive mask with nothing masked."""
+    program = flow.program
+    blank = {index for index in flow.inputs if index in ranges and not ranges[index].peak}
+    for call in program.chain:
+        if stem(call) in _CARRIERS and blank.intersection(program.reads(call)):
+            blank.update(program.writes(call))
+    caution = "it takes an input that is zero in every sample, as a mask may be"
+    for index in blank & ranges.keys():
+        ranges[index] = replace(ranges[index], caution=caution)
 
 
 def _trace_squares(flow: Flow, ranges: dict[int, Range]) -> None:

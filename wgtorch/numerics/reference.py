@@ -122,6 +122,8 @@ def _call(name: str, arguments: Sequence[Any], dtype: torch.dtype | None = None)
             argument = dtype
         elif parameter.name in _PLACEMENT:
             argument = None
+        elif parameter.name == "eps" and argument is None and "rms_norm" in name:
+            argument = torch.finfo(torch.float32).eps  # Left out, it would be float64's here.
         elif parameter.name == "sorted":
             argument = True  # Any order is right for an unsorted topk, so pick the one with a name.
         if argument is None and parameter.has_default_value():

@@ -63,18 +63,17 @@ def record_references(
 
     With `module`, its outputs are kept as well, and are what the program's are compared with.
     """
+    from wgtorch.numerics.calling import module_arguments, module_outputs
     from wgtorch.numerics.drift import record
 
     validate(program)
     flow = Flow(program)
     given = synthetic_inputs(program) if inputs is None and not kwargs else inputs
     arguments = split_arguments(given, kwargs)
-    arrays = [array.copy() for array in flatten_inputs(flow, *arguments)]
-    outputs = None
     if module is not None:
-        from wgtorch.numerics.original import module_outputs
-
-        outputs = module_outputs(program, module, *arguments)
+        arguments = module_arguments(flow, module, arguments)
+    arrays = [array.copy() for array in flatten_inputs(flow, *arguments)]
+    outputs = None if module is None else module_outputs(program, module, *arguments)
     return References(fingerprint(program), arrays, *record(flow, arrays), outputs)
 
 

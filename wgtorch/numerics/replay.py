@@ -206,7 +206,9 @@ def _explain(actual: Array, expected: Array, shares: Array, half: bool) -> str:
     worst = np.unravel_index(np.argmax(shares), shares.shape)
     got, wanted = actual[worst].item(), expected[worst].item()
     count = f"{int((shares > 1).sum()):,} of {shares.size:,} elements are out of tolerance"
-    found = f"{count}; at {[int(i) for i in worst]} it is {got:.6g} and should be {wanted:.6g}"
+    style = ".6g" if f"{got:.6g}" != f"{wanted:.6g}" else ".10g"
+    values = f"it is {got:{style}} and should be {wanted:{style}}"
+    found = f"{count}; at {[int(i) for i in worst]} {values}"
     if half and HALF_MAX < abs(wanted) < math.inf:
         return f"float16 overflows: {found}. Convert from fp32 with inputs like this one"
     return found

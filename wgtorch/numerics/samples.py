@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wgtorch.errors import require
 from wgtorch.numerics.chain import Array, Flow
 from wgtorch.numerics.families import VIEWS, stem
 from wgtorch.program.model import Program
@@ -38,13 +40,41 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
     """
     inputs, kwargs = split_arguments(inputs, kwargs)
     ports = [_Port(*port) for port in flow.ports()]
-    positional = [array for _, array in _leaves(inputs, "")]
+    positional: list[Any] = []
+    for argument in inputs:
+        # Inputs are named by their paths, so a dict's keys may come in any order.
+        leaves = dict(_leaves(argument, ""))
+        names = [port.name for port in ports[len(positional) :][: len(leaves)]]
+        root = next(
+            (names[0].removesuffix(p) for p in leaves if names and names[0].endswith(p)), ""
+        )
+        paths = [name.removeprefix(root) for name in names]
+        positional += map(leaves.get, paths if set(paths) == set(leaves) else leaves)
     named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
     arrays = check_inputs(ports, positional, named)
     return [
         array if array.dtype.kind == "f" else array.astype(port.dtype)
         for array, port in zip(arrays, ports, strict=True)
     ]
+
+
+def calibration_inputs(flow: Flow, samples: Iterable[Any]) -> list[list[Array]]:
+    """Each sample's checked arrays, with a warning if they cannot show what real inputs do."""
+    require(
+        isinstance(samples, Iterable) and not isinstance(samples, str | Mapping),
+        "calibration takes a list of samples, each a tensor, a tuple or a dict, and not a "
+        f"{type(samples).__name__}. wgtorch.load_image reads a picture.",
+    )
+    inputs = [flatten_inputs(flow, sample) for sample in samples]
+    require(inputs, "fp16 conversion needs at least one sample of inputs")
+    finite = [x[np.isfinite(x)] for sample in inputs for x in sample if x.size > 1]
+    if finite and not any(x.size and x.min() < x.max() for x in finite):
+        warnings.warn(
+            "every sample is constant, so it does not show which tensors would overflow in fp16. "
+            "Give real example inputs or calibration samples.",
+            stacklevel=3,
+        )
+    return inputs
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -50,7 +50,7 @@ class Tolerance:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            valid = value is None or 0 <= value < math.inf
+            valid = value is None or (isinstance(value, int | float) and 0 <= value < math.inf)
             require(valid, f"the tolerance's {field.name} must be 0 or more, not {value}")
 
     @property

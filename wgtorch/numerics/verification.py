@@ -24,7 +24,7 @@ from wgtorch.numerics.replay import Evaluator, Replay
 from wgtorch.numerics.report import Check, Outcome, Output, Report
 from wgtorch.numerics.samples import flatten_inputs, split_arguments, synthetic_inputs
 from wgtorch.numerics.tolerance import HALF_OUTPUTS, SINGLE_OUTPUTS, Tolerance, distance
-from wgtorch.program.model import Program, Tensor
+from wgtorch.program.model import Program
 from wgtorch.runtime.device import DeviceChoice
 from wgtorch.runtime.runner import Runner
 
@@ -51,7 +51,8 @@ def verify(
     `record_references`, those supply the inputs and the answers, and torch is not needed.
     The Plan is run `repeats` times to expose races. `progress` is told (calls done, calls).
     """
-    require(repeats >= 1, f"repeats must be 1 or more, not {repeats}")
+    require(isinstance(repeats, int) and repeats >= 1, f"repeats must be 1 or more, not {repeats}")
+    require(isinstance(tolerance, Tolerance | None), "tolerance must be a wgtorch.Tolerance")
     with Runner(program, device) as runner:
         flow, notes = Flow(program), []
         if references is not None:
@@ -65,6 +66,10 @@ def verify(
             inputs = synthetic_inputs(program)
             notes.append("The inputs were made up. Real ones can reach ranges that these do not.")
         arguments = split_arguments(inputs, kwargs)
+        if module is not None:
+            from wgtorch.numerics.calling import module_arguments
+
+            arguments = module_arguments(flow, module, arguments)
         with closing(Alone(flow, runner.device)) as device_call:
             walk = _Walk(flow, runner, device_call, arguments, references, tolerance or Tolerance())
             walk.findings.notes += notes
@@ -126,9 +131,10 @@ class _Walk:
         if original := self._original:
             checks.append("module")
             if not original.has_sources:
+                lack = "does not record where its calls came from"
+                lack = lack if original.same_names else "came from another graph than this model's"
                 self.findings.notes.append(
-                    "The program does not record where its calls came from, so only its outputs "
-                    "were compared with the module."
+                    f"The program {lack}, so only its outputs were compared with the module."
                 )
             elif original.unmatched:
                 self.findings.notes.append(
@@ -208,33 +214,65 @@ class _Walk:
                 self._diverged.add(index)
 
     def _check_outputs(self, results: Sequence[Array]) -> list[Output]:
-        flow, program, tolerance = self._flow, self._flow.program, self._tolerance
+        program = self._flow.program
         modules = self._original.outputs() if self._original else None
         modules = self._saved.module_outputs if self._saved else modules
         targets = modules or [self._reference.values[index] for index in program.output_ids]
-        half = any(isinstance(e, Tensor) and e.dtype == "float16" for e in program.values)
-        limit = tolerance.outputs
-        if limit is None:
-            limit = (HALF_OUTPUTS if half else SINGLE_OUTPUTS) * tolerance.factor
         outputs = []
         ports = zip(program.output_names, program.output_ids, results, targets, strict=True)
         for name, index, actual, expected in ports:
-            error = distance(actual, expected)
-            allowed = limit if flow.is_float(index) else 0.0
-            output = Output(name, "module" if modules else "reference", error, allowed, True)
-            if error.relative > allowed:
-                if index in self._diverged and self.findings.is_clean:
-                    why = "a near tie or a threshold fell the other way before it"
-                elif self.findings.is_clean and self._is_ill_conditioned(index, actual, expected):
-                    why = "float32's own rounding can move it that far"
-                else:
-                    why, output = "", replace(output, ok=False)
-                if why:
+            error, limit = distance(actual, expected), self._limit(index, self._flow.has_half)
+            output = Output(name, "module" if modules else "reference", error, limit, True)
+            culprit = None
+            if modules and self._differs_in_torch(name, index, expected):
+                output = replace(output, ok=False)
+            elif error.relative > limit:
+                if why := self._excuse(index, actual, expected):
                     self.findings.notes.append(f"Output '{name}' is not held to a limit: {why}.")
                     output = replace(output, limit=None)
-            self.findings.add_output(output, index, actual, expected)
+                else:
+                    output, culprit = replace(output, ok=False), index
+            self.findings.add_output(output, culprit, actual, expected)
             outputs.append(output)
         return outputs
+
+    def _limit(self, index: int, half: bool) -> float:
+        if not self._flow.is_float(index):
+            return 0.0
+        derived = (HALF_OUTPUTS if half else SINGLE_OUTPUTS) * self._tolerance.factor
+        return derived if self._tolerance.outputs is None else self._tolerance.outputs
+
+    def _differs_in_torch(self, name: str, index: int, expected: Array) -> bool:
+        """Whether the program misses the module's output with no device involved.
+
+        With sources it has followed the module's own values, so no tie and no rounding of an
+        earlier call can be the cause.
+        """
+        original = self._original if self._original and self._original.has_sources else None
+        in_torch = (original.replay if original else self._reference).values[index]
+        half = self._flow.has_half and not (original and index in original.matched)
+        error = distance(in_torch, expected).relative
+        if error <= self._limit(index, half) or self._is_ill_conditioned(index, in_torch, expected):
+            return False
+        if original:
+            cause = "the module has steps that the program lacks, or does not do what was traced"
+        else:
+            cause = "the fault may lie in any call before it"
+            cause += ", or a near tie may have fallen two ways" * (index in self._diverged)
+        if self.findings.is_clean and index in self._flow.producers:
+            found = f"it gives output '{name}', which is off by {error:.2g} in torch too: {cause}"
+            self.findings.amend(self._flow.producers[index], Outcome.failure("module", found))
+        return True
+
+    def _excuse(self, index: int, actual: Array, expected: Array) -> str | None:
+        """Why a device that got every step right may still miss an output's derived limit."""
+        if not self.findings.is_clean or self._tolerance.outputs is not None:
+            return None
+        if index in self._diverged:
+            return "a near tie or a threshold fell the other way before it"
+        if self._is_ill_conditioned(index, actual, expected):
+            return "float32's own rounding can move it that far"
+        return None
 
     def _is_ill_conditioned(self, index: int, actual: Array, expected: Array) -> bool:
         if self._tolerance.outputs is not None or index not in self._flow.producers:

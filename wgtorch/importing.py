@@ -1,0 +1,37 @@
+"""Imports the Python file or module that a command line names."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from wgtorch.errors import require
+
+
+def import_code(where: str) -> ModuleType:
+    """`file.py` or `package.module`. Like any import, it runs only once."""
+    if not where.endswith(".py"):
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        return importlib.import_module(where)
+    require(Path(where).is_file(), f"{where}: no such file")
+    path = Path(where).resolve()
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+        return sys.modules[path.stem]
+    # As when the file is run: it can import its neighbours, and its dataclasses can find it.
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
