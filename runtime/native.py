@@ -44,7 +44,7 @@ def _parse_type(text: str) -> Any:
 
 
 ffi._parser.parse_type = _parse_type
-_NO_LAYOUTS = ffi.new("WGPUPipelineLayoutDescriptor *")
+_NOTHING = ffi.new("char[]", 4)
 
 
 def disown() -> None:
@@ -155,9 +155,11 @@ def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
 
 
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
-    # A submit to a lost device aborts the process. This is the cheapest call that raises instead.
-    probe = _checked.wgpuDeviceCreatePipelineLayout(device._internal, _NO_LAYOUTS)
-    lib.wgpuPipelineLayoutRelease(probe)
+    # A submit to a lost device aborts the process. An empty write raises instead, and never
+    # reaches the driver.
+    if (probe := vars(device).get("_probe")) is None:
+        probe = vars(device)["_probe"] = device.create_buffer(size=4, usage="COPY_DST")
+    _checked.wgpuQueueWriteBuffer(device.queue._internal, probe._internal, 0, _NOTHING, 0)
     handles = [each._internal for each in commands]
     lib.wgpuQueueSubmit(device.queue._internal, len(handles), handles)
 
