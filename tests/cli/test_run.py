@@ -3,6 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import torch
 from PIL import Image
 
 from tests.program.samples import doubling, random
@@ -92,6 +94,17 @@ def test_bad_input_is_explained(command, words, message):
     finished = command("run", "sub", *words.split())
     assert (finished.status, finished.out) == (2, "")
     assert message in finished.err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(torch.bfloat16, "BF16"), (torch.float8_e4m3fn, "F8_E4M3")]
+)
+def test_a_dtype_that_numpy_lacks_is_named(command, dtype, name):
+    doubling((2,)).save("p")
+    safetensors.torch.save_file({"x": torch.ones(2, dtype=dtype)}, "x.safetensors")
+    finished = command("run", "p", "-i", "x.safetensors")
+    assert finished.status == 2
+    assert f"x.safetensors: 'x' is {name}, which numpy has no type for" in finished.err
 
 
 def test_an_archive_cannot_unpack_to_far_more_than_the_inputs(command):

@@ -134,8 +134,7 @@ def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, ND
             if suffix == ".npz":
                 return _read_npz(path, ports)
             if suffix == ".safetensors":
-                with safetensors.safe_open(path, "numpy") as tensors:
-                    return {key: tensors.get_tensor(key) for key in _chosen(tensors.keys(), ports)}
+                return _read_safetensors(path, ports)
             with path.open("rb") as file:
                 return {"": np.lib.format.read_array(file, allow_pickle=False)}
         except WgtorchError:
@@ -146,6 +145,18 @@ def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, ND
 
 def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
     return [name for name, _, _ in ports or () if name in keys] or keys
+
+
+def _read_safetensors(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
+    with safetensors.safe_open(path, "numpy") as tensors:
+        keys = _chosen(tensors.keys(), ports)
+        for key in keys:
+            dtype = tensors.get_slice(key).get_dtype()
+            require(
+                not dtype.startswith(("BF16", "F8", "F6", "F4")),
+                f"{brief(key)} is {dtype}, which numpy has no type for. Save it as float32",
+            )
+        return {key: tensors.get_tensor(key) for key in keys}
 
 
 def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
