@@ -7,7 +7,6 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import itertools
 import re
@@ -76,11 +75,17 @@ def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
 
 def is_destroyed(unmapped: wgpu.GPUBuffer) -> bool:
     """Unmapping is the one harmless call whose complaint tells. A submit would abort instead."""
+    return "has been destroyed" in _try_unmap(unmapped)
+
+
+def _try_unmap(buffer: wgpu.GPUBuffer) -> str:
+    """The device's complaint, if it has one."""
     try:
-        _checked.wgpuBufferUnmap(unmapped._internal)
+        _checked.wgpuBufferUnmap(buffer._internal)
     except wgpu.GPUValidationError as error:
-        return "has been destroyed" in str(error)
-    return False
+        # wgpu's errors form a cycle with their tracebacks, which would keep every caller's arrays.
+        return str(error.with_traceback(None))
+    return ""
 
 
 def timestamp_period(device: wgpu.GPUDevice) -> float:
@@ -209,8 +214,7 @@ class Staging:
         """Leave it unmapped, whatever state an interruption left it in."""
         wait(self._device)
         _map_results.pop(self._ticket, None)
-        with contextlib.suppress(wgpu.GPUValidationError):
-            _checked.wgpuBufferUnmap(self.buffer._internal)
+        _try_unmap(self.buffer)
 
     def destroy(self) -> None:
         self.reset()

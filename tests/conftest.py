@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -33,6 +34,14 @@ def device():
     from wgtorch.runtime.device import open_device
 
     return open_device(strict=True)
+
+
+@pytest.fixture
+def no_collector():
+    """Memory held by a reference cycle stays held, as it does for long in a large process."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

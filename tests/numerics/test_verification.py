@@ -303,6 +303,7 @@ def test_a_wrong_shape_in_the_module_is_blamed(device):
     assert "shape is [4], and the module's is [3]" in report.verdict
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_memory_does_not_grow_with_the_chain(device):
     x = normal(256, 256)
 

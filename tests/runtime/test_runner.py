@@ -1,5 +1,6 @@
 import collections
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -100,6 +101,17 @@ def test_results_outlive_later_runs_and_the_runner(runner):
     np.testing.assert_array_equal(first, 2 * X + Y)
     with pytest.raises(WgtorchError, match="closed"):
         runner.run(X, Y)
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_a_runner_does_not_keep_the_callers_arrays_alive(device):
+    def caller():
+        x = X.copy()
+        with Runner(affine(), device) as runner:
+            (result,) = runner.run(x, Y)
+        return weakref.ref(x), weakref.ref(result)
+
+    assert [reference() is None for reference in caller()] == [True, True]
 
 
 def test_runs_create_no_buffers(device, monkeypatch):

@@ -32,11 +32,16 @@ def extract(
     inputs: list[int] = []
 
     def place(index: int) -> int:
-        if index in moved:
-            return moved[index]
+        entry = program.values[index]
+        for each in (*entry.items, index) if isinstance(entry, TensorList) else (index,):
+            if each not in moved:
+                add(each)
+        return moved[index]
+
+    def add(index: int) -> None:
         entry = program.values[index]
         if isinstance(entry, TensorList):
-            entry = TensorList(tuple(map(place, entry.items)))
+            entry = TensorList(tuple(moved[item] for item in entry.items))
         elif isinstance(entry, Tensor) and entry.data is None:
             wide = Tensor(entry.shape, "float32" if flow.is_float(index) else entry.dtype)
             if index in written:
@@ -48,7 +53,6 @@ def extract(
                 inputs.append(index)
         moved[index] = len(values)
         values.append(entry)
-        return moved[index]
 
     chain = tuple(replace(call, args=tuple(map(place, call.args))) for call in calls)
     part = Program(

@@ -110,26 +110,25 @@ class Program:
 
     def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
         """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
-
-        def resolve(index: int) -> Any:
-            match self.values[index]:
-                case Tensor():
-                    return tensors[index]
-                case TensorList(items):
-                    return [resolve(item) for item in items]
-                case List(items):
-                    return list(items)
-                case Scalar(value):
-                    return value
-            return None
-
-        return [resolve(index) for index in call.args[:-1]]
+        return [self._argument(index, tensors) for index in call.args[:-1]]
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the program and its weights, and return the path of the JSON file."""
         from wgtorch.program.storage import save
 
         return save(self, path)
+
+    def _argument(self, index: int, tensors: Mapping[int, Any]) -> Any:
+        match self.values[index]:
+            case Tensor():
+                return tensors[index]
+            case TensorList(items):
+                return [self._argument(item, tensors) for item in items]
+            case List(items):
+                return list(items)
+            case Scalar(value):
+                return value
+        return None
 
     def _tensors(self, index: int) -> Iterator[int]:
         entry = self.values[index]

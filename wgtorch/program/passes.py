@@ -54,11 +54,10 @@ def merge_duplicates(program: Program) -> Program:
         table.entries.append(program.values[index])
 
     def place(index: int) -> int:
-        if index not in moved:
-            entry = program.values[index]
-            if isinstance(entry, TensorList):
-                entry = TensorList(tuple(map(place, entry.items)))
-            moved[index] = table.add(entry)
+        entry = program.values[index]
+        for each in (*entry.items, index) if isinstance(entry, TensorList) else (index,):
+            if each not in moved:
+                moved[each] = table.add(_renumbered(program.values[each], moved))
         return moved[index]
 
     chain: list[Call] = []
