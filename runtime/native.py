@@ -7,6 +7,7 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import re
@@ -39,9 +40,15 @@ def _parse_type(text: str) -> Any:
     words = set(re.findall(r"\w+", text))
     declared = ffi._parser._declarations.items()
     parser._declarations = {name: kind for name, kind in declared if name.split()[-1] in words}
-    return parser.parse_type(text)
+    try:
+        return parser.parse_type(text)
+    finally:
+        # cffi takes its lock just before a `try`, where Ctrl-C would leave it held for ever.
+        with contextlib.suppress(RuntimeError):
+            cffi.cparser.lock.release()
 
 
+cffi.cparser.lock = threading.RLock()  # Unlike cffi's own, it refuses a release by another thread.
 ffi._parser.parse_type = _parse_type
 _NOTHING = ffi.new("char[]", 4)
 

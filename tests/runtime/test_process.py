@@ -106,17 +106,42 @@ def test_ctrl_c_at_any_moment():
         like_a_gpu()
         runner = Runner(chain())
         runner.run(x)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def interrupt(*_):
+            global waiting
+            waiting = False
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
         sys.unraisablehook = lambda report: None  # Python drops a signal that lands in a __del__.
         for trial in range(600):
             try:
+                waiting = True
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 + trial * 4e-6)
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                while waiting:
                     runner.run(x) if trial % 2 else runner.submit(x)[0].numpy()
             except KeyboardInterrupt:
                 pass
             assert (runner.run(x + trial)[0] == x + trial).all()
         runner.close()
+    """)
+
+
+def test_ctrl_c_as_cffi_takes_its_parsers_lock():
+    assert "interrupted" in run("""
+        def interrupt(frame, event, function):
+            in_parser = frame.f_globals["__name__"] == "cffi.cparser"
+            if in_parser and event == "c_return" and function.__name__ == "acquire":
+                raise KeyboardInterrupt
+        runner = Runner(chain())
+        sys.setprofile(interrupt)
+        try:
+            runner.submit(x)
+        except KeyboardInterrupt:
+            print("interrupted")
+        sys.setprofile(None)
+        other = threading.Thread(target=runner.submit, args=[x], daemon=True)
+        other.start()
+        other.join(60)
+        assert not other.is_alive() and (runner.submit(x)[0].numpy() == x).all()
     """)
 
 
