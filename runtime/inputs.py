@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,6 +53,11 @@ def match_inputs(
     missing = ", ".join(f"'{name}'" for name in names if name not in given)
     require(not missing, f"expected {len(ports)} inputs ({takes}), got {count}: {missing} missing")
     return [given[name] for name in names]
+
+
+def argument_name(first: str, paths: Iterable[str]) -> str:
+    """An argument's name, from that of its first input and the paths of the tensors inside it."""
+    return min((first.removesuffix(path) for path in paths), key=len, default=first)
 
 
 def as_numbers(argument: Any, what: str) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.origin import Origin
 from wgtorch.program.structure import rebuild
+from wgtorch.runtime.inputs import argument_name
 
 if TYPE_CHECKING:
     from wgtorch.runtime.runner import Runner
@@ -39,9 +40,8 @@ def call(runner: Runner, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             problem = f"the program takes {', '.join(names) or 'nothing'}, and got more than that"
             require(len(given) < len(names), problem)
             # Tensors inside a container are named after it: batch.image, batch.mask.
-            following = names[len(given)]
-            path = max((path for path in leaves if following.endswith(path)), key=len, default="")
-            given += [(following.removesuffix(path) + p, leaf) for p, leaf in leaves.items()]
+            root = argument_name(names[len(given)], leaves)
+            given += [(root + path, leaf) for path, leaf in leaves.items()]
     for name, argument in kwargs.items():
         leaves = _tensors(argument, f"argument '{name}'", fixed.get(name, {}))
         given += [(name + path, leaf) for path, leaf in leaves.items()]

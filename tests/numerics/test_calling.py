@@ -54,6 +54,13 @@ def test_the_exported_method_is_the_one_compared(device):
         assert wgtorch.verify(program, inputs, module=model, device=device).ok
 
 
+def test_a_key_that_ends_another_path_does_not_swap_inputs(device):
+    module, inner, outer = Fn(lambda batch: batch["a"]["b"] - batch["b"]), randn(3), randn(3)
+    program = wgtorch.export(module, ({"a": {"b": inner}, "b": outer},))
+    turned = {"b": outer, "a": {"b": inner}}
+    assert wgtorch.verify(program, (turned,), module=module, device=device).ok
+
+
 @pytest.mark.parametrize("origin", [3, {"method": 1}, {"arguments": {"kind": "dict", "items": 9}}])
 def test_a_damaged_record_is_an_error(device, origin):
     program = replace(wgtorch.export(nn.Tanh(), randn(3)), metadata={"origin": origin})

@@ -13,7 +13,7 @@ from wgtorch.errors import require
 from wgtorch.numerics.chain import Array, Flow
 from wgtorch.numerics.families import VIEWS, stem
 from wgtorch.program.model import Program
-from wgtorch.runtime.inputs import check_inputs
+from wgtorch.runtime.inputs import argument_name, check_inputs
 
 
 class _Port(NamedTuple):
@@ -45,9 +45,7 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
         # Inputs are named by their paths, so a dict's keys may come in any order.
         leaves = dict(_leaves(argument, ""))
         names = [port.name for port in ports[len(positional) :][: len(leaves)]]
-        root = next(
-            (names[0].removesuffix(p) for p in leaves if names and names[0].endswith(p)), ""
-        )
+        root = argument_name(names[0], leaves) if names else ""
         paths = [name.removeprefix(root) for name in names]
         positional += map(leaves.get, paths if set(paths) == set(leaves) else leaves)
     named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
