@@ -79,9 +79,9 @@ def read_inputs(
         given[name] = item
 
     for path in paths or ():
-        name, separator, rest = str(path).partition("=")
-        if separator and not path.exists() and (name in names or Path(rest).exists()):
-            give(name, Path(rest))
+        name, file = named_file(path)
+        if file != path and (name in names or file.exists()):
+            give(name, file)
         elif is_image(path):
             require(path.exists(), f"{path}: no such file")
             queue.append(path)

@@ -13,7 +13,7 @@ import safetensors.numpy
 from wgtorch.errors import WgtorchError
 from wgtorch.numerics.chain import Array, Flow
 from wgtorch.program.memory import plan_memory
-from wgtorch.program.model import Entry, Program, Tensor, TensorList
+from wgtorch.program.model import Entry, Program, Tensor, renumbered, with_items
 
 
 def extract(
@@ -32,17 +32,14 @@ def extract(
     inputs: list[int] = []
 
     def place(index: int) -> int:
-        entry = program.values[index]
-        for each in (*entry.items, index) if isinstance(entry, TensorList) else (index,):
+        for each in with_items(program.values, index):
             if each not in moved:
                 add(each)
         return moved[index]
 
     def add(index: int) -> None:
-        entry = program.values[index]
-        if isinstance(entry, TensorList):
-            entry = TensorList(tuple(moved[item] for item in entry.items))
-        elif isinstance(entry, Tensor) and entry.data is None:
+        entry = renumbered(program.values[index], moved)
+        if isinstance(entry, Tensor) and entry.data is None:
             wide = Tensor(entry.shape, "float32" if flow.is_float(index) else entry.dtype)
             if index in written:
                 entry = wide if index in results else entry

@@ -18,7 +18,7 @@ import numpy as np
 from wgtorch.numerics.chain import Flow
 from wgtorch.numerics.families import CONVOLUTIONS, HOMOGENEOUS, PRODUCTS, stem
 from wgtorch.numerics.ranges import Range
-from wgtorch.program.model import Call, Null, Program, Scalar, Tensor, TensorList
+from wgtorch.program.model import Call, Null, Program, Scalar, Tensor, with_items
 
 _COMFORT = 3
 """Doublings to spare beyond which a smaller shift is preferred."""
@@ -110,7 +110,7 @@ class _Groups:
                 is_weight = role is _Role.WEIGHT
                 self._uses.append(_Use(position, slot, results[0], source if is_weight else None))
                 continue
-            for index in entry.items if isinstance(entry, TensorList) else (argument,):
+            for index in with_items(program.values, argument):
                 if not isinstance(program.values[index], Tensor) or role is _Role.INPUT:
                     continue
                 if role is _Role.SAME:

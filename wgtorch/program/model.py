@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,18 @@ class Null:
 
 
 Entry = Tensor | Scalar | List | TensorList | Null
+
+
+def with_items(values: Sequence[Entry], index: int) -> tuple[int, ...]:
+    """An index, after those of its items if it is a tensorlist's."""
+    entry = values[index]
+    return (*entry.items, index) if isinstance(entry, TensorList) else (index,)
+
+
+def renumbered(entry: Entry, moved: Mapping[int, int]) -> Entry:
+    if isinstance(entry, TensorList):
+        return TensorList(tuple(moved[item] for item in entry.items))
+    return entry
 
 
 @dataclass(frozen=True)
@@ -131,8 +143,7 @@ class Program:
         return None
 
     def _tensors(self, index: int) -> Iterator[int]:
-        entry = self.values[index]
-        items = entry.items if isinstance(entry, TensorList) else (index,)
+        items = with_items(self.values, index)
         return (item for item in items if isinstance(self.values[item], Tensor))
 
     def __repr__(self) -> str:

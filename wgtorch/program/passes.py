@@ -17,7 +17,16 @@ from numpy.typing import NDArray
 
 from wgtorch.program.inference import with_defaults
 from wgtorch.program.memory import plan_memory
-from wgtorch.program.model import Call, Entry, Program, Scalar, Source, Tensor, TensorList
+from wgtorch.program.model import (
+    Call,
+    Entry,
+    Program,
+    Scalar,
+    Source,
+    Tensor,
+    renumbered,
+    with_items,
+)
 from wgtorch.program.table import Table
 from wgtorch.program.validation import validate
 
@@ -36,12 +45,10 @@ def remove_dead_code(program: Program) -> Program:
         if needed.intersection(program.writes(call)):
             needed.update(program.reads(call))
             chain.append(call)
-    kept = {*program.input_ids, *program.output_ids, *(i for call in chain for i in call.args)}
-    for index in list(kept):
-        if isinstance(entry := program.values[index], TensorList):
-            kept.update(entry.items)
+    named = {*program.input_ids, *program.output_ids, *(i for call in chain for i in call.args)}
+    kept = {each for index in named for each in with_items(program.values, index)}
     moved = {old: new for new, old in enumerate(sorted(kept))}
-    values = [_renumbered(program.values[index], moved) for index in moved]
+    values = [renumbered(program.values[index], moved) for index in moved]
     calls = [replace(call, args=tuple(moved[i] for i in call.args)) for call in reversed(chain)]
     return _rewritten(program, calls, values, moved)
 
@@ -54,10 +61,9 @@ def merge_duplicates(program: Program) -> Program:
         table.entries.append(program.values[index])
 
     def place(index: int) -> int:
-        entry = program.values[index]
-        for each in (*entry.items, index) if isinstance(entry, TensorList) else (index,):
+        for each in with_items(program.values, index):
             if each not in moved:
-                moved[each] = table.add(_renumbered(program.values[each], moved))
+                moved[each] = table.add(renumbered(program.values[each], moved))
         return moved[index]
 
     chain: list[Call] = []
@@ -204,12 +210,6 @@ def _merged(first: Source | None, second: Source | None) -> Source | None:
     later = dict.fromkeys(second.nodes)
     nodes = (*(node for node in first.nodes if node not in later), *later)
     return Source(first.module or second.module, nodes, first.line or second.line)
-
-
-def _renumbered(entry: Entry, moved: Mapping[int, int]) -> Entry:
-    if isinstance(entry, TensorList):
-        return TensorList(tuple(moved[item] for item in entry.items))
-    return entry
 
 
 def _rewritten(
