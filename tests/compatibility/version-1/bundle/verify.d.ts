@@ -1,0 +1,33 @@
+import type { Model } from "./wgtorch.js";
+
+/** One tensor that a dispatch computed, against PyTorch's. */
+export interface Check {
+  dispatch: number;
+  kernel: string;
+  /** The calls of the program whose work the dispatch does. */
+  calls: { index: number; op: string; module: string }[];
+  /** The tensor's index in the program's values. */
+  value: number;
+  shape: number[];
+  /** Relative L2, accumulated from the inputs. Infinite if a NaN or infinity is out of place. */
+  error: number;
+  tolerance: number;
+  ok: boolean;
+}
+
+export interface Report {
+  ok: boolean;
+  checks: Check[];
+  firstFailure: Check | null;
+  /** Results left out: they follow a near tie, as in an argmax, that may rightly go either way. */
+  unjudged: number;
+}
+
+/**
+ * Run the bundle's reference inputs one dispatch at a time on the model's device, and compare
+ * every result with the bundled references. `model.run` rejects until this has settled.
+ */
+export function verify(
+  model: Model,
+  options?: { onProgress?: (progress: { checked: number; total: number }) => void },
+): Promise<Report>;

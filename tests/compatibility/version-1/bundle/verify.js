@@ -1,0 +1,131 @@
+// Checks a model on this GPU, one dispatch at a time. verify.d.ts documents the interface.
+
+/** @import * as Api from "./verify.js" */
+/** @import { Checks, Engine, Observation } from "./format.js" */
+
+import { WgtorchError } from "./wgtorch.js";
+
+/** @type {typeof Api.verify} */
+export const verify = async (model, { onProgress } = {}) => {
+  /** @type {Engine | undefined} */
+  const engine = Object(model)[Symbol.for("wgtorch.engine")];
+  if (!engine) throw new WgtorchError("usage", "verify takes the model that load returned.");
+  if (engine.verifying) throw new WgtorchError("usage", "The model is already being verified.");
+  if (!engine.variant.checks) {
+    throw new WgtorchError("usage", "The bundle has no references: bundle it with --verify.");
+  }
+  engine.verifying = true;
+  try {
+    const text = new TextDecoder().decode(await engine.download(engine.variant.checks));
+    /** @type {Checks} */
+    const script = JSON.parse(text);
+    const references = await downloadReferences(engine, script);
+    await engine.submit(() => prime(engine, model.device.queue, references), []);
+
+    const total = script.dispatches.flatMap(({ observations }) => observations).length;
+    /** @type {Api.Check[]} */
+    const checks = [];
+    for (const [dispatch, { kernel, calls, observations }] of script.dispatches.entries()) {
+      const reads = observations.map(({ read }) => read);
+      const results = await engine.submit((e) => engine.dispatch(e, dispatch, dispatch + 1), reads);
+      for (const [index, observation] of observations.entries()) {
+        const { value, layout, storage, reference, tolerance } = observation;
+        const expected = decode(references[reference].buffer, storage === "int32" ? storage : null);
+        const error = distance(gather(decode(results[index], storage), layout), expected);
+        const ok = error <= tolerance;
+        checks.push({
+          dispatch,
+          kernel,
+          calls,
+          value,
+          shape: layout[0].shape,
+          error,
+          tolerance,
+          ok,
+        });
+      }
+      onProgress?.({ checked: checks.length, total });
+    }
+    const firstFailure = checks.find(({ ok }) => !ok) ?? null;
+    return { ok: !firstFailure, checks, firstFailure, unjudged: script.unjudged };
+  } finally {
+    engine.verifying = false;
+  }
+};
+
+/** @param {Engine} engine @param {Checks} script */
+async function downloadReferences(engine, { sizes, references }) {
+  const tensors = sizes.map((size) => new Uint8Array(size));
+  const downloads = references.map(async ({ file, copies }) => {
+    const bytes = await engine.download(file);
+    for (const [from, tensor, offset, size] of copies) {
+      tensors[tensor].set(bytes.subarray(from, from + size), offset);
+    }
+  });
+  await Promise.all(downloads);
+  return tensors;
+}
+
+/**
+ * Write the inputs, and fill the rest with bits that are NaN in both precisions, so that a
+ * dispatch that writes nothing cannot pass on an earlier run's results.
+ * @param {Engine} engine @param {GPUQueue} queue @param {Uint8Array<ArrayBuffer>[]} references
+ */
+function prime({ plan, buffers }, queue, references) {
+  for (const [index, { role, size }] of plan.buffers.entries()) {
+    if (role === "scratch" || role === "output") {
+      queue.writeBuffer(buffers[index], 0, new Uint8Array(size).fill(255));
+    }
+  }
+  for (const [index, { buffer }] of plan.inputs.entries()) {
+    queue.writeBuffer(buffers[buffer], 0, references[index]);
+  }
+}
+
+/** @param {ArrayBuffer} bytes @param {Observation["storage"] | null} storage */
+function decode(bytes, storage) {
+  if (storage === "float16") return Float32Array.from(new Uint16Array(bytes), fromHalf);
+  return storage === "int32" ? new Int32Array(bytes) : new Float32Array(bytes);
+}
+
+/** Float16Array is newer than WebGPU. @param {number} bits */
+function fromHalf(bits) {
+  const sign = bits & 0x8000 ? -1 : 1;
+  const exponent = (bits >> 10) & 31;
+  const fraction = bits & 1023;
+  if (exponent === 31) return fraction ? Number.NaN : sign * Infinity;
+  return sign * (exponent ? (1024 + fraction) * 2 ** (exponent - 25) : fraction * 2 ** -24);
+}
+
+/** @param {ArrayLike<number>} flat @param {Observation["layout"]} layout */
+function gather(flat, layout) {
+  return layout.reduceRight((source, { shape, strides, offset }) => {
+    const result = new Float64Array(shape.reduce((product, length) => product * length, 1));
+    const position = shape.map(() => 0);
+    for (let index = 0, address = offset; index < result.length; index++) {
+      result[index] = source[address];
+      for (let axis = shape.length - 1; axis >= 0; axis--) {
+        address += strides[axis];
+        if (++position[axis] < shape[axis]) break;
+        address -= strides[axis] * shape[axis];
+        position[axis] = 0;
+      }
+    }
+    return result;
+  }, flat);
+}
+
+/** @param {ArrayLike<number>} actual @param {ArrayLike<number>} expected */
+function distance(actual, expected) {
+  let difference = 0;
+  let magnitude = 0;
+  for (let index = 0; index < expected.length; index++) {
+    if (Number.isFinite(actual[index]) && Number.isFinite(expected[index])) {
+      difference += (actual[index] - expected[index]) ** 2;
+      magnitude += expected[index] ** 2;
+    } else if (!Object.is(actual[index], expected[index])) {
+      return Infinity;
+    }
+  }
+  return difference && Math.sqrt(difference / (magnitude || difference));
+}

@@ -1,0 +1,83 @@
+// The WebGPU types come with TypeScript 6 and newer, and from @webgpu/types before that.
+
+/** A tensor input or output, dense and row-major. */
+export interface Port {
+  readonly name: string;
+  readonly shape: readonly number[];
+  /** What the program declares. Every float travels as an f32, and every other dtype as an i32. */
+  readonly dtype: string;
+  /** The number of elements. */
+  readonly length: number;
+}
+
+/** A buffer that holds just one tensor, or the place in a larger buffer where one starts. */
+export type GpuTensor = GPUBuffer | { buffer: GPUBuffer; offset: number };
+
+/** A typed array, a flat array, or a buffer with `COPY_SRC` usage. */
+export type Input = ArrayLike<number | bigint | boolean> | GpuTensor;
+
+/** In the order of `Model.inputs`, or by name. */
+export type Inputs = readonly Input[] | Readonly<Record<string, Input>>;
+
+export type Precision = "fp32" | "fp16";
+
+export interface Progress {
+  /** Bytes of weights. */
+  loaded: number;
+  total: number;
+  /** Shaders, which compile while the weights download. */
+  compiled: number;
+  shaders: number;
+}
+
+export interface LoadOptions {
+  /** Run on this device, with whatever features it has. The model never destroys it. */
+  device?: GPUDevice;
+  /** The default is the first that was bundled. */
+  precision?: Precision;
+  /** Use the kernels made for CPU adapters. The default is to do so on a fallback adapter. */
+  software?: boolean;
+  onProgress?: (progress: Progress) => void;
+  signal?: AbortSignal;
+}
+
+export interface Model {
+  readonly name: string;
+  readonly device: GPUDevice;
+  readonly inputs: readonly Port[];
+  readonly outputs: readonly Port[];
+  readonly precision: Precision;
+  /** Every precision in the bundle. */
+  readonly precisions: readonly Precision[];
+  /** The optional WebGPU features that the chosen kernels use. */
+  readonly features: readonly string[];
+  readonly dispatchCount: number;
+  /** Class names, if the bundle has them. */
+  readonly labels: readonly string[];
+
+  /**
+   * The work is on the device's queue when this returns, so inputs can be reused at once and
+   * runs may overlap. The promise settles when the GPU has finished.
+   */
+  run(inputs: Inputs, options?: { outputs?: "cpu" }): Promise<(Float32Array | Int32Array)[]>;
+  /** Leave the results on the GPU, in new buffers that the caller destroys. */
+  run(inputs: Inputs, options: { outputs: "gpu" }): Promise<GPUBuffer[]>;
+  /** Leave the results in the caller's buffers, which need `COPY_DST` usage. */
+  run<T extends GpuTensor>(inputs: Inputs, options: { outputs: readonly T[] }): Promise<T[]>;
+
+  /** Free every buffer, and the device if `load` made it. Runs in flight reject. */
+  destroy(): void;
+}
+
+export type ErrorCode = "unsupported" | "download" | "format" | "usage" | "gpu" | "lost";
+
+export class WgtorchError extends Error {
+  constructor(code: ErrorCode, message: string);
+  readonly code: ErrorCode;
+}
+
+/** A device with the default limits, and the optional features that make models faster. */
+export function requestDevice(options?: GPURequestAdapterOptions): Promise<GPUDevice>;
+
+/** Load the bundle in a folder. The default is the folder that this module came from. */
+export function load(folder?: string | URL, options?: LoadOptions): Promise<Model>;
