@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from wgtorch.errors import require
 from wgtorch.exporter.evaluation import working_dtype
-from wgtorch.ops.value import DTYPES
+from wgtorch.ops.core.value import DTYPES
 
 _NOT_WRITTEN = (torch.dtype, torch.layout, torch.device, torch.memory_format)
 _NOT_WRITTEN_TYPES = ("ScalarType", "Layout", "Device", "MemoryFormat")

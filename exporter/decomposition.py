@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]

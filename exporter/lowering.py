@@ -16,14 +16,14 @@ from torch.fx.node import map_arg
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.arguments import bind, dtype_name, written
-from wgtorch.exporter.capture import Capture
+from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.decomposition import decomposition_of, registered_name, trace_decomposition
 from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.folding import SMALL, compact, fold, is_random, is_static
 from wgtorch.exporter.provenance import Place, place_of
 from wgtorch.exporter.refusals import Refusal, refuse
 from wgtorch.exporter.strides import restate_strides
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.program.builder import Builder, Ref
 from wgtorch.program.model import Program, Source
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from wgtorch.errors import require
-from wgtorch.exporter.base import to_base
+from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import capture, is_graph
 from wgtorch.exporter.lowering import lower
-from wgtorch.numerics.precision import to_float16
-from wgtorch.numerics.samples import synthetic_inputs
+from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program
 from wgtorch.program.passes import optimise
+from wgtorch.reference.samples import synthetic_inputs
 
 
 def export(

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.provenance import place_of
-from wgtorch.ops.layout import Strided
+from wgtorch.ops.core.layout import Strided
 
 aten = torch.ops.aten
 

@@ -6,9 +6,9 @@ Importing this package registers every operator in its modules.
 import importlib
 import pkgutil
 
-from wgtorch.ops.graph import Graph, Kernel, each
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, Kernel, each
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 
 __all__ = ["Graph", "Kernel", "Value", "each", "operator"]
 

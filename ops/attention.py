@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from wgtorch.errors import require
+from wgtorch.ops.core.graph import Graph, Kernel, Pointwise
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value, broadcast_shape
 from wgtorch.ops.gemm import ceil_div
-from wgtorch.ops.graph import Graph, Kernel, Pointwise
 from wgtorch.ops.matmul import Product, require_floats
 from wgtorch.ops.normalisation import Softmax
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value, broadcast_shape
 
 BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
 """Queries and invocations in a workgroup."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wgtorch.errors import require
-from wgtorch.ops.graph import Graph, Number, each
-from wgtorch.ops.layout import Layout, Shape
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, Number, each
+from wgtorch.ops.core.layout import Layout, Shape
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 
 
 @dataclass(frozen=True)

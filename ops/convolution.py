@@ -11,12 +11,12 @@ from typing import Any
 from wgtorch.errors import require
 from wgtorch.ops import gemm
 from wgtorch.ops.constant_pad import ZeroPadded
+from wgtorch.ops.core.graph import Graph, Kernel
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import ceil_div
-from wgtorch.ops.graph import Graph, Kernel
 from wgtorch.ops.matmul import add_bias, matmul, require_floats
 from wgtorch.ops.pointwise import clamp
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 SIGNATURE = (
     "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "

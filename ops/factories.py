@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import OPTIONS, computed, convert, dtype_of, promote
-from wgtorch.ops.graph import Graph, Number
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import FLOATS, Value
+from wgtorch.ops.core.dtypes import OPTIONS, computed, convert, dtype_of, promote
+from wgtorch.ops.core.graph import Graph, Number
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import FLOATS, Value
 
 
 def filled(graph: Graph, shape: Sequence[int], number: Number, dtype: str) -> Value:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.ops.graph import Candidates, Graph, Kernel
-from wgtorch.ops.target import LOOP_BUDGET
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Candidates, Graph, Kernel
+from wgtorch.ops.core.target import LOOP_BUDGET
+from wgtorch.ops.core.value import Value
 
 
 def ceil_div(a: int, b: int) -> int:

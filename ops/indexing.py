@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wgtorch.errors import require
-from wgtorch.ops.graph import Graph, each
-from wgtorch.ops.layout import Shape
-from wgtorch.ops.lines import Lines, fold
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value, broadcast_shape
+from wgtorch.ops.core.graph import Graph, each
+from wgtorch.ops.core.layout import Shape
+from wgtorch.ops.core.lines import Lines, fold
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value, broadcast_shape
 
 
 def out_of_range(length: int) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from wgtorch.errors import require
 from wgtorch.ops import gemm
-from wgtorch.ops.graph import Graph, Number
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, Number
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from wgtorch.errors import require
+from wgtorch.ops.core.graph import Graph, Kernel
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import ceil_div
-from wgtorch.ops.graph import Graph, Kernel
 from wgtorch.ops.matmul import add_bias, require_floats
 from wgtorch.ops.reduction import reduce
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 LONGEST_ROW = 2**17
 """A longer row is too much for one workgroup, and goes through the general reductions."""

@@ -10,14 +10,14 @@ import functools
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import cast, promote
-from wgtorch.ops.graph import Graph, Kernel, each
+from wgtorch.ops.core.dtypes import cast, promote
+from wgtorch.ops.core.graph import Graph, Kernel, each
+from wgtorch.ops.core.lines import Lines, fold
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.indexing import pick
-from wgtorch.ops.lines import Lines, fold
 from wgtorch.ops.pointwise import apply
 from wgtorch.ops.reduction import reduce
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 CONTEST = 64
 """Elements that one invocation compares: to find a winner, or in the first pass of a sort."""

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Sequence
 
 from wgtorch.errors import require
-from wgtorch.ops.graph import Graph, each
-from wgtorch.ops.registry import operator
-from wgtorch.ops.spatial import channels_first, channels_last
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, each
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.spatial import channels_first, channels_last
+from wgtorch.ops.core.value import Value
 
 
 def pad(mode: str, sides: int, graph: Graph, x: Value, amounts: Sequence[int]) -> Value:

@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.dtypes import OVERFLOW, cast, coerce, convert, known, promote, wrapped
-from wgtorch.ops.graph import Graph, Number, Operand
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.dtypes import OVERFLOW, cast, coerce, convert, known, promote, wrapped
+from wgtorch.ops.core.graph import Graph, Number, Operand
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 
 __all__ = ["apply", "cast", "clamp", "spelling", "where"]
 

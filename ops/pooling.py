@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from wgtorch.errors import require
-from wgtorch.ops.graph import Graph, each
-from wgtorch.ops.registry import operator
-from wgtorch.ops.spatial import channels_first, channels_last, per_axis
-from wgtorch.ops.target import LOOP_BUDGET
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, each
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.spatial import channels_first, channels_last, per_axis
+from wgtorch.ops.core.target import LOOP_BUDGET
+from wgtorch.ops.core.value import Value
 
 JOINT_TAPS = 256
 """A larger window is pooled one axis at a time, which is less work in shorter loops."""

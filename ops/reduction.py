@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import OVERFLOW, cast
+from wgtorch.ops.core.dtypes import OVERFLOW, cast
+from wgtorch.ops.core.graph import Graph, Kernel, Number
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import ceil_div
-from wgtorch.ops.graph import Graph, Kernel, Number
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 _FLOAT_FOLDS: dict[str, tuple[str, Number]] = {
     "sum": ("a + b", 0.0),

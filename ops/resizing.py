@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.ops.graph import Graph, each
-from wgtorch.ops.registry import operator
-from wgtorch.ops.spatial import channels_first, channels_last, per_axis
-from wgtorch.ops.target import LOOP_BUDGET
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.graph import Graph, each
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.spatial import channels_first, channels_last, per_axis
+from wgtorch.ops.core.target import LOOP_BUDGET
+from wgtorch.ops.core.value import Value
 
 _TAPS = {"nearest": 1, "nearest_exact": 1, "linear": 2, "cubic": 4}
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import cast
+from wgtorch.ops.core.dtypes import cast
+from wgtorch.ops.core.graph import Graph, Kernel
+from wgtorch.ops.core.lines import Lines
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.factories import positions
-from wgtorch.ops.graph import Graph, Kernel
-from wgtorch.ops.lines import Lines
 from wgtorch.ops.pointwise import apply, spelling, where
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 
 def scan(graph: Graph, x: Value, name: str) -> Value:

@@ -12,18 +12,18 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.ops import views
-from wgtorch.ops.dtypes import cast
+from wgtorch.ops.core.dtypes import cast
+from wgtorch.ops.core.graph import Graph, Number, each
+from wgtorch.ops.core.lines import Lines, fold
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.spatial import per_axis
+from wgtorch.ops.core.target import LOOP_BUDGET
+from wgtorch.ops.core.value import Value, broadcast_shape
 from wgtorch.ops.factories import filled, positions
-from wgtorch.ops.graph import Graph, Number, each
 from wgtorch.ops.indexing import Selection, at_least_vector, corner, flat_index, take
-from wgtorch.ops.lines import Lines, fold
 from wgtorch.ops.ordering import ranking
 from wgtorch.ops.pointwise import apply, spelling, where
-from wgtorch.ops.registry import operator
 from wgtorch.ops.scans import scan
-from wgtorch.ops.spatial import per_axis
-from wgtorch.ops.target import LOOP_BUDGET
-from wgtorch.ops.value import Value, broadcast_shape
 
 UNSORTED_WRITES = 64
 """Up to this many writes to a line are searched one by one. More are sorted first."""

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import computed, convert
-from wgtorch.ops.graph import Graph, Number
+from wgtorch.ops.core.dtypes import computed, convert
+from wgtorch.ops.core.graph import Graph, Number
+from wgtorch.ops.core.lines import fold
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 from wgtorch.ops.indexing import take
-from wgtorch.ops.lines import fold
 from wgtorch.ops.pointwise import apply, power
 from wgtorch.ops.reduction import reduce
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
 
 _VARIANCE = "Tensor self, int[]? dim=None, Scalar? correction=None, bool keepdim=False"
 

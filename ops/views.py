@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Sequence
 
 from wgtorch.errors import require
-from wgtorch.ops.dtypes import cast, widest
-from wgtorch.ops.graph import Graph
-from wgtorch.ops.layout import Strided
-from wgtorch.ops.registry import operator
-from wgtorch.ops.value import Value
+from wgtorch.ops.core.dtypes import cast, widest
+from wgtorch.ops.core.graph import Graph
+from wgtorch.ops.core.layout import Strided
+from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.value import Value
 
 MAX_PIECES = 2**16
 

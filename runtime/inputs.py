@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.value import FLOATS
-from wgtorch.runtime.memory import narrow
-from wgtorch.runtime.plan import Storage
+from wgtorch.ops.core.value import FLOATS
+from wgtorch.runtime.compiler.memory import narrow
+from wgtorch.runtime.compiler.plan import Storage
 
 
 class Expected(Protocol):

@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.runtime.profiling import RESIDENT_RUNS, milliseconds, profile, resident_runs, warm_up
+from wgtorch.runtime.gpu.profiling import (
+    RESIDENT_RUNS,
+    milliseconds,
+    profile,
+    resident_runs,
+    warm_up,
+)
 
 RUNS, BURSTS = 50, 7
 Figures = dict[str, Any]

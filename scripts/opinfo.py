@@ -24,7 +24,7 @@ import torch
 import torch.utils._pytree as pytree
 
 import wgtorch
-from wgtorch.runtime.device import Device, open_device
+from wgtorch.runtime.gpu.device import Device, open_device
 
 BATCH = 32
 """Samples exported as one module, which shares the fixed cost of an export."""

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def device():
     """The default adapter, held to WebGPU's default limits."""
-    from wgtorch.runtime.device import open_device
+    from wgtorch.runtime.gpu.device import open_device
 
     return open_device(strict=True)
 

@@ -12,19 +12,19 @@ from wgtorch.extras import explain_missing
 
 if TYPE_CHECKING:
     from wgtorch.exporter import export
-    from wgtorch.numerics.precision import to_float16
-    from wgtorch.numerics.references import record_references
-    from wgtorch.numerics.report import Report
-    from wgtorch.numerics.testing import assert_verifies
-    from wgtorch.numerics.tolerance import Tolerance
-    from wgtorch.numerics.verification import verify
+    from wgtorch.precision.float16 import to_float16
     from wgtorch.program.builder import Builder
-    from wgtorch.program.images import load_image
+    from wgtorch.program.loading import load
     from wgtorch.program.model import Program
-    from wgtorch.program.storage import load
-    from wgtorch.runtime.device import open_device
-    from wgtorch.runtime.resident import GpuTensor
-    from wgtorch.runtime.runner import Runner
+    from wgtorch.runtime.gpu.device import open_device
+    from wgtorch.runtime.gpu.resident import GpuTensor
+    from wgtorch.runtime.gpu.runner import Runner
+    from wgtorch.tasks.images import load_image
+    from wgtorch.verification.checks import verify
+    from wgtorch.verification.recorded import record_references
+    from wgtorch.verification.report import Report
+    from wgtorch.verification.testing import assert_verifies
+    from wgtorch.verification.tolerance import Tolerance
     from wgtorch.web.bundle import bundle
 
 __all__ = [
@@ -49,20 +49,20 @@ __all__ = [
 
 _HOMES = {
     "Builder": "wgtorch.program.builder",
-    "GpuTensor": "wgtorch.runtime.resident",
+    "GpuTensor": "wgtorch.runtime.gpu.resident",
     "Program": "wgtorch.program.model",
-    "Report": "wgtorch.numerics.report",
-    "Runner": "wgtorch.runtime.runner",
-    "Tolerance": "wgtorch.numerics.tolerance",
-    "assert_verifies": "wgtorch.numerics.testing",
+    "Report": "wgtorch.verification.report",
+    "Runner": "wgtorch.runtime.gpu.runner",
+    "Tolerance": "wgtorch.verification.tolerance",
+    "assert_verifies": "wgtorch.verification.testing",
     "bundle": "wgtorch.web.bundle",
     "export": "wgtorch.exporter",
-    "load": "wgtorch.program.storage",
-    "load_image": "wgtorch.program.images",
-    "open_device": "wgtorch.runtime.device",
-    "record_references": "wgtorch.numerics.references",
-    "to_float16": "wgtorch.numerics.precision",
-    "verify": "wgtorch.numerics.verification",
+    "load": "wgtorch.program.loading",
+    "load_image": "wgtorch.tasks.images",
+    "open_device": "wgtorch.runtime.gpu.device",
+    "record_references": "wgtorch.verification.recorded",
+    "to_float16": "wgtorch.precision.float16",
+    "verify": "wgtorch.verification.checks",
 }
 
 

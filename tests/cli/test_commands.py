@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.program.samples import doubling, edit, network
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 COMMANDS = "export run verify convert inspect bench tune devices bundle serve"
 
@@ -100,10 +100,10 @@ def test_the_operator_list_is_the_registry(command):
 @pytest.mark.parametrize("name", ["run", "verify", "inspect", "bench", "tune"])
 def test_a_malformed_program_is_status_2_before_any_gpu_work(command, monkeypatch, name):
     edit(network().save("p"), lambda document: document["chain"][2].update(name="\x1b[2J[red]"))
-    monkeypatch.setattr("wgtorch.runtime.device._adapters", lambda: pytest.fail("used the GPU"))
+    monkeypatch.setattr("wgtorch.runtime.gpu.device._adapters", lambda: pytest.fail("used the GPU"))
     finished = command(name, "p")
     assert finished.status == 2
-    assert r"error: p/program.json: unknown operator at chain[2] (\x1b[2J[red])" in finished.err
+    assert r"error: p/program.json: unknown operator at call 2 (\x1b[2J[red])" in finished.err
 
 
 def test_a_bug_of_ours_is_not_blamed_on_the_user(command, monkeypatch):

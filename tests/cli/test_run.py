@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.program.samples import doubling, random
 from wgtorch import Builder
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 A, B = random(2, 3), random(2, 3, seed=1)
 

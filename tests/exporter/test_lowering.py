@@ -13,7 +13,7 @@ from tests.exporter.support import Holder, constants, convnet, operators, stored
 from wgtorch import WgtorchError
 from wgtorch.exporter.capture import intermediates
 from wgtorch.ops import operator
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from wgtorch.errors import WgtorchError
-from wgtorch.numerics.reference import evaluate
 from wgtorch.program.builder import Builder, Ref
+from wgtorch.reference.evaluation import evaluate
 
 CHANNELS = [1, 2, 3, 4, 4, 5, 8, 8, 12, 16, 17, 32]
 MAX_ELEMENTS = 40_000

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from wgtorch.numerics.reference import evaluate
-from wgtorch.ops.target import Target
+from wgtorch.ops.core.target import Target
 from wgtorch.program.builder import Builder
-from wgtorch.runtime.compiler import compile_program
-from wgtorch.runtime.runner import Runner
+from wgtorch.reference.evaluation import evaluate
+from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.gpu.runner import Runner
 
 NAMESPACES = ("aten.", "et_vk.", "dim_order_ops.", "wgtorch.")
 PRECISIONS = ("float32", "float16")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.operators.harness import NAMESPACES, all_cases
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 
 from tests.operators.harness import Case, Tensor, all_cases, floats, given, integers, weights
 from wgtorch.errors import WgtorchError
-from wgtorch.ops.registry import TensorType, find
-from wgtorch.ops.value import DTYPES
-from wgtorch.runtime.runner import Runner
+from wgtorch.ops.core.registry import TensorType, find
+from wgtorch.ops.core.value import DTYPES
+from wgtorch.runtime.gpu.runner import Runner
 
 LARGEST, SMALLEST = 2**31 - 1, -(2**31)
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.operators.graphs import RandomGraph
 from wgtorch.program.passes import optimise
-from wgtorch.runtime.compiler import compile_program
-from wgtorch.runtime.runner import Runner
+from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.gpu.runner import Runner
 
 TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
 """Of the largest value in a result. Errors add up over a dozen calls."""

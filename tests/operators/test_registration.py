@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import wgtorch
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 

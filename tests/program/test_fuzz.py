@@ -13,9 +13,9 @@ import wgtorch
 from tests.program.samples import network
 from wgtorch import Builder, WgtorchError
 from wgtorch.cli.files import input_ports
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.program.model import Tensor
-from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.compiler.compilation import compile_program
 
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, 2**31, -(2**31) - 1, 2**63, 10**400, 0.5, 1e-320, 1e39, -1e308]
 JUNK = [*NUMBERS, True, False, None, "", "nan", "float16", "int64", "bool", "\ud800", "}", [], {}]

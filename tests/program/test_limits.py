@@ -13,7 +13,7 @@ import wgtorch
 from tests.program.samples import deep, random
 from wgtorch.program import limits
 from wgtorch.program.inference import _solve
-from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.compiler.compilation import compile_program
 
 CAPPED_LOAD = """
 import resource, sys

@@ -38,17 +38,17 @@ FAULTS = [
     (lambda d: d.update(version=1), "version 1 is unknown"),
     (lambda d: d.pop("chain"), "'chain' is missing"),
     (lambda d: d.update(values={}), "'values' must be a list"),
-    (lambda d: d["chain"][CAT].update(name="aten.dog.default"), "unknown operator at chain[3]"),
-    (lambda d: d["chain"][CAT].update(args=[]), "chain[3] (aten.cat.default): there are no arg"),
+    (lambda d: d["chain"][CAT].update(name="aten.dog.default"), "unknown operator at call 3"),
+    (lambda d: d["chain"][CAT].update(args=[]), "call 3 (aten.cat.default): there are no arg"),
     (lambda d: d["chain"][CAT].update(source=[]), "chain[3]: 'source' must be an object"),
-    (lambda d: point(d, MM, 0, 999), "chain[5] (aten.mm.default): index 999 is outside"),
+    (lambda d: point(d, MM, 0, 999), "call 5 (aten.mm.default): index 999 is outside"),
     (lambda d: point(d, MM, 0, -1), "index -1 is outside"),
     (lambda d: point(d, MM, 0, True), "chain[5]: each item of 'args' must be a whole number"),
     (lambda d: point(d, CLAMP, 0, result_of(d, MM)), "is read before anything defines it"),
     (lambda d: point(d, CLAMP, 0, result_of(d, CLAMP)), "is read before anything defines it"),
     (lambda d: point(d, CLAMP, -1, result_of(d, CONVOLUTION)), "is already defined"),
     (lambda d: point(d, CLAMP, -1, d["inputIds"][0]), "is already defined"),
-    (lambda d: point(d, MEAN, 1, d["inputIds"][0]), "chain[4] (aten.mean.dim): argument 'dim'"),
+    (lambda d: point(d, MEAN, 1, d["inputIds"][0]), "call 4 (aten.mean.dim): argument 'dim'"),
     (lambda d: d["chain"][MM]["args"].insert(0, 0), "expected 2 arguments, got 3"),
     (lambda d: d["chain"].pop(), "outputIds: nothing defines"),
     (lambda d: argument(d, MM, -1).update(shape=[3, 1]), "declared float32 [3, 1], but these"),
@@ -56,7 +56,7 @@ FAULTS = [
     (lambda d: argument(d, MM, -1).update(dtype="complex64"), "dtype 'complex64' is not one of"),
     (lambda d: argument(d, MM, -1).update(shape=[-1, -3]), "whole numbers from 0 up"),
     (lambda d: argument(d, MM, -1).update(type="matrix"), "'type' must be tensor"),
-    (lambda d: argument(d, CONVOLUTION, 3).update(items=[0, 0]), "default in 'stem'): "),
+    (lambda d: argument(d, CONVOLUTION, 3).update(items=[0, 0]), "default in stem): "),
     (lambda d: argument(d, CONVOLUTION, 3).update(items=["1"]), "expected a number"),
     (lambda d: argument(d, CLAMP, 1).update(value="0; } fn f() {"), "argument 'min' must be"),
     (lambda d: argument(d, CLAMP, 1).update(value=float("nan")), "NaN is not strict JSON"),
@@ -113,7 +113,7 @@ def test_all_unknown_operators_are_listed_at_once(tmp_path):
     def rename(document):
         document["chain"][1]["name"], document["chain"][4]["name"] = "my.first", "my.second"
 
-    with pytest.raises(WgtorchError, match=r"chain\[1\] \(my.first\), chain\[4\] \(my.second\)"):
+    with pytest.raises(WgtorchError, match=r"call 1 \(my.first\), call 4 \(my.second\)"):
         wgtorch.load(edit(network().save(tmp_path), rename))
 
 

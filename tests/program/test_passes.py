@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests.program.samples import constants, convolution, random
 from wgtorch import Builder
-from wgtorch.numerics.reference import evaluate
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Source, Tensor
 from wgtorch.program.passes import optimise
+from wgtorch.reference.evaluation import evaluate
 
 NORM = "aten._native_batch_norm_legit_no_training.default"
 CONVOLUTION, CLAMPED = "aten.convolution.default", "et_vk.conv_with_clamp.default"

@@ -11,9 +11,9 @@ import pytest
 import wgtorch
 from tests.program.samples import constants, doubling, edit, network, random, weights_of
 from wgtorch import Builder, WgtorchError
-from wgtorch.ops.value import DTYPES
+from wgtorch.ops.core.value import DTYPES
 from wgtorch.program.model import Scalar, Source
-from wgtorch.runtime.compiler import compile_program
+from wgtorch.runtime.compiler.compilation import compile_program
 
 VERSION_1 = Path(__file__).parent / "version-1"
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from wgtorch import Builder
-from wgtorch.numerics.reference import evaluate
 from wgtorch.program.model import Tensor
+from wgtorch.reference.evaluation import evaluate
 
 
 def noise(*shape, seed=0):

@@ -9,9 +9,9 @@ import pytest
 from tests.runtime.programs import Net, eager, noise
 from wgtorch import Runner, WgtorchError
 from wgtorch.ops import gemm
-from wgtorch.ops.target import Target
-from wgtorch.runtime.compiler import compile_program
-from wgtorch.runtime.device import open_device
+from wgtorch.ops.core.target import Target
+from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.gpu.device import open_device
 
 GRAPHS = {}
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import wgtorch
-from wgtorch.ops.target import Target
-from wgtorch.runtime.compiler import compile_program
+from wgtorch.ops.core.target import Target
+from wgtorch.runtime.compiler.compilation import compile_program
 
 MOST_DISPATCHES = {"selfie-segmentation": 90, "depthart": 95, "yolo26n": 150}
 

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wgtorch.ops.layout import gather, is_vectorisable
-from wgtorch.ops.value import Block
+from wgtorch.ops.core.layout import gather, is_vectorisable
+from wgtorch.ops.core.value import Block
 
 
 def refactored(draw, size):

@@ -10,8 +10,8 @@ import wgpu
 from cffi.cparser import Parser
 from packaging.requirements import Requirement
 
-from wgtorch.runtime import native
-from wgtorch.runtime.machine import Machine
+from wgtorch.runtime.gpu import native
+from wgtorch.runtime.gpu.loaded import LoadedPlan
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,6 +59,6 @@ def test_objects_are_still_released_when_collected():
 
 
 def test_private_calls_stay_in_one_file():
-    folder = Path(inspect.getfile(Machine)).parent
+    folder = Path(inspect.getfile(LoadedPlan)).parent
     users = [p.name for p in folder.glob("*.py") if re.search(r"\._internal|\._ffi", p.read_text())]
     assert users == ["native.py"]

@@ -11,8 +11,8 @@ import wgpu
 import wgtorch
 from tests.runtime.programs import Net, affine, long_chain, lookup, noise
 from wgtorch import GpuTensor, Runner, WgtorchError
-from wgtorch.runtime import faults, native
-from wgtorch.runtime.device import open_device
+from wgtorch.runtime.gpu import faults, native
+from wgtorch.runtime.gpu.device import open_device
 
 X, Y = noise(2, 3), noise(2, 3, seed=1)
 

@@ -7,8 +7,8 @@ from tests.runtime.programs import Net, noise
 from wgtorch import Runner, WgtorchError
 from wgtorch.cli import main
 from wgtorch.program.model import Source
-from wgtorch.runtime import tuning, tuning_file
-from wgtorch.runtime.device import open_device
+from wgtorch.runtime.gpu import tuning, tuning_file
+from wgtorch.runtime.gpu.device import open_device
 
 KEY = "rows 6x40 -> 6x40"
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import wgtorch
-from wgtorch.numerics.precision import to_float16
-from wgtorch.numerics.references import record_references
+from wgtorch.precision.float16 import to_float16
+from wgtorch.verification.recorded import record_references
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3}
 

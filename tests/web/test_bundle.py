@@ -32,7 +32,7 @@ def test_the_player_is_small_and_stands_alone():
 
 
 def test_needs_neither_torch_nor_a_gpu(tmp_path):
-    from wgtorch.numerics.references import record_references
+    from wgtorch.verification.recorded import record_references
 
     program = programs.affine()
     program.save(tmp_path / "model")

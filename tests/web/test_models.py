@@ -8,7 +8,7 @@ import pytest
 
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch import Builder
-from wgtorch.numerics.references import record_references
+from wgtorch.verification.recorded import record_references
 
 RUN = """async ({url, inputs, features, ...options}) => {
     const { load } = await import(`${url}wgtorch.js`);

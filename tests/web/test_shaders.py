@@ -9,7 +9,7 @@ import pytest
 
 from tests.operators.harness import plans
 from tests.web.models import TOLERANCES, relative_error
-from wgtorch.ops.target import Target
+from wgtorch.ops.core.target import Target
 from wgtorch.web.variants import for_browser
 
 HERE = Path(__file__).parent

@@ -22,13 +22,14 @@ from wgtorch.cli.common import (
     print_json,
     step,
 )
-from wgtorch.cli.files import input_ports, read_inputs, replacing
+from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.errors import require
+from wgtorch.program.loading import load
 from wgtorch.program.model import Program
-from wgtorch.program.storage import load
+from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
-    from wgtorch.runtime.profiling import Benchmark
+    from wgtorch.runtime.gpu.profiling import Benchmark
 
 
 def bench(
@@ -45,7 +46,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Measure latency, load time and memory, and profile each dispatch."""
-    from wgtorch.runtime.profiling import benchmark, chrome_trace
+    from wgtorch.runtime.gpu.profiling import benchmark, chrome_trace
 
     loaded = load(program)
     with step("Measuring"):
@@ -53,8 +54,7 @@ def bench(
     if trace is not None:
         require(result.dispatch_count, "the program has no dispatches, so there is no trace")
         require(result.dispatches, f"{result.adapter} gave no timestamps, so there is no trace")
-        with replacing(trace) as file:
-            file.write(json.dumps(chrome_trace(result.dispatches)).encode())
+        write_file(trace, json.dumps(chrome_trace(result.dispatches)).encode())
     if as_json:
         print_json(dataclasses.asdict(result))
     else:
@@ -68,8 +68,8 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Time every kernel candidate on this adapter, and save the fastest right ones."""
-    from wgtorch.runtime import tuning, tuning_file
-    from wgtorch.runtime.device import open_device
+    from wgtorch.runtime.gpu import tuning, tuning_file
+    from wgtorch.runtime.gpu.device import open_device
 
     loaded, opened = load(program), open_device(device)
     with step("Tuning") as progress:

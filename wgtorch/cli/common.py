@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -123,3 +124,8 @@ def step(text: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, total: progress.update(task, description=f"{label} {done}/{total}")
     if (seconds := time.perf_counter() - start) >= 1:
         messages.print(plain(f"{label}: {seconds:.1f} s", "dim"), soft_wrap=True)
+
+
+class Opset(StrEnum):
+    full = "full"
+    base = "base"

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from numpy.typing import NDArray
-from PIL import Image
 
+from wgtorch.cli.calibration import read_calibration
 from wgtorch.cli.common import (
     CropOption,
     InputsOption,
     InterpolationOption,
     MeanOption,
+    Opset,
     ProgramArgument,
     StdOption,
     console,
@@ -24,13 +23,11 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
-from wgtorch.cli.export import Opset
-from wgtorch.cli.files import input_ports, is_image, read_inputs
+from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.errors import require
-from wgtorch.program.messages import located
+from wgtorch.program.files import ProgramFiles
+from wgtorch.program.loading import load
 from wgtorch.program.model import Program, Tensor
-from wgtorch.program.pair import Pair
-from wgtorch.program.storage import load
 
 _MADE_UP_SAMPLES = 3
 
@@ -68,16 +65,16 @@ def convert(
     )
     with step("Loading"):
         original = converted = load(program)
-        from wgtorch.numerics.precision import describe, to_float16
-        from wgtorch.numerics.samples import synthetic_inputs
-    destination = Pair.destination(output).json
+        from wgtorch.precision.float16 import describe, to_float16
+        from wgtorch.reference.samples import synthetic_inputs
+    destination = ProgramFiles.destination(output).json
     require(
-        destination.resolve() != Pair.existing(program).json.resolve(),
+        destination.resolve() != ProgramFiles.existing(program).json.resolve(),
         f"that would replace the original, {destination}. To keep both in one folder, give "
         f"-o {destination.with_name('program-fp16.json' if fp16 else 'program-base.json')}",
     )
     if opset is Opset.base:
-        from wgtorch.exporter.base import to_base
+        from wgtorch.exporter.base_opset.narrowing import to_base
 
         converted = to_base(converted)
     if fp16:
@@ -98,42 +95,6 @@ def convert(
         console.print(plain(line), soft_wrap=True)
     before, after = (format_bytes(_weight_bytes(each)) for each in (original, converted))
     console.print(plain(f"Wrote {path}: {after} of weights, from {before}."), soft_wrap=True)
-
-
-def read_calibration(
-    paths: Sequence[Path], program: Program, metadata: Mapping[str, Any] | None = None
-) -> list[list[NDArray[Any]]]:
-    """Samples of inputs, one from each file. A folder stands for the images and arrays in it.
-
-    Images fill the program's batch in turn, and the last batch is topped up from the first ones.
-    """
-    from wgtorch.runtime.inputs import check_inputs
-
-    files = []
-    for path in paths:
-        require(path.exists(), f"{path}: no such file or folder")
-        found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
-        require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
-        files += found
-    ports = input_ports(program)
-    images = [file for file in files if is_image(file)]
-    batch = max(ports[0].shape[0], 1) if ports and len(ports[0].shape) == 4 else 1
-    groups = [[file] for file in files if not is_image(file)]
-    for start in range(0, len(images), batch):
-        groups.append([images[(start + offset) % len(images)] for offset in range(batch)])
-    samples = []
-    for group in groups:
-        samples.append(
-            read_inputs(group, ports, program.metadata if metadata is None else metadata)
-        )
-        with located(group[0]):
-            check_inputs(ports, samples[-1], {})
-    return samples
-
-
-def _is_sample(path: Path) -> bool:
-    picture = Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
-    return path.is_file() and not path.name.startswith(".") and (picture or not is_image(path))
 
 
 def _weight_bytes(program: Program) -> int:

@@ -9,7 +9,7 @@ from wgtorch.cli.common import JsonOption, console, plain, print_json
 
 def devices(as_json: JsonOption = False) -> None:
     """List the WebGPU adapters that --device can choose."""
-    from wgtorch.runtime.device import list_adapters, open_device
+    from wgtorch.runtime.gpu.device import list_adapters, open_device
 
     adapters = list_adapters()
     if as_json:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +15,7 @@ from wgtorch.cli.common import (
     InputsOption,
     InterpolationOption,
     MeanOption,
+    Opset,
     StdOption,
     console,
     format_bytes,
@@ -25,18 +25,13 @@ from wgtorch.cli.common import (
 )
 from wgtorch.cli.files import Port, input_ports, is_image, named_file, read_arrays, read_inputs
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.value import DTYPES
+from wgtorch.ops.core.value import DTYPES
 from wgtorch.program.inference import check_type
 from wgtorch.program.messages import located
 from wgtorch.program.model import Tensor
 
 if TYPE_CHECKING:
     from wgtorch.exporter.models import Model
-
-
-class Opset(StrEnum):
-    full = "full"
-    base = "base"
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:
@@ -100,7 +95,7 @@ def export(
         from wgtorch import exporter
         from wgtorch.exporter.models import load_model
         from wgtorch.exporter.pipeline import made_up_sample
-        from wgtorch.numerics.precision import describe, to_float16
+        from wgtorch.precision.float16 import describe, to_float16
 
         loaded = load_model(model, weights)
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
@@ -116,7 +111,7 @@ def export(
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []
     if fp16:
-        from wgtorch.cli.convert import read_calibration
+        from wgtorch.cli.calibration import read_calibration
 
         samples: list[Any] = read_calibration(calibration, program) if calibration else given
         if not samples and not declared and loaded.real_examples is not None:

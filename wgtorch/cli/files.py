@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -18,9 +16,10 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program import limits
-from wgtorch.program.images import load_image
 from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program, Tensor
+from wgtorch.tasks.images import load_image
+from wgtorch.writing import replacing
 
 _ARCHIVES = (".npz", ".safetensors")
 _ARRAYS = (".npy", *_ARCHIVES)
@@ -186,7 +185,7 @@ def check_destination(path: Path, count: int) -> None:
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     check_destination(path, len(arrays))
     suffix = path.suffix.lower()
-    with replacing(path) as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         if suffix == ".npy":
             np.save(file, next(iter(arrays.values())))
         elif suffix == ".safetensors":
@@ -198,20 +197,3 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.lib.format.write_array(member, array)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    require(not path.is_dir(), f"cannot write {path}: it is a folder")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise WgtorchError(f"cannot write {path}: {error.strerror or error}") from None

@@ -20,10 +20,10 @@ from wgtorch.cli.common import (
     step,
 )
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS
+from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Program, Source, Tensor
-from wgtorch.program.storage import load
 
 
 def inspect(
@@ -101,8 +101,8 @@ def _chain(program: Program) -> list[dict[str, Any]]:
 
 def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
     """Compiling checks the program against the device's limits, and allocates nothing on it."""
-    from wgtorch.runtime.compiler import compile_program
-    from wgtorch.runtime.device import open_device
+    from wgtorch.runtime.compiler.compilation import compile_program
+    from wgtorch.runtime.gpu.device import open_device
 
     report: dict[str, Any] = {"adapter": None}
     try:

@@ -28,7 +28,7 @@ from wgtorch.cli.common import (
     with_image_options,
 )
 from wgtorch.cli.files import check_destination, input_ports, read_inputs, write_arrays
-from wgtorch.program.storage import load
+from wgtorch.program.loading import load
 
 _LABELLED_ROWS = 16
 
@@ -49,8 +49,8 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a program on arrays or images."""
+    from wgtorch.runtime.gpu.runner import Runner
     from wgtorch.runtime.inputs import check_inputs
-    from wgtorch.runtime.runner import Runner
 
     with step("Loading"):
         loaded = load(program)

@@ -27,14 +27,15 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, read_inputs, replacing
+from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.errors import require
+from wgtorch.program.loading import load
 from wgtorch.program.model import Program
-from wgtorch.program.storage import load
+from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
     from wgtorch.exporter.models import Model
-    from wgtorch.numerics.report import Report, Row
+    from wgtorch.verification.report import Report, Row
 
 _FAILURES_SHOWN = 8
 _LARGEST_SHOWN = 4
@@ -81,9 +82,9 @@ def verify(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
-    from wgtorch.numerics import verification
-    from wgtorch.numerics.references import record_references
-    from wgtorch.numerics.tolerance import Tolerance
+    from wgtorch.verification import checks as verification
+    from wgtorch.verification.recorded import record_references
+    from wgtorch.verification.tolerance import Tolerance
 
     require(model or not weights, "--weights needs --model")
     require(
@@ -140,9 +141,9 @@ def _module_call(
 
     from wgtorch.exporter.tracing import function_of
     from wgtorch.exporter.trees import name_inputs, substitute
-    from wgtorch.numerics.calling import method_of
-    from wgtorch.numerics.chain import Flow
-    from wgtorch.numerics.samples import flatten_inputs, synthetic_inputs
+    from wgtorch.reference.flow import Flow
+    from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
+    from wgtorch.verification.calling import method_of
 
     args, kwargs = model.args or (), dict(model.kwargs or {})
     examples = {}
@@ -166,8 +167,7 @@ def _module_call(
 
 
 def _write(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    write_file(path, text.encode(errors="backslashreplace"))
     _wrote(path)
 
 

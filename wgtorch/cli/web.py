@@ -25,8 +25,8 @@ from wgtorch.cli.common import (
 from wgtorch.errors import WgtorchError, require
 
 if TYPE_CHECKING:
-    from wgtorch.numerics.references import References
     from wgtorch.program.model import Program
+    from wgtorch.verification.recorded import References
 
 
 def bundle(
@@ -81,7 +81,7 @@ def bundle(
 ) -> None:
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.files import is_image, named_file
-    from wgtorch.program.storage import load
+    from wgtorch.program.loading import load
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]
@@ -133,7 +133,7 @@ def _read_labels(path: Path) -> list[str]:
 
 def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:
     from wgtorch.cli.files import input_ports, read_inputs
-    from wgtorch.numerics.references import record_references
+    from wgtorch.verification.recorded import record_references
 
     first = programs[0]
     inputs = read_inputs(paths, input_ports(first), first.metadata) if paths else None
@@ -142,7 +142,7 @@ def _record(programs: list[Program], paths: list[Path] | None) -> list[Reference
 
 
 def _read_references(programs: list[Program], paths: list[Path]) -> list[References]:
-    from wgtorch.numerics.references import load_references
+    from wgtorch.verification.recorded import load_references
 
     problem = f"give --references once for each program: {len(programs)}, not {len(paths)}"
     require(len(paths) == len(programs), problem)

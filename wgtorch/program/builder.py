@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.registry import TensorType
-from wgtorch.ops.value import FLOATS
+from wgtorch.ops.core.registry import TensorType
+from wgtorch.ops.core.value import FLOATS
 from wgtorch.program.inference import check_type, infer, interchangeable, with_defaults
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import brief, located

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wgtorch.errors import WgtorchError
-from wgtorch.ops.registry import Operator, TensorType, find
-from wgtorch.ops.value import DTYPES, FLOATS
+from wgtorch.ops.core.registry import Operator, TensorType, find
+from wgtorch.ops.core.value import DTYPES, FLOATS
 from wgtorch.program import limits
 from wgtorch.program.messages import brief
 

@@ -6,15 +6,15 @@ import bisect
 import heapq
 from dataclasses import replace
 
+from wgtorch.program.contents import AnyProgram, Contents, Tensor
 from wgtorch.program.inference import ITEM_BYTES
-from wgtorch.program.model import Program, Tensor
 
 
 def byte_size(tensor: Tensor) -> int:
     return tensor.size * ITEM_BYTES[tensor.dtype]
 
 
-def lifetimes(program: Program) -> dict[int, tuple[int, int]]:
+def lifetimes(program: Contents) -> dict[int, tuple[int, int]]:
     """The first and last chain position of each input and result, in order of definition.
 
     Inputs start at -1, and outputs last until after the final call.
@@ -28,7 +28,7 @@ def lifetimes(program: Program) -> dict[int, tuple[int, int]]:
     return {index: (start, last.get(index, start)) for index, start in first.items()}
 
 
-def plan_memory(program: Program) -> Program:
+def plan_memory(program: AnyProgram) -> AnyProgram:
     """Give each tensor the smallest free pool that holds it, or else grow the largest free one."""
     sizes: list[int] = []
     free: list[tuple[int, int]] = []  # (size, pool), sorted

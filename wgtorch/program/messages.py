@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from wgtorch.errors import WgtorchError
-from wgtorch.program.model import Call
+from wgtorch.program.contents import Contents
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlist, _BRIEF.maxlevel = 100, 12, 2
@@ -18,9 +18,12 @@ def brief(value: object) -> str:
     return _BRIEF.repr(value)
 
 
-def describe_call(position: int, call: Call) -> str:
-    module = f" in {brief(call.source.module)}" if call.source and call.source.module else ""
-    return f"chain[{position}] ({brief(call.name)[1:-1]}{module})"
+def describe_call(program: Contents, position: int) -> str:
+    if position < 0:
+        return "the copy to an output"
+    call = program.chain[position]
+    module = f" in {brief(call.source.module)[1:-1]}" if call.source and call.source.module else ""
+    return f"call {position} ({brief(call.name)[1:-1]}{module})"
 
 
 @contextmanager

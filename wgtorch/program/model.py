@@ -1,150 +1,33 @@
-"""A program in memory: the values and calls of the file format, as immutable data."""
+"""The Program that users hold: its contents, and what can be done with them."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
+from wgtorch.program.contents import (
+    Call,
+    Contents,
+    Entry,
+    List,
+    Null,
+    Scalar,
+    Source,
+    Tensor,
+    TensorList,
+)
+from wgtorch.program.saving import save
 
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A row-major tensor. A constant has `data`, of this shape and dtype."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    data: NDArray[Any] | None = field(default=None, repr=False)
-    pool: int | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-
-@dataclass(frozen=True)
-class Scalar:
-    """A number, boolean or string. Infinities and NaN are held as such."""
-
-    value: bool | int | float | str
+# Pickles name the entries' classes as this module's.
+__all__ = ["Call", "Entry", "List", "Null", "Program", "Scalar", "Source", "Tensor", "TensorList"]
 
 
-@dataclass(frozen=True)
-class List:
-    items: tuple[bool | int | float, ...]
-
-
-@dataclass(frozen=True)
-class TensorList:
-    """Indices of tensors. An index list of `aten.index.Tensor` may also point at nulls."""
-
-    items: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Null:
-    """An omitted optional argument."""
-
-
-Entry = Tensor | Scalar | List | TensorList | Null
-
-
-def with_items(values: Sequence[Entry], index: int) -> tuple[int, ...]:
-    """An index, after those of its items if it is a tensorlist's."""
-    entry = values[index]
-    return (*entry.items, index) if isinstance(entry, TensorList) else (index,)
-
-
-def renumbered(entry: Entry, moved: Mapping[int, int]) -> Entry:
-    if isinstance(entry, TensorList):
-        return TensorList(tuple(moved[item] for item in entry.items))
-    return entry
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a call came from.
-
-    `nodes` are the exported-graph nodes that it stands for, in graph order: the last one's
-    value is the call's result. `line` is the user's `file:line`.
-    """
-
-    module: str = ""
-    nodes: tuple[str, ...] = ()
-    line: str = ""
-
-
-@dataclass(frozen=True)
-class Call:
-    """An operator applied to entries of `Program.values`. The last argument is the result."""
-
-    name: str
-    args: tuple[int, ...]
-    source: Source | None = None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Program:
-    """A chain of ATen-level calls over a table of values.
-
-    `input_names` and `output_names` run parallel to the ids. `pools` maps a pool's id to its
-    size in bytes. `structure` describes the module's result, and `metadata` holds optional JSON
-    facts such as image preprocessing and labels; docs/format.md has both.
-    """
-
-    chain: tuple[Call, ...]
-    values: tuple[Entry, ...]
-    input_ids: tuple[int, ...]
-    output_ids: tuple[int, ...]
-    input_names: tuple[str, ...]
-    output_names: tuple[str, ...]
-    pools: Mapping[int, int] = field(default_factory=dict)
-    structure: Any = None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-
-    def tensor(self, index: int) -> Tensor:
-        """The entry at `index`, which the caller knows to be a tensor."""
-        entry = self.values[index]
-        assert isinstance(entry, Tensor)
-        return entry
-
-    def reads(self, call: Call) -> tuple[int, ...]:
-        """Indices of the tensors that a call reads, those in tensorlists included."""
-        return tuple(index for argument in call.args[:-1] for index in self._tensors(argument))
-
-    def writes(self, call: Call) -> tuple[int, ...]:
-        """Indices of the tensors that a call defines."""
-        return tuple(self._tensors(call.args[-1]))
-
-    def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
-        """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
-        return [self._argument(index, tensors) for index in call.args[:-1]]
+class Program(Contents):
+    """A chain of ATen-level calls over a table of values. It is immutable."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the program and its weights, and return the path of the JSON file."""
-        from wgtorch.program.storage import save
-
         return save(self, path)
-
-    def _argument(self, index: int, tensors: Mapping[int, Any]) -> Any:
-        match self.values[index]:
-            case Tensor():
-                return tensors[index]
-            case TensorList(items):
-                return [self._argument(item, tensors) for item in items]
-            case List(items):
-                return list(items)
-            case Scalar(value):
-                return value
-        return None
-
-    def _tensors(self, index: int) -> Iterator[int]:
-        items = with_items(self.values, index)
-        return (item for item in items if isinstance(self.values[item], Tensor))
 
     def __repr__(self) -> str:
         return f"<Program: {len(self.chain)} calls, {self.input_names} -> {self.output_names}>"

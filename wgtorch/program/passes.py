@@ -15,18 +15,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.program.contents import renumbered, with_items
 from wgtorch.program.inference import with_defaults
 from wgtorch.program.memory import plan_memory
-from wgtorch.program.model import (
-    Call,
-    Entry,
-    Program,
-    Scalar,
-    Source,
-    Tensor,
-    renumbered,
-    with_items,
-)
+from wgtorch.program.model import Call, Entry, Program, Scalar, Source, Tensor
 from wgtorch.program.table import Table
 from wgtorch.program.validation import validate
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program import limits
+from wgtorch.program.contents import VERSION
 from wgtorch.program.inference import check_type
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size
@@ -29,8 +30,6 @@ from wgtorch.program.model import (
     TensorList,
 )
 from wgtorch.program.validation import check_nesting
-
-VERSION = "1"
 
 _T = TypeVar("_T")
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}

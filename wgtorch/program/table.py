@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.program.model import Entry, Tensor
+from wgtorch.program.contents import Entry, Tensor
 
 _SAMPLES = 1024
 

@@ -11,26 +11,26 @@ from typing import Any
 import numpy as np
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.registry import OPERATORS, TensorType
+from wgtorch.ops.core.registry import OPERATORS, TensorType
 from wgtorch.program import limits
-from wgtorch.program.images import ImageSettings
+from wgtorch.program.contents import Call, Contents, List, Null, Scalar, Tensor, TensorList
 from wgtorch.program.inference import check_type, infer, interchangeable
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size, lifetimes
 from wgtorch.program.messages import brief, describe_call, located
-from wgtorch.program.model import Call, List, Null, Program, Scalar, Tensor, TensorList
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.structure import check_structure
 
-_SOUND: weakref.WeakSet[Program] = weakref.WeakSet()
+_SOUND: weakref.WeakSet[Contents] = weakref.WeakSet()
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
-def validate(program: Program) -> None:
+def validate(program: Contents) -> None:
     """Raise a `WgtorchError` that names the place, unless the program is sound.
 
     Programs are immutable, so each is checked once.
     """
-    if not isinstance(program, Program):
+    if not isinstance(program, Contents):
         hint = "wgtorch.load, wgtorch.export or a Builder makes one"
         raise WgtorchError(f"expected a Program, not {type(program).__name__}: {hint}")
     if program in _SOUND:
@@ -62,13 +62,13 @@ def check_nesting(document: Any) -> None:
     require(not level, f"the nesting is deeper than the limit of {limits.NESTING}")
 
 
-def _check_indices(program: Program, indices: Iterable[int]) -> None:
+def _check_indices(program: Contents, indices: Iterable[int]) -> None:
     for index in indices:
         if type(index) is not int or not 0 <= index < len(program.values):
             raise WgtorchError(f"index {brief(index)} is outside the {len(program.values)} values")
 
 
-def _check_values(program: Program) -> None:
+def _check_values(program: Contents) -> None:
     for index, entry in enumerate(program.values):
         if isinstance(entry, Scalar | Null):
             continue
@@ -84,7 +84,7 @@ def _check_values(program: Program) -> None:
                         raise WgtorchError(f"the item values[{item}] is not a tensor")
 
 
-def _check_total_bytes(program: Program) -> None:
+def _check_total_bytes(program: Contents) -> None:
     sizes = {f"pool {brief(pool)}": size for pool, size in program.pools.items()}
     for name, size in sizes.items():
         require(size >= 0, f"memoryPlan: {name} has a negative size")
@@ -96,7 +96,7 @@ def _check_total_bytes(program: Program) -> None:
     check_limit(sum(sizes.values()), limits.TOTAL_BYTES, what)
 
 
-def _check_interface(program: Program) -> None:
+def _check_interface(program: Contents) -> None:
     with located("inputIds"):
         _check_indices(program, program.input_ids)
         require(len({*program.input_ids}) == len(program.input_ids), "a value is listed twice")
@@ -122,10 +122,10 @@ def _check_names(place: str, names: Sequence[str], count: int) -> None:
         raise WgtorchError(f"{place}: expected {count} distinct names, got {brief(list(names))}")
 
 
-def _check_arguments(program: Program) -> None:
+def _check_arguments(program: Contents) -> None:
     total = 0
     for position, call in enumerate(program.chain):
-        with located(describe_call(position, call)):
+        with located(describe_call(program, position)):
             require(call.args, "there are no arguments, not even a result")
             _check_indices(program, call.args)
         for index in call.args:
@@ -134,7 +134,7 @@ def _check_arguments(program: Program) -> None:
     check_limit(total, limits.ARGUMENTS, "the number of arguments and their items over all calls")
 
 
-def _check_definitions(program: Program) -> None:
+def _check_definitions(program: Contents) -> None:
     defined = {*program.input_ids}
     defined.update(
         index
@@ -142,7 +142,7 @@ def _check_definitions(program: Program) -> None:
         if isinstance(entry, Tensor) and entry.data is not None
     )
     for position, call in enumerate(program.chain):
-        with located(describe_call(position, call)):
+        with located(describe_call(program, position)):
             for index in program.reads(call):
                 require(index in defined, f"values[{index}] is read before anything defines it")
             for index in program.writes(call):
@@ -152,11 +152,11 @@ def _check_definitions(program: Program) -> None:
         require(index in defined, f"outputIds: nothing defines values[{index}]")
 
 
-def _check_operators(program: Program) -> None:
+def _check_operators(program: Contents) -> None:
     unknown: dict[str, str] = {}
     for position, call in enumerate(program.chain):
         if call.name not in OPERATORS:
-            unknown.setdefault(call.name, describe_call(position, call))
+            unknown.setdefault(call.name, describe_call(program, position))
     if unknown:
         more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
         raise WgtorchError(
@@ -172,12 +172,12 @@ def _check_operators(program: Program) -> None:
     read = {index for call in program.chain for index in program.reads(call)}
     read.update(program.output_ids)
     for position, call in enumerate(program.chain):
-        with located(describe_call(position, call)):
+        with located(describe_call(program, position)):
             _check_results(program, call, types, read)
 
 
 def _check_results(
-    program: Program, call: Call, types: dict[int, TensorType], read: set[int]
+    program: Contents, call: Call, types: dict[int, TensorType], read: set[int]
 ) -> None:
     written, result = program.writes(call), program.values[call.args[-1]]
     listed = isinstance(result, TensorList) and len(result.items) == len(written)
@@ -198,7 +198,7 @@ def _check_results(
             )
 
 
-def _check_pools(program: Program) -> None:
+def _check_pools(program: Contents) -> None:
     for index, entry in enumerate(program.values):
         if isinstance(entry, Tensor) and entry.pool is not None:
             with located(f"values[{index}]"):
@@ -214,7 +214,7 @@ def _check_pools(program: Program) -> None:
             continue
         other, until = tenants.get(tensor.pool, (-1, -2))
         if start <= until:
-            moment = describe_call(start, program.chain[start]) if start >= 0 else "the start"
+            moment = describe_call(program, start) if start >= 0 else "the start"
             raise WgtorchError(
                 f"memoryPlan: values[{other}] and values[{index}] are both live "
                 f"in pool {brief(tensor.pool)} at {moment}"
@@ -222,7 +222,7 @@ def _check_pools(program: Program) -> None:
         tenants[tensor.pool] = (index, end)
 
 
-def _check_constants(program: Program) -> None:
+def _check_constants(program: Contents) -> None:
     for index, entry in enumerate(program.values):
         if not isinstance(entry, Tensor) or (data := entry.data) is None:
             continue
@@ -240,7 +240,7 @@ def _check_constants(program: Program) -> None:
                     require(-(2**31) <= extreme < 2**31, problem)
 
 
-def _check_annotations(program: Program) -> None:
+def _check_annotations(program: Contents) -> None:
     for place, document in (("structure", program.structure), ("metadata", {**program.metadata})):
         with located(place):
             check_nesting([document])

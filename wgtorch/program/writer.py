@@ -10,11 +10,19 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wgtorch.program.model import Call, Entry, List, Program, Scalar, Tensor, TensorList
-from wgtorch.program.reader import VERSION
+from wgtorch.program.contents import (
+    VERSION,
+    Call,
+    Contents,
+    Entry,
+    List,
+    Scalar,
+    Tensor,
+    TensorList,
+)
 
 
-def write_program(program: Program, weights: BinaryIO) -> bytes:
+def write_program(program: Contents, weights: BinaryIO) -> bytes:
     """Stream the constants to `weights`, and return the JSON that goes with them."""
     values = [_entry(entry) for entry in program.values]
     digest, end = hashlib.sha256(), 0

@@ -17,7 +17,7 @@ from wgtorch.web.store import Json, Store
 from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
 
 if TYPE_CHECKING:
-    from wgtorch.numerics.references import References
+    from wgtorch.verification.recorded import References
 
 VERSION = 1
 STATIC = Path(__file__).with_name("static")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.ops.layout import Strided
+from wgtorch.ops.core.layout import Strided
 from wgtorch.program.model import Program
-from wgtorch.runtime.plan import Observation, Plan
+from wgtorch.runtime.compiler.plan import Observation, Plan
 from wgtorch.web.store import Json, Store
 
 if TYPE_CHECKING:
-    from wgtorch.numerics.references import References
+    from wgtorch.verification.recorded import References
 
 
 def add_checks(

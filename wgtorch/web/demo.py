@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.layout import Shape
-from wgtorch.program.images import ImageSettings
+from wgtorch.ops.core.layout import Shape
 from wgtorch.program.messages import brief
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
-from wgtorch.runtime.plan import Plan, Port
+from wgtorch.runtime.compiler.plan import Plan, Port
 from wgtorch.web.store import Json, Store
 
 _VIEWS: dict[str, tuple[str, Callable[[Shape], bool]]] = {

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.web.store import Json
+from wgtorch.writing import write_file
 
 MANIFEST = "bundle.json"
 FORMAT = "wgtorch-bundle"
@@ -34,9 +34,9 @@ def write_folder(folder: Path, manifest: Json, files: Mapping[str, bytes]) -> No
             require(ours, f"{folder / name} is not as wgtorch wrote it, so it stays: {advice}")
         for name, content in files.items():
             if present[name] != digests[name]:
-                _replace(folder / name, content)
+                write_file(folder / name, content)
         text = json.dumps({"format": FORMAT, **manifest, "files": digests}, separators=(",", ":"))
-        _replace(folder / MANIFEST, text.encode())
+        write_file(folder / MANIFEST, text.encode())
         for name in earlier.keys() - digests.keys():
             if present[name] is not None and present[name] == earlier[name]:
                 (folder / name).unlink()
@@ -62,16 +62,3 @@ def _digest(path: Path) -> str | None:
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = path.with_name(f".{path.name}.{os.getpid()}.saving")
-    try:
-        with staged.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError
-from wgtorch.ops.target import Target
+from wgtorch.ops.core.target import Target
 from wgtorch.program.model import Program
-from wgtorch.runtime.compiler import compile_program
-from wgtorch.runtime.plan import Plan, Port
+from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.compiler.plan import Plan, Port
 from wgtorch.web.store import Json, Store
 
 _FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set[str]())

@@ -1,0 +1,1 @@
+"""Rewrites into the operators that the TypeScript engine wgpu-executorch runs."""

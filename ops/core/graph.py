@@ -1,0 +1,291 @@
+"""The graph of kernels that operators lower to.
+
+An operator is a function from `Value`s to `Value`s that adds nodes here. It never sees buffers,
+storage dtypes or fusion: the runtime settles those once the whole graph is known.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import require
+from wgtorch.ops.core.layout import Strided, gather
+from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.value import FLOATS, Block, Value, broadcast_shape
+
+Number = bool | int | float
+Operand = Value | Number
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute a node: a WGSL template, and how many workgroups run it.
+
+    `template` is the name of a file in `kernels/`, or WGSL text. It defines
+    `fn kernel(group: i32, lane: i32)`. Jinja sees all `constants`; those in capitals are also
+    WGSL constants. `trips` bounds the loop trips of one invocation.
+    """
+
+    name: str
+    template: str
+    groups: int
+    threads: int
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    trips: int = 0
+
+
+Candidates = Sequence[Kernel] | Callable[[], Sequence[Kernel]]
+"""The first is the default. A function puts off ranking them until a program is compiled."""
+
+
+@dataclass(eq=False)
+class Launch:
+    """A kernel that fills `result`."""
+
+    family: str
+    candidates: Candidates
+    inputs: Mapping[str, Value]
+    result: Block
+    call: int
+    flops: int = 0
+    fault: str | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(self.inputs.values())
+
+
+@dataclass(eq=False)
+class Pointwise:
+    """A WGSL expression of `a`, `b`, `c`..., applied to operands of the result's shape."""
+
+    name: str
+    expression: str
+    operands: Sequence[Operand]
+    result: Block
+    call: int
+    fault: str | None = None
+
+    @property
+    def reads(self) -> list[Value]:
+        return [operand for operand in self.operands if isinstance(operand, Value)]
+
+
+Node = Launch | Pointwise
+
+
+def each(name: str, template: str, shape: Sequence[int], trips: int, **constants: Any) -> Kernel:
+    """A kernel with one invocation for each result element, or each run of four.
+
+    The template defines `element(i0, i1, ...)`, or `element4` when `vector=True` is among the
+    constants. `element4` gets a last index that is a multiple of four, and may run over the edge.
+    """
+    width = 4 if constants.get("vector") else 1
+    count = math.prod(shape[:-1]) * -(-shape[-1] // width) if shape else 1
+    threads = 64 if count < 2**15 else 256
+    constants = {"body": template, "domain": tuple(shape), "vector": False, **constants}
+    return Kernel(name, "each.wgsl", -(-count // threads), threads, constants, trips)
+
+
+def working_dtype(dtype: str) -> str:
+    return "float32" if dtype in FLOATS else dtype
+
+
+class Graph:
+    """Collects nodes in execution order."""
+
+    def __init__(self, target: Target, *, fuse: bool = True) -> None:
+        self.target = target
+        self.fuse = fuse
+        """Whether an operator may look through a block to its `origin`."""
+        self.nodes: list[Node] = []
+        self.call = -1
+        """The position in the chain of the call being lowered."""
+        self.result_dtype: str | None = None
+        """The dtype that the program declares for this call's first result: what casts cast to."""
+
+    def input(self, shape: Sequence[int], dtype: str) -> Value:
+        return Block(tuple(shape), working_dtype(dtype)).whole
+
+    def constant(self, array: NDArray[Any]) -> Value:
+        dtype = working_dtype(array.dtype.name)
+        return Block(array.shape, dtype, array.dtype == np.float16, lambda: array).whole
+
+    def contents(self, value: Value) -> NDArray[Any]:
+        """The elements of a constant."""
+        assert value.block.contents is not None
+        return gather(value.block.contents(), value.layout)
+
+    def derive(
+        self, source: Value, shape: Sequence[int], rule: Callable[[NDArray[Any]], NDArray[Any]]
+    ) -> Value:
+        """A constant made from another when the program is loaded, such as a packed weight."""
+        block = source.block
+        return Block(
+            tuple(shape), block.dtype, block.half, lambda: rule(self.contents(source))
+        ).whole
+
+    def full(self, shape: Sequence[int], number: Number, dtype: str) -> Value:
+        """A tensor of one repeated number, which takes the memory of one element."""
+        with np.errstate(over="ignore"):
+            element = np.array(number).astype(working_dtype(dtype))
+        return self.constant(element).expand(shape)
+
+    def launch(
+        self,
+        family: str,
+        candidates: Candidates,
+        inputs: Mapping[str, Value],
+        shape: Sequence[int],
+        dtype: str = "float32",
+        *,
+        flops: int = 0,
+        fault: str | None = None,
+    ) -> Value:
+        """Run a kernel that reads `load_<input>(...)` and calls `store(..., value)`.
+
+        It stores each result element exactly once, so pointwise readers can run inside `store`.
+        A kernel that calls `fault()` makes the run raise the `fault` message.
+        """
+        result = Block(tuple(shape), working_dtype(dtype))
+        self._add(Launch(family, candidates, inputs, result, self.call, flops, fault))
+        return result.whole
+
+    def pointwise(
+        self,
+        name: str,
+        expression: str,
+        operands: Sequence[Operand],
+        dtype: str = "float32",
+        *,
+        fault: str | None = None,
+    ) -> Value:
+        """Apply an expression to broadcast operands: f32 for floats, and i32 for all others.
+
+        The work is done in the memory order of the newest operand. That keeps channels-last
+        tensors channels-last, and lets the node join that operand's kernel through any view.
+        """
+        shape = broadcast_shape(*(o.shape for o in operands if isinstance(o, Value)))
+        spread = [self._spread(operand, shape) for operand in operands]
+        values = [o for o in spread if isinstance(o, Value) and not o.is_constant]
+        leads = [value for value in values if value.is_rearrangement and value.size]
+        if leads:
+            lead = max(leads, key=lambda value: value.block.serial)
+        else:
+            order = max(values, key=_distinct_elements).order if values else range(len(shape))
+            lead = Block(tuple(shape[axis] for axis in order), dtype).whole.unpermute(order)
+
+        def aligned(value: Value) -> Value:
+            if value.layout == lead.layout and value.block.size == value.size:
+                return value.block.whole.reshape(lead.block.shape)
+            return lead.align(value)
+
+        result = Block(lead.block.shape, working_dtype(dtype))
+        inputs = [aligned(o) if isinstance(o, Value) else o for o in spread]
+        result.origin = node = Pointwise(name, expression, inputs, result, self.call, fault)
+        self._add(node)
+        return Value(result, lead.layout)
+
+    def copy(self, value: Value) -> Value:
+        """The same elements in a new block, in row-major order."""
+        result = Block(value.shape, value.dtype)
+        *others, last = value.layout[0].shape or (1,)
+        fastest = value.order[-1] if value.rank else 0
+        if fastest < len(others) and min(others[fastest], last) >= 16 and not self.target.software:
+            return self._transpose(value, fastest)
+        self._add(Pointwise("copy", "a", [value], result, self.call))
+        return result.whole
+
+    def assemble(self, whole: Block, pieces: Sequence[tuple[Value, Value]]) -> None:
+        """Fill a block from (source, destination) pairs whose destinations tile it.
+
+        The copies made here mostly vanish: the runtime has each source's kernel write in place.
+        """
+        for source, destination in pieces:
+            if source.size == 0:
+                continue
+            if source.is_rearrangement and not source.is_constant:
+                aligned = source.align(destination)
+                if source.size < 2**16 or _runs_along_last_axis(aligned):
+                    source, destination = source.block.whole, aligned
+            order = destination.order
+            if not source.is_whole or source.shape != source.block.shape:
+                source, destination = source.permute(order), destination.permute(order)
+            part = self.copy(source).block
+            part.home = destination.reshape(part.shape)
+            whole.parts.append(part)
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Value:
+        """Join values of one dtype whose shapes differ only along `axis`."""
+        first = max(values, key=lambda value: (not value.is_constant, value.size))
+        axis = first.axis(axis)
+        shape = list(first.shape)
+        for value in values:
+            shape[axis] = value.shape[axis] if value.rank == first.rank > 0 else -1
+            problem = f"cannot join {list(value.shape)} to {list(first.shape)} along {axis}"
+            require(list(value.shape) == shape, problem)
+        shape[axis] = sum(value.shape[axis] for value in values)
+        values = _join_neighbours([value for value in values if value.size], axis)
+        if len(values) == 1:
+            return values[0]
+        whole = Block(tuple(shape[a] for a in first.order), first.dtype)
+        result, pieces, start = whole.whole.unpermute(first.order), [], 0
+        for value in values:
+            pieces.append((value, result.narrow(axis, start, value.shape[axis])))
+            start += value.shape[axis]
+        self.assemble(whole, pieces)
+        return result
+
+    def _transpose(self, value: Value, fastest: int) -> Value:
+        shape = value.shape
+        before, between = math.prod(shape[:fastest]), math.prod(shape[fastest + 1 : -1])
+        folded = (before, shape[fastest], between, shape[-1])
+        tiles = before * between * -(-folded[1] // 32) * -(-folded[3] // 32)
+        sizes = {"ROWS": folded[1], "BETWEEN": between, "COLUMNS": folded[3]}
+        kernel = Kernel("tiled", "transpose.wgsl", tiles, 256, sizes, 10)
+        inputs = {"x": value.reshape(folded)}
+        return self.launch("transpose", [kernel], inputs, folded, value.dtype).reshape(shape)
+
+    def _spread(self, operand: Operand, shape: Sequence[int]) -> Operand:
+        if not isinstance(operand, Value):
+            return operand
+        if operand.is_constant and operand.block.size == 1:
+            number = self.contents(operand.block.whole).item()
+            return float(number) if operand.is_float else int(number)
+        return operand.expand(shape)
+
+    def _add(self, node: Node) -> None:
+        if node.result.size:
+            self.nodes.append(node)
+
+
+def _distinct_elements(value: Value) -> int:
+    top = value.layout[0]
+    return math.prod(n for n, stride in zip(top.shape, top.strides, strict=True) if stride)
+
+
+def _runs_along_last_axis(value: Value) -> bool:
+    return len(value.layout) == 1 and value.layout[0].collapsed().strides[-1:] == (1,)
+
+
+def _join_neighbours(values: Sequence[Value], axis: int) -> list[Value]:
+    """Rejoin pieces of one block that already lie side by side, as after a split."""
+    joined: list[Value] = []
+    for value in values:
+        if joined and joined[-1].block is value.block and joined[-1].layout[1:] == value.layout[1:]:
+            left, right = joined[-1].layout[0], value.layout[0]
+            adjacent = right.offset == left.offset + left.shape[axis] * left.strides[axis]
+            if adjacent and left.strides == right.strides:
+                shape = list(left.shape)
+                shape[axis] += right.shape[axis]
+                top = Strided(tuple(shape), left.strides, left.offset)
+                joined[-1] = Value(value.block, (top, *value.layout[1:]))
+                continue
+        joined.append(value)
+    return joined

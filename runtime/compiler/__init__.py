@@ -1,0 +1,1 @@
+"""From a Program to a Plan. Nothing here needs a GPU."""

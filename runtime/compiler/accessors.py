@@ -1,0 +1,139 @@
+"""WGSL for reading and writing tensors. Kernels know nothing of layouts and storage types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from wgtorch.ops.core.layout import Layout, Strided, is_vectorisable
+from wgtorch.runtime.compiler.plan import Storage
+
+
+@dataclass
+class Slot:
+    """One binding. It is an array of vec4 if `vector`; `packed` f16 is read without shader-f16."""
+
+    name: str
+    storage: Storage
+    packed: bool
+    writable: bool = False
+    vector: bool = False
+
+    @property
+    def element(self) -> str:
+        """The type that kernels see."""
+        return "i32" if self.storage == "int32" else "f32"
+
+    @property
+    def stored(self) -> str:
+        """The type of one entry of the array."""
+        if self.packed:
+            return "vec2<u32>" if self.vector else "u32"
+        scalar = "f16" if self.storage == "float16" else self.element
+        return f"vec4<{scalar}>" if self.vector else scalar
+
+    def declaration(self, binding: int) -> str:
+        access = "read_write" if self.writable else "read"
+        variable = f"var<storage, {access}> {self.name}: array<{self.stored}>;"
+        return f"@group(0) @binding({binding}) {variable}"
+
+
+def coordinates(rank: int) -> list[str]:
+    return [f"i{axis}" for axis in range(rank)]
+
+
+def function(name: str, rank: int, body: Sequence[str], result: str = "", extra: str = "") -> str:
+    """A function of one coordinate for each axis."""
+    parameters = [f"{index}: i32" for index in coordinates(rank)] + [extra] * bool(extra)
+    lines = "".join(f"  {line}\n" for line in body)
+    return f"fn {name}({', '.join(parameters)}){f' -> {result}' if result else ''} {{\n{lines}}}"
+
+
+def loaders(name: str, slot: Slot, layout: Layout) -> dict[str, str]:
+    """`load_<name>` and `load4_<name>`."""
+    shape, element = layout[0].shape, slot.element
+    rank, four = len(shape), f"vec4<{slot.element}>"
+    if layout[0].size == 0:
+        one, many = [f"return {element}();"], [f"return {four}();"]
+    else:
+        one = [*_address(layout), f"return {element}({_read_one(slot)});"]
+        many = _load_four(name, slot, layout) if rank else []
+    return {
+        f"load_{name}": function(f"load_{name}", rank, one, element),
+        f"load4_{name}": function(f"load4_{name}", rank, many, four),
+    }
+
+
+def writers(name: str, slot: Slot, layout: Layout) -> dict[str, str]:
+    """`write_<name>`, and `write4_<name>` for four elements that are all in range."""
+    rank = len(layout[0].shape)
+    assignment = f"{slot.name}[address] = {slot.stored}(value);"
+    if slot.vector:
+        many = [*_address(layout, 4), assignment]
+    else:
+        many = [f"write_{name}({lane(rank, n)}, value[{n}]);" for n in range(4)]
+    one = [*_address(layout), assignment]
+    element = slot.element
+    return {
+        f"write_{name}": function(f"write_{name}", rank, one, extra=f"value: {element}"),
+        f"write4_{name}": function(f"write4_{name}", rank, many, extra=f"value: vec4<{element}>"),
+    }
+
+
+def lane(rank: int, step: int) -> str:
+    """The coordinates of the element `step` further along the last axis."""
+    return ", ".join(coordinates(rank)) + (f" + {step}" if step else "")
+
+
+def _read_one(slot: Slot) -> str:
+    if slot.packed:
+        word = "[address >> 2u][(address >> 1u) & 1u]" if slot.vector else "[address >> 1u]"
+        return f"unpack2x16float({slot.name}{word})[address & 1u]"
+    return f"{slot.name}[address >> 2u][address & 3u]" if slot.vector else f"{slot.name}[address]"
+
+
+def _load_four(name: str, slot: Slot, layout: Layout) -> list[str]:
+    top, four = layout[0], f"vec4<{slot.element}>"
+    rank, length = len(top.shape), top.shape[-1]
+    if slot.vector and is_vectorisable(layout):
+        entry = "unpack2x16float(entry.x), unpack2x16float(entry.y)" if slot.packed else "entry"
+        read = f"let entry = {slot.name}[address];"
+        return [*_address(layout, 4), read, f"return {four}({entry});"]
+    *others, last = coordinates(rank)
+    lanes = []
+    for step in range(4):
+        if step >= length:
+            lanes.append("0")
+        elif length % 4 == 0 or step < length % 4:
+            lanes.append(f"load_{name}({lane(rank, step * bool(top.strides[-1]))})")
+        else:
+            clamped = ", ".join([*others, f"min({last} + {step}, {length - 1})"])
+            lanes.append(f"select(0, load_{name}({clamped}), {last} + {step} < {length})")
+    return [f"return {four}({', '.join(lanes)});"]
+
+
+def _address(layout: Layout, unit: int = 1) -> list[str]:
+    """Statements that leave the element's position in `address`, counted in `unit` elements."""
+    lines: list[str] = []
+    level, indices = layout[0], coordinates(len(layout[0].shape))
+    for depth, inner in enumerate(layout[1:]):
+        lines.append(f"let position{depth} = u32({_sum(level, indices, 1)});")
+        level = inner.collapsed()
+        pitches = Strided.dense(level.shape).strides
+        indices = [
+            f"i32(position{depth} / {pitch}u % {length}u)"
+            for pitch, length in zip(pitches, level.shape, strict=True)
+        ]
+    return [*lines, f"let address = u32({_sum(level, indices, unit)});"]
+
+
+def _sum(level: Strided, indices: Sequence[str], unit: int) -> str:
+    terms = [str(level.offset // unit)] if level.offset else []
+    for index, length, stride in zip(indices, level.shape, level.strides, strict=True):
+        if length == 1 or stride == 0:
+            continue
+        if stride % unit:
+            terms.append(f"({index} >> 2u)")
+        else:
+            terms.append(index if stride == unit else f"{index} * {stride // unit}")
+    return " + ".join(terms) or "0"

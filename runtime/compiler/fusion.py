@@ -1,0 +1,146 @@
+"""Decides which nodes share a dispatch, and which results are written straight into place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from wgtorch.ops.core.graph import Launch, Node, Pointwise
+from wgtorch.ops.core.layout import Shape
+from wgtorch.ops.core.value import Block, Value
+
+MAX_NODES = 40
+"""Longer chains gain nothing measurable, and slow the driver's compiler."""
+
+
+@dataclass(eq=False)
+class Group:
+    """One dispatch: at most one launch, first, then pointwise nodes over the same coordinates."""
+
+    nodes: list[Node]
+    stored: list[Block] = field(default_factory=list)
+
+    @property
+    def launch(self) -> Launch | None:
+        return self.nodes[0] if isinstance(self.nodes[0], Launch) else None
+
+    @property
+    def shape(self) -> Shape:
+        return self.nodes[0].result.shape
+
+    @property
+    def reads(self) -> list[Value]:
+        return _outside_reads(self.nodes)
+
+
+def place(nodes: list[Node], inputs: Iterable[Block]) -> list[Node]:
+    """Drop copies into concatenations and outputs, by making their sources live there."""
+    fixed = set(inputs)
+    kept = []
+    for node in nodes:
+        if isinstance(node, Pointwise) and node.name == "copy" and _can_move(node, fixed):
+            source = node.reads[0].block
+            source.home, node.result.parts = node.result.home, [source]
+        else:
+            kept.append(node)
+    return kept
+
+
+def _can_move(copy: Pointwise, fixed: set[Block]) -> bool:
+    source, home = copy.reads[0], copy.result.home
+    block = source.block
+    if home is None or block.home is not None or block in fixed or source.is_constant:
+        return False
+    home = home.located()
+    loses_precision = home.block.half and not block.half
+    # The source's other readers would pay for a transposed home on every load.
+    contiguous = home.layout[-1].collapsed().strides[-1:] in ((), (1,))
+    return source.is_whole and source.shape == block.shape and contiguous and not loses_precision
+
+
+def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
+    """Join each pointwise node to the dispatch that makes its newest operand, where it can."""
+    readers: dict[Block, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in node.reads:
+            readers[value.block].append(node)
+    groups: list[Group] = []
+    made_in: dict[Block, int] = {}
+
+    def ready_after(block: Block) -> int:
+        for part in _parts_first(block, made_in):
+            made_in[part] = max((made_in[inner] for inner in part.parts), default=-1)
+        return made_in[block]
+
+    def stored(members: list[Node]) -> list[Block]:
+        inside = set(members)
+        results = (member.result for member in members)
+        return [b for b in results if b.home or any(r not in inside for r in readers[b])]
+
+    def fits(members: list[Node]) -> bool:
+        touched = _outside_reads(members) + [block.whole for block in stored(members)]
+        count = len({value.located().block for value in touched})
+        faults = any(member.fault for member in members)
+        return len(members) <= MAX_NODES and count + faults <= bindings
+
+    def reads_in_step(node: Node, position: int) -> bool:
+        """Whether the node needs, from that dispatch, only the element being stored."""
+        host = groups[position]
+        results = {member.result for member in host.nodes}
+        return node.result.shape == host.shape and all(
+            value.block in results and value.is_whole
+            for value in node.reads
+            if ready_after(value.block) == position
+        )
+
+    for node in nodes:
+        sources = sorted({ready_after(value.block) for value in node.reads} - {-1})
+        position = len(groups)
+        joins = fuse and isinstance(node, Pointwise) and sources
+        if joins and reads_in_step(node, sources[-1]) and fits([*groups[sources[-1]].nodes, node]):
+            position = sources.pop()
+        if position == len(groups):
+            groups.append(Group([]))
+        members = groups[position].nodes
+        members.append(node)
+        made_in[node.result] = position
+        if not fuse or isinstance(node, Launch):
+            continue
+        # An earlier pointwise dispatch that feeds only this node moves in too: a * b + c * d.
+        for source in sources:
+            feeder = groups[source]
+            merged = [*members[:-1], *feeder.nodes, node]
+            private = not set(stored([*feeder.nodes, node])) - {node.result}
+            if not feeder.launch and private and reads_in_step(node, source) and fits(merged):
+                made_in.update((moved.result, position) for moved in feeder.nodes)
+                members[:], feeder.nodes = merged, []
+
+    return [Group(each.nodes, stored(each.nodes)) for each in groups if each.nodes]
+
+
+def completion(groups: list[Group], blocks: Iterable[Block]) -> dict[Block, int]:
+    """For each block that is in memory at some point, the dispatch that finishes writing it."""
+    after = {block: position for position, each in enumerate(groups) for block in each.stored}
+    seen = dict(after)
+    for block in blocks:
+        for part in _parts_first(block, seen):
+            seen[part] = -1
+            if part.parts and all(inner in after for inner in part.parts):
+                after[part] = max(after[inner] for inner in part.parts)
+    return after
+
+
+def _parts_first(block: Block, known: dict[Block, int]) -> list[Block]:
+    """The block and its nested parts that are not yet known, innermost first."""
+    found, pending = [], [block]
+    while pending:
+        if (current := pending.pop()) not in known:
+            found.append(current)
+            pending += current.parts
+    return found[::-1]
+
+
+def _outside_reads(nodes: list[Node]) -> list[Value]:
+    results = {node.result for node in nodes}
+    return [v for node in nodes for v in node.reads if v.size and v.block not in results]

@@ -1,0 +1,178 @@
+"""Gives every block a place: inputs own a buffer, weights share a few, and the rest reuse pools."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.value import Block
+from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.plan import Buffer, Storage, Weight
+
+ALIGNMENT = 256
+POOLS_TRIED = 64
+"""Bounds the search, so that planning stays linear when thousands of blocks are live at once."""
+WEIGHT_BUFFER_BYTES = 2**25
+"""Few buffers make a dispatch cheap to encode; smallish ones keep uploads and downloads flowing."""
+
+
+@dataclass(frozen=True)
+class Region:
+    buffer: int
+    offset: int
+    size: int
+    storage: Storage
+
+
+@dataclass
+class _Use:
+    """The dispatches that read a block, and those that write it."""
+
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+
+    @property
+    def life(self) -> range:
+        return range(min(self.reads + self.writes), max(self.reads + self.writes) + 1)
+
+
+@dataclass
+class _Pool:
+    """A buffer that blocks share, at different times or at different offsets.
+
+    WebGPU refuses a dispatch that binds one buffer both read-only and writable, even at disjoint
+    ranges. Making every binding writable would cost the read-only cache, so instead a block that
+    a dispatch reads never shares a pool with another that it writes.
+    """
+
+    size: int
+    taken: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    reads: set[int] = field(default_factory=set)
+    writes: set[int] = field(default_factory=set)
+    offsets: dict[Block, int] = field(default_factory=dict)
+
+    def room(self, size: int, use: _Use) -> int | None:
+        """The lowest offset that is free for all of a block's life."""
+        if not (self.reads.isdisjoint(use.writes) and self.writes.isdisjoint(use.reads)):
+            return None
+        offset = 0
+        for start, end in sorted({span for at in use.life for span in self.taken.get(at, ())}):
+            if offset + size <= start:
+                break
+            offset = max(offset, _round_up(end, ALIGNMENT))
+        return offset if offset + size <= self.size else None
+
+    def add(self, block: Block, offset: int, size: int, use: _Use) -> None:
+        self.offsets[block] = offset
+        self.reads.update(use.reads)
+        self.writes.update(use.writes)
+        for at in use.life:
+            self.taken.setdefault(at, []).append((offset, offset + size))
+
+
+def allocate(
+    groups: list[Group],
+    inputs: list[Block],
+    outputs: list[Block],
+    target: Target,
+    describe: Callable[[Block], str],
+) -> tuple[list[Buffer], dict[Block, Region]]:
+    """The buffers, and the region of each block that has memory of its own."""
+    buffers: list[Buffer] = []
+    regions: dict[Block, Region] = {}
+
+    def assign(block: Block, offset: int = 0) -> int:
+        size = _size(block, target)
+        limit = min(target.binding_bytes, target.buffer_bytes)
+        if size > limit:
+            problem = f"{describe(block)} takes {size:,} bytes"
+            raise WgtorchError(f"{problem}, and this device binds at most {limit:,} at once")
+        regions[block] = Region(len(buffers), offset, size, _storage(block, target))
+        return size
+
+    for block in inputs:
+        buffers.append(Buffer("input", assign(block)))
+
+    uses: dict[Block, _Use] = defaultdict(_Use)
+    for position, group in enumerate(groups):
+        for value in group.reads:
+            uses[value.located().block].reads.append(position)
+        for block in group.stored:
+            uses[block.whole.located().block].writes.append(position)
+    for block in outputs:
+        uses[block].reads.append(len(groups))
+
+    constants = [block for block in uses if block.contents is not None][::-1]
+    while constants:
+        weights: list[Weight] = []
+        end = 0
+        while constants and (not end or end + _size(constants[-1], target) <= WEIGHT_BUFFER_BYTES):
+            block, offset = constants.pop(), _round_up(end, ALIGNMENT)
+            end = offset + assign(block, offset)
+            weights.append(_weight(block, regions[block]))
+        buffers.append(Buffer("weights", end, tuple(weights)))
+
+    ports = set(outputs)
+    scratch = {block: use for block, use in uses.items() if block not in regions}
+    for pool in _share(scratch, ports, target):
+        for block, offset in pool.offsets.items():
+            assign(block, offset)
+        buffers.append(Buffer("scratch" if ports.isdisjoint(pool.offsets) else "output", pool.size))
+    return buffers, regions
+
+
+def _share(uses: dict[Block, _Use], outputs: set[Block], target: Target) -> list[_Pool]:
+    """Largest first, each into the first pool with room. An output must start its buffer."""
+    pools: list[_Pool] = []
+    for block in sorted(uses, key=lambda block: -_size(block, target)):
+        size, use = _size(block, target), uses[block]
+        for pool in pools[:POOLS_TRIED]:
+            offset = pool.room(size, use)
+            if offset == 0 or (offset and block not in outputs):
+                break
+        else:
+            pools.append(pool := _Pool(size))
+            offset = 0
+        pool.add(block, offset or 0, size, use)
+    return pools
+
+
+def _storage(block: Block, target: Target) -> Storage:
+    if block.dtype != "float32":
+        return "int32"
+    # Without shader-f16 a shader can still unpack f16 weights, but not write half a word.
+    return "float16" if block.half and (target.f16 or block.contents is not None) else "float32"
+
+
+def _size(block: Block, target: Target) -> int:
+    return _round_up(max(block.size, 1) * np.dtype(_storage(block, target)).itemsize, 16)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _weight(block: Block, region: Region) -> Weight:
+    def pack() -> NDArray[Any]:
+        assert block.contents is not None
+        return narrow(block.contents(), region.storage, "a constant")
+
+    return Weight(region.offset, block.size * np.dtype(region.storage).itemsize, pack)
+
+
+def narrow(array: NDArray[Any], storage: Storage, what: str) -> NDArray[Any]:
+    """A contiguous array of the storage type. A value that would not survive is an error."""
+    if storage == "int32" and array.size and not np.can_cast(array.dtype, np.int32):
+        worst = max(int(array.min()), int(array.max()), key=lambda n: max(n, -n - 1))
+        require(-(2**31) <= worst < 2**31, f"{what} holds {worst}, but integers have 32 bits here")
+    if array.dtype.kind == "f" and array.dtype.itemsize > 4:
+        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+        require(largest <= np.finfo(np.float32).max, f"{what} holds {largest}, beyond float32")
+    return np.asarray(array, storage, order="C")

@@ -1,0 +1,223 @@
+"""Writes one dispatch's shader: a kernel between generated loads and a fused `store`."""
+
+from __future__ import annotations
+
+import dataclasses
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from wgtorch.ops.core.graph import Kernel, Node, Operand, Pointwise, each
+from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
+from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.value import Block, Value
+from wgtorch.runtime.compiler import accessors, templates
+from wgtorch.runtime.compiler.accessors import Slot, coordinates, function
+from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.memory import Region
+
+MAX_GROUPS = 65_535
+
+_FAULT = """fn fault() {
+  atomicMax(&status, fault_code);
+}"""
+
+
+@dataclass(frozen=True)
+class Shader:
+    """`bindings` are (block, writable) pairs in binding order; None is the status buffer."""
+
+    source: str
+    bindings: list[tuple[Block | None, bool]]
+    groups: tuple[int, int, int]
+    features: frozenset[str]
+
+
+def write(
+    group: Group,
+    kernel: Kernel | None,
+    regions: Mapping[Block, Region],
+    target: Target,
+    fault_code: Callable[[Node], int],
+) -> Shader:
+    """`kernel` is the chosen candidate of the group's launch, if it has one."""
+    steps = [node for node in group.nodes if isinstance(node, Pointwise)]
+    results = {node.result: f"result{n}" for n, node in enumerate(group.nodes)}
+    outside = dict.fromkeys(v for step in steps for v in step.reads if v.block not in results)
+    operands = {value: f"operand{n}" for n, value in enumerate(outside)}
+    loads = {name: value.located() for value, name in operands.items()}
+    stores = {results[block]: block.whole.located() for block in group.stored}
+
+    shape = group.shape
+    if group.launch and kernel:
+        loads |= {name: value.located() for name, value in group.launch.inputs.items()}
+    else:
+        shape = _collapse(loads, stores)
+        kernel = each("pointwise", "", shape, 0, vector=shape[-1] % 4 == 0)
+    body, definitions = templates.render(kernel)
+    ragged = not shape or shape[-1] % 4 != 0
+    whole_vectors = not ragged and "store" not in templates.words(body)
+
+    slots = _slots(loads, stores, regions, target, whole_vectors)
+    definitions |= templates.library()
+    for name, value in loads.items():
+        definitions |= accessors.loaders(name, slots[value.block], value.layout)
+    for name, value in stores.items():
+        definitions |= accessors.writers(name, slots[value.block], value.layout)
+    for step in steps:
+        name = f"compute_{results[step.result]}"
+        definitions[name] = _step_function(name, step, fault_code)
+    for width in (1, 4):
+        statements = _epilogue(group, results, operands, len(shape), width)
+        if width == 4 and ragged:
+            statements = _lane_by_lane(shape, bool(group.launch))
+        name, element = ("store4", "vec4<Element>") if width == 4 else ("store", "Element")
+        value_parameter = f"result0: {element}" if group.launch else ""
+        definitions[name] = function(name, len(shape), statements, extra=value_parameter)
+    definitions |= {
+        "Element": f"alias Element = {_type(group.nodes[0].result.whole)};",
+        "fault": _FAULT,
+        "fault_code": "var<private> fault_code: u32;",
+        "status": "",
+        **{slot.name: "" for slot in slots.values()},
+    }
+
+    used = templates.needed(body, definitions)
+    bound = {block: slot for block, slot in slots.items() if slot.name in used}
+    declarations = [slot.declaration(n) for n, slot in enumerate(bound.values())]
+    bindings: list[tuple[Block | None, bool]] = [(b, slot.writable) for b, slot in bound.items()]
+    opening = []
+    if "status" in used:
+        variable = "var<storage, read_write> status: atomic<u32>;"
+        declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
+        bindings.append((None, True))
+        if group.launch and group.launch.fault:
+            opening.append(f"fault_code = {fault_code(group.launch)}u;")
+
+    features = {"subgroups"} if "subgroup_lane" in body else set()
+    if any("f16" in slot.stored for slot in bound.values()):
+        features.add("shader-f16")
+        declarations.insert(0, "enable f16;")
+    main, groups = _entry_point(kernel, opening, "subgroups" in features)
+    parts = ["\n".join(declarations), *(definitions[name] for name in reversed(used)), body, main]
+    return Shader("\n\n".join(filter(None, parts)), bindings, groups, frozenset(features))
+
+
+def _type(operand: Operand) -> str:
+    is_float = operand.is_float if isinstance(operand, Value) else isinstance(operand, float)
+    return "f32" if is_float else "i32"
+
+
+def _slots(
+    loads: dict[str, Value],
+    stores: dict[str, Value],
+    regions: Mapping[Block, Region],
+    target: Target,
+    whole_vectors: bool,
+) -> dict[Block, Slot]:
+    """One binding for each block, however many views of it are read and written."""
+    slots: dict[Block, Slot] = {}
+    for name, value in (loads | stores).items():
+        # An empty view is never read, and may have no memory.
+        storage = regions[value.block].storage if value.size else "float32"
+        storage = storage if value.is_float else "int32"
+        if value.block not in slots or value.size:
+            packed = storage == "float16" and not target.f16
+            vector = value.block in slots and slots[value.block].vector
+            slots[value.block] = Slot(f"{name}_data", storage, packed, vector=vector)
+        slots[value.block].vector |= is_vectorisable(value.layout)
+    for value in stores.values():
+        slot = slots[value.block]
+        slot.writable = True
+        # Writing one lane of a vector may rewrite the others, which other invocations own.
+        slot.vector &= whole_vectors and is_vectorisable(value.layout)
+    return slots
+
+
+def _collapse(*accesses: dict[str, Value]) -> Shape:
+    """Merge, in place, the axes that every access walks as one, and return the new shape."""
+    tops = [value.layout[0] for access in accesses for value in access.values()]
+    shape: list[int] = []
+    axes: list[int] = []
+    for axis, length in enumerate(tops[0].shape):
+        if length == 1:
+            continue
+        if axes and all(top.strides[axes[-1]] == top.strides[axis] * length for top in tops):
+            shape[-1], axes[-1] = shape[-1] * length, axis
+        else:
+            shape.append(length)
+            axes.append(axis)
+    for access in accesses:
+        for name, value in access.items():
+            top = value.layout[0]
+            strides = tuple(top.strides[axis] for axis in axes) or (0,)
+            layout: Layout = (Strided(tuple(shape) or (1,), strides, top.offset), *value.layout[1:])
+            access[name] = dataclasses.replace(value, layout=layout)
+    return tuple(shape) or (1,)
+
+
+def _step_function(name: str, step: Pointwise, fault_code: Callable[[Node], int]) -> str:
+    pairs = zip(string.ascii_lowercase, step.operands, strict=False)
+    parameters = ", ".join(f"{letter}: {_type(operand)}" for letter, operand in pairs)
+    body = f"  return {step.expression};"
+    if step.fault:
+        body = (
+            f"  let outer = fault_code;\n  fault_code = {fault_code(step)}u;\n"
+            f"  let result = {step.expression};\n  fault_code = outer;\n  return result;"
+        )
+    return f"fn {name}({parameters}) -> {_type(step.result.whole)} {{\n{body}\n}}"
+
+
+def _epilogue(
+    group: Group, results: dict[Block, str], operands: dict[Value, str], rank: int, width: int
+) -> list[str]:
+    """The pointwise steps for one element, or four, then the writes."""
+    indices, four = coordinates(rank), "4" if width == 4 else ""
+    lines = [f"let {name} = load{four}_{name}({', '.join(indices)});" for name in operands.values()]
+
+    def argument(operand: Operand, lane: str) -> str:
+        if not isinstance(operand, Value):
+            return templates.literal(operand)
+        return (results.get(operand.block) or operands[operand]) + lane
+
+    for step in group.nodes:
+        if isinstance(step, Pointwise):
+            name = results[step.result]
+            calls = [
+                f"compute_{name}({', '.join(argument(o, lane) for o in step.operands)})"
+                for lane in ((".x", ".y", ".z", ".w") if four else ("",))
+            ]
+            lines.append(f"let {name} = {'vec4' if four else ''}({', '.join(calls)});")
+    for name in (results[block] for block in group.stored):
+        lines.append(f"write{four}_{name}({', '.join([*indices, name])});")
+    return lines
+
+
+def _lane_by_lane(shape: Shape, has_value: bool) -> list[str]:
+    rank = len(shape)
+    return [
+        f"if (i{rank - 1} + {n} < {shape[-1]}) "
+        f"{{ store({accessors.lane(rank, n)}{f', result0[{n}]' if has_value else ''}); }}"
+        for n in range(min(4, shape[-1]) if shape else 0)
+    ]
+
+
+def _entry_point(
+    kernel: Kernel, opening: list[str], subgroups: bool
+) -> tuple[str, tuple[int, int, int]]:
+    rows = -(-kernel.groups // MAX_GROUPS)
+    columns = -(-kernel.groups // rows)
+    builtins = [
+        "@builtin(workgroup_id) id: vec3<u32>",
+        "@builtin(local_invocation_index) lane: u32",
+    ]
+    lines = [*opening, "let group = i32(id.x);"]
+    if rows > 1:
+        lines[-1] = f"let group = i32(id.y * {columns}u + id.x);"
+        lines.append(f"if (group >= {kernel.groups}) {{ return; }}")
+    if subgroups:
+        builtins += ["@builtin(subgroup_invocation_id) own: u32", "@builtin(subgroup_size) n: u32"]
+        lines += ["subgroup_lane = i32(own);", "subgroup_width = i32(n);"]
+    body = "".join(f"  {line}\n" for line in [*lines, "kernel(group, i32(lane));"])
+    header = f"@compute @workgroup_size({kernel.threads})\nfn main({', '.join(builtins)})"
+    return f"{header} {{\n{body}}}\n", (columns, rows, 1)

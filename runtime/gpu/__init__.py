@@ -1,0 +1,1 @@
+"""Running a Plan through wgpu: devices, the Runner, transfers and timing."""

@@ -1,0 +1,142 @@
+"""A Plan loaded on a device: its buffers, weights, pipelines and bind groups."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError
+from wgtorch.runtime.compiler.plan import Dispatch, Plan, Weight
+from wgtorch.runtime.gpu import native, workers
+from wgtorch.runtime.gpu.device import Device
+
+DOWNLOAD_BYTES = 2**23
+USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+
+
+class LoadedPlan:
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.device = plan, device
+        self._owned: list[wgpu.GPUBuffer] = []
+        total = sum(buffer.size for buffer in plan.buffers)
+        try:
+            with device.reporting(f"load a program of {total:,} bytes"):
+                self._load()
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self) -> None:
+        plan, device = self.plan, self.device
+        self.buffers = [self.own_buffer(buffer.size) for buffer in plan.buffers]
+        self.status = self.buffers[-1] if plan.faults else None
+        self.clear_status: list[native.Copy] = []
+        """Goes before every run, so that none inherits an earlier one's fault."""
+        if self.status:
+            self.clear_status.append((self.own_buffer(4), 0, self.status, 0, 4))
+        self._upload_weights()
+        compiled = device.pipelines(plan.shaders)
+        self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
+
+    def own_buffer(self, size: int) -> wgpu.GPUBuffer:
+        """A buffer of zeros that lasts until `close`."""
+        made: Any = self.device.gpu.create_buffer(size=size, usage=USAGE)
+        made.destroy = _refuse_to_destroy
+        self._owned.append(made)
+        return self._owned[-1]
+
+    def _upload_weights(self) -> None:
+        """Pack each buffer's weights on every core, into one reused staging buffer."""
+        pairs = zip(self.plan.buffers, self.buffers, strict=True)
+        targets = [(buffer, destination) for buffer, destination in pairs if buffer.weights]
+        if not targets:
+            return
+        size = max(buffer.size for buffer, _ in targets)
+        staging = native.Staging(self.device.gpu, size, upload=True)
+
+        def pack(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
+            """`owner` keeps the memory mapped, even if loading is abandoned meanwhile."""
+            memory[weight.offset :][: weight.size] = weight.pack().reshape(-1).view(np.uint8)
+
+        for buffer, destination in targets:
+            staging.request()
+            memory = staging.memory()
+            for job in [workers.start(pack, weight, memory, staging) for weight in buffer.weights]:
+                job.result()
+            staging.unmap()
+            self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
+        staging.destroy()
+
+    def bind(self, dispatch: Dispatch, pipeline: wgpu.GPUComputePipeline) -> native.Step:
+        ranges = [(self.buffers[each.buffer], each.offset, each.size) for each in dispatch.bindings]
+        return pipeline, self.bind_group(pipeline, ranges), dispatch.groups
+
+    def bind_group(
+        self, pipeline: wgpu.GPUComputePipeline, ranges: Sequence[tuple[wgpu.GPUBuffer, int, int]]
+    ) -> wgpu.GPUBindGroup:
+        entries: Any = [
+            {"binding": position, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for position, (buffer, offset, size) in enumerate(ranges)
+        ]
+        layout = pipeline.get_bind_group_layout(0)
+        return self.device.gpu.create_bind_group(layout=layout, entries=entries)
+
+    def execute(
+        self, before: Sequence[native.Copy] = (), steps: Sequence[native.Step] = ()
+    ) -> None:
+        """Submit one-off work, without waiting for it."""
+        gpu = self.device.gpu
+        native.submit(gpu, [native.Recording(gpu, before, steps).encode()])
+
+    def write(self, buffer: int, array: NDArray[Any]) -> None:
+        if array.size:
+            self.device.gpu.queue.write_buffer(self.buffers[buffer], 0, array.reshape(-1))
+
+    def read(self, buffer: int, dtype: str) -> NDArray[Any]:
+        source = self.buffers[buffer]
+        return download(self.device, source, source.size).view(dtype)
+
+    def check_status(self, code: int | None = None) -> None:
+        """Raise the fault that a kernel reported in this run."""
+        if self.status and (code := int(self.read(-1, "uint32")[0]) if code is None else code):
+            raise WgtorchError(self.plan.faults[code - 1])
+
+    def close(self) -> None:
+        # Pending writes name these buffers, and a later submit would abort on a destroyed one.
+        with contextlib.suppress(wgpu.GPUError):  # A lost device has nothing pending.
+            native.submit(self.device.gpu, [])
+            native.wait(self.device.gpu)
+        self.steps, self.buffers = [], []
+        while self._owned:
+            buffer = self._owned.pop()
+            del buffer.destroy
+            buffer.destroy()
+
+
+def _refuse_to_destroy() -> None:
+    """Commands encoded ahead name the buffer, and submitting them without it would abort."""
+    raise WgtorchError("this buffer belongs to a Runner: close the Runner to free it")
+
+
+def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.uint8]:
+    """Read the start of a buffer, in pieces, through a staging buffer that the device keeps."""
+    with device.reporting("read a buffer"):
+        try:  # Taken out while in use: it is not shared, nor reused after an interruption.
+            staging = device.idle_staging.pop()
+        except IndexError:
+            staging = native.Staging(device.gpu, DOWNLOAD_BYTES, upload=False)
+        result = np.empty(size, np.uint8)
+        for start in range(0, size, DOWNLOAD_BYTES):
+            count = min(size - start, DOWNLOAD_BYTES)
+            copy = native.Recording(device.gpu, [(buffer, start, staging.buffer, 0, count)])
+            native.submit(device.gpu, [copy.encode()])
+            staging.request()
+            result[start : start + count] = staging.memory()[:count]
+            staging.unmap()
+        device.idle_staging.append(staging)
+        return result

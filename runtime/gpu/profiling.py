@@ -1,0 +1,153 @@
+"""Measures a program: load time, latency, memory, and where the GPU's time goes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.plan import Port
+from wgtorch.runtime.gpu.device import DeviceChoice, open_device
+from wgtorch.runtime.gpu.resident import GpuTensor
+from wgtorch.runtime.gpu.runner import Runner
+from wgtorch.runtime.gpu.timing import time_passes
+from wgtorch.runtime.inputs import check_inputs, storage_of
+
+RESIDENT_RUNS = 20
+WARM_UP_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class DispatchTime:
+    index: int
+    kernel: str
+    problem: str
+    operators: tuple[str, ...]
+    module: str
+    microseconds: float
+    gflops: float
+    gigabytes_per_second: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`latency_ms` is by percentile. `dispatches` is empty without timestamp queries."""
+
+    adapter: str
+    runs: int
+    load_ms: float
+    first_run_ms: float
+    latency_ms: dict[str, float]
+    resident_ms: float
+    memory_bytes: dict[str, int]
+    dispatch_count: int
+    dispatches: list[DispatchTime]
+
+
+def sample_inputs(ports: Sequence[Port]) -> list[NDArray[Any]]:
+    """Seeded noise for floats. Integers are 0, the one index that is always valid; masks are on."""
+    random = np.random.default_rng(0)
+    return [
+        random.standard_normal(port.shape, np.float32)
+        if storage_of(port.dtype) == "float32"
+        else np.full(port.shape, port.dtype == "bool", port.dtype)
+        for port in ports
+    ]
+
+
+def warm_up(action: Callable[[], object]) -> None:
+    """An idle GPU runs at a fifth of its clock speed, and takes a moment of work to speed up."""
+    end = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        action()
+
+
+def milliseconds(action: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        action()
+        times.append(1e3 * (time.perf_counter() - start))
+    return times
+
+
+def resident_runs(runner: Runner, arrays: Sequence[Any], count: int) -> Callable[[], object]:
+    """An action that makes `count` runs back to back on the GPU, and reads the last back."""
+    runner.run(*arrays)
+    inputs: list[GpuTensor] = runner.inputs
+
+    def action() -> object:
+        for _ in range(count):
+            outputs = runner.submit(*inputs)
+        return [output.numpy() for output in outputs]
+
+    return action
+
+
+def benchmark(
+    program: Program, arrays: Sequence[Any] | None, device: DeviceChoice, runs: int
+) -> Benchmark:
+    opened = open_device(device)
+    start = time.perf_counter()
+    with Runner(program, opened) as runner:
+        load_ms = 1e3 * (time.perf_counter() - start)
+        plan = runner.plan
+        inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
+        (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
+        warm_up(lambda: runner.run(*inputs))
+        latencies = milliseconds(lambda: runner.run(*inputs), runs)
+        burst = min(runs, RESIDENT_RUNS)
+        bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1))
+        timed = "timestamp-query" in opened.gpu.features
+        return Benchmark(
+            adapter=opened.name,
+            runs=runs,
+            load_ms=load_ms,
+            first_run_ms=first_run_ms,
+            latency_ms={f"p{p}": float(np.percentile(latencies, p)) for p in (0, 50, 90, 99)},
+            resident_ms=float(np.median(bursts)) / burst,
+            memory_bytes={
+                "weights": plan.bytes_of("weights"),
+                "activations": plan.activation_bytes,
+            },
+            dispatch_count=runner.dispatch_count,
+            dispatches=profile(runner, min(runs, 9)) if timed else [],
+        )
+
+
+def profile(runner: Runner, runs: int) -> list[DispatchTime]:
+    """Each dispatch's median time, in its place in the run, on the inputs of the last run."""
+    passes = [[step] for step in runner._loaded.steps]
+    seconds = np.median(time_passes(runner.device, passes * runs).reshape(runs, -1), axis=0)
+    rows = []
+    for index, dispatch in enumerate(runner.plan.dispatches):
+        calls = [runner.program.chain[position] for position in dispatch.calls]
+        modules = [call.source.module for call in calls if call.source and call.source.module]
+        taken = max(float(seconds[index]), 1e-9)
+        row = DispatchTime(
+            index=index,
+            kernel=f"{dispatch.family} {dispatch.kernel}" if dispatch.key else dispatch.family,
+            problem=dispatch.key.partition(" ")[2],
+            operators=tuple(call.name for call in calls),
+            module=modules[0] if modules else "",
+            microseconds=taken * 1e6,
+            gflops=dispatch.flops / taken / 1e9,
+            gigabytes_per_second=dispatch.bytes / taken / 1e9,
+        )
+        rows.append(row)
+    return rows
+
+
+def chrome_trace(dispatches: Sequence[DispatchTime]) -> dict[str, Any]:
+    """The profile as trace events, end to end, for Perfetto or chrome://tracing."""
+    events, now = [], 0.0
+    for row in dispatches:
+        event = {"name": row.module or row.kernel, "cat": row.kernel, "ph": "X", "args": vars(row)}
+        events.append({**event, "ts": now, "dur": row.microseconds, "pid": 0, "tid": 0})
+        now += row.microseconds
+    return {"traceEvents": events, "displayTimeUnit": "ns"}

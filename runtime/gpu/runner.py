@@ -1,0 +1,276 @@
+"""Runs a program: compiled once, then replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.layout import gather
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.compiler.plan import Dispatch, Port
+from wgtorch.runtime.gpu import native, tuning_file
+from wgtorch.runtime.gpu.commands import Commands
+from wgtorch.runtime.gpu.device import DeviceChoice, check_process, is_forked, open_device
+from wgtorch.runtime.gpu.faults import FaultLog, Verdict, outstanding
+from wgtorch.runtime.gpu.loaded import LoadedPlan
+from wgtorch.runtime.gpu.resident import GpuTensor
+from wgtorch.runtime.gpu.transfer import RoundTrip
+from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, match_inputs, storage_of
+
+POISON = 0x7FFF7FFF
+"""NaN as one f32 and as two f16s."""
+MAX_IN_FLIGHT = 256
+"""Submits that may be outstanding. Each holds its command buffer until the device is polled."""
+
+_abandoned: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+
+class Runner:
+    """A program loaded on a device. Threads may share one: their runs take turns.
+
+    `device` is part of an adapter's name, `high-performance`, `low-power`, or your own wgpu
+    device. `fuse` and `choices` are for diagnosis: they turn off fusion, and force kernel
+    candidates by family or tuning key in place of those that `wgtorch tune` has saved.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        device: DeviceChoice = None,
+        *,
+        fuse: bool = True,
+        choices: Mapping[str, str] | None = None,
+    ) -> None:
+        hint = "use wgtorch.load or wgtorch.export to get one"
+        problem = f"expected a Program, got {type(program).__name__}: {hint}"
+        require(isinstance(program, Program), problem)
+        require(isinstance(choices, Mapping | None), "choices must be a dict")
+        self.program = program
+        self.device = open_device(device)
+        choices = tuning_file.load(self.device.info) if choices is None else choices
+        target = dataclasses.replace(self.device.target, choices=choices)
+        self.plan = compile_program(program, target, fuse=fuse, on_shader=self.device.prepare)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                _abandoned.get_nowait()()
+        self._loaded = LoadedPlan(self.plan, self.device)
+        self._lock = threading.RLock()
+        self._closed, self._faults = False, FaultLog(self._loaded)
+        self._round_trips: dict[tuple[int, ...], RoundTrip] = {}
+        recording = native.Recording(self.device.gpu, self._loaded.clear_status, self._loaded.steps)
+        self._resident = Commands(self.device, recording)
+        self._runs = 0
+        self._free = functools.partial(_free, self._loaded, self._resident, self._round_trips)
+        # Spare command buffers keep memory alive. A collection can come in the middle of any
+        # driver call, so what it finds is freed when the next Runner is made.
+        self._finalizer = weakref.finalize(self, _abandoned.put, self._free)
+
+    @property
+    def dispatch_count(self) -> int:
+        """Dispatches in one run."""
+        return len(self.plan.dispatches)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> list[NDArray[Any]]:
+        """Run on arrays, given by position or name. The results are new arrays."""
+        ports = self.plan.inputs
+        given = zip(ports, match_inputs(ports, args, kwargs), strict=True)
+        arrays = [as_array(port, argument, keep_half=True) for port, argument in given]
+        widths = tuple(array.itemsize for array in arrays)
+        with self._turn():
+            self._runs += 1
+            if widths not in self._round_trips:
+                self._round_trips[widths] = RoundTrip(self._loaded, widths)
+            outputs, status = self._round_trips[widths].run(arrays)
+            self._loaded.check_status(status)
+        return outputs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run on torch tensors, and return them in the module's own result structure."""
+        from wgtorch.runtime.gpu.torch_bridge import call
+
+        return call(self.program, [port.name for port in self.plan.inputs], self.run, args, kwargs)
+
+    @property
+    def inputs(self) -> list[GpuTensor]:
+        """The runner's own input buffers. Fill them and pass them to `submit`: nothing moves."""
+        return [self._tensor(port, lasting=True) for port in self.plan.inputs]
+
+    def submit(
+        self, /, *args: Any, out: Sequence[GpuTensor] | None = None, **kwargs: Any
+    ) -> list[GpuTensor]:
+        """Start a run on `GpuTensor`s or arrays, and return without waiting for it.
+
+        The results lie in the runner's own buffers, and using one after the next run is an
+        error. To keep them longer, pass tensors of your own as `out`.
+        """
+        given = match_inputs(self.plan.inputs, args, kwargs)
+        with self._turn():
+            loaded, gpu = self._loaded, self.device.gpu
+            before, arrays = self._copies(self.plan.inputs, given)
+            after = self._copies_out(out) if out is not None else []
+            commands = [native.Recording(gpu, before).encode()] if before else []
+            verdict, logging = self._faults.record(self._settle)
+            after += logging
+            last = [native.Recording(gpu, after).encode()] if after else []
+            # Reading a result raises any fault of the runs that led to it.
+            earlier = (v for t in given if isinstance(t, GpuTensor) for v in t._verdicts)
+            verdicts = outstanding([verdict, *earlier])
+            for tensor in out or ():
+                tensor._verdicts = verdicts
+            for port, array in arrays:
+                loaded.write(port.buffer, array)
+            self._runs += 1
+            commands.append(self._resident.take())
+            native.submit(gpu, commands + last)
+            self._resident.prepare()
+            if self._runs % MAX_IN_FLIGHT == 0:
+                native.wait(gpu)
+            return list(out or (self._tensor(port, verdicts) for port in self.plan.outputs))
+
+    def wait(self) -> None:
+        """Block until submitted runs have finished, and raise if one of them failed."""
+        with self._turn():
+            native.wait(self.device.gpu)
+            self._faults.check()
+
+    def trace(
+        self, /, *args: Any, poison: bool = True
+    ) -> Iterator[tuple[Dispatch, dict[int, NDArray[Any]]]]:
+        """Run a dispatch at a time, yielding each with the program's values that it completes.
+
+        With `poison`, scratch and output memory is first filled with NaN, so that reading what
+        was never written shows.
+        """
+        arrays = check_inputs(self.plan.inputs, args, {})
+        plan, loaded = self.plan, self._loaded
+        with self._turn():
+            self._runs += 1
+            run = self._runs
+            loaded.execute(before=loaded.clear_status)
+            for index, buffer in enumerate(plan.buffers):
+                if poison and buffer.role in ("scratch", "output"):
+                    loaded.write(index, np.full(buffer.size // 4, POISON, np.uint32))
+            for port, array in zip(plan.inputs, arrays, strict=True):
+                loaded.write(port.buffer, array)
+        for position, dispatch in enumerate(plan.dispatches):
+            with self._turn():
+                require(run == self._runs, "the runner was used for another run during this trace")
+                loaded.execute(steps=[loaded.steps[position]])
+                places = {(seen.buffer, seen.storage) for seen in dispatch.observations}
+                memory = {place: loaded.read(*place) for place in places}
+                loaded.check_status()
+            values = {
+                seen.value: gather(memory[seen.buffer, seen.storage], seen.layout).astype(
+                    self.program.tensor(seen.value).dtype if seen.storage == "int32" else "float32"
+                )
+                for seen in dispatch.observations
+            }
+            yield dispatch, values
+
+    def close(self) -> None:
+        """Free the GPU memory. Closing twice is harmless."""
+        if is_forked():
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._finalizer.detach()
+                # Results in the caller's own tensors can be read after closing.
+                with contextlib.suppress(WgtorchError):  # Unless the device is lost.
+                    self._faults.settle()
+                self._free()
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        require(False, "a Runner cannot be pickled: send its Program, and make a Runner there")
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        check_process()
+        with self._lock, self.device.reporting("run the program"):
+            require(not self._closed, "this Runner is closed")
+            yield
+
+    def _settle(self) -> None:
+        with self._lock, self.device.reporting("run the program"):
+            self._faults.settle()
+
+    def _tensor(
+        self, port: Port, verdicts: frozenset[Verdict] = frozenset(), *, lasting: bool = False
+    ) -> GpuTensor:
+        def check_current() -> None:
+            check_process()
+            require(not self._closed, f"the Runner that holds '{port.name}' is closed")
+            if not lasting and run != self._runs:
+                advice = "read it first, or pass tensors of your own as out="
+                require(False, f"output '{port.name}' was overwritten by a later run: {advice}")
+
+        run = self._runs
+        check_current()
+        tensor = GpuTensor(self._loaded.buffers[port.buffer], port.shape, port.dtype)
+        tensor._check_current, tensor._in_runner = check_current, True
+        tensor._verdicts = verdicts
+        return tensor
+
+    def _buffer_for(
+        self, port: Port, tensor: GpuTensor, *, written: bool = False
+    ) -> wgpu.GPUBuffer:
+        check_shape(port, tensor.shape)
+        floats = storage_of(tensor.dtype) == storage_of(port.dtype) == "float32"
+        source, target = (port.dtype, tensor.dtype) if written else (tensor.dtype, port.dtype)
+        integers = storage_of(target) == "int32" and np.can_cast(source, target)
+        require(floats or integers, f"'{port.name}' must be {port.dtype}, not {tensor.dtype}")
+        buffer = tensor._idle_buffer()
+        require(native.owner(buffer) is self.device.gpu, f"'{port.name}' is on another device")
+        return buffer
+
+    def _copies(
+        self, ports: Sequence[Port], given: Sequence[Any]
+    ) -> tuple[list[native.Copy], list[tuple[Port, NDArray[Any]]]]:
+        """What must be copied on the GPU, and what must be uploaded."""
+        copies: list[native.Copy] = []
+        arrays = []
+        own = [self._loaded.buffers[port.buffer] for port in ports]
+        for port, argument, destination in zip(ports, given, own, strict=True):
+            if not isinstance(argument, GpuTensor):
+                arrays.append((port, as_array(port, argument)))
+            elif (source := self._buffer_for(port, argument)) is not destination:
+                require(source not in own, f"'{port.name}' was given another input's own buffer")
+                copies.append((source, 0, destination, 0, argument.nbytes))
+        return copies, arrays
+
+    def _copies_out(self, out: Sequence[GpuTensor]) -> list[native.Copy]:
+        ports = self.plan.outputs
+        valid = isinstance(out, Sequence) and all(isinstance(t, GpuTensor) for t in out)
+        require(valid and len(out) == len(ports), f"out= must be a list of {len(ports)} GpuTensors")
+        copies: list[native.Copy] = []
+        for port, tensor in zip(ports, out, strict=True):
+            source = self._loaded.buffers[port.buffer]
+            destination = self._buffer_for(port, tensor, written=True)
+            require(destination is not source, "out= takes tensors of your own, not past results")
+            copies.append((source, 0, destination, 0, tensor.nbytes))
+        return copies
+
+
+def _free(loaded: LoadedPlan, resident: Commands, round_trips: dict[Any, RoundTrip]) -> None:
+    resident.close()
+    while round_trips:
+        round_trips.popitem()[1].close()
+    loaded.close()

@@ -1,0 +1,115 @@
+"""Times every kernel candidate on this device, and keeps those that are faster and still right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.compilation import Compilation
+from wgtorch.runtime.compiler.plan import Dispatch
+from wgtorch.runtime.gpu import native
+from wgtorch.runtime.gpu.device import Device
+from wgtorch.runtime.gpu.loaded import LoadedPlan
+from wgtorch.runtime.gpu.profiling import sample_inputs
+from wgtorch.runtime.gpu.timing import time_passes
+from wgtorch.runtime.inputs import check_inputs
+
+MARGIN = 0.97
+"""A candidate must beat the default by more than timing noise."""
+AGREEMENT = {"float32": 1e-4, "float16": 2e-3, "int32": 0.0}
+"""How far two kernels may differ, as a share of the largest value: they add in different orders."""
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`rejected` are candidates that were faster than the choice, but gave another answer."""
+
+    key: str
+    uses: int
+    default: str
+    choice: str
+    microseconds: dict[str, float]
+    rejected: tuple[str, ...]
+
+
+def tune(
+    program: Program,
+    device: Device,
+    arrays: Sequence[Any] | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Tuned]:
+    """Walk through one run, trying the candidates of each distinct problem on its real data."""
+    compilation = Compilation(program, device.target, fuse=True, on_shader=device.prepare)
+    plan = compilation.plan()
+    inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
+    keys = [dispatch.key for dispatch in plan.dispatches]
+    results: dict[str, Tuned] = {}
+    loaded = LoadedPlan(plan, device)
+    try:
+        for port, array in zip(plan.inputs, inputs, strict=True):
+            loaded.write(port.buffer, array)
+        for position, dispatch in enumerate(plan.dispatches):
+            if len(dispatch.candidates) > 1 and dispatch.key not in results:
+                variants = [compilation.dispatch(position, name) for name in dispatch.candidates]
+                shaders = compilation.shaders
+                pipelines = device.pipelines([shaders[variant.shader] for variant in variants])
+                steps = {
+                    variant.kernel: loaded.bind(variant, pipeline)
+                    for variant, pipeline in zip(variants, pipelines, strict=True)
+                }
+                results[dispatch.key] = _contest(loaded, dispatch, steps, keys.count(dispatch.key))
+            loaded.execute(steps=[loaded.steps[position]])
+            progress(position + 1, len(keys))
+        loaded.check_status()
+    finally:
+        loaded.close()
+    return list(results.values())
+
+
+def _contest(
+    loaded: LoadedPlan, dispatch: Dispatch, steps: dict[str, native.Step], uses: int
+) -> Tuned:
+    written = [binding for binding in dispatch.bindings if binding.writable]
+    before = [loaded.read(binding.buffer, "uint32") for binding in written]
+
+    def answer(name: str) -> list[NDArray[Any]]:
+        for binding, contents in zip(written, before, strict=True):
+            loaded.write(binding.buffer, contents)
+        loaded.execute(steps=[steps[name]])
+        return [
+            loaded.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in written
+        ]
+
+    seconds = dict(zip(steps, measure(loaded.device, list(steps.values())), strict=True))
+    expected, choice, rejected = answer(dispatch.kernel), dispatch.kernel, []
+    for name in sorted(seconds, key=seconds.__getitem__):
+        if seconds[name] > MARGIN * seconds[dispatch.kernel]:
+            break
+        if all(map(_agree, answer(name), expected)):
+            choice = name
+            break
+        rejected.append(name)
+    microseconds = {name: 1e6 * taken for name, taken in seconds.items()}
+    return Tuned(dispatch.key, uses, dispatch.kernel, choice, microseconds, tuple(rejected))
+
+
+def measure(device: Device, steps: Sequence[native.Step]) -> list[float]:
+    """Each dispatch's best time, repeated enough that the cost of a pass does not count."""
+    rough = time_passes(device, [[step] for step in steps])
+    repeats = [int(np.clip(2e-4 / max(taken, 1e-6), 1, 10)) for taken in rough]
+    passes = [[step] * count for step, count in zip(steps, repeats, strict=True)]
+    best = time_passes(device, passes * 3).reshape(3, -1).min(axis=0)
+    return [float(taken) / count for taken, count in zip(best, repeats, strict=True)]
+
+
+def _agree(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+    # Identical elements include what neither kernel wrote, which may be anything.
+    differs = actual.view(f"u{actual.itemsize}") != expected.view(f"u{actual.itemsize}")
+    got, wanted = actual[differs].astype(np.float64), expected[differs].astype(np.float64)
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    return np.allclose(got, wanted, 0, AGREEMENT[expected.dtype.name] * scale, equal_nan=True)

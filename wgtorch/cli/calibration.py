@@ -1,0 +1,51 @@
+"""Calibration samples, from the files and folders that a command names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from wgtorch.cli.files import input_ports, is_image, read_inputs
+from wgtorch.errors import require
+from wgtorch.program.messages import located
+from wgtorch.program.model import Program
+
+
+def read_calibration(
+    paths: Sequence[Path], program: Program, metadata: Mapping[str, Any] | None = None
+) -> list[list[NDArray[Any]]]:
+    """Samples of inputs, one from each file. A folder stands for the images and arrays in it.
+
+    Images fill the program's batch in turn, and the last batch is topped up from the first ones.
+    """
+    from wgtorch.runtime.inputs import check_inputs
+
+    files = []
+    for path in paths:
+        require(path.exists(), f"{path}: no such file or folder")
+        found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
+        require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
+        files += found
+    ports = input_ports(program)
+    images = [file for file in files if is_image(file)]
+    batch = max(ports[0].shape[0], 1) if ports and len(ports[0].shape) == 4 else 1
+    groups = [[file] for file in files if not is_image(file)]
+    for start in range(0, len(images), batch):
+        groups.append([images[(start + offset) % len(images)] for offset in range(batch)])
+    samples = []
+    for group in groups:
+        samples.append(
+            read_inputs(group, ports, program.metadata if metadata is None else metadata)
+        )
+        with located(group[0]):
+            check_inputs(ports, samples[-1], {})
+    return samples
+
+
+def _is_sample(path: Path) -> bool:
+    picture = Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
+    return path.is_file() and not path.name.startswith(".") and (picture or not is_image(path))

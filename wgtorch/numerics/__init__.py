@@ -1,1 +1,0 @@
-"""Verification against eager torch, and conversion to fp16."""

@@ -1,0 +1,1 @@
+"""Storing a Program in fewer bits, and measuring what that costs."""

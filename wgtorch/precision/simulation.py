@@ -1,0 +1,107 @@
+"""Runs a program in eager torch with chosen tensors rounded to float16, and prices each rounding.
+
+Every chosen tensor is rounded, although the runtime never rounds one that it fuses away, so the
+error found here is on the high side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import torch
+
+from wgtorch.reference.distance import distance
+from wgtorch.reference.evaluation import apply, blaming, to_torch
+from wgtorch.reference.families import stem
+from wgtorch.reference.flow import Array, Flow
+
+Sample = Sequence[Array]
+Visitor = Callable[[int, torch.Tensor], torch.Tensor]
+
+
+def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
+    """The outputs, when each float tensor is replaced by what `visit` makes of it.
+
+    A constant is widened and visited each time that it is read, so no copy of the weights is held.
+    """
+    program = flow.program
+
+    def visited(index: int, tensor: torch.Tensor) -> torch.Tensor:
+        return visit(index, tensor) if tensor.is_floating_point() and tensor.numel() else tensor
+
+    def read(index: int) -> torch.Tensor:
+        return live[index] if index in live else visited(index, to_torch(flow.constants[index]))
+
+    live = {i: visited(i, to_torch(array)) for i, array in zip(flow.inputs, sample, strict=True)}
+    for position, call in enumerate(program.chain):
+        written = program.writes(call)
+        arguments = program.arguments(call, {index: read(index) for index in program.reads(call)})
+        if "batch_norm" in stem(call):  # Autograd refuses to differentiate by the statistics.
+            arguments[1:] = [a.detach() if torch.is_tensor(a) else a for a in arguments[1:]]
+        with blaming(program, position):
+            dtype = program.tensor(written[0]).dtype if written else None
+            results = apply(call.name, arguments, dtype)
+        live.update((i, visited(i, result)) for i, result in zip(written, results, strict=True))
+        for index in flow.expiring[position]:
+            del live[index]
+    return [read(index) for index in program.output_ids]
+
+
+def rounding_error(
+    flow: Flow, samples: Sequence[Sample], expected: Sequence[Sample], half: Collection[int]
+) -> list[float]:
+    """For each sample, the largest relative L2 error among the float outputs."""
+
+    def store(index: int, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.half().float() if index in half else tensor
+
+    errors = []
+    for sample, outputs in zip(samples, expected, strict=True):
+        pairs = zip(run(flow, sample, store), outputs, strict=True)
+        gaps = [distance(a.numpy(), e).relative for a, e in pairs if a.is_floating_point()]
+        errors.append(max(gaps, default=0.0))
+    return errors
+
+
+def sensitivities(flow: Flow, sample: Sample, half: Collection[int]) -> Mapping[int, float]:
+    """Each tensor's share of the squared relative error of the outputs, if it is rounded.
+
+    Rounding errors are small and independent, so their effects add in quadrature, and one
+    backward pass from a random direction measures them all.
+    """
+    shares: dict[int, float] = defaultdict(float)
+
+    def watch(index: int, tensor: torch.Tensor) -> torch.Tensor:
+        if index not in half:
+            return tensor
+        values = tensor.detach()
+
+        def record(gradient: torch.Tensor) -> torch.Tensor:
+            gradient = gradient.nan_to_num(0, 0, 0)  # A mask's infinities must not spread.
+            effect = gradient * (values.half().float() - values).nan_to_num(0, 0, 0)
+            shares[index] += float(effect.norm()) ** 2
+            return gradient
+
+        # Through `anchor`, a weight gets a gradient that is dropped as soon as it is measured.
+        watched = tensor.view_as(tensor) if tensor.requires_grad else tensor * anchor
+        watched.register_hook(record)  # type: ignore[no-untyped-call]
+        return watched
+
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad():
+        anchor = torch.ones((), requires_grad=True)
+        outputs = [output for output in run(flow, sample, watch) if output.requires_grad]
+        directions = [
+            torch.randn(output.shape, generator=generator) / _norm(output) for output in outputs
+        ]
+        try:
+            torch.autograd.backward(outputs, directions)
+        except RuntimeError:  # An operator has no derivative: the caller has coarser means.
+            return {}
+    return {index: share for index, share in shares.items() if math.isfinite(share)}
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().nan_to_num(0, 0, 0).double().norm()) or 1.0

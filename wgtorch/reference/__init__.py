@@ -1,0 +1,1 @@
+"""A Program evaluated in eager torch, and how far another result is from that."""

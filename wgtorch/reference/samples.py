@@ -1,0 +1,132 @@
+"""Inputs for verification and calibration: the user's, flattened, or else made up."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wgtorch.errors import require
+from wgtorch.program.model import Program
+from wgtorch.reference.families import VIEWS, stem
+from wgtorch.reference.flow import Array, Flow
+from wgtorch.runtime.inputs import argument_name, check_inputs
+
+
+class _Port(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def split_arguments(
+    inputs: Any, kwargs: Mapping[str, Any] | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and keyword arguments, from one tensor, a sequence or a mapping by name."""
+    if isinstance(inputs, Mapping):
+        return (), {**inputs, **(kwargs or {})}
+    args = () if inputs is None else inputs if type(inputs) in (list, tuple) else (inputs,)
+    return tuple(args), dict(kwargs or {})
+
+
+def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list[Array]:
+    """One checked array for each input of the program.
+
+    Arguments may be nested as the module takes them. Those that hold no tensor were fixed at
+    export, so they are skipped.
+    """
+    inputs, kwargs = split_arguments(inputs, kwargs)
+    ports = [_Port(*port) for port in flow.ports()]
+    positional: list[Any] = []
+    for argument in inputs:
+        # Inputs are named by their paths, so a dict's keys may come in any order.
+        leaves = dict(_leaves(argument, ""))
+        names = [port.name for port in ports[len(positional) :][: len(leaves)]]
+        root = argument_name(names[0], leaves) if names else ""
+        paths = [name.removeprefix(root) for name in names]
+        positional += map(leaves.get, paths if set(paths) == set(leaves) else leaves)
+    named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
+    arrays = check_inputs(ports, positional, named)
+    return [
+        array if array.dtype.kind == "f" else array.astype(port.dtype)
+        for array, port in zip(arrays, ports, strict=True)
+    ]
+
+
+def calibration_inputs(flow: Flow, samples: Iterable[Any]) -> list[list[Array]]:
+    """Each sample's checked arrays, with a warning if they cannot show what real inputs do."""
+    require(
+        isinstance(samples, Iterable) and not isinstance(samples, str | Mapping),
+        "calibration takes a list of samples, each a tensor, a tuple or a dict, and not a "
+        f"{type(samples).__name__}. wgtorch.load_image reads a picture.",
+    )
+    inputs = [flatten_inputs(flow, sample) for sample in samples]
+    require(inputs, "fp16 conversion needs at least one sample of inputs")
+    finite = [x[np.isfinite(x)] for sample in inputs for x in sample if x.size > 1]
+    if finite and not any(x.size and x.min() < x.max() for x in finite):
+        warnings.warn(
+            "every sample is constant, so it does not show which tensors would overflow in fp16. "
+            "Give real example inputs or calibration samples.",
+            stacklevel=3,
+        )
+    return inputs
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        yield path, (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    elif hasattr(value, "shape"):
+        yield path, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}")
+    elif dataclasses.is_dataclass(value):
+        yield from _leaves(
+            {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, path
+        )
+    elif isinstance(value, list | tuple):
+        keys = getattr(value, "_fields", range(len(value)))
+        yield from _leaves(dict(zip(keys, value, strict=True)), path)
+
+
+def synthetic_inputs(program: Program, seed: int = 0) -> list[Array]:
+    """Seeded inputs that any program accepts. They stand in for real ones, and not well.
+
+    Floats are unit noise, over broad patches for images: noise alone averages out in the first
+    layers, and leaves the rest far cooler than a photograph does. Token ids span their table,
+    and other integers are ones, which masks nothing and indexes almost anything.
+    """
+    flow, generator = Flow(program), np.random.default_rng(seed)
+    arrays = []
+    for index in flow.inputs:
+        shape, dtype = program.tensor(index).shape, program.tensor(index).dtype
+        if flow.is_float(index):
+            array = generator.standard_normal(shape)
+            if len(shape) == 4 and min(shape[2:]) >= 16:
+                patches = generator.standard_normal((*shape[:2], 8, 8))
+                rows, columns = (np.arange(length) * 8 // length for length in shape[2:])
+                array = patches[:, :, rows][..., columns] + 0.3 * array
+            arrays.append(np.asarray(array, "float32", order="C"))
+        elif choices := _table_rows(flow, index):
+            highest = min(choices - 1, np.iinfo(dtype).max)
+            arrays.append(generator.integers(0, highest, shape, endpoint=True).astype(dtype))
+        else:
+            arrays.append(np.ones(shape, dtype))
+    return arrays
+
+
+def _table_rows(flow: Flow, index: int) -> int | None:
+    """The size of the smallest embedding table that an input indexes directly."""
+    program, rows, pending = flow.program, [], [index]
+    while pending:
+        for position in flow.readers[pending.pop()]:
+            call = program.chain[position]
+            if stem(call) == "embedding":
+                rows.append(program.tensor(call.args[0]).shape[0])
+            elif stem(call) in VIEWS:
+                pending += program.writes(call)
+    return min(rows, default=None)

@@ -1,0 +1,1 @@
+"""What turns files into tensors, and tensors into answers."""

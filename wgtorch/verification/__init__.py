@@ -1,0 +1,1 @@
+"""Checking a Program on a device, call by call, and reporting what is wrong."""

@@ -1,0 +1,113 @@
+"""Calls the user's model as it was called at export, and leaves it as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.capture import final_outputs, is_graph
+from wgtorch.exporter.evaluation import working_copy, working_dtype
+from wgtorch.exporter.state import Writes, attributes_restored
+from wgtorch.exporter.tracing import function_of, owner_of, weight_dtype
+from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
+from wgtorch.program.model import Program
+from wgtorch.program.origin import Origin
+from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.samples import flatten_inputs
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def module_arguments(flow: Flow, module: Any, arguments: Arguments) -> Arguments:
+    """Plain tensors are the program's inputs, and are put back in the places that they had."""
+    if is_graph(module):
+        return arguments
+    origin, (args, kwargs) = Origin.of(flow.program), arguments
+    given = [*args, *kwargs.values()]
+    if origin.arguments and all(isinstance(x, torch.Tensor | np.ndarray) for x in given):
+        flatten_inputs(flow, args, kwargs)
+        names = flow.program.input_names
+        by_name = {**dict(zip(names, args, strict=False)), **kwargs}
+        named = list(origin.named([by_name[name] for name in names]).items())
+        args = tuple(value for _, value in named[: origin.positional])
+        kwargs = dict(named[origin.positional :])
+    converted: Arguments = with_tensors((args, kwargs), weight_dtype(module))
+    return converted
+
+
+def method_of(program: Program, module: Any) -> str | None:
+    """The method that was exported, unless `module` is that method or a stand-in for it."""
+    method = Origin.of(program).method
+    stands_in = callable(module) and not hasattr(module, method or "")
+    return None if stands_in else method
+
+
+def module_outputs(
+    program: Program, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Array]:
+    """What the module returns in float32 on the CPU.
+
+    The module itself is called wherever it can be, so that tracing is checked too.
+    """
+    method, tensors = method_of(program, module), None
+    if not is_graph(module):
+        tensors = _called_in_float32(function_of(module, method), *copied(args, kwargs))
+    if tensors is None:
+        tensors = final_outputs(module, *copied(args, kwargs), method)
+    outputs = [working_copy(tensor).numpy() for tensor in tensors]
+    theirs = [list(output.shape) for output in outputs]
+    ours = [list(program.tensor(index).shape) for index in program.output_ids]
+    require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
+    return outputs
+
+
+def copied(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """Arguments as torch tensors that a module may write to."""
+    copies = (tensor.detach().clone() for tensor in _tensors(args, kwargs))
+    return substitute(tuple(args), copies), substitute(dict(kwargs), copies)
+
+
+class _Watch(TorchFunctionMode):
+    """Notices autocast. Any mode also turns off the transformer layers' fast path, as tracing does.
+
+    That path zeroes padded positions, which the ordinary one computes.
+    """
+
+    autocast = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.autocast |= torch.is_autocast_enabled("cpu")
+        return func(*args, **(kwargs or {}))
+
+
+def _called_in_float32(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[torch.Tensor] | None:
+    """None if the function computes in another precision, or on another device."""
+    owner = owner_of(function)
+    tensors = [*_tensors(args, kwargs), *owner.parameters(), *owner.buffers()]
+    if not all(t.is_cpu and t.dtype == working_dtype(t.dtype) for t in tensors):
+        return None
+    spares = {name: buffer.clone() for name, buffer in owner.named_buffers()}
+    watch = _Watch()
+    try:
+        with (
+            _reparametrize_module(owner, spares, tie_weights=True),
+            attributes_restored(owner, Writes()),
+            torch.no_grad(),
+            watch,
+        ):
+            result = function(*args, **kwargs)
+    except Exception as error:
+        raise WgtorchError(f"the module fails on these inputs: {error}") from error
+    return None if watch.autocast else list(flatten_result(result)[0].values())
+
+
+def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    return list(name_inputs(lambda *_, **__: None, args, kwargs).values())

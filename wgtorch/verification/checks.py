@@ -1,0 +1,296 @@
+"""`verify`: three checks in one walk along the chain, holding only the tensors that are live."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.extras import explain_missing
+from wgtorch.program.model import Program
+from wgtorch.reference.distance import HALF_OUTPUTS, SINGLE_OUTPUTS, distance
+from wgtorch.reference.families import ROUNDINGS, stem
+from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
+from wgtorch.runtime.gpu.device import DeviceChoice
+from wgtorch.runtime.gpu.runner import Runner
+from wgtorch.verification.findings import Findings
+from wgtorch.verification.plan_check import PlanCheck
+from wgtorch.verification.recorded import References, load_references
+from wgtorch.verification.replay import Evaluator, Replay
+from wgtorch.verification.report import Check, Outcome, Output, Report
+from wgtorch.verification.single_calls import SingleCalls
+from wgtorch.verification.tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from wgtorch.verification.module_check import ModuleCheck
+
+
+def verify(
+    program: Program,
+    inputs: Any = None,
+    *,
+    module: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    references: References | str | os.PathLike[str] | None = None,
+    device: DeviceChoice = None,
+    tolerance: Tolerance | None = None,
+    repeats: int = 2,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Check a program on a device, call by call, and name the first call that is wrong.
+
+    `inputs` and `kwargs` are as for `export`; without them, seeded ones are made up. With
+    `module`, each call is also compared with the module's own value. With `references` from
+    `record_references`, those supply the inputs and the answers, and torch is not needed.
+    The Plan is run `repeats` times to expose races. `progress` is told (calls done, calls).
+    """
+    require(isinstance(repeats, int) and repeats >= 1, f"repeats must be 1 or more, not {repeats}")
+    require(isinstance(tolerance, Tolerance | None), "tolerance must be a wgtorch.Tolerance")
+    with Runner(program, device) as runner:
+        flow, notes = Flow(program), []
+        if references is not None:
+            alone = inputs is None and module is None and not kwargs
+            require(alone, "saved references bring their own inputs and answers: give only them")
+            if not isinstance(references, References):
+                references = load_references(references, program)
+            references.require_match(program)
+            inputs = references.inputs
+        elif inputs is None and not kwargs:
+            inputs = synthetic_inputs(program)
+            notes.append("The inputs were made up. Real ones can reach ranges that these do not.")
+        arguments = split_arguments(inputs, kwargs)
+        if module is not None:
+            from wgtorch.verification.calling import module_arguments
+
+            arguments = module_arguments(flow, module, arguments)
+        with closing(SingleCalls(flow, runner.device)) as device_call:
+            walk = _Walk(flow, runner, device_call, arguments, references, tolerance or Tolerance())
+            walk.findings.notes += notes
+            if module is not None:
+                walk.compare_with(module, arguments)
+            for position in range(len(program.chain)):
+                walk.step(position)
+                if progress:
+                    progress(position + 1, len(program.chain))
+            return walk.finish(repeats)
+
+
+class _Walk:
+    def __init__(
+        self,
+        flow: Flow,
+        runner: Runner,
+        alone: SingleCalls,
+        arguments: tuple[Sequence[Any], Mapping[str, Any]],
+        saved: References | None,
+        tolerance: Tolerance,
+    ) -> None:
+        self._flow, self._runner, self._alone = flow, runner, alone
+        self._saved, self._tolerance = saved, tolerance
+        self._inputs = inputs = flatten_inputs(flow, *arguments)
+        # Without torch, a dispatch is compared with its calls run alone, which are checked first.
+        self._evaluate: Evaluator = alone if saved else _eager(flow.program)
+        self._reference = Replay("alone", flow, inputs, self._evaluate, tolerance)
+        self._execution = PlanCheck(flow, runner, inputs, self._evaluate, tolerance)
+        self._original: ModuleCheck | None = None
+        self._diverged: set[int] = set()
+        """Values that follow a decision, such as a near tie, which fell two ways."""
+        self.findings = Findings(flow, self._execution.dispatch_of())
+
+    def compare_with(self, module: Any, arguments: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
+        from wgtorch.verification.module_check import ModuleCheck
+
+        self._original = ModuleCheck(self._flow, module, arguments, self._inputs, self._tolerance)
+
+    def step(self, position: int) -> None:
+        self._check_alone(position)
+        reference = self._reference.values
+        wanted = self._check_module(position)
+        observed = self._check_plan(position)
+        self._track_decisions(position, wanted)
+        self.findings.add_row(position, reference, observed, wanted)
+
+    def finish(self, repeats: int) -> Report:
+        outputs = []
+        if not self._execution.stopped:
+            results, unstable = self._execution.repeat(repeats)
+            for index, reason in unstable.items():
+                if index in self._flow.producers:
+                    self.findings.amend(
+                        self._flow.producers[index], Outcome.failure("plan", reason)
+                    )
+            outputs = self._check_outputs(results)
+        checks: list[Check] = ["alone", "plan"]
+        if original := self._original:
+            checks.append("module")
+            if not original.has_sources:
+                lack = "does not record where its calls came from"
+                lack = lack if original.same_names else "came from another graph than this model's"
+                self.findings.notes.append(
+                    f"The program {lack}, so only its outputs were compared with the module."
+                )
+            elif original.unmatched:
+                self.findings.notes.append(
+                    f"{original.unmatched} calls have no counterpart in the module's graph. Is it "
+                    "the one that was exported, under the same version of torch?"
+                )
+        return self.findings.report(outputs, checks, self._runner)
+
+    def _check_alone(self, position: int) -> None:
+        replay, program = self._reference, self._flow.program
+        replay.advance(position)
+        results = self._flow.results(position)
+        if self._saved:
+            actual = {index: replay.values[index] for index in results}
+            expected = {index: self._saved.values[index] for index in results}
+        else:
+            expected = {index: replay.values[index] for index in results}
+            written = program.writes(program.chain[position])
+            actual = dict(zip(written, self._run_alone(position), strict=False))
+        for index in results:
+            if index in actual:
+                outcome = replay.judge(index, actual[index], expected[index])
+                self.findings.add(outcome, replay, index, actual[index], expected[index])
+            replay.adopt(index, expected[index])
+
+    def _run_alone(self, position: int) -> list[Array]:
+        values = self._reference.values
+        if not self._flow.results(position):
+            return []
+        try:
+            self._alone.load(position, values)
+        except WgtorchError as error:
+            # A view can be far larger than anything that the whole program has to store.
+            self.findings.notes.append(f"Call {position} could not be run alone: {error}")
+            return []
+        try:
+            return self._alone(position, values)
+        except WgtorchError as error:
+            self.findings.add_bare(Outcome.failure("alone", str(error)))
+            return []
+
+    def _check_module(self, position: int) -> dict[int, Array]:
+        if not (original := self._original) or not original.has_sources:
+            return {}
+        wanted = {}
+        for index, expected in original.advance(position).items():
+            outcome, actual = original.judge(index, expected), original.replay.values[index]
+            if actual.shape != expected.shape:
+                self.findings.add_bare(outcome)
+                continue
+            self.findings.add(outcome, original.replay, index, actual, expected)
+            original.replay.adopt(index, expected)
+            wanted[index] = expected
+        return wanted
+
+    def _check_plan(self, position: int) -> dict[int, Array]:
+        execution = self._execution
+        try:
+            observed = execution.advance(position, self._reference.values)
+        except WgtorchError as error:
+            self.findings.add_bare(Outcome.failure("plan", f"the run stopped: {error}"))
+            return {}
+        for index, actual in observed.items():
+            outcome, expected = execution.judge(index, actual), execution.replay.values[index]
+            self.findings.add(outcome, execution.replay, index, actual, expected)
+            execution.replay.adopt(index, actual)
+        return observed
+
+    def _track_decisions(self, position: int, wanted: Mapping[int, Array]) -> None:
+        flow, call = self._flow, self._flow.program.chain[position]
+        follows = not self._diverged.isdisjoint(flow.program.reads(call))
+        for index in flow.results(position):
+            discrete = stem(call) in ROUNDINGS or not flow.is_float(index)
+            real = self._execution.replay.values[index]
+            target = wanted.get(index, self._reference.values[index])
+            if follows or (discrete and not np.array_equal(real, target, equal_nan=True)):
+                self._diverged.add(index)
+
+    def _check_outputs(self, results: Sequence[Array]) -> list[Output]:
+        program = self._flow.program
+        modules = self._original.outputs() if self._original else None
+        modules = self._saved.module_outputs if self._saved else modules
+        targets = modules or [self._reference.values[index] for index in program.output_ids]
+        outputs = []
+        ports = zip(program.output_names, program.output_ids, results, targets, strict=True)
+        for name, index, actual, expected in ports:
+            error, limit = distance(actual, expected), self._limit(index, self._flow.has_half)
+            output = Output(name, "module" if modules else "reference", error, limit, True)
+            culprit = None
+            if modules and self._differs_in_torch(name, index, expected):
+                output = replace(output, ok=False)
+            elif error.relative > limit:
+                if why := self._excuse(index, actual, expected):
+                    self.findings.notes.append(f"Output '{name}' is not held to a limit: {why}.")
+                    output = replace(output, limit=None)
+                else:
+                    output, culprit = replace(output, ok=False), index
+            self.findings.add_output(output, culprit, actual, expected)
+            outputs.append(output)
+        return outputs
+
+    def _limit(self, index: int, half: bool) -> float:
+        if not self._flow.is_float(index):
+            return 0.0
+        derived = (HALF_OUTPUTS if half else SINGLE_OUTPUTS) * self._tolerance.factor
+        return derived if self._tolerance.outputs is None else self._tolerance.outputs
+
+    def _differs_in_torch(self, name: str, index: int, expected: Array) -> bool:
+        """Whether the program misses the module's output with no device involved.
+
+        With sources it has followed the module's own values, so no tie and no rounding of an
+        earlier call can be the cause.
+        """
+        original = self._original if self._original and self._original.has_sources else None
+        in_torch = (original.replay if original else self._reference).values[index]
+        half = self._flow.has_half and not (original and index in original.matched)
+        error = distance(in_torch, expected).relative
+        if error <= self._limit(index, half) or self._is_ill_conditioned(index, in_torch, expected):
+            return False
+        if original:
+            cause = "the module has steps that the program lacks, or does not do what was traced"
+        else:
+            cause = "the fault may lie in any call before it"
+            cause += ", or a near tie may have fallen two ways" * (index in self._diverged)
+        if self.findings.is_clean and index in self._flow.producers:
+            found = f"it gives output '{name}', which is off by {error:.2g} in torch too: {cause}"
+            self.findings.amend(self._flow.producers[index], Outcome.failure("module", found))
+        return True
+
+    def _excuse(self, index: int, actual: Array, expected: Array) -> str | None:
+        """Why a device that got every step right may still miss an output's derived limit."""
+        if not self.findings.is_clean or self._tolerance.outputs is not None:
+            return None
+        if index in self._diverged:
+            return "a near tie or a threshold fell the other way before it"
+        if self._is_ill_conditioned(index, actual, expected):
+            return "float32's own rounding can move it that far"
+        return None
+
+    def _is_ill_conditioned(self, index: int, actual: Array, expected: Array) -> bool:
+        if self._tolerance.outputs is not None or index not in self._flow.producers:
+            return False
+        whole = Replay("outputs", self._flow, self._inputs, self._evaluate, Tolerance())
+        for position in range(self._flow.producers[index] + 1):
+            whole.advance(position)
+        outcome = whole.judge(index, actual, expected)
+        return outcome.ok and math.isfinite(distance(actual, expected).relative)
+
+
+def _eager(program: Program) -> Evaluator:
+    try:
+        from wgtorch.reference.evaluation import evaluate_call
+    except ModuleNotFoundError as error:
+        raise WgtorchError(
+            f"{explain_missing(error) or error}\nOr verify against saved references, which needs "
+            "no torch: make them with `wgtorch verify --save-references FILE` where there is."
+        ) from None
+    return partial(evaluate_call, program)

@@ -1,0 +1,94 @@
+"""Records the reference, and how far a right run may drift from it by each value.
+
+No rule can say how a network amplifies rounding, so that is measured: shadow runs, in which each
+result is shaken by a little more than rounding would, go along with the reference.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from wgtorch.errors import WgtorchError
+from wgtorch.reference.distance import distance, magnitudes, norm
+from wgtorch.reference.evaluation import evaluate_call
+from wgtorch.reference.families import EXACT, ROUNDINGS, SELECTIONS, VIEWS, stem
+from wgtorch.reference.flow import Array, Flow
+from wgtorch.verification.noise import Noise
+from wgtorch.verification.tolerance import rule_for
+
+SHADOWS = 3
+MARGIN = 3.0
+FEW = 64
+"""With fewer elements than this, one run's error is a poor estimate of the next one's."""
+
+
+def record(flow: Flow, inputs: Sequence[Array]) -> tuple[dict[int, Array], dict[int, float]]:
+    """Every input and result, and the relative L2 error allowed in those that can be judged."""
+    program = flow.program
+    values = flow.start(inputs)
+    shadows = [(flow.start(inputs), Noise(2 * number)) for number in range(SHADOWS)]
+    drift = dict.fromkeys(values, 0.0)
+    for position, call in enumerate(program.chain):
+        results, reads = flow.results(position), program.reads(call)
+        values.update(_results(flow, position, values))
+        if all(index in drift for index in reads):
+            name, rule = stem(call), rule_for(program, call)
+            for index in results:
+                decides = name in ROUNDINGS or not flow.is_float(index)
+                if not decides or _is_settled(flow, position, index, values, drift):
+                    drift[index] = 0.0
+            for shadow, noise in shadows:
+                for index, array in _results(flow, position, shadow).items():
+                    if name in ROUNDINGS or not flow.is_float(index):
+                        array = values[index]
+                    elif name not in EXACT:
+                        array = noise.result(array, rule)
+                    if flow.is_half(index) and name not in VIEWS:
+                        array = noise.half(array)
+                    shadow[index] = array
+            for index in filter(flow.is_float, drift.keys() & results):
+                error = max(
+                    distance(shadow[index], values[index]).relative for shadow, _ in shadows
+                )
+                if values[index].size < FEW:
+                    error = max([2 * error, *(drift[operand] / MARGIN for operand in reads)])
+                drift[index] = MARGIN * error + 2 * rule.relative
+                if not math.isfinite(error):
+                    del drift[index]
+        for shadow, _ in shadows:
+            for index in flow.expiring[position]:
+                shadow.pop(index, None)
+    computed = {index: array for index, array in values.items() if index not in flow.constants}
+    return computed, {index: limit for index, limit in drift.items() if index in computed}
+
+
+def _results(flow: Flow, position: int, tensors: Mapping[int, Array]) -> dict[int, Array]:
+    written = flow.program.writes(flow.program.chain[position])
+    results = dict(zip(written, evaluate_call(flow.program, position, tensors), strict=True))
+    return {index: results[index] for index in flow.results(position)}
+
+
+def _is_settled(
+    flow: Flow, position: int, result: int, values: Mapping[int, Array], drift: Mapping[int, float]
+) -> bool:
+    """Whether a decision comes out the same however far its operands drift."""
+    call = flow.program.chain[position]
+    reads, selects = flow.program.reads(call), stem(call) in SELECTIONS
+    if not any(map(flow.is_float, reads)):
+        return stem(call) not in ("sort", "topk")
+    for trial in range(4):
+        noise, operands = Noise(trial), {}
+        for index in reads:
+            array = noise.ties(values[index]) if selects else values[index]
+            reach = 4 * drift[index] * norm(magnitudes(array)) / math.sqrt(max(array.size, 1))
+            operands[index] = noise.shake(array, reach)
+        try:
+            shaken = _results(flow, position, operands)[result]
+        except WgtorchError:
+            return False
+        if not np.array_equal(shaken, values[result], equal_nan=True):
+            return False
+    return True

@@ -1,0 +1,242 @@
+"""What `verify` found."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from wgtorch.errors import require
+from wgtorch.program.model import Source
+from wgtorch.reference.distance import HALF_MAX, Distance
+from wgtorch.reference.flow import Array
+from wgtorch.verification.isolation import Reproduction
+
+VERSION = 1
+Check = Literal["alone", "plan", "module", "outputs"]
+
+SUSPECTS: dict[Check, str] = {
+    "module": "differs from the module: suspect the exporter or stale weights",
+    "alone": "is wrong on its own: suspect its kernel or the driver",
+    "plan": "is wrong as it really runs: suspect fusion, layout, storage or buffer reuse",
+    "outputs": "adds the most to an output error that is over the limit",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One check of one call. `calls` are all those that it could not tell apart.
+
+    `tolerance` is the relative part of the rule, and `used` the largest share of its allowance
+    that any element took. If `probed`, the allowance was widened by what rounding could do to
+    these very inputs, but only until everything fitted.
+    """
+
+    check: Check
+    ok: bool
+    error: Distance | None
+    tolerance: float | None = None
+    used: float = math.inf
+    probed: bool = False
+    calls: tuple[int, ...] = ()
+    reason: str = ""
+
+    @staticmethod
+    def failure(check: Check, reason: str) -> Outcome:
+        return Outcome(check, ok=False, error=None, reason=reason)
+
+    def because(self, reason: str) -> Outcome:
+        return replace(self, reason=reason)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One call of the chain. `dispatch` is the one that does its work, if any is needed.
+
+    `accumulated` is how far its result in the real run is from the module's, or else from the
+    reference's. It is None for a result that is fused away. `peak` is the reference's largest
+    finite magnitude, and `near_overflow` counts values above an eighth of float16's limit.
+    """
+
+    index: int
+    op: str
+    source: Source | None
+    shape: tuple[int, ...]
+    dtype: str
+    dispatch: int | None
+    checks: tuple[Outcome, ...]
+    accumulated: Distance | None
+    minimum: float | None
+    maximum: float | None
+    peak: float | None
+    non_finite: int
+    near_overflow: int
+
+    @property
+    def ok(self) -> bool:
+        return all(outcome.ok for outcome in self.checks)
+
+    @property
+    def module(self) -> str:
+        return self.source.module if self.source else ""
+
+    @property
+    def short_op(self) -> str:
+        return self.op.removeprefix("aten.").removeprefix("et_vk.").removesuffix(".default")
+
+    @property
+    def failure(self) -> Outcome | None:
+        """The failed check that says most: a bad kernel fails in the Plan as well."""
+        failed = [outcome for outcome in self.checks if not outcome.ok]
+        return min(failed, key=lambda outcome: list(SUSPECTS).index(outcome.check), default=None)
+
+    @property
+    def error(self) -> Distance | None:
+        """Its own error: the failed check's, or else the largest of any check."""
+        if self.failure and self.failure.error:
+            return self.failure.error
+        errors = [outcome.error for outcome in self.checks if outcome.error]
+        return max(errors, key=lambda error: error.relative, default=None)
+
+    @property
+    def headroom(self) -> float | None:
+        """How many times larger its values could be before float16 overflowed."""
+        return HALF_MAX / self.peak if self.peak else None
+
+    def describe(self) -> str:
+        where = f" in {self.module}" if self.module else ""
+        line = f", {self.source.line}" if self.source and self.source.line else ""
+        call = f"call {self.index} ({self.op}{where}{line})"
+        if (failure := self.failure) is None:
+            return f"{call} is right."
+        others = ", ".join(str(position) for position in failure.calls[-9:-1])
+        together = f" It was checked together with call{'s' * (',' in others)} {others}."
+        reason = failure.reason[:1].upper() + failure.reason[1:]
+        return f"{call} {SUSPECTS[failure.check]}. {reason}.{together if others else ''}"
+
+
+@dataclass(frozen=True)
+class Output:
+    """`limit` is None after a near tie that fell the other way, which is no one's fault."""
+
+    name: str
+    against: Literal["module", "reference"]
+    error: Distance
+    limit: float | None
+    ok: bool
+
+    def describe(self) -> str:
+        limit = "" if self.limit is None else f" (limit {self.limit:g})"
+        return (
+            f"Output '{self.name}' against the {self.against}: relative L2 error "
+            f"{self.error.relative:.1e}{limit}, largest {self.error.largest:.1e}."
+        )
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Magnitudes over a result's last two dimensions, reduced by their maximum."""
+
+    title: str
+    expected: Array
+    difference: Array
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A row for each call of the chain, and a verdict. `print` it for the short version."""
+
+    rows: tuple[Row, ...]
+    outputs: tuple[Output, ...]
+    checks: tuple[Check, ...]
+    device: str
+    dispatches: int
+    notes: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = field(default=(), compare=False)
+    reproduction: Reproduction | None = field(default=None, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and all(output.ok for output in self.outputs)
+
+    @property
+    def failures(self) -> list[Row]:
+        return [row for row in self.rows if not row.ok]
+
+    @property
+    def first_failure(self) -> Row | None:
+        return next(iter(self.failures), None)
+
+    @property
+    def verdict(self) -> str:
+        if first := self.first_failure:
+            more = len(self.failures) - 1
+            return f"FAILED: {first.describe()}" + (f" Later calls that fail: {more}." * (more > 0))
+        if wrong := [output for output in self.outputs if not output.ok]:
+            return f"FAILED: output '{wrong[0].name}' differs from the {wrong[0].against}."
+        against = "eager torch and the module" if "module" in self.checks else "eager torch"
+        return f"OK: {len(self.rows)} calls in {self.dispatches} dispatches match {against}."
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but the pictures, as strict JSON data. An infinite error is "inf"."""
+        first = self.first_failure
+        rows = [
+            {
+                **dataclasses.asdict(row),
+                "ok": row.ok,
+                "module": row.module,
+                "error": row.error and dataclasses.asdict(row.error),
+                "headroom": row.headroom,
+            }
+            for row in self.rows
+        ]
+        report: dict[str, Any] = _strict(
+            {
+                "version": VERSION,
+                "ok": self.ok,
+                "verdict": self.verdict,
+                "first_failure": first and rows[first.index],
+                "device": self.device,
+                "checks": self.checks,
+                "dispatches": self.dispatches,
+                "notes": self.notes,
+                "outputs": [dataclasses.asdict(output) for output in self.outputs],
+                "rows": rows,
+            }
+        )
+        return report
+
+    def to_html(self, title: str = "Verification") -> str:
+        """One page that needs no other file and no network."""
+        from wgtorch.verification.page import render  # Pillow is slow to import.
+
+        return render(self, title)
+
+    def save_failure(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the first failing call as a program, with its inputs and the right answer."""
+        require(not self.ok, "nothing failed, so there is no call to save")
+        require(self.reproduction, "this failure needs the whole program: no one call shows it")
+        assert self.reproduction is not None
+        return self.reproduction.save(folder)
+
+    def __bool__(self) -> bool:
+        """So that `assert verify(...)` cannot pass on a failed report."""
+        return self.ok
+
+    def __str__(self) -> str:
+        outputs = [output.describe() for output in self.outputs]
+        return "\n".join([self.verdict, *outputs, *self.notes])
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}>"
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

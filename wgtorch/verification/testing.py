@@ -1,0 +1,33 @@
+"""For users' own test suites."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wgtorch.exporter import export
+from wgtorch.runtime.gpu.device import DeviceChoice
+from wgtorch.verification.checks import verify
+from wgtorch.verification.report import Report
+from wgtorch.verification.tolerance import Tolerance
+
+
+def assert_verifies(
+    module: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: DeviceChoice = None,
+    tolerance: Tolerance | None = None,
+    **options: Any,
+) -> Report:
+    """Export a module and verify it, or raise an AssertionError that names the guilty call.
+
+    `options` are those of `export`, such as `precision="fp16"`.
+    """
+    __tracebackhide__ = True
+    program = export(module, args, kwargs=kwargs, **options)
+    report = verify(program, args, kwargs=kwargs, module=module, device=device, tolerance=tolerance)
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report

@@ -1,0 +1,126 @@
+"""How far rounding alone can put a result from its reference. Needs no torch.
+
+docs/verify.md derives the constants. They follow from float32's unit roundoff and from what WGSL
+promises of its built-ins, never from what one driver happens to give.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+from wgtorch.errors import require
+from wgtorch.program.model import Call, Program
+from wgtorch.reference import families
+from wgtorch.reference.distance import (
+    HALF_NORMAL,
+    HALF_UNIT,
+    SINGLE_NORMAL,
+    UNIT,
+    Distance,
+    magnitudes,
+    typical_size,
+)
+from wgtorch.reference.flow import Array
+
+# Pickles name `Distance` as this module's.
+__all__ = ["Distance", "Rule", "Tolerance", "combine", "half_allowance", "rule_for"]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Changes to what `verify` allows.
+
+    `factor` multiplies every derived limit. Giving `rtol` or `atol` replaces the derived limits
+    of single calls and dispatches by `atol + rtol * |expected|`. `outputs` is the relative L2
+    error that each output may accumulate.
+    """
+
+    factor: float = 1.0
+    rtol: float | None = None
+    atol: float | None = None
+    outputs: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            valid = value is None or (isinstance(value, int | float) and 0 <= value < math.inf)
+            require(valid, f"the tolerance's {field.name} must be 0 or more, not {value}")
+
+    @property
+    def is_derived(self) -> bool:
+        return self.rtol is None and self.atol is None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An element may be off by `relative * (|itself| + typical) + absolute`."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    of_peak: bool = False
+    """Whether `typical` is the tensor's largest magnitude, and not its mean."""
+
+    def allowance(self, expected: Array) -> Array:
+        size = magnitudes(expected)
+        typical = size.max(initial=0) if self.of_peak else typical_size(size)
+        # Scaling each term first keeps a mask of float32's minimum from overflowing.
+        size *= self.relative
+        size += self.relative * float(typical) + self.absolute
+        return size
+
+
+def combine(rules: Iterable[Rule]) -> Rule:
+    """The rule for several steps in a row, whose errors are independent."""
+    listed = list(rules)
+    return Rule(
+        math.hypot(*(rule.relative for rule in listed)),
+        math.hypot(*(rule.absolute for rule in listed)),
+        any(rule.of_peak for rule in listed),
+    )
+
+
+def rule_for(program: Program, call: Call) -> Rule:
+    """What float32 arithmetic may do to a call's result, on inputs that do not amplify it."""
+    name = families.stem(call)
+    if name in families.EXACT:
+        # A driver may round an integer either way when it casts, and flush what is subnormal.
+        return Rule(2 * UNIT, SINGLE_NORMAL)
+    relative = UNIT * (64 + 16 * math.sqrt(reduction_length(program, call)))
+    if name in families.TRIGONOMETRY:
+        return Rule(2.0**-11, 2.0**-11)
+    absolute = SINGLE_NORMAL if name in families.RELATIVE else 16 * UNIT
+    return Rule(relative, absolute, name in families.RESAMPLING)
+
+
+def half_allowance(expected: Array) -> Array:
+    """A store to float16 may round to either neighbour, and may flush what is subnormal."""
+    return magnitudes(expected) * (2 * HALF_UNIT) + HALF_NORMAL
+
+
+def reduction_length(program: Program, call: Call) -> int:
+    """How many terms are added up for each element of a call's result."""
+    name = families.stem(call)
+    shapes = [program.tensor(index).shape or (1,) for index in program.reads(call)]
+    sizes = [math.prod(shape) for shape in shapes]
+    if not shapes or 0 in sizes or not program.writes(call):
+        return 1
+    arguments = program.arguments(call, dict.fromkeys(program.reads(call)))
+    result = program.tensor(program.writes(call)[0])
+    if name in families.CONVOLUTIONS:
+        return sizes[1] // max(result.shape[1], 1)
+    if name in families.PRODUCTS or name == "addmm":
+        return shapes[name == "addmm"][-1]
+    if name == "scaled_dot_product_attention":
+        return shapes[0][-1] + shapes[1][-2]
+    if name in ("_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"):
+        return int(shapes[0][arguments[1]])
+    if "layer_norm" in name or name == "rms_norm":
+        return math.prod(arguments[1]) if isinstance(arguments[1], list) else shapes[0][-1]
+    if name == "native_group_norm":
+        return int(arguments[4] * arguments[5] // arguments[6])
+    if name in families.RESAMPLING:
+        # Not a sum, but a coordinate's error grows with its size as fast as a sum's of this length.
+        return max(1, max(shapes[0][2:]) ** 2 // 4)
+    return max(1, max(sizes) // max(result.size, 1))
