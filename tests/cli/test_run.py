@@ -8,7 +8,9 @@ import torch
 from PIL import Image
 
 from tests.program.samples import doubling, random
-from wgtorch import Builder
+from wgtorch import Builder, load
+from wgtorch.cli.calibration import read_calibration
+from wgtorch.cli.files import read_inputs
 from wgtorch.ops.core.registry import OPERATORS
 
 A, B = random(2, 3), random(2, 3, seed=1)
@@ -53,7 +55,7 @@ def test_safetensors_out(command):
     np.testing.assert_array_equal(safetensors.numpy.load_file("y.safetensors")["file"], A - B)
 
 
-@pytest.mark.parametrize("form", [A.astype("f8"), A.astype(">f4"), np.asfortranarray(A)])
+@pytest.mark.parametrize("form", [*map(A.astype, ("f8", ">f4", "g")), np.asfortranarray(A)])
 def test_arrays_as_users_save_them(command, form):
     doubling((2, 3)).save("my modèle")
     np.save("lr=0.1 é.npy", form)
@@ -107,6 +109,21 @@ def test_a_dtype_that_numpy_lacks_is_named(command, dtype, name):
     assert f"x.safetensors: 'x' is {name}, which numpy has no type for" in finished.err
 
 
+@pytest.mark.parametrize("dtype", ["g", ">g", ">f8"])
+def test_every_command_gets_arrays_in_a_type_that_torch_has(tmp_path, dtype):
+    np.save(tmp_path / "x.npy", A.astype(dtype))
+    np.savez(tmp_path / "x.npz", A.astype(dtype))
+    for array in read_inputs([tmp_path / "x.npy", tmp_path / "x.npz"], None):
+        assert torch.equal(torch.from_numpy(array), torch.from_numpy(A).double())
+
+
+@pytest.mark.skipif(np.finfo("g").maxexp <= 1024, reason="long double is float64 here")
+def test_a_long_double_does_not_become_infinite(command):
+    doubling((1,)).save("p")
+    np.save("x.npy", np.array(["1e400"], "g"))
+    assert "x.npy: it holds 1e+400, beyond float64" in command("run", "p", "-i", "x.npy").err
+
+
 def test_an_archive_cannot_unpack_to_far_more_than_the_inputs(command):
     doubling((2,)).save("p")
     np.savez_compressed("x.npz", x=np.zeros(2**26 + 999, np.uint8))
@@ -136,6 +153,13 @@ def test_an_image_is_prepared_as_the_program_says_and_labelled(command):
     text = command("run", "p", "-i", "red.png", "--top", "2").out
     assert r"89.0%  [bold]red\x1b[2J" in text
     assert "green" not in text
+
+
+def test_calibration_says_that_it_leaves_heic_files_out(command):
+    classifier(batch=1)
+    Path("IMG_1.HEIC").touch()
+    with pytest.warns(UserWarning, match="HEIC files are not read, which leaves out 1"):
+        assert len(read_calibration([Path()], load("p"))) == 2
 
 
 def test_flags_override_the_programs_image_settings(command):

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -92,3 +94,68 @@ def test_a_32_bit_image_is_not_taken_for_a_dark_one(tmp_path):
     Image.fromarray(GREY.astype(np.int32)).save(tmp_path / "wide.tiff")
     with pytest.raises(WgtorchError, match="no known range"):
         load_image(tmp_path / "wide.tiff", (1, 3, 12, 20))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_pil_image_gives_what_its_file_does_and_is_left_as_it_was(tmp_path, name):
+    FORMS[name][1](path := tmp_path / name)
+    with Image.open(path) as image:
+        image.load()
+        before = image.size, image.tobytes(), dict(image.getexif())
+        np.testing.assert_array_equal(load_image(image, (3, 7, 9)), load_image(path, (3, 7, 9)))
+        assert (image.size, image.tobytes(), dict(image.getexif())) == before
+
+
+@pytest.mark.parametrize("mode", ["RGBX", "RGBa", "La", "PA", "HSV", "YCbCr", "LAB", "1"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_every_pil_mode_fills_every_input(mode, channels):
+    start = {"RGBa": "RGBA", "La": "LA", "PA": "P"}.get(mode, "RGB")
+    white = Image.new("RGB", (2, 2), "white").convert(start).convert(mode)
+    np.testing.assert_allclose(load_image(white, (channels, 2, 2)), 1, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (COLOUR, "takes a path or a PIL image, not ndarray"),
+        (Image.new("I", (2, 2)), "the image: a 32-bit image has no known range"),
+        (Image.new("F", (2, 2)), "floating-point image has no known range"),
+        (Image.new("RGB", (0, 2)), "it has no pixels"),
+        (io.BytesIO(b"some text"), "it is damaged, or none of .*JPEG, PNG"),
+        (io.BytesIO(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "HEIC is not read. Convert it with"),
+        (io.BytesIO(b"\0\0\0\x18ftypmif1\0\0\0\0mif1heix"), "HEIC is not read. Convert it with"),
+    ],
+)
+def test_what_is_no_picture_is_named(source, message):
+    with pytest.raises(WgtorchError, match=message):
+        load_image(source, (3, 8, 8))
+
+
+@pytest.mark.parametrize("top", [15, 100, 1023, 4095])
+@pytest.mark.parametrize(("magic", "pixels"), [("P5", GREY), ("P6", COLOUR)])
+def test_a_ppm_is_scaled_by_its_own_white(tmp_path, magic, pixels, top):
+    samples = np.rint(pixels / 255 * top).astype(">u2" if top > 255 else "u1")
+    (path := tmp_path / "a.ppm").write_bytes(f"{magic} 20 12 {top}\n".encode() + samples.tobytes())
+    np.testing.assert_allclose(load_image(path, (1, 3, 12, 20)), planes(pixels), atol=0.005)
+
+
+def test_a_deep_png_keeps_its_transparent_level(tmp_path):
+    Image.fromarray(GREY.astype("u2") * 257).save(tmp_path / "a.png", transparency=85 * 257)
+    np.testing.assert_array_equal(load_image(tmp_path / "a.png", (4, 12, 20))[3], GREY != 85)
+
+
+def test_a_jpeg_may_be_three_times_pillows_limit(tmp_path, monkeypatch):
+    rotated(path := tmp_path / "a.jpg")
+    expected = load_image(path, (3, 6, 6))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", GREY.size // 3)
+    np.testing.assert_array_equal(load_image(path, (3, 6, 6)), expected)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", GREY.size // 3 - 1)
+    with pytest.raises(WgtorchError, match="12 x 20 exceeds the limit of 237 pixels"):
+        load_image(path, (3, 6, 6))
+
+
+@pytest.mark.slow
+def test_a_200_megapixel_photograph(tmp_path):
+    Image.new("RGB", (16320, 12240), (200, 100, 50)).save(tmp_path / "a.jpg")
+    pixels = load_image(tmp_path / "a.jpg", (8, 8, 3), dtype="uint8")
+    np.testing.assert_allclose(pixels, np.broadcast_to([200, 100, 50], (8, 8, 3)), atol=2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ def read_calibration(
     for path in paths:
         require(path.exists(), f"{path}: no such file or folder")
         found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
+        skipped = [file for file in path.glob("*.[hH][eE][iI][cCfF]") if file not in found]
+        if skipped:
+            problem = f"{path}: HEIC files are not read, which leaves out {len(skipped)}"
+            warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
         require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
         files += found
     ports = input_ports(program)

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -135,11 +135,21 @@ def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, ND
             if suffix == ".safetensors":
                 return _read_safetensors(path, ports)
             with path.open("rb") as file:
-                return {"": np.lib.format.read_array(file, allow_pickle=False)}
+                return {"": _read_npy(file)}
         except WgtorchError:
             raise
         except Exception as error:  # numpy, zipfile, zlib and safetensors each have their own.
             raise WgtorchError(f"cannot read it as {suffix}: {error}") from None
+
+
+def _read_npy(file: IO[bytes]) -> NDArray[Any]:
+    """In a type that torch has too: this machine's byte order, and no long double."""
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if array.dtype.type is not np.longdouble:
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+    require(largest <= np.finfo(np.float64).max, f"it holds {largest!s}, beyond float64")
+    return array.astype(np.float64)
 
 
 def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
@@ -170,7 +180,7 @@ def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any
         limits.check_limit(sum(members[key].file_size for key in keys), room, "its unpacked size")
         for key in keys:
             with archive.open(members[key]) as file:
-                arrays[key] = np.lib.format.read_array(file, allow_pickle=False)
+                arrays[key] = _read_npy(file)
     return arrays
 
 

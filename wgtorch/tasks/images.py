@@ -1,10 +1,9 @@
-"""An image file as a model's input tensor."""
+"""An image as a model's input tensor."""
 
 from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,22 +17,28 @@ from wgtorch.program.metadata import ImageSettings
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _LARGEST_RESIZE = 2**27
 
 
 def load_image(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Image,
     shape: Sequence[int],
     metadata: Mapping[str, Any] | None = None,
     dtype: str = "float32",
 ) -> NDArray[Any]:
-    """The image as one tensor of `shape`, prepared as `metadata["image"]` says.
+    """A file or a PIL image as one tensor of `shape`, prepared as `metadata["image"]` says.
 
     The shape is `[1, C, H, W]` or `[1, H, W, C]`, with or without the 1, for 1, 3 or 4 channels.
     A float input gets float32, and a uint8 input gets the pixels as they are.
     """
-    with located(path):
+    from PIL.Image import Image
+
+    named = isinstance(path, str | bytes | os.PathLike)
+    require(
+        named or isinstance(path, Image) or hasattr(path, "read"),
+        f"load_image takes a path or a PIL image, not {type(path).__name__}",
+    )
+    with located(path if named else "the image"):
         settings = ImageSettings.from_metadata(metadata)
         sides = tuple(shape[1:] if len(shape) == 4 and shape[0] == 1 else shape)
         fits = len(sides) == 3 and 0 not in sides and {sides[0], sides[2]} & {1, 3, 4}
@@ -57,36 +62,25 @@ def load_image(
 
 
 def _pixels(
-    path: str | os.PathLike[str], size: tuple[int, int], channels: int, settings: ImageSettings
+    source: str | os.PathLike[str] | Image,
+    size: tuple[int, int],
+    channels: int,
+    settings: ImageSettings,
 ) -> NDArray[Any]:
     """Height x width x channels, from 0 to 1."""
-    from PIL import Image, ImageOps
+    from wgtorch.tasks.image_files import decode
 
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            Image.init()
-            with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as file:
-                image = ImageOps.exif_transpose(file)
-                wide = file.mode == "I" and file.format == "TIFF"
-    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise WgtorchError(f"cannot read it as an image: {error}") from None
-    require(image.mode != "F", "a floating-point image has no known range: save it as .npy")
-    require(not wide, "a 32-bit image has no known range: save it as .npy")
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to 8 bits, which turns nearly every pixel white.
-        deep = np.asarray(image, np.float32) / 65535
-        grey = np.asarray(_fit(Image.fromarray(deep), size, settings)).clip(0, 1)
-        return np.stack([grey, grey, grey, np.ones_like(grey)][:channels], axis=-1)
-    if image.mode == "P":
-        image = image.convert("RGBA")
-    image = _fit(image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels]), size, settings)
-    return np.asarray(image, np.float32).reshape(size[1], size[0], channels) / 255
+    images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
+    first, *alpha = (np.asarray(_fit(image, size, settings), np.float32) for image in images)
+    if images[0].mode == "F":
+        return np.stack([first] * min(channels, 3) + alpha, axis=-1).clip(0, 1)
+    return first.reshape(size[1], size[0], channels) / 255
 
 
 def _fit(image: Image, size: tuple[int, int], settings: ImageSettings) -> Image:
     from PIL.Image import Resampling
 
+    require(image.width and image.height, "it has no pixels")
     resized = size
     if settings.crop is not None:
         width, height = (max(math.floor(side / settings.crop), 1) for side in size)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from pathlib import Path
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.layout import Shape
-from wgtorch.program.messages import brief
+from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Plan, Port
@@ -20,7 +19,7 @@ _VIEWS: dict[str, tuple[str, Callable[[Shape], bool]]] = {
     "depth": ("[batch, 1, height, width]", lambda shape: len(shape) == 3 or shape[1:-2] == (1,)),
     "boxes": ("[batch, 4 + classes, boxes]", lambda shape: len(shape) == 3 and shape[1] > 4),
 }
-_BROWSER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "MPO", "PNG", "WEBP")
+_BROWSER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "WEBP")
 
 
 def demo_json(
@@ -103,13 +102,10 @@ def _preparation_json(program: Program, view: str, channels: int) -> Json:
 
 
 def _add_sample(store: Store, path: Path) -> Json:
-    from PIL import Image
+    from wgtorch.tasks.image_files import opened
 
-    try:
+    with located(path), opened(path) as image:
+        image.load()
         content = path.read_bytes()
-        with Image.open(io.BytesIO(content)) as image:
-            image.load()
-    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        raise WgtorchError(f"{path}: cannot read it as an image: {error}") from None
     require(image.format in _BROWSER_FORMATS, f"{path}: browsers cannot show {image.format}")
     return store.add_file(content, f".{str(image.format).lower()}")
