@@ -9,6 +9,7 @@ from typing import Any
 
 from wgtorch.cli.application import application
 from wgtorch.cli.common import messages, plain
+from wgtorch.cli.streams import tolerant_streams
 from wgtorch.errors import WgtorchError
 from wgtorch.extras import explain_missing
 
@@ -19,6 +20,11 @@ _INTERNAL_ERROR = 70
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    with tolerant_streams():
+        return _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -110,7 +110,8 @@ def step(text: str) -> Iterator[Callable[[int, int], None]]:
 
     A terminal gets a spinner. A step that took a while leaves its time.
     """
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    spinner = SpinnerColumn("line" if messages.options.ascii_only else "dots")
+    columns = spinner, TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     progress = Progress(
         *columns,
         console=messages,
