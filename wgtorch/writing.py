@@ -1,11 +1,14 @@
-"""Replacing a file so that no reader, and no crash, ever sees half of it."""
+"""Writing so that no reader, no other writer and no crash ever meets half of the work."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
+import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from wgtorch.errors import WgtorchError, require
@@ -36,3 +39,26 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as draft:
         draft.write_bytes(content)
+
+
+@contextmanager
+def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
+    """Keep other threads' and processes' writes out of a folder, where the file system has locks.
+
+    Nothing is put in the folder, and the system lets go if the holder is killed.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if sys.platform == "win32":
+                from filelock import FileLock
+
+                # Windows locks only files, so one in the user's temporary folder stands for it.
+                name = hashlib.sha256(os.fsencode(os.path.normcase(folder.resolve()))).hexdigest()
+                stack.enter_context(FileLock(Path(tempfile.gettempdir(), f"wgtorch-{name}.lock")))
+            else:
+                import fcntl
+
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield

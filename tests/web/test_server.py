@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from wgtorch import WgtorchError
+from wgtorch.cli import main
+from wgtorch.web.folder import write_folder
 from wgtorch.web.server import Server
 
 
@@ -62,8 +64,25 @@ def test_refusals(site, tmp_path):
             Server(tmp_path, port=port)
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("program.json", "is a program, not a bundle. Run `wgtorch bundle . -o site`"),
+        ("index.html", "holds no bundle"),
+        ("bundle.json", "holds no bundle"),
+    ],
+)
+def test_the_command_refuses_a_folder_with_no_bundle(tmp_path, monkeypatch, capsys, name, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Server, "serve_forever", lambda server: pytest.fail("it served"))
+    (tmp_path / name).write_text("{}")
+    assert main(["serve", ".", "--port", "0"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_the_command_listens_on_loopback_until_interrupted(tmp_path):
     (tmp_path / "index.html").write_text("hello")
+    write_folder(tmp_path / "models/my net", {}, {"index.html": b"demo"})
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
         "from wgtorch.cli import main; sys.exit(main('serve . --port 0'.split()))"
@@ -73,6 +92,8 @@ def test_the_command_listens_on_loopback_until_interrupted(tmp_path):
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
             assert get(url, "/")[2] == b"hello"
+            assert process.stdout.readline() == f"A bundle is at {url}models/my%20net/\n"
+            assert get(url, "/models/my%20net/")[2] == b"demo"
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0

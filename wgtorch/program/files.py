@@ -11,14 +11,14 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.writing import locked
 
 _NAME = re.compile(r"program(.*)\.json", re.DOTALL)
 
@@ -62,26 +62,13 @@ class ProgramFiles:
         staged = self._staging / ("new" if committed else "old")
         return staged if os.path.lexists(staged) else self.weights
 
-    @contextmanager
-    def locked(self, *, exclusive: bool) -> Iterator[None]:
-        """Keep other processes' saves out, where the file system can lock a folder."""
-        with ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                with suppress(OSError):
-                    folder = os.open(self.json.parent, os.O_RDONLY)
-                    stack.callback(os.close, folder)
-                    fcntl.flock(folder, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-            yield
-
     def replace(self, write: Callable[[BinaryIO], bytes]) -> None:
         """Replace both files or neither. `write` streams the weights and returns the JSON."""
         for path in (self.json, self.weights):
             require(not path.is_dir(), f"{path} is a folder")
         self.json.parent.mkdir(parents=True, exist_ok=True)
         staging = self._staging
-        with self.locked(exclusive=True):
+        with locked(self.json.parent, exclusive=True):
             self._settle()
             require(
                 self.json.exists() or not os.path.lexists(self.weights),

@@ -19,6 +19,7 @@ from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.reader import Outline, read_outline
 from wgtorch.program.validation import validate
+from wgtorch.writing import locked
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_ADVICE = "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
@@ -41,7 +42,7 @@ def load(path: str | os.PathLike[str]) -> Program:
                 beside.submit(digest.update, piece)
 
         files = ProgramFiles.existing(as_path(path))
-        with files.locked(exclusive=False):
+        with locked(files.json.parent, exclusive=False):
             with located(files.json):
                 outline = read_outline(_read_text(files.json))
             with located(files.weights):
