@@ -1,29 +1,28 @@
-"""Attention as one kernel, whether it arrives as one call or as bmm, softmax, bmm."""
+"""Attention as one kernel that never stores the scores."""
 
 from __future__ import annotations
 
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops.core.graph import Graph, Kernel, Pointwise
+from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value, broadcast_shape
 from wgtorch.ops.gemm import ceil_div
-from wgtorch.ops.matmul import Product, require_floats
-from wgtorch.ops.normalisation import Softmax
+from wgtorch.ops.matmul import require_floats
 
 BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
 """Queries and invocations in a workgroup."""
 MAX_HEAD_SIZE = 2048
 """One query must fit in workgroup memory, with room left for scores."""
-MAX_SPELLED_HEAD_SIZE = 128
-"""With wider heads, two matrix products are faster than the fused kernel."""
 
 
 @operator(
     "aten.scaled_dot_product_attention.default",
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0, "
     "bool is_causal=False, float? scale=None, bool enable_gqa=False",
+    traits="relative",
+    terms=lambda q, k, *others: q.shape[-1] + k.shape[-2],
 )
 def scaled_dot_product_attention(
     graph: Graph,
@@ -68,57 +67,11 @@ def scaled_dot_product_attention(
         return spread.reshape((-1, count, *value.shape[-2:]))
 
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    result = _attend(graph, as_heads(q), as_heads(k), as_heads(v), mask, causal, scale, 0.0)
+    result = attend(graph, as_heads(q), as_heads(k), as_heads(v), mask, causal, scale, 0.0)
     return result.reshape(shape)
 
 
-def spelled_out(graph: Graph, a: Value, b: Value) -> Value | None:
-    """`a @ b` as fused attention, if one of them is a softmax of a matrix product."""
-    swap = (0, 2, 1)
-    result = _weighted_sum(graph, a, b)
-    if result is None and (result := _weighted_sum(graph, b.permute(swap), a.permute(swap))):
-        return result.permute(swap)
-    return result
-
-
-def _weighted_sum(graph: Graph, weights: Value, v: Value) -> Value | None:
-    softmax = weights.block.origin
-    if not isinstance(softmax, Softmax) or not weights.is_whole:
-        return None
-    # Every step must keep the elements in order, so that all share the shape of the weights.
-    scores, scale, mask = softmax.scores, 1.0, None
-    if scores.shape[1] != weights.shape[2]:
-        return None
-    while scores.is_whole and isinstance(step := scores.block.origin, Pointwise):
-        if step.name not in ("add", "mul", "div") or len(step.operands) != 2:
-            return None
-        x, other = step.operands
-        if step.name != "div" and not (isinstance(x, Value) and x.is_whole and not x.is_constant):
-            x, other = other, x
-        if not isinstance(x, Value) or not x.is_float:
-            return None
-        if step.name == "add" and isinstance(other, Value) and other.is_float:
-            if mask is not None or scale != 1:
-                return None
-            mask = other.reshape((1, *weights.shape))
-        elif step.name != "add" and isinstance(other, float) and 1e-9 < abs(other) < 1e9:
-            scale = scale * other if step.name == "mul" else scale / other
-        else:
-            return None
-        scores = x
-    product = scores.block.origin
-    if not isinstance(product, Product) or not scores.is_whole:
-        return None
-    narrow = max(product.a.shape[2], v.shape[2]) <= MAX_SPELLED_HEAD_SIZE
-    whole = all(t.block.size * 4 <= graph.target.binding_bytes for t in (product.a, product.b, v))
-    if scores.block.shape != weights.shape or not narrow or not whole or not v.size:
-        return None
-    q, k, v = (t.reshape((1, *t.shape)) for t in (product.a, product.b.permute((0, 2, 1)), v))
-    result = _attend(graph, q, k, v, mask, False, scale, math.nan)
-    return result.reshape(result.shape[1:])
-
-
-def _attend(
+def attend(
     graph: Graph,
     q: Value,
     k: Value,

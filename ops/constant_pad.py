@@ -1,31 +1,15 @@
-"""Padding with a constant, and cropping. A convolution takes zero padding into its own."""
+"""Padding with a constant, and cropping."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Number, each
-from wgtorch.ops.core.layout import Layout, Shape
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
 
 
-@dataclass(frozen=True)
-class ZeroPadded:
-    """The origin of a block which, seen through `layout`, is `source` with zeros around it."""
-
-    source: Value
-    before: Shape
-    layout: Layout
-
-    def is_spatial(self, value: Value) -> bool:
-        """Whether the value is that view, with neither its batch nor its channels padded."""
-        return value.layout == self.layout and value.shape[:2] == self.source.shape[:2]
-
-
-@operator("aten.constant_pad_nd.default", "Tensor self, int[] pad, Scalar value=0")
-def constant_pad(graph: Graph, x: Value, pad: list[int], fill: Number) -> Value:
+def cropped(x: Value, pad: list[int]) -> tuple[Value, list[int], list[int]]:
+    """What negative amounts leave of `x`, the padding before each axis, and the result's shape."""
     require(len(pad) % 2 == 0 and len(pad) <= 2 * x.rank, f"cannot pad rank {x.rank} by {pad}")
     pad = pad + [0] * (2 * x.rank - len(pad))
     before, after = pad[-2::-2], pad[::-2]
@@ -34,6 +18,12 @@ def constant_pad(graph: Graph, x: Value, pad: list[int], fill: Number) -> Value:
         kept = x.shape[axis] + min(low, 0) + min(high, 0)
         require(kept >= 0, f"{pad} crops more than all of dimension {axis}")
         x = x.narrow(axis, max(-low, 0), kept)
+    return x, [max(low, 0) for low in before], shape
+
+
+@operator("aten.constant_pad_nd.default", "Tensor self, int[] pad, Scalar value=0", traits="moves")
+def constant_pad(graph: Graph, x: Value, pad: list[int], fill: Number) -> Value:
+    x, before, shape = cropped(x, pad)
     if x.shape == tuple(shape):
         return x
     if x.is_float:
@@ -45,16 +35,13 @@ def constant_pad(graph: Graph, x: Value, pad: list[int], fill: Number) -> Value:
     if x.size == 0:
         return graph.full(shape, fill, x.dtype)
 
-    before, order = [max(low, 0) for low in before], x.order
+    order = x.order
     source, domain = x.permute(order), [shape[axis] for axis in order]
     starts = [before[axis] for axis in order]
     vector = source.shape[-1] == domain[-1] and domain[-1] % 4 == 0
     constants = {"sizes": source.shape, "starts": starts, "fill": fill, "vector": vector}
     kernel = each("pad", "constant_pad.wgsl", domain, 0, **constants)
-    result = graph.launch("pad", [kernel], {"x": source}, domain, x.dtype).unpermute(order)
-    if fill == 0:
-        result.block.origin = ZeroPadded(x, tuple(before), result.layout)
-    return result
+    return graph.launch("pad", [kernel], {"x": source}, domain, x.dtype).unpermute(order)
 
 
 _INT32 = (-(2**31), 2**31 - 1)

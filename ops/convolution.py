@@ -10,7 +10,7 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.ops import gemm
-from wgtorch.ops.constant_pad import ZeroPadded
+from wgtorch.ops.constant_pad import cropped
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
@@ -22,6 +22,7 @@ SIGNATURE = (
     "Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     "bool transposed, int[] output_padding, int groups"
 )
+NAMES = ("aten.convolution.default", "et_vk.conv_with_clamp.default")
 MAX_DEPTHWISE_WIDTH = 15
 """The depthwise kernel unrolls a row of taps."""
 
@@ -49,7 +50,18 @@ class Axis:
         return self.padding == 0 and (side_by_side or self.kernel == 1)
 
 
-@operator("aten.convolution.default", SIGNATURE)
+def _taps(x: Value, weight: Value, *settings: Any) -> int:
+    *_, transposed, _, groups = settings[:7]
+    return math.prod(weight.shape) // (weight.shape[1] * groups if transposed else weight.shape[0])
+
+
+def _clamped_by_torch(torch: Any, *arguments: Any) -> Any:
+    *settings, low, high = arguments
+    result = torch.convolution(*settings)
+    return result if low is None and high is None else result.clamp(low, high)
+
+
+@operator("aten.convolution.default", SIGNATURE, traits="relative", terms=_taps)
 def convolution(
     graph: Graph,
     x: Value,
@@ -61,8 +73,11 @@ def convolution(
     transposed: bool,
     output_padding: list[int],
     groups: int,
+    pad: Sequence[int] = (),
 ) -> Value:
+    """`pad` puts zeros around the input's sides first, as `constant_pad_nd` would."""
     require_floats(x, weight)
+    x, before, padded = cropped(x, list(pad))
     shapes = f"an input of {list(x.shape)} and a weight of {list(weight.shape)}"
     require(3 <= x.rank == weight.rank <= 5, f"{shapes} must both have rank 3, 4 or 5")
     require(
@@ -77,15 +92,11 @@ def convolution(
     require(x.shape[1] == groups * weight.shape[-2], f"{shapes} disagree on channels")
     require(bias is None or bias.shape == (channels,), f"the bias must have shape [{channels}]")
     settings = (stride, padding, dilation, output_padding or [0])
-    axes = _axes(x.shape[2:], weight.shape[1:-2], *settings, transposed=transposed)
-
-    origin = x.block.origin
-    if graph.fuse and not transposed and isinstance(origin, ZeroPadded) and origin.is_spatial(x):
-        x = origin.source
-        axes = [
-            dataclasses.replace(axis, size=size, padding=axis.padding + before)
-            for axis, size, before in zip(axes, x.shape[2:], origin.before[2:], strict=True)
-        ]
+    axes = _axes(padded[2:], weight.shape[1:-2], *settings, transposed=transposed)
+    axes = [
+        dataclasses.replace(axis, size=size, padding=axis.padding + zeros)
+        for axis, size, zeros in zip(axes, x.shape[2:], before[2:], strict=True)
+    ]
 
     x = x.move_axis(1, -1)
     shape = (x.shape[0], *(axis.result for axis in axes), channels)
@@ -106,10 +117,16 @@ def convolution(
     return add_bias(graph, result.reshape(shape), bias).move_axis(-1, 1)
 
 
-@operator("et_vk.conv_with_clamp.default", f"{SIGNATURE}, Scalar? min, Scalar? max")
-def conv_with_clamp(graph: Graph, *arguments: Any) -> Value:
+@operator(
+    "et_vk.conv_with_clamp.default",
+    f"{SIGNATURE}, Scalar? min, Scalar? max",
+    traits="relative",
+    terms=_taps,
+    reference=_clamped_by_torch,
+)
+def conv_with_clamp(graph: Graph, *arguments: Any, pad: Sequence[int] = ()) -> Value:
     *settings, low, high = arguments
-    result = convolution(graph, *settings)
+    result = convolution(graph, *settings, pad)  # type: ignore[call-arg]
     return result if low is None and high is None else clamp(graph, result, low, high)
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.ops.core.dtypes import OPTIONS, computed, convert, dtype_of, promote
+from wgtorch.ops.core.constants import table
+from wgtorch.ops.core.dtypes import OPTIONS, convert, dtype_of, promote
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import FLOATS, Value
@@ -22,23 +24,32 @@ def filled(graph: Graph, shape: Sequence[int], number: Number, dtype: str) -> Va
 
 def positions(shape: Sequence[int]) -> Value:
     """Each element's own row-major position."""
-    return computed(shape, "int64", lambda: np.arange(math.prod(shape)))
+    return table(shape, "int64", lambda: np.arange(math.prod(shape)))
 
 
-@operator("aten.full.default", f"int[] size, Scalar fill_value, {OPTIONS}")
+@operator("aten.full.default", f"int[] size, Scalar fill_value, {OPTIONS}", traits="moves")
 def full(graph: Graph, size: Sequence[int], number: Number) -> Value:
     return filled(graph, size, number, graph.result_dtype or dtype_of(number))
 
 
-@operator("aten.fill.Scalar", "Tensor self, Scalar value")
-@operator("aten.full_like.default", f"Tensor self, Scalar fill_value, {OPTIONS}, Ignored format")
+@operator("aten.fill.Scalar", "Tensor self, Scalar value", traits="moves")
+@operator(
+    "aten.full_like.default",
+    f"Tensor self, Scalar fill_value, {OPTIONS}, Ignored format",
+    traits="moves",
+)
 def full_like(graph: Graph, x: Value, number: Number) -> Value:
     return filled(graph, x.shape, number, graph.result_dtype or x.dtype)
 
 
-@operator("aten.scalar_tensor.default", f"Scalar s, {OPTIONS}")
+@operator("aten.scalar_tensor.default", f"Scalar s, {OPTIONS}", traits="moves")
 def scalar_tensor(graph: Graph, number: Number) -> Value:
     return filled(graph, (), number, graph.result_dtype or "float32")
+
+
+def _filled_by_torch(number: float, torch: Any, size: Sequence[int]) -> Any:
+    """Any contents are right for an empty tensor. Zeros keep a report the same from run to run."""
+    return torch.full(size, number)
 
 
 for _name, _number, _signature in (
@@ -48,7 +59,8 @@ for _name, _number, _signature in (
     ("aten.empty_strided.default", 0.0, f"int[] size, Ignored stride, {OPTIONS}"),
     ("dim_order_ops._empty_dim_order.default", 0.0, f"int[] size, {OPTIONS}, Ignored dim_order"),
 ):
-    operator(_name, _signature)(functools.partial(full, number=_number))
+    _register = operator(_name, _signature, reference=functools.partial(_filled_by_torch, _number))
+    _register(functools.partial(full, number=_number))
 
 
 @operator("aten.arange.start_step", f"Scalar start, Scalar end, Scalar step=1, {OPTIONS}")
@@ -62,7 +74,7 @@ def arange(graph: Graph, start: Number, end: Number, step: Number) -> Value:
         require(first % 1 == stride % 1 == 0, "integers count in whole steps")
         for number in (first, first + max(count - 1, 0) * stride):
             convert(number, dtype)
-    return computed((count,), dtype, lambda: first + stride * np.arange(count))
+    return table((count,), dtype, lambda: first + stride * np.arange(count))
 
 
 @operator("aten.arange.default", f"Scalar end, {OPTIONS}")

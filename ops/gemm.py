@@ -7,9 +7,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from wgtorch.ops.core.graph import Candidates, Graph, Kernel
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
@@ -223,21 +220,9 @@ def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) 
     ]
 
 
-def padded(graph: Graph, value: Value, *axes: int) -> Value:
-    """A constant, laid out in row-major order with zeros up to a multiple of four on these axes."""
+def padded(graph: Graph, value: Value, *axes: int, shared: bool = False) -> Value:
+    """A constant, packed with zeros up to a multiple of four on these axes."""
     shape = list(value.shape)
     for axis in axes:
         shape[axis] = ceil_div(shape[axis], 4) * 4
-    if value.is_whole and tuple(shape) == value.shape:
-        return value
-
-    def pack(array: NDArray[Any]) -> NDArray[Any]:
-        packed = (np.empty if array.shape == tuple(shape) else np.zeros)(shape, array.dtype)
-        # A transpose in one go misses the cache on every element; strips of 64 stay inside it.
-        for start in range(0, array.shape[-1], 64):
-            strip = array[..., start : start + 64]
-            window = (*map(slice, array.shape[:-1]), slice(start, start + strip.shape[-1]))
-            packed[window] = strip
-        return packed
-
-    return graph.derive(value, shape, pack)
+    return graph.constants.packed(value, shape, shared=shared)

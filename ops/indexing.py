@@ -34,11 +34,14 @@ def pick(graph: Graph, x: Value, index: Value, *, checked: bool = False) -> Valu
 
 def take(graph: Graph, x: Value, index: Value, *, negative: bool = False) -> Value:
     """`x[a, index[m], b]` of a flattened index, which counts from the end if `negative`."""
+    require_indices(index, x.shape[1])
+    if x.is_constant and x.size and not graph.constants.fits(x):
+        return _take_in_pieces(graph, x, index, negative)
+    return _take(graph, x, index, negative)
+
+
+def _take(graph: Graph, x: Value, index: Value, negative: bool) -> Value:
     outer, length, inner = x.shape
-    require_indices(index, length)
-    capacity = graph.target.binding_bytes // (2 if x.block.half else 4)
-    if x.is_constant and x.block.size > capacity:
-        return _take_in_pieces(graph, x, index, negative, capacity)
     shape = (outer, index.size, inner)
     constants = {"rows": True, "checked": True, "LENGTH": length, "NEGATIVE": negative}
     kernel = each("rows", "gather.wgsl", shape, 0, vector=inner >= 4, **constants)
@@ -46,30 +49,34 @@ def take(graph: Graph, x: Value, index: Value, *, negative: bool = False) -> Val
     return graph.launch("take", [kernel], inputs, shape, x.dtype, fault=out_of_range(length))
 
 
-def _take_in_pieces(graph: Graph, x: Value, index: Value, negative: bool, capacity: int) -> Value:
-    """A table too large for one binding is cut across its rows, so every piece has every row."""
-    axis = 2 if x.shape[2] >= x.shape[0] else 0
-    width = capacity * x.shape[axis] // max(x.size, 1)
-    require(width > 0, f"a table of {x.shape[1]} rows is too long for this device's bindings")
-    width -= width % 4 if width > 4 else 0
-    pieces = []
-    for start in range(0, max(x.shape[axis], 1), width):
-        part = x.narrow(axis, start, min(width, x.shape[axis] - start))
-        table = graph.derive(part, part.shape, lambda elements: elements)
-        pieces.append(take(graph, table, index, negative=negative))
-    return graph.concatenate(pieces, axis)
+def _take_in_pieces(graph: Graph, x: Value, index: Value, negative: bool) -> Value:
+    """Each run of rows answers every index with its nearest row, and the right answer is kept."""
+    rows = flat_index(graph, [x.shape[1]], [index.reshape([1, index.size, 1])], negative=negative)
+    answers: list[Value] = []
+    start = 0
+    for piece in graph.constants.cut(x, 1):
+        operands = (rows, start, piece.shape[1] - 1)
+        nearest = graph.pointwise("index", "max(min(a - b, c), 0)", operands, "int32")
+        taken = _take(graph, piece, nearest, False)
+        if answers:
+            choice = (rows, start, answers[-1], taken)
+            taken = graph.pointwise("where", "select(c, d, a >= b)", choice, x.dtype)
+        answers.append(taken)
+        start += piece.shape[1]
+    return answers[-1]
 
 
 @operator(
     "aten.embedding.default",
     "Tensor weight, Tensor indices, Ignored padding_idx, Ignored scale_grad, Ignored sparse",
+    traits="moves",
 )
 def embedding(graph: Graph, table: Value, index: Value) -> Value:
     require(table.rank == 2, f"the table must be a matrix, not {list(table.shape)}")
     return take(graph, fold(table, 0, 1), index).reshape((*index.shape, table.shape[1]))
 
 
-@operator("aten.index_select.default", "Tensor self, int dim, Tensor index")
+@operator("aten.index_select.default", "Tensor self, int dim, Tensor index", traits="moves")
 def index_select(graph: Graph, x: Value, dim: int, index: Value) -> Value:
     require(index.rank <= 1, f"the index must be a vector, not {list(index.shape)}")
     lines = Lines.of(x, dim)
@@ -88,7 +95,9 @@ def corner(x: Value, shape: Shape, whole_axis: int | None = None) -> Value:
     return x
 
 
-@operator("aten.gather.default", "Tensor self, int dim, Tensor index, Ignored sparse_grad")
+@operator(
+    "aten.gather.default", "Tensor self, int dim, Tensor index, Ignored sparse_grad", traits="moves"
+)
 def gather(graph: Graph, x: Value, dim: int, index: Value) -> Value:
     x, indices, axis = at_least_vector(x), at_least_vector(index), x.axis(dim)
     if index.size == 0:
@@ -141,7 +150,7 @@ def flat_index(
     return flat
 
 
-@operator("aten.index.Tensor", "Tensor self, Tensor?[] indices")
+@operator("aten.index.Tensor", "Tensor self, Tensor?[] indices", traits="moves")
 def advanced_index(graph: Graph, x: Value, indices: Sequence[Value | None]) -> Value:
     given = [index for index in indices if index is not None]
     masked = any(index.dtype in ("bool", "uint8") for index in given)

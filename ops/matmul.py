@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from wgtorch.errors import require
 from wgtorch.ops import gemm
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
-
-
-@dataclass(frozen=True)
-class Product:
-    """The origin of a block that holds `a @ b`, as [batch, m, n]."""
-
-    a: Value
-    b: Value
 
 
 def require_floats(*values: Value | None) -> None:
@@ -36,16 +27,8 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
     if batch > 1 and len(b.layout) == 1 and b.layout[0].strides[0] == 0:
         return matmul(graph, a.reshape((1, -1, k)), b.narrow(0, 0, 1)).reshape((batch, m, n))
 
-    if b.is_constant:
-        # A weight too large for one binding is multiplied in runs of columns.
-        column_bytes = batch * (k + 3) * (2 if b.block.half else 4)
-        most = max(graph.target.binding_bytes // column_bytes // 4 * 4, 4)
-        if n > most:
-            pieces = [b.narrow(2, start, min(most, n - start)) for start in range(0, n, most)]
-            return graph.concatenate([_launch(graph, a, piece) for piece in pieces], 2)
-    result = _launch(graph, a, b)
-    result.block.origin = Product(a, b)
-    return result
+    pieces = graph.constants.cut(b, 2) if b.is_constant else [b]
+    return graph.concatenate([_launch(graph, a, piece) for piece in pieces], 2)
 
 
 def _launch(graph: Graph, a: Value, b: Value) -> Value:
@@ -59,7 +42,7 @@ def _launch(graph: Graph, a: Value, b: Value) -> Value:
 def _operand(graph: Graph, value: Value, uses: int) -> Value:
     """Rows should be contiguous. A large operand that is read often is worth a transposing copy."""
     if value.is_constant:
-        return gemm.padded(graph, value, 2)
+        return gemm.padded(graph, value, 2, shared=True)
     scattered = value.order[-1] != 2 and value.shape[2] > 1
     return graph.copy(value) if scattered and uses >= 64 and value.size >= 2**16 else value
 
@@ -69,24 +52,28 @@ def add_bias(graph: Graph, x: Value, bias: Value | None) -> Value:
     return x if bias is None else graph.pointwise("add", "a + b", [x, bias.expand(x.shape)])
 
 
-@operator("aten.mm.default", "Tensor self, Tensor mat2")
+def _depth(a: Value, *others: object) -> int:
+    return a.shape[-1]
+
+
+@operator("aten.mm.default", "Tensor self, Tensor mat2", traits="relative", terms=_depth)
 def mm(graph: Graph, a: Value, b: Value) -> Value:
     require(a.rank == b.rank == 2, f"expected matrices, got {list(a.shape)} and {list(b.shape)}")
     product = matmul(graph, a.reshape((1, *a.shape)), b.reshape((1, *b.shape)))
     return product.reshape(product.shape[1:])
 
 
-@operator("aten.bmm.default", "Tensor self, Tensor mat2")
+@operator("aten.bmm.default", "Tensor self, Tensor mat2", traits="relative", terms=_depth)
 def bmm(graph: Graph, a: Value, b: Value) -> Value:
-    from wgtorch.ops.attention import spelled_out
-
     require(a.rank == b.rank == 3, f"expected rank 3, got {list(a.shape)} and {list(b.shape)}")
-    product = matmul(graph, a, b)
-    return (graph.fuse and spelled_out(graph, a, b)) or product
+    return matmul(graph, a, b)
 
 
 @operator(
-    "aten.addmm.default", "Tensor self, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
+    "aten.addmm.default",
+    "Tensor self, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1",
+    traits="relative",
+    terms=lambda bias, a, *others: a.shape[-1],
 )
 def addmm(graph: Graph, bias: Value, a: Value, b: Value, beta: Number, alpha: Number) -> Value:
     require_floats(bias)
@@ -99,7 +86,12 @@ def addmm(graph: Graph, bias: Value, a: Value, b: Value, beta: Number, alpha: Nu
     return graph.pointwise("addmm", "a * b + c * d", [product, float(alpha), bias, float(beta)])
 
 
-@operator("aten.linear.default", "Tensor input, Tensor weight, Tensor? bias=None")
+@operator(
+    "aten.linear.default",
+    "Tensor input, Tensor weight, Tensor? bias=None",
+    traits="relative",
+    terms=_depth,
+)
 def linear(graph: Graph, x: Value, weight: Value, bias: Value | None) -> Value:
     fits = x.rank >= 1 and weight.rank in (1, 2) and x.shape[-1] == weight.shape[-1]
     require(fits, f"cannot apply a weight of {list(weight.shape)} to {list(x.shape)}")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Kernel
+from wgtorch.ops.core.lines import line_length
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import ceil_div
@@ -17,13 +18,6 @@ from wgtorch.ops.reduction import reduce
 
 LONGEST_ROW = 2**17
 """A longer row is too much for one workgroup, and goes through the general reductions."""
-
-
-@dataclass(frozen=True)
-class Softmax:
-    """The origin of a block that holds the softmax of each row of `scores`."""
-
-    scores: Value
 
 
 def _rows(graph: Graph, x: Value, algorithm: str, eps: float = 0.0) -> Value:
@@ -63,7 +57,6 @@ def softmax(graph: Graph, x: Value, axis: int, *, log: bool = False) -> Value:
     scores = moved.reshape((-1, moved.shape[-1]))
     if scores.shape[1] <= LONGEST_ROW:
         result = _rows(graph, scores, "log_softmax" if log else "softmax")
-        result.block.origin = None if log else Softmax(scores)
     else:
         top = reduce(graph, scores, [1], "max", True)
         power = "select(exp(a - b), nan(), is_nan(a - b))"
@@ -73,12 +66,19 @@ def softmax(graph: Graph, x: Value, axis: int, *, log: bool = False) -> Value:
     return result.reshape(moved.shape).move_axis(-1, axis) if x.rank else result.reshape(())
 
 
-@operator("aten._softmax.default", "Tensor self, int dim, bool half_to_float=False")
+@operator(
+    "aten._softmax.default",
+    "Tensor self, int dim, bool half_to_float=False",
+    traits="relative",
+    terms=line_length,
+)
 def _softmax(graph: Graph, x: Value, axis: int, half_to_float: bool) -> Value:
     return softmax(graph, x, axis)
 
 
-@operator("aten._log_softmax.default", "Tensor self, int dim, bool half_to_float=False")
+@operator(
+    "aten._log_softmax.default", "Tensor self, int dim, bool half_to_float=False", terms=line_length
+)
 def _log_softmax(graph: Graph, x: Value, axis: int, half_to_float: bool) -> Value:
     return softmax(graph, x, axis, log=True)
 
@@ -121,10 +121,24 @@ def _affine(graph: Graph, x: Value, weight: Value | None, bias: Value | None) ->
     return add_bias(graph, scaled, bias)
 
 
+def _row_length(x: Value, shape: list[int], *others: object) -> int:
+    return math.prod(shape)
+
+
+def _rms_norm_by_torch(torch: Any, x: Any, shape: list[int], weight: Any, eps: float | None) -> Any:
+    """Left out, the epsilon would be that of the reference's own dtype."""
+    return torch.rms_norm(x, shape, weight, torch.finfo(torch.float32).eps if eps is None else eps)
+
+
 _LAYER_NORM = "Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None"
 
 
-@operator("aten.layer_norm.default", f"{_LAYER_NORM}, float eps=1e-5, Ignored cudnn_enable")
+@operator(
+    "aten.layer_norm.default",
+    f"{_LAYER_NORM}, float eps=1e-5, Ignored cudnn_enable",
+    traits="relative",
+    terms=_row_length,
+)
 def layer_norm(
     graph: Graph, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> Value:
@@ -132,7 +146,12 @@ def layer_norm(
     return _affine(graph, rows.reshape(x.shape), weight, bias)
 
 
-@operator("aten.native_layer_norm.default", f"{_LAYER_NORM}, float eps=1e-5")
+@operator(
+    "aten.native_layer_norm.default",
+    f"{_LAYER_NORM}, float eps=1e-5",
+    traits="relative",
+    terms=_row_length,
+)
 def native_layer_norm(
     graph: Graph, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
 ) -> list[Value]:
@@ -144,6 +163,9 @@ def native_layer_norm(
 @operator(
     "aten.rms_norm.default",
     "Tensor input, int[] normalized_shape, Tensor? weight=None, float? eps=None",
+    traits="relative",
+    terms=_row_length,
+    reference=_rms_norm_by_torch,
 )
 def rms_norm(
     graph: Graph, x: Value, shape: list[int], weight: Value | None, eps: float | None
@@ -153,7 +175,13 @@ def rms_norm(
     return _affine(graph, rows.reshape(x.shape), weight, None)
 
 
-@operator("et_vk.rms_norm.default", "Tensor input, Tensor weight, float eps")
+@operator(
+    "et_vk.rms_norm.default",
+    "Tensor input, Tensor weight, float eps",
+    traits="relative",
+    terms=lambda x, weight, eps: x.shape[-1],
+    reference=lambda torch, x, weight, eps: torch.rms_norm(x, x.shape[-1:], weight, eps),
+)
 def last_axis_rms_norm(graph: Graph, x: Value, weight: Value, eps: float) -> Value:
     return rms_norm(graph, x, list(x.shape[-1:]), weight, eps)
 
@@ -161,6 +189,10 @@ def last_axis_rms_norm(graph: Graph, x: Value, weight: Value, eps: float) -> Val
 @operator(
     "aten.native_group_norm.default",
     "Tensor input, Tensor? weight, Tensor? bias, int N, int C, int HxW, int group, float eps",
+    traits="relative",
+    terms=lambda x, weight, bias, images, channels, pixels, groups, eps: (
+        channels * pixels // groups
+    ),
 )
 def group_norm(
     graph: Graph,

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 from wgtorch.errors import require
 from wgtorch.ops.core.dtypes import cast, promote
 from wgtorch.ops.core.graph import Graph, Kernel, each
-from wgtorch.ops.core.lines import Lines, fold
+from wgtorch.ops.core.lines import Lines, along_dim, fold
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.indexing import pick
@@ -22,6 +23,12 @@ from wgtorch.ops.reduction import reduce
 CONTEST = 64
 """Elements that one invocation compares: to find a winner, or in the first pass of a sort."""
 MERGED_RUNS = 16
+
+_choosing = functools.partial(operator, traits="exact", along=along_dim)
+
+
+def _after_count(x: Value, count: int, dim: int, *others: object) -> Sequence[int]:
+    return along_dim(x, dim)
 
 
 def _winners(graph: Graph, x: Value, largest: bool) -> Value:
@@ -84,16 +91,23 @@ def extreme_of_all(kind: str, graph: Graph, x: Value) -> Value:
 
 
 for _kind in ("max", "min"):
-    _register = operator(f"aten.{_kind}.dim", "Tensor self, int dim, bool keepdim=False")
+    _register = _choosing(f"aten.{_kind}.dim", "Tensor self, int dim, bool keepdim=False")
     _register(functools.partial(extreme, _kind == "max"))
-    _register = operator(
+    _register = _choosing(
         f"aten.arg{_kind}.default", "Tensor self, int? dim=None, bool keepdim=False"
     )
     _register(functools.partial(extreme_index, _kind == "max"))
-    operator(f"aten.{_kind}.default", "Tensor self")(functools.partial(extreme_of_all, _kind))
+    operator(f"aten.{_kind}.default", "Tensor self", traits="exact")(
+        functools.partial(extreme_of_all, _kind)
+    )
 
 
-@operator("aten.topk.default", "Tensor self, int k, int dim=-1, bool largest=True, Ignored sorted")
+@operator(
+    "aten.topk.default",
+    "Tensor self, int k, int dim=-1, bool largest=True, Ignored sorted",
+    traits="ranks",
+    along=_after_count,
+)
 def top_k(graph: Graph, x: Value, count: int, dim: int, largest: bool) -> list[Value]:
     lines = Lines.of(x, dim)
     folded = lines.fold(x)
@@ -102,13 +116,28 @@ def top_k(graph: Graph, x: Value, count: int, dim: int, largest: bool) -> list[V
     return _with_values(graph, x, lines, index, True)
 
 
-@operator("aten.sort.default", "Tensor self, int dim=-1, bool descending=False")
-@operator("aten.sort.stable", "Tensor self, Ignored stable, int dim=-1, bool descending=False")
+@operator(
+    "aten.sort.default",
+    "Tensor self, int dim=-1, bool descending=False",
+    traits="ranks",
+    along=along_dim,
+)
+@operator(
+    "aten.sort.stable",
+    "Tensor self, Ignored stable, int dim=-1, bool descending=False",
+    traits="ranks",
+    along=along_dim,
+)
 def sort(graph: Graph, x: Value, dim: int, descending: bool) -> list[Value]:
     return top_k(graph, x, x.shape[x.axis(dim)] if x.rank else 1, dim, descending)
 
 
-@operator("aten.kthvalue.default", "Tensor self, int k, int dim=-1, bool keepdim=False")
+@operator(
+    "aten.kthvalue.default",
+    "Tensor self, int k, int dim=-1, bool keepdim=False",
+    traits="exact",
+    along=_after_count,
+)
 def kth_value(graph: Graph, x: Value, k: int, dim: int, keepdim: bool) -> list[Value]:
     lines = Lines.of(x, dim)
     folded = lines.fold(x)
@@ -136,9 +165,9 @@ def median_of_all(skip_nan: bool, graph: Graph, x: Value) -> Value:
 
 
 for _kind in ("median", "nanmedian"):
-    _register = operator(f"aten.{_kind}.dim", "Tensor self, int dim, bool keepdim=False")
+    _register = _choosing(f"aten.{_kind}.dim", "Tensor self, int dim, bool keepdim=False")
     _register(functools.partial(median, _kind == "nanmedian"))
-    _register = operator(f"aten.{_kind}.default", "Tensor self")
+    _register = operator(f"aten.{_kind}.default", "Tensor self", traits="exact")
     _register(functools.partial(median_of_all, _kind == "nanmedian"))
 
 

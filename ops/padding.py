@@ -33,5 +33,9 @@ def pad(mode: str, sides: int, graph: Graph, x: Value, amounts: Sequence[int]) -
 
 for _mode in ("reflection", "replication"):
     for _sides in (1, 2, 3):
-        _register = operator(f"aten.{_mode}_pad{_sides}d.default", "Tensor self, int[] padding")
+        _register = operator(
+            f"aten.{_mode}_pad{_sides}d.default",
+            "Tensor self, int[] padding",
+            traits="moves homogeneous",
+        )
         _register(functools.partial(pad, _mode, _sides))

@@ -21,7 +21,7 @@ class Row:
 
     With no `integers`, integers are promoted to floats; with no `floats`, floats are refused.
     `int64` replaces `integers` where 32 bits may not hold the result. A `test` gives a bool.
-    `overloads` are the ATen overloads, which all have this `signature`.
+    `overloads` are the ATen overloads, which all have this `signature` and these `traits`.
     """
 
     signature: str
@@ -31,6 +31,7 @@ class Row:
     overloads: str = "default"
     test: bool = False
     fault: str | None = None
+    traits: str = ""
 
 
 _ONE = "Tensor self"
@@ -41,7 +42,7 @@ _ZERO_DIVISOR = "an integer was divided by zero, or the quotient does not fit in
 
 def _comparison(symbol: str) -> Row:
     floats = f"neither_nan(a, b) & (a {symbol} b)"
-    return Row(_TWO, floats, f"a {symbol} b", overloads=_BOTH, test=True)
+    return Row(_TWO, floats, f"a {symbol} b", overloads=_BOTH, test=True, traits="exact")
 
 
 def _logic(symbol: str) -> Row:
@@ -57,8 +58,8 @@ TABLE: dict[str, Row] = {
     # Arithmetic. Rows without overloads are reached through the functions below.
     "add": Row(_TWO, "a + b", "a + b", "checked_add(a, b)", ""),
     "sub": Row(_TWO, "a - b", "a - b", "checked_subtract(a, b)", ""),
-    "mul": Row(_TWO, "a * b", "a * b", "checked_multiply(a, b)", _BOTH),
-    "div": Row(_TWO, "divide(a, b)", overloads=_BOTH),
+    "mul": Row(_TWO, "a * b", "a * b", "checked_multiply(a, b)", _BOTH, traits="relative"),
+    "div": Row(_TWO, "divide(a, b)", overloads=_BOTH, traits="relative homogeneous"),
     "pow": Row(_TWO, "power(a, b)", "integer_power(a, b)", "checked_power(a, b)", ""),
     "floor_divide": _division(
         "floored_quotient(a, b)", "floored_integer_quotient(a, b)", "default"
@@ -68,24 +69,32 @@ TABLE: dict[str, Row] = {
         "floored_remainder(a, b)", "floored_integer_remainder(a, b)", f"{_BOTH} Scalar_Tensor"
     ),
     "fmod": _division("truncated_remainder(a, b)", "integer_remainder(a, b)", _BOTH),
-    "neg": Row(_ONE, "-a", "-a", "checked_subtract(0, a)"),
-    "abs": Row(_ONE, "abs(a)", "abs(a)", "checked_multiply(a, sign(a))"),
-    "sign": Row(_ONE, "select(f32(a > 0.0) - f32(a < 0.0), 0.0, is_nan(a))", "sign(a)"),
-    "reciprocal": Row(_ONE, "divide(1.0, a)"),
-    "maximum": Row(_TWO, "maximum(a, b)", "max(a, b)"),
-    "minimum": Row(_TWO, "minimum(a, b)", "min(a, b)"),
-    "fmax": Row(_TWO, "select(select(max(a, b), a, is_nan(b)), b, is_nan(a))", "max(a, b)"),
-    "fmin": Row(_TWO, "select(select(min(a, b), a, is_nan(b)), b, is_nan(a))", "min(a, b)"),
-    "copysign": Row(_TWO, "copy_sign(a, b)", overloads=_BOTH),
+    "neg": Row(_ONE, "-a", "-a", "checked_subtract(0, a)", traits="exact homogeneous"),
+    "abs": Row(
+        _ONE, "abs(a)", "abs(a)", "checked_multiply(a, sign(a))", traits="exact homogeneous"
+    ),
+    "sign": Row(
+        _ONE, "select(f32(a > 0.0) - f32(a < 0.0), 0.0, is_nan(a))", "sign(a)", traits="rounds"
+    ),
+    "reciprocal": Row(_ONE, "divide(1.0, a)", traits="relative"),
+    "maximum": Row(_TWO, "maximum(a, b)", "max(a, b)", traits="exact"),
+    "minimum": Row(_TWO, "minimum(a, b)", "min(a, b)", traits="exact"),
+    "fmax": Row(
+        _TWO, "select(select(max(a, b), a, is_nan(b)), b, is_nan(a))", "max(a, b)", traits="exact"
+    ),
+    "fmin": Row(
+        _TWO, "select(select(min(a, b), a, is_nan(b)), b, is_nan(a))", "min(a, b)", traits="exact"
+    ),
+    "copysign": Row(_TWO, "copy_sign(a, b)", overloads=_BOTH, traits="exact"),
     "hypot": Row(_TWO, "hypotenuse(a, b)"),
-    "floor": Row(_ONE, "floor(a)", "a"),
-    "ceil": Row(_ONE, "ceil(a)", "a"),
-    "trunc": Row(_ONE, "trunc(a)", "a"),
-    "round": Row(_ONE, "round(a)", "a"),
+    "floor": Row(_ONE, "floor(a)", "a", traits="rounds"),
+    "ceil": Row(_ONE, "ceil(a)", "a", traits="rounds"),
+    "trunc": Row(_ONE, "trunc(a)", "a", traits="rounds"),
+    "round": Row(_ONE, "round(a)", "a", traits="rounds"),
     # Elementary functions.
-    "sqrt": Row(_ONE, "square_root(a)"),
-    "rsqrt": Row(_ONE, "inverse_root(a)"),
-    "exp": Row(_ONE, "exponential(a)"),
+    "sqrt": Row(_ONE, "square_root(a)", traits="relative"),
+    "rsqrt": Row(_ONE, "inverse_root(a)", traits="relative"),
+    "exp": Row(_ONE, "exponential(a)", traits="relative"),
     "exp2": Row(_ONE, "keep_nan(a, exp2(a))"),
     "expm1": Row(_ONE, "exp_minus_one(a)"),
     "log": Row(_ONE, "logarithm(a)"),
@@ -93,13 +102,13 @@ TABLE: dict[str, Row] = {
     "log10": Row(_ONE, "scaled_log(a, 0.3010299956639812, 0.4342944819032518)"),
     "log1p": Row(_ONE, "log_one_plus(a)"),
     "logaddexp": Row(_TWO, "log_add_exp(a, b)"),
-    "sin": Row(_ONE, "sine(a)"),
-    "cos": Row(_ONE, "cosine(a)"),
-    "tan": Row(_ONE, "sine(a) / cosine(a)"),
-    "asin": Row(_ONE, "angle(a, other_side(a))"),
-    "acos": Row(_ONE, "angle(other_side(a), a)"),
-    "atan": Row(_ONE, "angle(a, 1.0)"),
-    "atan2": Row(_TWO, "angle(a, b)"),
+    "sin": Row(_ONE, "sine(a)", traits="trigonometric"),
+    "cos": Row(_ONE, "cosine(a)", traits="trigonometric"),
+    "tan": Row(_ONE, "sine(a) / cosine(a)", traits="trigonometric"),
+    "asin": Row(_ONE, "angle(a, other_side(a))", traits="trigonometric"),
+    "acos": Row(_ONE, "angle(other_side(a), a)", traits="trigonometric"),
+    "atan": Row(_ONE, "angle(a, 1.0)", traits="trigonometric"),
+    "atan2": Row(_TWO, "angle(a, b)", traits="trigonometric"),
     "sinh": Row(_ONE, "hyperbolic_sine(a)"),
     "cosh": Row(_ONE, "hyperbolic_cosine(a)"),
     "tanh": Row(_ONE, "hyperbolic_tangent(a)"),
@@ -110,14 +119,20 @@ TABLE: dict[str, Row] = {
     "erfc": Row(_ONE, "error_complement(a)"),
     "erfinv": Row(_ONE, "inverse_error_function(a)"),
     # Activations.
-    "relu": Row(_ONE, "relu(a)", "max(a, 0)"),
+    "relu": Row(_ONE, "relu(a)", "max(a, 0)", traits="exact homogeneous"),
     "sigmoid": Row(_ONE, "sigmoid(a)"),
     "silu": Row(_ONE, "silu(a)"),
     "hardsigmoid": Row(_ONE, "keep_nan(a, hard_gate(a))"),
     "hardswish": Row(_ONE, "a * hard_gate(a)"),
     "mish": Row(_ONE, "a * hyperbolic_tangent(softplus(a))"),
-    "leaky_relu": Row(f"{_ONE}, Scalar negative_slope=0.01", "select(a * b, a, a > 0.0)"),
-    "_prelu_kernel": Row(f"{_ONE}, Tensor weight", "select(a * b, a, a > 0.0)"),
+    "leaky_relu": Row(
+        f"{_ONE}, Scalar negative_slope=0.01",
+        "select(a * b, a, a > 0.0)",
+        traits="relative homogeneous",
+    ),
+    "_prelu_kernel": Row(
+        f"{_ONE}, Tensor weight", "select(a * b, a, a > 0.0)", traits="relative homogeneous"
+    ),
     "elu": Row(
         f"{_ONE}, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1",
         "c * select(b * exp_minus_one(a * d), a, a > 0.0)",
@@ -125,16 +140,20 @@ TABLE: dict[str, Row] = {
     "softplus": Row(
         f"{_ONE}, Scalar beta=1, Scalar threshold=20", "select(softplus(a * b) / b, a, a * b > c)"
     ),
-    "hardshrink": Row(f"{_ONE}, Scalar lambd=0.5", "keep_nan(a, select(a, 0.0, abs(a) <= b))"),
+    "hardshrink": Row(
+        f"{_ONE}, Scalar lambd=0.5", "keep_nan(a, select(a, 0.0, abs(a) <= b))", traits="exact"
+    ),
     # Comparisons and logic.
     "eq": _comparison("=="),
-    "ne": Row(_TWO, "!neither_nan(a, b) | (a != b)", "a != b", overloads=_BOTH, test=True),
+    "ne": Row(
+        _TWO, "!neither_nan(a, b) | (a != b)", "a != b", overloads=_BOTH, test=True, traits="exact"
+    ),
     "lt": _comparison("<"),
     "le": _comparison("<="),
     "gt": _comparison(">"),
     "ge": _comparison(">="),
-    "isnan": Row(_ONE, "is_nan(a)", "false", test=True),
-    "isinf": Row(_ONE, "is_infinite(a)", "false", test=True),
+    "isnan": Row(_ONE, "is_nan(a)", "false", test=True, traits="exact"),
+    "isinf": Row(_ONE, "is_infinite(a)", "false", test=True, traits="exact"),
     "signbit": Row(_ONE, "has_sign_bit(a)", "a < 0", test=True),
     "logical_not": Row(_ONE, "!is_nonzero(a)", "a == 0", test=True),
     "logical_and": _logic("&"),
@@ -187,7 +206,9 @@ def _unfoldable(name: str, graph: Graph, operands: list[Operand]) -> str | None:
 
 for _name, _row in TABLE.items():
     for _overload in _row.overloads.split():
-        operator(f"aten.{_name}.{_overload}", _row.signature)(functools.partial(apply, _name))
+        operator(f"aten.{_name}.{_overload}", _row.signature, traits=_row.traits)(
+            functools.partial(apply, _name)
+        )
 
 
 def _scaled(name: str, graph: Graph, x: Operand, other: Operand, alpha: Number) -> Value:
@@ -206,17 +227,19 @@ def _scaled(name: str, graph: Graph, x: Operand, other: Operand, alpha: Number) 
 
 for _name in ("add", "sub"):
     for _overload in _BOTH.split():
-        _register = operator(f"aten.{_name}.{_overload}", f"{_TWO}, Scalar alpha=1")
+        _register = operator(
+            f"aten.{_name}.{_overload}", f"{_TWO}, Scalar alpha=1", traits="relative"
+        )
         _register(functools.partial(_scaled, _name))
 
 
-@operator("aten.rsub.Scalar", f"{_TWO}, Scalar alpha=1")
+@operator("aten.rsub.Scalar", f"{_TWO}, Scalar alpha=1", traits="relative")
 def reversed_subtract(graph: Graph, x: Operand, other: Operand, alpha: Number) -> Value:
     return _scaled("sub", graph, other, x, alpha)
 
 
-@operator("aten.div.Tensor_mode", f"{_TWO}, str? rounding_mode=None")
-@operator("aten.div.Scalar_mode", f"{_TWO}, str? rounding_mode=None")
+@operator("aten.div.Tensor_mode", f"{_TWO}, str? rounding_mode=None", traits="relative")
+@operator("aten.div.Scalar_mode", f"{_TWO}, str? rounding_mode=None", traits="relative")
 def rounded_divide(graph: Graph, x: Operand, other: Operand, mode: str | None) -> Value:
     names = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
     require(mode in names, "the rounding mode must be 'floor', 'trunc' or null")
@@ -233,9 +256,9 @@ _POWERS: dict[float | None, str] = {
 }
 
 
-@operator("aten.pow.Tensor_Tensor", "Operand self, Operand exponent")
-@operator("aten.pow.Tensor_Scalar", "Operand self, Operand exponent")
-@operator("aten.pow.Scalar", "Operand self, Operand exponent")
+@operator("aten.pow.Tensor_Tensor", "Operand self, Operand exponent", traits="relative")
+@operator("aten.pow.Tensor_Scalar", "Operand self, Operand exponent", traits="relative")
+@operator("aten.pow.Scalar", "Operand self, Operand exponent", traits="relative")
 def power(graph: Graph, base: Operand, exponent: Operand) -> Value:
     if not isinstance(exponent, Value) and exponent in _POWERS and promote(base) == "float32":
         return graph.pointwise("pow", _POWERS[exponent], [base])
@@ -264,8 +287,8 @@ def round_to_decimals(graph: Graph, x: Value, decimals: int) -> Value:
     return graph.pointwise("round", expression, [x, 10.0 ** abs(decimals)])
 
 
-@operator("aten.clamp.default", f"{_ONE}, Scalar? min=None, Scalar? max=None")
-@operator("aten.clamp.Tensor", f"{_ONE}, Tensor? min=None, Tensor? max=None")
+@operator("aten.clamp.default", f"{_ONE}, Scalar? min=None, Scalar? max=None", traits="exact")
+@operator("aten.clamp.Tensor", f"{_ONE}, Tensor? min=None, Tensor? max=None", traits="exact")
 def clamp(graph: Graph, x: Value, low: Operand | None, high: Operand | None) -> Value:
     """`x` held between two bounds, of which either or both may be None. NaN stays NaN."""
     bounds = [bound for bound in (low, high) if bound is not None]
@@ -287,12 +310,12 @@ def clamp(graph: Graph, x: Value, low: Operand | None, high: Operand | None) -> 
     return cast(graph, x, dtype)
 
 
-@operator("aten.hardtanh.default", f"{_ONE}, Scalar min_val=-1, Scalar max_val=1")
+@operator("aten.hardtanh.default", f"{_ONE}, Scalar min_val=-1, Scalar max_val=1", traits="exact")
 def hardtanh(graph: Graph, x: Value, low: Number, high: Number) -> Value:
     return clamp(graph, x, convert(low, x.dtype), convert(high, x.dtype))
 
 
-@operator("aten.where.self", "Tensor condition, Operand self, Operand other")
+@operator("aten.where.self", "Tensor condition, Operand self, Operand other", traits="moves")
 def where(graph: Graph, condition: Value, chosen: Operand, other: Operand) -> Value:
     require(condition.dtype in ("bool", "uint8"), "the condition must be a bool tensor")
     dtype = promote(chosen, other)
@@ -300,6 +323,6 @@ def where(graph: Graph, condition: Value, chosen: Operand, other: Operand) -> Va
     return graph.pointwise("where", "select(c, b, a != 0)", operands, dtype)
 
 
-@operator("aten.masked_fill.Scalar", f"{_ONE}, Tensor mask, Scalar value")
+@operator("aten.masked_fill.Scalar", f"{_ONE}, Tensor mask, Scalar value", traits="moves")
 def masked_fill(graph: Graph, x: Value, mask: Value, number: Number) -> Value:
     return where(graph, mask, graph.full((), convert(number, x.dtype), x.dtype), x)

@@ -169,14 +169,25 @@ _MAX = f"{_FIXED}, int[] dilation=[1], bool ceil_mode=False"
 _AVERAGE = f"{_FIXED}, bool ceil_mode=False, bool count_include_pad=True"
 _ADAPTIVE = "Tensor self, int[] output_size"
 
-operator("aten.avg_pool1d.default", _AVERAGE)(functools.partial(average_pool, 1))
-operator("aten.adaptive_avg_pool1d.default", _ADAPTIVE)(functools.partial(adaptive_average_pool, 1))
+
+def _plane(sides: int, *arguments: Any) -> range:
+    return range(-sides, 0)
+
+
+_averaging = functools.partial(operator, traits="relative homogeneous")
+
+_averaging("aten.avg_pool1d.default", _AVERAGE)(functools.partial(average_pool, 1))
+_averaging("aten.adaptive_avg_pool1d.default", _ADAPTIVE)(
+    functools.partial(adaptive_average_pool, 1)
+)
 for _sides in (2, 3):
-    for _name, _signature, _lowering in (
-        ("max_pool{}d_with_indices", _MAX, max_pool),
-        ("adaptive_max_pool{}d", _ADAPTIVE, adaptive_max_pool),
-        ("avg_pool{}d", f"{_AVERAGE}, int? divisor_override=None", average_pool),
-        ("_adaptive_avg_pool{}d", _ADAPTIVE, adaptive_average_pool),
+    _along = functools.partial(_plane, _sides)
+    _choosing = functools.partial(operator, traits="exact homogeneous", along=_along)
+    for _kind, _name, _signature, _lowering in (
+        (_choosing, "max_pool{}d_with_indices", _MAX, max_pool),
+        (_choosing, "adaptive_max_pool{}d", _ADAPTIVE, adaptive_max_pool),
+        (_averaging, "avg_pool{}d", f"{_AVERAGE}, int? divisor_override=None", average_pool),
+        (_averaging, "_adaptive_avg_pool{}d", _ADAPTIVE, adaptive_average_pool),
     ):
-        _register = operator(f"aten.{_name.format(_sides)}.default", _signature)
+        _register = _kind(f"aten.{_name.format(_sides)}.default", _signature)
         _register(functools.partial(_lowering, _sides))

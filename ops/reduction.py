@@ -97,44 +97,60 @@ def _accumulated(graph: Graph, x: Value) -> Value:
     return cast(graph, x, "float32" if x.is_float or wanted.startswith("float") else "int64")
 
 
-@operator("aten.sum.dim_IntList", "Tensor self, int[]? dim=None, bool keepdim=False, Ignored dtype")
+@operator(
+    "aten.sum.dim_IntList",
+    "Tensor self, int[]? dim=None, bool keepdim=False, Ignored dtype",
+    traits="relative homogeneous",
+)
 def sum_over(graph: Graph, x: Value, axes: list[int] | None, keepdim: bool) -> Value:
     return reduce(graph, _accumulated(graph, x), axes or [], "sum", keepdim)
 
 
-@operator("aten.sum.default", "Tensor self, Ignored dtype")
+@operator("aten.sum.default", "Tensor self, Ignored dtype", traits="relative homogeneous")
 def sum_all(graph: Graph, x: Value) -> Value:
     return sum_over(graph, x, None, False)
 
 
-@operator("aten.mean.dim", "Tensor self, int[]? dim=None, bool keepdim=False, Ignored dtype")
+@operator(
+    "aten.mean.dim",
+    "Tensor self, int[]? dim=None, bool keepdim=False, Ignored dtype",
+    traits="relative homogeneous",
+)
 def mean_over(graph: Graph, x: Value, axes: list[int] | None, keepdim: bool) -> Value:
     x = _accumulated(graph, x)
     require(x.is_float, "a mean needs a floating-point tensor")
     return reduce(graph, x, axes or [], "mean", keepdim)
 
 
-@operator("aten.mean.default", "Tensor self, Ignored dtype")
+@operator("aten.mean.default", "Tensor self, Ignored dtype", traits="relative homogeneous")
 def mean_all(graph: Graph, x: Value) -> Value:
     return mean_over(graph, x, None, False)
 
 
-@operator("aten.prod.dim_int", "Tensor self, int dim, bool keepdim=False, Ignored dtype")
+@operator(
+    "aten.prod.dim_int",
+    "Tensor self, int dim, bool keepdim=False, Ignored dtype",
+    traits="relative",
+)
 def prod_over(graph: Graph, x: Value, axis: int, keepdim: bool) -> Value:
     return reduce(graph, _accumulated(graph, x), [axis], "prod", keepdim)
 
 
-@operator("aten.prod.default", "Tensor self, Ignored dtype")
+@operator("aten.prod.default", "Tensor self, Ignored dtype", traits="relative")
 def prod_all(graph: Graph, x: Value) -> Value:
     return reduce(graph, _accumulated(graph, x), [], "prod", False)
 
 
-@operator("aten.amax.default", "Tensor self, int[] dim=[], bool keepdim=False")
+@operator(
+    "aten.amax.default", "Tensor self, int[] dim=[], bool keepdim=False", traits="exact homogeneous"
+)
 def amax(graph: Graph, x: Value, axes: list[int], keepdim: bool) -> Value:
     return reduce(graph, x, axes, "max", keepdim)
 
 
-@operator("aten.amin.default", "Tensor self, int[] dim=[], bool keepdim=False")
+@operator(
+    "aten.amin.default", "Tensor self, int[] dim=[], bool keepdim=False", traits="exact homogeneous"
+)
 def amin(graph: Graph, x: Value, axes: list[int], keepdim: bool) -> Value:
     return reduce(graph, x, axes, "min", keepdim)
 

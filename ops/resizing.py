@@ -143,6 +143,12 @@ _NEAREST = "Tensor input, int[]? output_size, float[]? scale_factors"
 _SMOOTH = "Tensor input, int[]? output_size, bool align_corners, float[]? scale_factors"
 _GRID = "Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners"
 
+
+def _coordinate_terms(x: Value, *arguments: object) -> int:
+    """Not a sum, but a coordinate's error grows with its size as fast as a sum's of this length."""
+    return max(x.shape[2:]) ** 2 // 4
+
+
 for _name, _signature, _lowering in (
     ("upsample_nearest1d.vec", _NEAREST, functools.partial(resize_nearest, "nearest", 3)),
     ("upsample_nearest2d.vec", _NEAREST, functools.partial(resize_nearest, "nearest", 4)),
@@ -164,4 +170,9 @@ for _name, _signature, _lowering in (
     ("grid_sampler_2d.default", _GRID, functools.partial(grid_sample, 4)),
     ("grid_sampler_3d.default", _GRID, functools.partial(grid_sample, 5)),
 ):
-    operator(f"aten.{_name}", _signature)(_lowering)
+    if _signature == _NEAREST:
+        operator(f"aten.{_name}", _signature, traits="moves homogeneous")(_lowering)
+    else:
+        operator(f"aten.{_name}", _signature, traits="resamples", terms=_coordinate_terms)(
+            _lowering
+        )

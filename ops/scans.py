@@ -7,7 +7,7 @@ import functools
 from wgtorch.errors import require
 from wgtorch.ops.core.dtypes import cast
 from wgtorch.ops.core.graph import Graph, Kernel
-from wgtorch.ops.core.lines import Lines
+from wgtorch.ops.core.lines import Lines, along_dim, line_length
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.factories import positions
@@ -46,7 +46,7 @@ def accumulate(name: str, graph: Graph, x: Value, dim: int) -> Value:
     return lines.unfold(scan(graph, lines.fold(x), name))
 
 
-@operator("aten.logcumsumexp.default", "Tensor self, int dim")
+@operator("aten.logcumsumexp.default", "Tensor self, int dim", terms=line_length)
 def log_cumulative_sum_exp(graph: Graph, x: Value, dim: int) -> Value:
     require(x.is_float, "logcumsumexp takes floats")
     return accumulate("logaddexp", graph, x, dim)
@@ -64,8 +64,15 @@ def running_extreme(name: str, graph: Graph, x: Value, dim: int) -> list[Value]:
 
 
 for _name, _row in (("cumsum", "add"), ("cumprod", "mul")):
-    _register = operator(f"aten.{_name}.default", "Tensor self, int dim, Ignored dtype")
+    _register = operator(
+        f"aten.{_name}.default",
+        "Tensor self, int dim, Ignored dtype",
+        traits="relative",
+        terms=line_length,
+    )
     _register(functools.partial(accumulate, _row))
 for _name, _row in (("cummax", "maximum"), ("cummin", "minimum")):
-    _register = operator(f"aten.{_name}.default", "Tensor self, int dim")
+    _register = operator(
+        f"aten.{_name}.default", "Tensor self, int dim", traits="exact", along=along_dim
+    )
     _register(functools.partial(running_extreme, _row))

@@ -172,7 +172,7 @@ def _deal(graph: Graph, source: Value, mask: Value) -> Value:
     return take(graph, source, graph.pointwise("turn", "max(a - 1, 0)", [turns], "int32"))
 
 
-@operator("aten.masked_scatter.default", "Tensor self, Tensor mask, Tensor source")
+@operator("aten.masked_scatter.default", "Tensor self, Tensor mask, Tensor source", traits="moves")
 def masked_scatter(graph: Graph, x: Value, mask: Value, source: Value) -> Value:
     require(mask.dtype == "bool", "the mask must be a bool tensor")
     shape = broadcast_shape(x.shape, mask.shape)
@@ -191,6 +191,7 @@ def _put_at(graph: Graph, x: Value, places: Value, source: Value) -> Value:
 @operator(
     "aten.slice_scatter.default",
     "Tensor self, Tensor src, int dim=0, int? start=None, int? end=None, int step=1",
+    traits="moves",
 )
 def slice_scatter(
     graph: Graph, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
@@ -205,7 +206,9 @@ def slice_scatter(
     return lines.unfold(put(graph, lines.fold(x), keys, lines.fold(source)))
 
 
-@operator("aten.select_scatter.default", "Tensor self, Tensor src, int dim, int index")
+@operator(
+    "aten.select_scatter.default", "Tensor self, Tensor src, int dim, int index", traits="moves"
+)
 def select_scatter(graph: Graph, x: Value, source: Value, dim: int, index: int) -> Value:
     shape = views.select(graph, x, dim, index).shape
     require(source.shape == shape, f"expected {list(shape)} to write, not {list(source.shape)}")
@@ -214,7 +217,9 @@ def select_scatter(graph: Graph, x: Value, source: Value, dim: int, index: int) 
 
 
 @operator(
-    "aten.diagonal_scatter.default", "Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1"
+    "aten.diagonal_scatter.default",
+    "Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1",
+    traits="moves",
 )
 def diagonal_scatter(
     graph: Graph, x: Value, source: Value, offset: int, first: int, second: int
@@ -226,6 +231,7 @@ def diagonal_scatter(
 @operator(
     "aten.as_strided_scatter.default",
     "Tensor self, Tensor src, int[] size, int[] stride, int? storage_offset=None",
+    traits="moves",
 )
 def as_strided_scatter(
     graph: Graph,

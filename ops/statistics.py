@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.ops.core.dtypes import computed, convert
+from wgtorch.ops.core.constants import table
+from wgtorch.ops.core.dtypes import convert
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.lines import fold
 from wgtorch.ops.core.registry import operator
@@ -20,7 +21,7 @@ from wgtorch.ops.reduction import reduce
 _VARIANCE = "Tensor self, int[]? dim=None, Scalar? correction=None, bool keepdim=False"
 
 
-@operator("aten.var_mean.correction", _VARIANCE)
+@operator("aten.var_mean.correction", _VARIANCE, traits="relative")
 def variance_and_mean(
     graph: Graph, x: Value, dims: Sequence[int] | None, correction: Number | None, keepdim: bool
 ) -> list[Value]:
@@ -37,21 +38,25 @@ def variance_and_mean(
     return [variance.reshape(shape), mean.reshape(shape)]
 
 
-@operator("aten.var.correction", _VARIANCE)
+@operator("aten.var.correction", _VARIANCE, traits="relative")
 def variance(
     graph: Graph, x: Value, dims: Sequence[int] | None, correction: Number | None, keepdim: bool
 ) -> Value:
     return variance_and_mean(graph, x, dims, correction, keepdim)[0]
 
 
-@operator("aten.var.dim", "Tensor self, int[]? dim, bool unbiased=True, bool keepdim=False")
+@operator(
+    "aten.var.dim",
+    "Tensor self, int[]? dim, bool unbiased=True, bool keepdim=False",
+    traits="relative",
+)
 def variance_unbiased(
     graph: Graph, x: Value, dims: Sequence[int] | None, unbiased: bool, keepdim: bool
 ) -> Value:
     return variance(graph, x, dims, int(unbiased), keepdim)
 
 
-@operator("aten.std.correction", _VARIANCE)
+@operator("aten.std.correction", _VARIANCE, traits="relative")
 def deviation(
     graph: Graph, x: Value, dims: Sequence[int] | None, correction: Number | None, keepdim: bool
 ) -> Value:
@@ -94,7 +99,7 @@ def batch_norm(
             return np.stack([scale, offset - centre * scale])
 
         # One constant for both, so that fusing this into a producer costs one binding.
-        both = computed((2, *mean.shape), "float32", scale_and_shift)
+        both = table((2, *mean.shape), "float32", scale_and_shift)
         pair = [both.narrow(0, n, 1).reshape(mean.shape) for n in (0, 1)]
         result = graph.pointwise("batch_norm", "a * b + c", [x, *pair])
     else:
@@ -145,6 +150,6 @@ def cross_distances(graph: Graph, left: Value, right: Value, order: float) -> Va
 def pair_distances(graph: Graph, x: Value, order: float) -> Value:
     require(x.rank == 2, "expected a matrix of points")
     count = math.comb(x.shape[0], 2)
-    pairs = computed((2 * count,), "int32", lambda: np.stack(np.triu_indices(x.shape[0], 1)))
+    pairs = table((2 * count,), "int32", lambda: np.stack(np.triu_indices(x.shape[0], 1)))
     ends = [take(graph, fold(x, 0, 1), pairs.narrow(0, n * count, count)) for n in (0, 1)]
     return _distance(graph, ends[0], ends[1], order).reshape([count])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 from wgtorch.errors import require
-from wgtorch.ops.core.dtypes import cast, widest
+from wgtorch.ops.core.dtypes import cast, unchanged, widest
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.registry import operator
@@ -14,58 +15,62 @@ from wgtorch.ops.core.value import Value
 
 MAX_PIECES = 2**16
 
+_view = functools.partial(operator, traits="view")
 
-@operator("aten.clone.default", "Tensor self, Ignored memory_format")
-@operator("aten.alias_copy.default", "Tensor self")
-@operator("aten.detach_copy.default", "Tensor self")
-@operator("aten.lift_fresh_copy.default", "Tensor self")
-@operator("et_vk.prepack.default", "Tensor self")
-@operator(
-    "dim_order_ops._clone_dim_order.default", "Tensor self, Ignored non_blocking, Ignored dim_order"
+
+@_view("aten.clone.default", "Tensor self, Ignored memory_format")
+@_view("aten.alias_copy.default", "Tensor self")
+@_view("aten.detach_copy.default", "Tensor self")
+@_view("aten.lift_fresh_copy.default", "Tensor self")
+@_view("et_vk.prepack.default", "Tensor self", reference=unchanged)
+@_view(
+    "dim_order_ops._clone_dim_order.default",
+    "Tensor self, Ignored non_blocking, Ignored dim_order",
+    reference=unchanged,
 )
 def identity(graph: Graph, x: Value) -> Value:
     return x
 
 
-@operator("aten.view_copy.default", "Tensor self, int[] size")
+@_view("aten.view_copy.default", "Tensor self, int[] size")
 def view(graph: Graph, x: Value, size: Sequence[int]) -> Value:
     return x.reshape(size)
 
 
-@operator("aten.permute_copy.default", "Tensor self, int[] dims")
+@_view("aten.permute_copy.default", "Tensor self, int[] dims")
 def permute(graph: Graph, x: Value, order: Sequence[int]) -> Value:
     return x.permute(order)
 
 
-@operator("aten.transpose_copy.int", "Tensor self, int dim0, int dim1")
+@_view("aten.transpose_copy.int", "Tensor self, int dim0, int dim1")
 def transpose(graph: Graph, x: Value, first: int, second: int) -> Value:
     swap = {x.axis(first): x.axis(second), x.axis(second): x.axis(first)}
     return x.permute([swap.get(axis, axis) for axis in range(x.rank)])
 
 
-@operator("aten.t_copy.default", "Tensor self")
+@_view("aten.t_copy.default", "Tensor self")
 def transpose_matrix(graph: Graph, x: Value) -> Value:
     require(x.rank <= 2, f"expected a matrix, not {list(x.shape)}")
     return transpose(graph, x, 0, -1)
 
 
-@operator("aten.squeeze_copy.dims", "Tensor self, int[] dim")
+@_view("aten.squeeze_copy.dims", "Tensor self, int[] dim")
 def squeeze(graph: Graph, x: Value, dims: Sequence[int]) -> Value:
     axes = {x.axis(dim) for dim in dims}
     return x.reshape([n for axis, n in enumerate(x.shape) if n != 1 or axis not in axes])
 
 
-@operator("aten.squeeze_copy.dim", "Tensor self, int dim")
+@_view("aten.squeeze_copy.dim", "Tensor self, int dim")
 def squeeze_one(graph: Graph, x: Value, dim: int) -> Value:
     return squeeze(graph, x, [dim])
 
 
-@operator("aten.unsqueeze_copy.default", "Tensor self, int dim")
+@_view("aten.unsqueeze_copy.default", "Tensor self, int dim")
 def unsqueeze(graph: Graph, x: Value, dim: int) -> Value:
     return x.reshape((1, *x.shape)).move_axis(0, dim)
 
 
-@operator("aten.expand_copy.default", "Tensor self, int[] size, bool implicit=False")
+@_view("aten.expand_copy.default", "Tensor self, int[] size, bool implicit=False")
 def expand(graph: Graph, x: Value, size: Sequence[int], implicit: bool) -> Value:
     kept = [-1] * (len(size) - x.rank) + list(x.shape)
     return x.expand([old if new == -1 else new for old, new in zip(kept, size, strict=False)])
@@ -77,7 +82,7 @@ def slice_range(x: Value, dim: int, start: int | None, end: int | None, step: in
     return range(x.shape[x.axis(dim)])[start:end:step]
 
 
-@operator(
+@_view(
     "aten.slice_copy.Tensor", "Tensor self, int dim=0, int? start=None, int? end=None, int step=1"
 )
 def take_slice(
@@ -87,14 +92,14 @@ def take_slice(
     return x.narrow(dim, taken.start, len(taken), step)
 
 
-@operator("aten.select_copy.int", "Tensor self, int dim, int index")
+@_view("aten.select_copy.int", "Tensor self, int dim, int index")
 def select(graph: Graph, x: Value, dim: int, index: int) -> Value:
     require(x.rank > 0, "cannot select from a tensor of no dimensions")
     start = index + x.shape[x.axis(dim)] if index < 0 else index
     return squeeze(graph, x.narrow(dim, start, 1), [dim])
 
 
-@operator("aten.split_with_sizes_copy.default", "Tensor self, int[] split_sizes, int dim=0")
+@_view("aten.split_with_sizes_copy.default", "Tensor self, int[] split_sizes, int dim=0")
 def split_with_sizes(graph: Graph, x: Value, sizes: Sequence[int], dim: int) -> list[Value]:
     fits = x.rank > 0 and sum(sizes) == x.shape[x.axis(dim)]
     require(fits, f"the sizes do not add up to dimension {dim} of {list(x.shape)}")
@@ -102,26 +107,26 @@ def split_with_sizes(graph: Graph, x: Value, sizes: Sequence[int], dim: int) -> 
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@operator("aten.split_copy.Tensor", "Tensor self, int split_size, int dim=0")
+@_view("aten.split_copy.Tensor", "Tensor self, int split_size, int dim=0")
 def split(graph: Graph, x: Value, size: int, dim: int) -> list[Value]:
     starts = slice_range(x, dim, None, None, size)
     require(len(starts) <= MAX_PIECES, f"a split may have at most {MAX_PIECES} pieces")
     return [take_slice(graph, x, dim, start, start + size, 1) for start in starts or [0]]
 
 
-@operator("aten.unbind_copy.int", "Tensor self, int dim=0")
+@_view("aten.unbind_copy.int", "Tensor self, int dim=0")
 def unbind(graph: Graph, x: Value, dim: int) -> list[Value]:
     return [select(graph, piece, dim, 0) for piece in split(graph, x, 1, dim)]
 
 
-@operator("aten.flip.default", "Tensor self, int[] dims")
+@_view("aten.flip.default", "Tensor self, int[] dims")
 def flip(graph: Graph, x: Value, dims: Sequence[int]) -> Value:
     for axis in map(x.axis, dims):
         x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1) if x.rank else x
     return x
 
 
-@operator("aten.repeat.default", "Tensor self, int[] repeats")
+@_view("aten.repeat.default", "Tensor self, int[] repeats")
 def repeat(graph: Graph, x: Value, repeats: Sequence[int]) -> Value:
     require(len(repeats) >= x.rank, f"{list(x.shape)} needs a repeat count for each dimension")
     pairs = list(zip(repeats, [1] * (len(repeats) - x.rank) + list(x.shape), strict=True))
@@ -130,7 +135,7 @@ def repeat(graph: Graph, x: Value, repeats: Sequence[int]) -> Value:
     return tiled.reshape([count * length for count, length in pairs])
 
 
-@operator(
+@_view(
     "aten.as_strided_copy.default",
     "Tensor self, int[] size, int[] stride, int? storage_offset=None",
 )
@@ -140,7 +145,7 @@ def as_strided(
     return x.restride(size, strides, offset or 0)
 
 
-@operator("aten.diagonal_copy.default", "Tensor self, int offset=0, int dim1=0, int dim2=1")
+@_view("aten.diagonal_copy.default", "Tensor self, int offset=0, int dim1=0, int dim2=1")
 def diagonal(graph: Graph, x: Value, offset: int, first: int, second: int) -> Value:
     axes = x.axis(first), x.axis(second)
     x = x.permute([*(axis for axis in range(x.rank) if axis not in axes), *axes])
@@ -151,7 +156,7 @@ def diagonal(graph: Graph, x: Value, offset: int, first: int, second: int) -> Va
     return x.restride([*others, length], strides, row * columns + column)
 
 
-@operator("aten.unfold_copy.default", "Tensor self, int dimension, int size, int step")
+@_view("aten.unfold_copy.default", "Tensor self, int dimension, int size, int step")
 def unfold(graph: Graph, x: Value, dim: int, size: int, step: int) -> Value:
     axis, shape = x.axis(dim), list(x.shape or (1,))
     require(0 <= size <= shape[axis] and step > 0, f"the window does not fit {list(x.shape)}")
@@ -162,7 +167,7 @@ def unfold(graph: Graph, x: Value, dim: int, size: int, step: int) -> Value:
     return windows if x.rank else windows.reshape([size])
 
 
-@operator("aten.pixel_shuffle.default", "Tensor self, int upscale_factor")
+@_view("aten.pixel_shuffle.default", "Tensor self, int upscale_factor")
 def pixel_shuffle(graph: Graph, x: Value, factor: int) -> Value:
     require(x.rank >= 3 and factor > 0, "expected channels, height, width and a positive factor")
     *batch, channels, height, width = x.shape
@@ -171,7 +176,7 @@ def pixel_shuffle(graph: Graph, x: Value, factor: int) -> Value:
     return woven.reshape((*batch, channels // factor**2, height * factor, width * factor))
 
 
-@operator("aten.pixel_unshuffle.default", "Tensor self, int downscale_factor")
+@_view("aten.pixel_unshuffle.default", "Tensor self, int downscale_factor")
 def pixel_unshuffle(graph: Graph, x: Value, factor: int) -> Value:
     require(x.rank >= 3 and factor > 0, "expected channels, height, width and a positive factor")
     *batch, channels, height, width = x.shape
@@ -180,7 +185,7 @@ def pixel_unshuffle(graph: Graph, x: Value, factor: int) -> Value:
     return blocks.reshape((*batch, channels * factor**2, height // factor, width // factor))
 
 
-@operator("aten.cat.default", "Tensor[] tensors, int dim=0")
+@operator("aten.cat.default", "Tensor[] tensors, int dim=0", traits="moves homogeneous")
 def cat(graph: Graph, tensors: Sequence[Value], dim: int) -> Value:
     require(tensors, "there is nothing to join")
     dtype = widest([tensor.dtype for tensor in tensors])
@@ -189,6 +194,6 @@ def cat(graph: Graph, tensors: Sequence[Value], dim: int) -> Value:
     return graph.concatenate(joined, dim) if joined else cast(graph, tensors[0], dtype)
 
 
-@operator("aten.stack.default", "Tensor[] tensors, int dim=0")
+@operator("aten.stack.default", "Tensor[] tensors, int dim=0", traits="moves")
 def stack(graph: Graph, tensors: Sequence[Value], dim: int) -> Value:
     return cat(graph, [unsqueeze(graph, tensor, dim) for tensor in tensors], dim)

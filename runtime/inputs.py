@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.value import FLOATS
-from wgtorch.runtime.compiler.memory import narrow
 from wgtorch.runtime.compiler.plan import Storage
+from wgtorch.runtime.compiler.weights import narrow
 
 
 class Expected(Protocol):

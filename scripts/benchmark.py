@@ -80,8 +80,8 @@ def measure(names: Sequence[str], scratch: Path, samples: Path) -> Iterator[list
             if error := future.exception():
                 print(f"{job[0]} {job[1]} could not be prepared: {error!r}", flush=True)
 
-    # A model has a process to itself, and an empty shader cache, so that its load time is a new
-    # user's. A second process then finds the driver's cache warm.
+    # A model has a process to itself, and empty caches, so that its load time is a new user's. A
+    # second process then finds the driver's shaders and our Plan there.
     others = [row for row in rows if row["kind"] != "model"]
     for group in [[row] for row in rows if row["kind"] == "model"] + [others]:
         for side in ("ours", "peer"):
@@ -89,6 +89,7 @@ def measure(names: Sequence[str], scratch: Path, samples: Path) -> Iterator[list
             chosen = [row for row in group if side == "ours" or row["kind"] != "batch"]
             cache = tempfile.mkdtemp(dir=scratch)
             os.environ["__GL_SHADER_DISK_CACHE_PATH"] = os.environ["MESA_SHADER_CACHE_DIR"] = cache
+            os.environ["WGTORCH_CACHE"] = cache
             _in_one_process(runner, chosen, side, lambda row: (folder(row), False))
             if group is not others:
                 _in_one_process(runner, chosen, f"{side} again", lambda row: (folder(row), True))

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.ops.core.graph import Graph, Number, Operand, working_dtype
+from wgtorch.ops.core.graph import Graph, Number, Operand
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.value import DTYPES, Block, Value
+from wgtorch.ops.core.value import DTYPES, Value, working_dtype
 
 OVERFLOW = "an int64 result does not fit the 32 bits in which WebGPU holds it"
 
@@ -70,16 +69,6 @@ def known(graph: Graph, operand: Operand) -> Number | None:
     return None
 
 
-def computed(shape: Sequence[int], dtype: str, rule: Callable[[], NDArray[Any]]) -> Value:
-    """A full-precision constant that is made only when the program is loaded."""
-
-    def contents() -> NDArray[Any]:
-        with np.errstate(all="ignore"):
-            return np.asarray(rule()).astype(working_dtype(dtype)).reshape(shape)
-
-    return Block(tuple(shape), working_dtype(dtype), contents=contents).whole
-
-
 def cast(graph: Graph, value: Value, dtype: str) -> Value:
     """The value in another dtype. All floats are one dtype here, so nothing is rounded."""
     dtype = working_dtype(dtype)
@@ -104,13 +93,29 @@ def coerce(graph: Graph, operand: Operand, dtype: str) -> Operand:
     return cast(graph, operand, dtype) if isinstance(operand, Value) else convert(operand, dtype)
 
 
+def unchanged(torch: Any, x: Any) -> Any:
+    """The reference of an operator that only changes how a tensor is stored."""
+    return x
+
+
+def _rounded_by_torch(torch: Any, x: Any, bfloat: bool) -> Any:
+    rounded = x.to(torch.bfloat16 if bfloat else torch.float16)
+    return rounded.to(torch.promote_types(x.dtype, torch.float32))
+
+
 OPTIONS = "Ignored dtype, Ignored layout, Ignored device, Ignored pin_memory"
 
 
-@operator("aten._to_copy.default", f"Tensor self, {OPTIONS}, Ignored non_blocking, Ignored format")
+@operator(
+    "aten._to_copy.default",
+    f"Tensor self, {OPTIONS}, Ignored non_blocking, Ignored format",
+    traits="moves",
+)
 @operator(
     "dim_order_ops._to_dim_order_copy.default",
     f"Tensor self, {OPTIONS}, Ignored non_blocking, Ignored dim_order",
+    traits="moves",
+    reference=unchanged,
 )
 def to_copy(graph: Graph, x: Value) -> Value:
     result = cast(graph, x, graph.result_dtype or x.dtype)
@@ -120,12 +125,17 @@ def to_copy(graph: Graph, x: Value) -> Value:
     return result
 
 
-@operator("wgtorch.round_to_half.default", "Tensor x, bool bfloat")
+@operator(
+    "wgtorch.round_to_half.default",
+    "Tensor x, bool bfloat",
+    traits="rounds",
+    reference=_rounded_by_torch,
+)
 def round_to_half(graph: Graph, x: Value, bfloat: bool) -> Value:
     expression = "round_to_bfloat(a)" if bfloat else "round_to_half(a)"
     return graph.pointwise("round", expression, [cast(graph, x, "float32")])
 
 
-@operator("aten.copy.default", "Tensor self, Tensor src, Ignored non_blocking")
+@operator("aten.copy.default", "Tensor self, Tensor src, Ignored non_blocking", traits="moves")
 def copy(graph: Graph, x: Value, source: Value) -> Value:
     return cast(graph, source, x.dtype).expand(x.shape)

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.ops.core.layout import Strided, gather
+from wgtorch.ops.core.constants import Constants, contents, stored
+from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.target import Target
-from wgtorch.ops.core.value import FLOATS, Block, Value, broadcast_shape
+from wgtorch.ops.core.value import Block, Source, Value, broadcast_shape, working_dtype
 
 Number = bool | int | float
 Operand = Value | Number
@@ -93,17 +94,14 @@ def each(name: str, template: str, shape: Sequence[int], trips: int, **constants
     return Kernel(name, "each.wgsl", -(-count // threads), threads, constants, trips)
 
 
-def working_dtype(dtype: str) -> str:
-    return "float32" if dtype in FLOATS else dtype
-
-
 class Graph:
     """Collects nodes in execution order."""
 
     def __init__(self, target: Target, *, fuse: bool = True) -> None:
         self.target = target
         self.fuse = fuse
-        """Whether an operator may look through a block to its `origin`."""
+        """Whether calls may be lowered together. It is off only for diagnosis."""
+        self.constants = Constants(target.binding_bytes)
         self.nodes: list[Node] = []
         self.call = -1
         """The position in the chain of the call being lowered."""
@@ -114,22 +112,18 @@ class Graph:
         return Block(tuple(shape), working_dtype(dtype)).whole
 
     def constant(self, array: NDArray[Any]) -> Value:
-        dtype = working_dtype(array.dtype.name)
-        return Block(array.shape, dtype, array.dtype == np.float16, lambda: array).whole
+        return stored(Source(lambda: array), array.shape, array.dtype.name)
 
     def contents(self, value: Value) -> NDArray[Any]:
         """The elements of a constant."""
-        assert value.block.contents is not None
-        return gather(value.block.contents(), value.layout)
+        return contents(value)
 
     def derive(
         self, source: Value, shape: Sequence[int], rule: Callable[[NDArray[Any]], NDArray[Any]]
     ) -> Value:
-        """A constant made from another when the program is loaded, such as a packed weight."""
-        block = source.block
-        return Block(
-            tuple(shape), block.dtype, block.half, lambda: rule(self.contents(source))
-        ).whole
+        """A constant computed from another. The Plan holds its elements, so it should be small."""
+        dtype = "float16" if source.block.half else source.dtype
+        return stored(Source(lambda: rule(contents(source))), shape, dtype)
 
     def full(self, shape: Sequence[int], number: Number, dtype: str) -> Value:
         """A tensor of one repeated number, which takes the memory of one element."""
@@ -188,8 +182,7 @@ class Graph:
 
         result = Block(lead.block.shape, working_dtype(dtype))
         inputs = [aligned(o) if isinstance(o, Value) else o for o in spread]
-        result.origin = node = Pointwise(name, expression, inputs, result, self.call, fault)
-        self._add(node)
+        self._add(Pointwise(name, expression, inputs, result, self.call, fault))
         return Value(result, lead.layout)
 
     def copy(self, value: Value) -> Value:

@@ -41,3 +41,13 @@ def fold(x: Value, start: int, end: int) -> Value:
     """`x` in three dimensions: its axes before `start`, from there to `end`, and the rest."""
     groups: Sequence[Shape] = (x.shape[:start], x.shape[start:end], x.shape[end:])
     return x.reshape([math.prod(group) for group in groups])
+
+
+def line_length(x: Value, dim: int, *others: object) -> int:
+    """The `terms` of an operator that adds up along the dimension that follows its tensor."""
+    return x.shape[dim] if x.shape else 1
+
+
+def along_dim(x: Value, dim: int | None, *others: object) -> Sequence[int]:
+    """The `along` of an operator that chooses along the dimension that follows its tensor."""
+    return range(len(x.shape)) if dim is None or not x.shape else [dim]

@@ -7,15 +7,17 @@ the shapes that validation accepts are the shapes that the kernels produce.
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Shape
 from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.traits import Traits
 from wgtorch.ops.core.value import Value
 
 Lowering = Callable[..., Value | Sequence[Value]]
@@ -72,6 +74,19 @@ class Operator:
     name: str
     parameters: tuple[Parameter, ...]
     lowering: Lowering
+    traits: Traits = field(default_factory=Traits)
+    terms: Callable[..., int] | None = None
+    along: Callable[..., Sequence[int]] | None = None
+    reference: Callable[..., Any] | None = None
+
+    def taken(self, arguments: Sequence[Any]) -> list[Any]:
+        """A sound call's arguments as its functions take them, whatever stands for a tensor."""
+        padded = itertools.zip_longest(self.parameters, arguments, fillvalue=_REQUIRED)
+        return [
+            parameter.bind(argument) if argument is None or argument is _REQUIRED else argument
+            for parameter, argument in padded
+            if parameter.kind != "Ignored"
+        ]
 
     def bind(self, arguments: Sequence[Any]) -> list[Any]:
         """Checked arguments, with defaults for those left off the end."""
@@ -91,7 +106,7 @@ class Operator:
 
         Every float result is reported as float32: how it is stored is the program's choice.
         """
-        graph = Graph(Target(), fuse=False)
+        graph = Graph(Target())
         graph.result_dtype = result_dtype
 
         def placeholder(argument: Any) -> Any:
@@ -108,14 +123,37 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+BUILT_IN: dict[str, Operator] = {}
+"""Those that come with wgtorch, and not from its users."""
 
 
-def operator(name: str, signature: str) -> Callable[[_Function], _Function]:
+def operator(
+    name: str,
+    signature: str,
+    *,
+    traits: str = "",
+    terms: Callable[..., int] | None = None,
+    along: Callable[..., Sequence[int]] | None = None,
+    reference: Callable[..., Any] | None = None,
+) -> Callable[[_Function], _Function]:
     """Register a lowering under an ATen-style signature: `"Tensor self, int[] dim=[]"`.
 
     The function takes the graph and then each argument, except those of kind `Ignored`
     (dtype, layout, device, memory format). `Operand` is a tensor or a number.
+
+    The rest is for verification and fp16. Each function here takes the same arguments, without
+    the graph.
+
+    Args:
+        traits: Words for the kind of arithmetic: the fields of `Traits`.
+        terms: How many terms are added up for each element of the result. By default, the size
+            of the largest argument over that of the result.
+        along: If the last result holds indices into the first argument, which ties leave open:
+            the axes that they count along.
+        reference: What the call should give, where torch has no operator of this name. It takes
+            the `torch` module first, so that the operator's file need not import it.
     """
+    named = Traits.named(traits)
     parameters = []
     for text in filter(None, re.split(r",\s*(?![^\[]*\])", signature)):
         match = re.fullmatch(r"((\w+)[?\[\]]*) (\w+)(?:=(.+))?", text.strip())
@@ -127,7 +165,9 @@ def operator(name: str, signature: str) -> Callable[[_Function], _Function]:
 
     def register(lowering: _Function) -> _Function:
         require(name not in OPERATORS, f"operator {name} is already registered")
-        OPERATORS[name] = Operator(name, tuple(parameters), lowering)
+        OPERATORS[name] = Operator(
+            name, tuple(parameters), lowering, named, terms, along, reference
+        )
         return lowering
 
     return register

@@ -20,6 +20,29 @@ DTYPES = ("bool", *INTEGERS, *FLOATS)
 _serials = itertools.count()
 
 
+def working_dtype(dtype: str) -> str:
+    return "float32" if dtype in FLOATS else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """An array that constants are made from: entry `value` of the program, or else a table.
+
+    It is made only when asked for, so that checking a program computes nothing.
+    """
+
+    make: Callable[[], NDArray[Any]]
+    value: int | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A constant's elements: a view of a source, with zeros after each axis to fill its block."""
+
+    source: Source
+    layout: Layout
+
+
 @dataclass(eq=False)
 class Block:
     """A dense, row-major run of elements: an input, a constant or one node's result.
@@ -30,14 +53,11 @@ class Block:
     shape: Shape
     dtype: str
     half: bool = False
-    contents: Callable[[], NDArray[Any]] | None = None
-    """A constant's elements. Lazy, so that checking a program packs no weights."""
+    recipe: Recipe | None = None
     home: Value | None = None
     """The part of another block that this one lives in, if it has no memory of its own."""
     parts: list[Block] = field(default_factory=list)
     """The blocks that fill this one, when no single node does."""
-    origin: object = None
-    """What the block holds, for a reader that can do better with the recipe than the result."""
     serial: int = field(default_factory=_serials.__next__)
 
     @property
@@ -79,7 +99,7 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.block.contents is not None
+        return self.block.recipe is not None
 
     @property
     def is_whole(self) -> bool:

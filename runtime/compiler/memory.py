@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block
 from wgtorch.runtime.compiler.fusion import Group
-from wgtorch.runtime.compiler.plan import Buffer, Storage, Weight
+from wgtorch.runtime.compiler.plan import Buffer, Storage, Weight, item_bytes
+from wgtorch.runtime.compiler.weights import weight_of
 
 ALIGNMENT = 256
 POOLS_TRIED = 64
-"""Bounds the search, so that planning stays linear when thousands of blocks are live at once."""
+NEIGHBOURS_TRIED = 128
+"""These bound the search, so that planning stays linear with thousands of blocks live at once."""
 WEIGHT_BUFFER_BYTES = 2**25
 """Few buffers make a dispatch cheap to encode; smallish ones keep uploads and downloads flowing."""
 
@@ -38,9 +39,18 @@ class _Use:
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def life(self) -> range:
         return range(min(self.reads + self.writes), max(self.reads + self.writes) + 1)
+
+
+class _Tenant(NamedTuple):
+    """The first and last dispatch of a block's life, and the bytes that it takes meanwhile."""
+
+    first: int
+    last: int
+    start: int
+    end: int
 
 
 @dataclass
@@ -53,7 +63,8 @@ class _Pool:
     """
 
     size: int
-    taken: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    tenants: dict[int, list[_Tenant]] = field(default_factory=dict)
+    """By the power of two that their lives are shorter than, and then in order of birth."""
     reads: set[int] = field(default_factory=set)
     writes: set[int] = field(default_factory=set)
     offsets: dict[Block, int] = field(default_factory=dict)
@@ -62,8 +73,14 @@ class _Pool:
         """The lowest offset that is free for all of a block's life."""
         if not (self.reads.isdisjoint(use.writes) and self.writes.isdisjoint(use.reads)):
             return None
+        taken: list[tuple[int, int]] = []
+        for tenant in self._neighbours(use.life):
+            fills = tenant.start < size and tenant.end + size > self.size
+            if fills or len(taken) == NEIGHBOURS_TRIED:
+                return None
+            taken.append((tenant.start, tenant.end))
         offset = 0
-        for start, end in sorted({span for at in use.life for span in self.taken.get(at, ())}):
+        for start, end in sorted(taken):
             if offset + size <= start:
                 break
             offset = max(offset, _round_up(end, ALIGNMENT))
@@ -73,8 +90,14 @@ class _Pool:
         self.offsets[block] = offset
         self.reads.update(use.reads)
         self.writes.update(use.writes)
-        for at in use.life:
-            self.taken.setdefault(at, []).append((offset, offset + size))
+        peers = self.tenants.setdefault(1 << len(use.life).bit_length(), [])
+        bisect.insort(peers, _Tenant(use.life[0], use.life[-1], offset, offset + size))
+
+    def _neighbours(self, life: range) -> Iterator[_Tenant]:
+        """The tenants that are live at some time in a life."""
+        for longest, peers in self.tenants.items():
+            born = (bisect.bisect(peers, (at,)) for at in (life.start - longest, life.stop))
+            yield from (peers[n] for n in range(*born) if peers[n].last >= life.start)
 
 
 def allocate(
@@ -109,14 +132,14 @@ def allocate(
     for block in outputs:
         uses[block].reads.append(len(groups))
 
-    constants = [block for block in uses if block.contents is not None][::-1]
+    constants = [block for block in uses if block.recipe is not None][::-1]
     while constants:
         weights: list[Weight] = []
         end = 0
         while constants and (not end or end + _size(constants[-1], target) <= WEIGHT_BUFFER_BYTES):
             block, offset = constants.pop(), _round_up(end, ALIGNMENT)
             end = offset + assign(block, offset)
-            weights.append(_weight(block, regions[block]))
+            weights.append(weight_of(block, offset, regions[block].storage))
         buffers.append(Buffer("weights", end, tuple(weights)))
 
     ports = set(outputs)
@@ -148,31 +171,12 @@ def _storage(block: Block, target: Target) -> Storage:
     if block.dtype != "float32":
         return "int32"
     # Without shader-f16 a shader can still unpack f16 weights, but not write half a word.
-    return "float16" if block.half and (target.f16 or block.contents is not None) else "float32"
+    return "float16" if block.half and (target.f16 or block.recipe is not None) else "float32"
 
 
 def _size(block: Block, target: Target) -> int:
-    return _round_up(max(block.size, 1) * np.dtype(_storage(block, target)).itemsize, 16)
+    return _round_up(max(block.size, 1) * item_bytes(_storage(block, target)), 16)
 
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def _weight(block: Block, region: Region) -> Weight:
-    def pack() -> NDArray[Any]:
-        assert block.contents is not None
-        return narrow(block.contents(), region.storage, "a constant")
-
-    return Weight(region.offset, block.size * np.dtype(region.storage).itemsize, pack)
-
-
-def narrow(array: NDArray[Any], storage: Storage, what: str) -> NDArray[Any]:
-    """A contiguous array of the storage type. A value that would not survive is an error."""
-    if storage == "int32" and array.size and not np.can_cast(array.dtype, np.int32):
-        worst = max(int(array.min()), int(array.max()), key=lambda n: max(n, -n - 1))
-        require(-(2**31) <= worst < 2**31, f"{what} holds {worst}, but integers have 32 bits here")
-    if array.dtype.kind == "f" and array.dtype.itemsize > 4:
-        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-        require(largest <= np.finfo(np.float32).max, f"{what} holds {largest}, beyond float32")
-    return np.asarray(array, storage, order="C")

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from numpy.typing import NDArray
+import msgspec
 
 from wgtorch.ops.core.layout import Layout
 
 Storage = Literal["float32", "float16", "int32"]
 
 
+def item_bytes(storage: Storage) -> int:
+    return 2 if storage == "float16" else 4
+
+
 @dataclass(frozen=True)
 class Weight:
-    """`size` bytes of a weights buffer. `pack` makes them, as a contiguous array."""
+    """The recipe for part of a weights buffer: a view of a source, padded with zeros to `shape`.
+
+    The source is the index of one of the program's constants, or the bytes of a table that the
+    compiler made, already of the storage type.
+    """
 
     offset: int
-    size: int
-    pack: Callable[[], NDArray[Any]] = field(repr=False)
+    storage: Storage
+    shape: tuple[int, ...]
+    layout: Layout
+    source: int | bytes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * item_bytes(self.storage)
 
 
 @dataclass(frozen=True)
@@ -49,8 +63,7 @@ class Port:
     buffer: int
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """A storage buffer range, bound in group 0 at its position in `Dispatch.bindings`."""
 
     buffer: int
@@ -115,3 +128,12 @@ class Plan:
     @property
     def activation_bytes(self) -> int:
         return self.bytes_of("input", "output", "scratch")
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that the cache keeps whole, and a bundle in part."""
+        document: dict[str, Any] = msgspec.to_builtins(self, order="deterministic")
+        return document
+
+    @staticmethod
+    def from_json(text: bytes) -> Plan:
+        return msgspec.json.decode(text, type=Plan)

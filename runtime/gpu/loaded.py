@@ -11,7 +11,9 @@ import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
+from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Dispatch, Plan, Weight
+from wgtorch.runtime.compiler.weights import pack
 from wgtorch.runtime.gpu import native, workers
 from wgtorch.runtime.gpu.device import Device
 
@@ -20,8 +22,8 @@ USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.
 
 
 class LoadedPlan:
-    def __init__(self, plan: Plan, device: Device) -> None:
-        self.plan, self.device = plan, device
+    def __init__(self, plan: Plan, program: Program, device: Device) -> None:
+        self.plan, self.device, self._program = plan, device, program
         self._owned: list[wgpu.GPUBuffer] = []
         total = sum(buffer.size for buffer in plan.buffers)
         try:
@@ -59,14 +61,15 @@ class LoadedPlan:
         size = max(buffer.size for buffer, _ in targets)
         staging = native.Staging(self.device.gpu, size, upload=True)
 
-        def pack(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
+        def place(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
             """`owner` keeps the memory mapped, even if loading is abandoned meanwhile."""
-            memory[weight.offset :][: weight.size] = weight.pack().reshape(-1).view(np.uint8)
+            packed = pack(weight, self._program).reshape(-1).view(np.uint8)
+            memory[weight.offset :][: weight.size] = packed
 
         for buffer, destination in targets:
             staging.request()
             memory = staging.memory()
-            for job in [workers.start(pack, weight, memory, staging) for weight in buffer.weights]:
+            for job in [workers.start(place, weight, memory, staging) for weight in buffer.weights]:
                 job.result()
             staging.unmap()
             self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
-from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.compiler.caching import plan_for
 from wgtorch.runtime.compiler.plan import Dispatch, Port
 from wgtorch.runtime.gpu import native, tuning_file
 from wgtorch.runtime.gpu.commands import Commands
@@ -61,11 +61,11 @@ class Runner:
         self.device = open_device(device)
         choices = tuning_file.load(self.device.info) if choices is None else choices
         target = dataclasses.replace(self.device.target, choices=choices)
-        self.plan = compile_program(program, target, fuse=fuse, on_shader=self.device.prepare)
+        self.plan = plan_for(program, target, fuse=fuse, on_shader=self.device.prepare)
         with contextlib.suppress(queue.Empty):
             while True:
                 _abandoned.get_nowait()()
-        self._loaded = LoadedPlan(self.plan, self.device)
+        self._loaded = LoadedPlan(self.plan, program, self.device)
         self._lock = threading.RLock()
         self._closed, self._faults = False, FaultLog(self._loaded)
         self._round_trips: dict[tuple[int, ...], RoundTrip] = {}

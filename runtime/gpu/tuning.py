@@ -49,7 +49,7 @@ def tune(
     inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
     keys = [dispatch.key for dispatch in plan.dispatches]
     results: dict[str, Tuned] = {}
-    loaded = LoadedPlan(plan, device)
+    loaded = LoadedPlan(plan, program, device)
     try:
         for port, array in zip(plan.inputs, inputs, strict=True):
             loaded.write(port.buffer, array)

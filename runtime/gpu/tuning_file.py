@@ -8,8 +8,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-
+from wgtorch import cache
 from wgtorch.errors import WgtorchError, require
 from wgtorch.runtime.gpu.device import AdapterInfo
 from wgtorch.writing import write_file
@@ -18,18 +17,17 @@ VERSION = 1
 
 
 def path(adapter: AdapterInfo) -> Path:
-    folder = os.environ.get("WGTORCH_CACHE") or platformdirs.user_cache_dir("wgtorch")
     identity = json.dumps([adapter.name, adapter.driver, adapter.backend]).encode()
-    return Path(folder) / f"tuning-{hashlib.sha256(identity).hexdigest()[:16]}.json"
+    return cache.folder() / f"tuning-{hashlib.sha256(identity).hexdigest()[:16]}.json"
 
 
 def load(adapter: AdapterInfo) -> dict[str, str]:
     """Candidate names by tuning key. One that no longer fits its key leaves the default."""
     file, advice = path(adapter), "Delete it, and run `wgtorch tune` again."
+    if not os.path.exists(file):  # Nor is there one in a cache folder that cannot be entered.
+        return {}
     try:
         document = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        return {}
     except (OSError, ValueError) as error:
         raise WgtorchError(f"{file}: cannot read the tuning file ({error}). {advice}") from None
     known = isinstance(document, dict) and document.get("version") == VERSION

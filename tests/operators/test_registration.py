@@ -5,7 +5,11 @@ import numpy as np
 import pytest
 
 import wgtorch
-from wgtorch.ops.core.registry import OPERATORS
+from wgtorch.ops.core.registry import OPERATORS, Operator, operator
+from wgtorch.ops.core.traits import Traits
+from wgtorch.program.model import Call
+from wgtorch.reference.traits import traits
+from wgtorch.verification.tolerance import rule_for
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -32,3 +36,21 @@ def test_the_documented_operators_run_fused(device):
     np.testing.assert_allclose(actual, expected + np.sin(3 * expected) ** 2 / 3, atol=1e-5)
     with pytest.raises(wgtorch.WgtorchError, match="longer than the lag"):
         builder.call("example.difference.default", steps, 5)
+
+
+@pytest.mark.usefixtures("documented_operators")
+def test_an_operator_brings_what_verify_needs(device):
+    builder = wgtorch.Builder()
+    program = builder.build(builder.call("example.difference.default", builder.input("x", (3, 7))))
+    assert wgtorch.verify(program, device=device).ok
+    rule = rule_for(program, program.chain[0])
+    assert rule.absolute < 1e-30 < rule.relative
+
+
+def test_an_operator_is_not_taken_for_its_namesake_in_aten(monkeypatch):
+    namesake = Operator("example.view.default", OPERATORS["aten.sin.default"].parameters, None)
+    monkeypatch.setitem(OPERATORS, namesake.name, namesake)
+    assert traits(Call(namesake.name, ())) == Traits()
+    assert traits(Call("aten.view_copy.default", ())).exact
+    with pytest.raises(wgtorch.WgtorchError, match="'exakt' is not a trait"):
+        operator("example.other.default", "Tensor x", traits="exakt")

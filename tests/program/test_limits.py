@@ -108,11 +108,25 @@ class TestUnderTwoGigabytes:
         assert "4,294,967,296 bytes, and this device binds at most" in refusal
 
 
-def test_loading_and_compiling_take_linear_work(tmp_path):
+def wide(count):
+    """Every product is live until the last has been made."""
+    builder = wgtorch.Builder()
+    made = [builder.input("x", (4, 4))]
+    weight = builder.constant(random(4, 4))
+    for _ in range(count):
+        made.append(builder.call("aten.mm.default", made[-1], weight))
+    total = made.pop()
+    for each in reversed(made):
+        total = builder.call("aten.mm.default", total, each)
+    return builder.build(total)
+
+
+@pytest.mark.parametrize(("shape", "count"), [(deep, 80), (wide, 100)])
+def test_loading_and_compiling_take_linear_work(tmp_path, shape, count):
     """Function calls are counted, since a clock would make this test flaky."""
 
     def work(calls):
-        path = deep(calls).save(tmp_path)
+        path = shape(calls).save(tmp_path)
         _solve.cache_clear()
         with cProfile.Profile() as loading:
             loaded = wgtorch.load(path)
@@ -121,5 +135,5 @@ def test_loading_and_compiling_take_linear_work(tmp_path):
         return [pstats.Stats(profile).total_calls for profile in (loading, compiling)]
 
     work(8)  # Templates are read once.
-    for small, large in zip(work(80), work(800), strict=True):
-        assert large < 11 * small
+    for small, large in zip(work(count), work(10 * count), strict=True):
+        assert large < {deep: 11, wide: 14}[shape] * small

@@ -99,6 +99,31 @@ GRAPHS["attention_transposed"] = lambda net: attention(net, transposed=True), ["
 GRAPHS["softmax_over_queries"] = lambda net: attention(net, axis=1), ["matmul", "rows", "matmul"]
 
 
+@graph("attention")
+def attention_over_heads_with_its_product_transposed(net):
+    q, k, v = (net.input(name, (6, 7, 4)) for name in "qkv")
+    product = net.op(
+        "view_copy", net.op("bmm", k, net.op("permute_copy", q, [0, 2, 1])), [2, 3, 7, 7]
+    )
+    scores = net.op("div.Tensor", product, net.constant(np.float32([2])))
+    weights = net.op("_softmax", net.op("add.Tensor", net.weight(2, 1, 7, 7), scores), 2, False)
+    weights = net.op("permute_copy", net.op("view_copy", weights, [6, 7, 7]), [0, 2, 1])
+    return [net.op("bmm", weights, v)]
+
+
+@graph("matmul", "rows", "matmul")
+def attention_with_a_mask_that_is_scaled(net):
+    q, k, v = (net.input(name, (2, 7, 7)) for name in "qkv")
+    scores = net.op("mul.Tensor", net.op("add.Tensor", net.op("bmm", q, k), net.weight(7, 7)), 0.5)
+    return [net.op("bmm", net.op("_softmax", scores, -1, False), v)]
+
+
+@graph("pad", "convolution")
+def padding_that_is_then_transposed_kept(net):
+    padded = net.op("constant_pad_nd", image(net, 3), [0, 1, 0, 0], 0)
+    return [net.conv(net.op("permute_copy", padded, [0, 1, 3, 2]), 4, 3)]
+
+
 def built(name):
     net = Net()
     program = net.build(GRAPHS[name][0](net))

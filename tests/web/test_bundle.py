@@ -11,7 +11,7 @@ import pytest
 from tests.web import programs
 from wgtorch import Builder, WgtorchError
 from wgtorch.cli import main
-from wgtorch.web import folder, store
+from wgtorch.web import store
 from wgtorch.web.bundle import STATIC, bundle
 from wgtorch.web.variants import for_browser
 
@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_the_earlier_bundle_whole(tmp_path, monkeypatch):
         if next(room, "full"):
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(folder.os, "fsync", fsync)
+    monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(WgtorchError, match="No space left"):
         bundle(programs.affine(3), tmp_path)
     assert contents(tmp_path).items() >= before.items()

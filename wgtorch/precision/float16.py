@@ -22,9 +22,9 @@ from wgtorch.program.passes import remove_dead_code
 from wgtorch.program.validation import validate
 from wgtorch.reference.distance import HALF_OUTPUTS
 from wgtorch.reference.evaluation import to_torch
-from wgtorch.reference.families import ROUNDINGS, SELECTIONS, VIEWS, stem
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.samples import calibration_inputs
+from wgtorch.reference.traits import selects, traits
 
 AIM = 3e-3
 """The output error that conversion works towards when it is given no budget."""
@@ -105,7 +105,7 @@ class _Storage:
         used = {*flow.inputs, *flow.producers, *program.output_ids, *flow.readers}
         self._owners = {index: index for index in sorted(used) if self._is_float(index)}
         for call in program.chain:
-            if stem(call) in VIEWS and call.args[0] in self._owners:
+            if traits(call).view and call.args[0] in self._owners:
                 self._owners.update(dict.fromkeys(program.writes(call), self._owners[call.args[0]]))
         self._half = set(self._owners.values())
         self._reasons: dict[int, str] = {}
@@ -130,7 +130,7 @@ class _Storage:
                 self._keep(index, trouble)
         for position, call in enumerate(program.chain) if self._mixed else ():
             discrete = any(not flow.is_float(index) for index in flow.results(position))
-            if stem(call) in ROUNDINGS or (stem(call) in SELECTIONS and discrete):
+            if traits(call).rounds or (selects(call) and discrete):
                 self._keep(call.args[0], f"rounding could change what call {position} picks")
         if self._reasons and not self._mixed:
             listed = "\n  ".join(f"{self._name(i)}: {why}" for i, why in self._reasons.items())

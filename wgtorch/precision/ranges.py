@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from wgtorch.precision.simulation import Sample, run
-from wgtorch.program.model import Scalar
+from wgtorch.program.model import Call, Scalar
 from wgtorch.reference.distance import HALF_MAX, HALF_NORMAL, HEADROOM
-from wgtorch.reference.families import MOVES, VIEWS, stem
 from wgtorch.reference.flow import Flow
+from wgtorch.reference.traits import aten_name, traits
 
-_CARRIERS = MOVES | {"add", "sub", "rsub", "mul"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul"}
 _GUARDS = {"add", "clamp", "hardtanh", "maximum", "fmax", "where", "masked_fill", "threshold"}
-_GUARD_CARRIERS = VIEWS | {"add", "sub", "rsub", "mul", "sqrt", "rsqrt", "reciprocal", "pow"}
+_GUARD_CARRIERS = _ARITHMETIC | {"sqrt", "rsqrt", "reciprocal", "pow"}
 _STAND_INS = 1e9
 """A weight this large stands for infinity, as in an attention mask."""
 
@@ -108,6 +108,11 @@ def _peak(tensor: torch.Tensor) -> float:
     return max(abs(float(low)), abs(float(high)))
 
 
+def _carries(call: Call) -> bool:
+    """Whether an operand's huge values reach the result."""
+    return traits(call).moves or aten_name(call) in _ARITHMETIC
+
+
 def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
     """Samples with nothing masked do not show what `(1 - keep) * -1e9` can hold, so follow it."""
     program = flow.program
@@ -123,9 +128,8 @@ def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
         return known.peak if known.peak > threshold else 0.0
 
     for call in program.chain:
-        name = stem(call)
-        if name in _CARRIERS:
-            bounds = name.startswith(("slice", "select", "split", "embedding", "as_"))
+        if _carries(call):
+            bounds = aten_name(call).startswith(("slice", "select", "split", "embedding", "as_"))
             operands = (*program.reads(call), *(() if bounds else call.args[:-1]))
             if mask := max(map(stand_in, operands), default=0.0):
                 for index in set(program.writes(call)) & ranges.keys():
@@ -145,9 +149,10 @@ def _trace_epsilons(flow: Flow, ranges: dict[int, Range]) -> None:
 
     guarded: set[int] = set()
     for call in program.chain:
-        name, varying = stem(call), set(program.reads(call)) - flow.fixed
+        name, varying = aten_name(call), set(program.reads(call)) - flow.fixed
         guards = name in _GUARDS and any(map(is_tiny, call.args[:-1]))
-        if guards or (name in _GUARD_CARRIERS and varying and varying <= guarded):
+        carries = traits(call).view or name in _GUARD_CARRIERS
+        if guards or (carries and varying and varying <= guarded):
             guarded.update(program.writes(call))
     for index in guarded & ranges.keys():
         ranges[index] = replace(ranges[index], caution="an epsilon in it would vanish in float16")
@@ -158,7 +163,7 @@ def _trace_blanks(flow: Flow, ranges: dict[int, Range]) -> None:
     program = flow.program
     blank = {index for index in flow.inputs if index in ranges and not ranges[index].peak}
     for call in program.chain:
-        if stem(call) in _CARRIERS and blank.intersection(program.reads(call)):
+        if _carries(call) and blank.intersection(program.reads(call)):
             blank.update(program.writes(call))
     caution = "it takes an input that is zero in every sample, as a mask may be"
     for index in blank & ranges.keys():
@@ -169,10 +174,10 @@ def _trace_squares(flow: Flow, ranges: dict[int, Range]) -> None:
     """An input that doubles the activations quadruples their squares, which so need more room."""
     program = flow.program
     for call in program.chain:
-        name = stem(call)
+        name = aten_name(call)
         squares = name in ("pow", "var", "var_mean", "exp")
         squares |= name == "mul" and call.args[0] == call.args[1]
-        carries = name in VIEWS or name in ("mean", "sum", "add")
+        carries = traits(call).view or name in ("mean", "sum", "add")
         inherits = any(ranges[i].squared for i in program.reads(call) if i in ranges)
         if squares or (carries and inherits):
             for index in set(program.writes(call)) & ranges.keys():

@@ -15,11 +15,12 @@ from enum import Enum, auto
 
 import numpy as np
 
+from wgtorch.ops import convolution
 from wgtorch.precision.ranges import Range
 from wgtorch.program.contents import with_items
 from wgtorch.program.model import Call, Null, Program, Scalar, Tensor
-from wgtorch.reference.families import CONVOLUTIONS, HOMOGENEOUS, PRODUCTS, stem
 from wgtorch.reference.flow import Flow
+from wgtorch.reference.traits import aten_name, traits
 
 _COMFORT = 3
 """Doublings to spare beyond which a smaller shift is preferred."""
@@ -123,12 +124,12 @@ class _Groups:
 
     def _roles(self, call: Call) -> dict[int, _Role]:
         same, source, weight = _Role.SAME, _Role.INPUT, _Role.WEIGHT
-        name, entries = stem(call), [self._program.values[index] for index in call.args[:-1]]
-        if name in CONVOLUTIONS or name == "linear":
+        name, entries = aten_name(call), [self._program.values[index] for index in call.args[:-1]]
+        if call.name in convolution.NAMES or name == "linear":
             roles = {0: source, 1: weight, 2: same, 9: same, 10: same}
         elif name == "addmm":
             roles = {0: same, 1: source, 2: weight}
-        elif name in PRODUCTS or name == "mul":
+        elif name in ("mm", "bmm", "mul"):
             roles = (
                 {1: source, 0: weight} if self._is_fixed(call.args[0]) else {0: source, 1: weight}
             )
@@ -141,7 +142,7 @@ class _Groups:
         elif name == "constant_pad_nd":
             return {0: same, 2: same}
         else:
-            return {0: same} if name in HOMOGENEOUS and not call.name.endswith("_mode") else {}
+            return {0: same} if traits(call).homogeneous else {}
         slots = {role: slot for slot, role in roles.items()}
         factors = [call.args[slots[source]], call.args[slots[weight]]]
         if self._is_fixed(factors[1]) and not self._is_fixed(factors[0]):
@@ -159,7 +160,7 @@ class _Groups:
         flow = self._flow
         if index in flow.producers and len(flow.readers[index]) == 1:
             call = self._program.chain[flow.producers[index]]
-            index = call.args[0] if stem(call) == "prepack" else index
+            index = call.args[0] if call.name == "et_vk.prepack.default" else index
         return index if index in flow.constants and flow.is_float(index) else None
 
     def _root(self, index: int) -> int:

@@ -14,8 +14,8 @@ import torch
 
 from wgtorch.reference.distance import distance
 from wgtorch.reference.evaluation import apply, blaming, to_torch
-from wgtorch.reference.families import stem
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.traits import aten_name
 
 Sample = Sequence[Array]
 Visitor = Callable[[int, torch.Tensor], torch.Tensor]
@@ -38,7 +38,7 @@ def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
     for position, call in enumerate(program.chain):
         written = program.writes(call)
         arguments = program.arguments(call, {index: read(index) for index in program.reads(call)})
-        if "batch_norm" in stem(call):  # Autograd refuses to differentiate by the statistics.
+        if "batch_norm" in aten_name(call):  # Autograd refuses to differentiate by the statistics.
             arguments[1:] = [a.detach() if torch.is_tensor(a) else a for a in arguments[1:]]
         with blaming(program, position):
             dtype = program.tensor(written[0]).dtype if written else None

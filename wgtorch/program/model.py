@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from wgtorch.program.contents import (
@@ -22,6 +23,7 @@ from wgtorch.program.saving import save
 __all__ = ["Call", "Entry", "List", "Null", "Program", "Scalar", "Source", "Tensor", "TensorList"]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Program(Contents):
     """A chain of ATen-level calls over a table of values. It is immutable."""
 

@@ -49,6 +49,11 @@ def validate(program: Contents) -> None:
     _SOUND.add(program)
 
 
+def vouch_for(program: Contents) -> None:
+    """Take a program for sound, because the same bytes were validated by the same code."""
+    _SOUND.add(program)
+
+
 def check_nesting(document: Any) -> None:
     level = [document]
     for _ in range(limits.NESTING):

@@ -1,13 +1,14 @@
 """What a call should give: the ATen operator of the same name, run by eager torch.
 
-Nothing here comes from `wgtorch.ops`, so a kernel and its reference cannot share a mistake.
+An operator that torch lacks brings a `reference` written in torch. No lowering is run here, so a
+kernel and its reference cannot share a mistake.
 """
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,9 +17,10 @@ import torch
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
+from wgtorch.ops import convolution
+from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program
-from wgtorch.reference.families import CONVOLUTIONS, stem
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _INDICES = {"index", "indices", "target"}
@@ -57,8 +59,16 @@ def apply(
     if result_dtype is not None and "float" in result_dtype:
         result_dtype = floats
     dtype = getattr(torch, result_dtype) if result_dtype else None
-    outside = _OUTSIDE_ATEN.get(name)
-    results = outside(*arguments) if outside else _call(name, arguments, dtype)
+    operator = OPERATORS.get(name)
+    if operator and operator.reference:
+        kinds = (parameter.kind for parameter in operator.parameters if parameter.kind != "Ignored")
+        taken = zip(kinds, operator.taken(arguments), strict=True)
+        narrowed = (
+            _single(a) if isinstance(a, float) and "float" not in k else a for k, a in taken
+        )
+        results = operator.reference(torch, *narrowed)
+    else:
+        results = _call(name, arguments, dtype)
     results = list(results) if isinstance(results, list | tuple) else [results]
     # A file may write 2.0 as 2, and the declared dtype is then all that shows the promotion.
     if dtype is not None and results:
@@ -73,7 +83,7 @@ def evaluate_call(
     call = program.chain[position]
     declared = [program.tensor(index) for index in program.writes(call)]
     sizes = [program.tensor(index).size for index in (*program.reads(call), *program.writes(call))]
-    if stem(call) in CONVOLUTIONS:  # In float64, torch unfolds every window into one matrix.
+    if call.name in convolution.NAMES:  # In float64, torch unfolds every window into one matrix.
         sizes.append(sizes[0] * math.prod(program.tensor(call.args[1]).shape[2:]))
     precise = max(sizes, default=0) <= _PRECISE_ELEMENTS
     dtype = declared[0].dtype if declared else None
@@ -113,7 +123,8 @@ def _call(name: str, arguments: Sequence[Any], dtype: torch.dtype | None = None)
         namespace, packet, overload = name.split(".")
         function = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
     except (AttributeError, ValueError):
-        raise WgtorchError(f"torch has no operator {name!r} to compare with") from None
+        advice = "define it with torch.library, or register it with reference="
+        raise WgtorchError(f"torch has no operator {name!r} to compare with: {advice}") from None
     parameters = function._schema.arguments
     named = {}
     for position, parameter in enumerate(parameters):
@@ -122,8 +133,6 @@ def _call(name: str, arguments: Sequence[Any], dtype: torch.dtype | None = None)
             argument = dtype
         elif parameter.name in _PLACEMENT:
             argument = None
-        elif parameter.name == "eps" and argument is None and "rms_norm" in name:
-            argument = torch.finfo(torch.float32).eps  # Left out, it would be float64's here.
         elif parameter.name == "sorted":
             argument = True  # Any order is right for an unsorted topk, so pick the one with a name.
         if argument is None and parameter.has_default_value():
@@ -152,36 +161,3 @@ def _single(number: float) -> float:
     """A scalar operand as float32 sees it, so that `x == 0.1` holds in float64 too."""
     with np.errstate(over="ignore"):
         return float(np.float32(number))
-
-
-def _convolution_with_clamp(*arguments: Any) -> torch.Tensor:
-    result: torch.Tensor = _call("aten.convolution.default", arguments[:9])
-    bounds = [None if bound is None else _single(bound) for bound in arguments[9:]]
-    return result.clamp(*bounds) if any(bound is not None for bound in bounds) else result
-
-
-def _rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
-    return torch.rms_norm(x, x.shape[-1:], weight, eps)
-
-
-def _round_to_half(x: torch.Tensor, bfloat: bool) -> torch.Tensor:
-    rounded = x.to(torch.bfloat16 if bfloat else torch.float16)
-    return rounded.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _identity(x: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x
-
-
-_OUTSIDE_ATEN: dict[str, Callable[..., Any]] = {
-    "et_vk.conv_with_clamp.default": _convolution_with_clamp,
-    "et_vk.prepack.default": _identity,
-    "et_vk.rms_norm.default": _rms_norm,
-    "wgtorch.round_to_half.default": _round_to_half,
-    "dim_order_ops._clone_dim_order.default": _identity,
-    "dim_order_ops._to_dim_order_copy.default": _identity,
-    "dim_order_ops._empty_dim_order.default": lambda size, *_: torch.zeros(size),
-    # Any contents are right. Zeros keep a report the same from run to run.
-    "aten.empty.memory_format": lambda size, *_: torch.zeros(size),
-    "aten.empty_strided.default": lambda size, *_: torch.zeros(size),
-}

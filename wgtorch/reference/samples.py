@@ -11,8 +11,8 @@ import numpy as np
 
 from wgtorch.errors import require
 from wgtorch.program.model import Program
-from wgtorch.reference.families import VIEWS, stem
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.traits import aten_name, traits
 from wgtorch.runtime.inputs import argument_name, check_inputs
 
 
@@ -125,8 +125,8 @@ def _table_rows(flow: Flow, index: int) -> int | None:
     while pending:
         for position in flow.readers[pending.pop()]:
             call = program.chain[position]
-            if stem(call) == "embedding":
+            if aten_name(call) == "embedding":
                 rows.append(program.tensor(call.args[0]).shape[0])
-            elif stem(call) in VIEWS:
+            elif traits(call).view:
                 pending += program.writes(call)
     return min(rows, default=None)

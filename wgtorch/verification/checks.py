@@ -16,9 +16,9 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.extras import explain_missing
 from wgtorch.program.model import Program
 from wgtorch.reference.distance import HALF_OUTPUTS, SINGLE_OUTPUTS, distance
-from wgtorch.reference.families import ROUNDINGS, stem
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
+from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.findings import Findings
@@ -208,7 +208,7 @@ class _Walk:
         flow, call = self._flow, self._flow.program.chain[position]
         follows = not self._diverged.isdisjoint(flow.program.reads(call))
         for index in flow.results(position):
-            discrete = stem(call) in ROUNDINGS or not flow.is_float(index)
+            discrete = traits(call).rounds or not flow.is_float(index)
             real = self._execution.replay.values[index]
             target = wanted.get(index, self._reference.values[index])
             if follows or (discrete and not np.array_equal(real, target, equal_nan=True)):

@@ -14,8 +14,8 @@ import numpy as np
 from wgtorch.errors import WgtorchError
 from wgtorch.reference.distance import distance, magnitudes, norm
 from wgtorch.reference.evaluation import evaluate_call
-from wgtorch.reference.families import EXACT, ROUNDINGS, SELECTIONS, VIEWS, stem
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.traits import selects, traits
 from wgtorch.verification.noise import Noise
 from wgtorch.verification.tolerance import rule_for
 
@@ -35,18 +35,18 @@ def record(flow: Flow, inputs: Sequence[Array]) -> tuple[dict[int, Array], dict[
         results, reads = flow.results(position), program.reads(call)
         values.update(_results(flow, position, values))
         if all(index in drift for index in reads):
-            name, rule = stem(call), rule_for(program, call)
+            kind, rule = traits(call), rule_for(program, call)
             for index in results:
-                decides = name in ROUNDINGS or not flow.is_float(index)
+                decides = kind.rounds or not flow.is_float(index)
                 if not decides or _is_settled(flow, position, index, values, drift):
                     drift[index] = 0.0
             for shadow, noise in shadows:
                 for index, array in _results(flow, position, shadow).items():
-                    if name in ROUNDINGS or not flow.is_float(index):
+                    if kind.rounds or not flow.is_float(index):
                         array = values[index]
-                    elif name not in EXACT:
+                    elif not kind.exact:
                         array = noise.result(array, rule)
-                    if flow.is_half(index) and name not in VIEWS:
+                    if flow.is_half(index) and not kind.view:
                         array = noise.half(array)
                     shadow[index] = array
             for index in filter(flow.is_float, drift.keys() & results):
@@ -76,13 +76,13 @@ def _is_settled(
 ) -> bool:
     """Whether a decision comes out the same however far its operands drift."""
     call = flow.program.chain[position]
-    reads, selects = flow.program.reads(call), stem(call) in SELECTIONS
+    reads = flow.program.reads(call)
     if not any(map(flow.is_float, reads)):
-        return stem(call) not in ("sort", "topk")
+        return not traits(call).ranks
     for trial in range(4):
         noise, operands = Noise(trial), {}
         for index in reads:
-            array = noise.ties(values[index]) if selects else values[index]
+            array = noise.ties(values[index]) if selects(call) else values[index]
             reach = 4 * drift[index] * norm(magnitudes(array)) / math.sqrt(max(array.size, 1))
             operands[index] = noise.shake(array, reach)
         try:

@@ -11,8 +11,8 @@ from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.layout import gather
 from wgtorch.program.messages import describe_call
 from wgtorch.reference.distance import gaps
-from wgtorch.reference.families import MOVES, stem
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.traits import traits
 from wgtorch.runtime.compiler.plan import Observation
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.replay import Evaluator, Replay
@@ -130,7 +130,7 @@ class PlanCheck:
                 call = producers[other]
                 between = written_at < at <= read_at and rival.buffer == place.buffer
                 # A view or a concatenation shares memory with its operand on purpose.
-                if between and stem(program.chain[call]) not in MOVES and self._meet(place, rival):
+                if between and not traits(program.chain[call]).moves and self._meet(place, rival):
                     return (
                         f"its input, from {describe_call(program, producers[leaf])}, was "
                         f"overwritten by {describe_call(program, call)}: they share a buffer"

@@ -15,9 +15,9 @@ import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.messages import describe_call
-from wgtorch.reference import families
 from wgtorch.reference.distance import HALF_MAX, HALF_UNIT, distance, gaps, magnitudes
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.traits import selects, traits
 from wgtorch.verification.noise import Noise
 from wgtorch.verification.report import Check, Outcome
 from wgtorch.verification.ties import settle_ties
@@ -174,17 +174,17 @@ class Replay:
         last_reader = {i: p for p in segment.positions for i in program.reads(program.chain[p])}
         for position in segment.positions:
             call = program.chain[position]
-            name, rule = families.stem(call), rule_for(program, call)
+            exact, rule = traits(call).exact, rule_for(program, call)
             inner = position != segment.positions[-1]
             operands = {index: values[index] for index in program.reads(call)}
             for index in operands.keys() - flow.fixed:
-                if name not in families.EXACT:
+                if not exact:
                     operands[index] = shake.operand(operands[index], rule)
-                elif name in families.SELECTIONS and inner:
+                elif selects(call) and inner:
                     operands[index] = shake.ties(operands[index])
             results = self._evaluate(position, operands)
             for index, result in zip(program.writes(call), results, strict=True):
-                rounds = inner and name not in families.EXACT
+                rounds = inner and not exact
                 values.setdefault(index, shake.result(result, rule) if rounds else result)
             for index in operands:
                 if last_reader[index] == position:

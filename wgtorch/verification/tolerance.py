@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from wgtorch.errors import require
+from wgtorch.ops.core.registry import find
 from wgtorch.program.model import Call, Program
-from wgtorch.reference import families
 from wgtorch.reference.distance import (
     HALF_NORMAL,
     HALF_UNIT,
@@ -23,6 +23,7 @@ from wgtorch.reference.distance import (
     typical_size,
 )
 from wgtorch.reference.flow import Array
+from wgtorch.reference.traits import traits
 
 # Pickles name `Distance` as this module's.
 __all__ = ["Distance", "Rule", "Tolerance", "combine", "half_allowance", "rule_for"]
@@ -83,15 +84,15 @@ def combine(rules: Iterable[Rule]) -> Rule:
 
 def rule_for(program: Program, call: Call) -> Rule:
     """What float32 arithmetic may do to a call's result, on inputs that do not amplify it."""
-    name = families.stem(call)
-    if name in families.EXACT:
+    kind = traits(call)
+    if kind.exact:
         # A driver may round an integer either way when it casts, and flush what is subnormal.
         return Rule(2 * UNIT, SINGLE_NORMAL)
     relative = UNIT * (64 + 16 * math.sqrt(reduction_length(program, call)))
-    if name in families.TRIGONOMETRY:
+    if kind.trigonometric:
         return Rule(2.0**-11, 2.0**-11)
-    absolute = SINGLE_NORMAL if name in families.RELATIVE else 16 * UNIT
-    return Rule(relative, absolute, name in families.RESAMPLING)
+    absolute = SINGLE_NORMAL if kind.relative else 16 * UNIT
+    return Rule(relative, absolute, kind.resamples)
 
 
 def half_allowance(expected: Array) -> Array:
@@ -101,26 +102,11 @@ def half_allowance(expected: Array) -> Array:
 
 def reduction_length(program: Program, call: Call) -> int:
     """How many terms are added up for each element of a call's result."""
-    name = families.stem(call)
-    shapes = [program.tensor(index).shape or (1,) for index in program.reads(call)]
-    sizes = [math.prod(shape) for shape in shapes]
-    if not shapes or 0 in sizes or not program.writes(call):
+    tensors = {index: program.tensor(index) for index in program.reads(call)}
+    sizes = [tensor.size for tensor in tensors.values()]
+    if not sizes or 0 in sizes or not program.writes(call):
         return 1
-    arguments = program.arguments(call, dict.fromkeys(program.reads(call)))
-    result = program.tensor(program.writes(call)[0])
-    if name in families.CONVOLUTIONS:
-        return sizes[1] // max(result.shape[1], 1)
-    if name in families.PRODUCTS or name == "addmm":
-        return shapes[name == "addmm"][-1]
-    if name == "scaled_dot_product_attention":
-        return shapes[0][-1] + shapes[1][-2]
-    if name in ("_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"):
-        return int(shapes[0][arguments[1]])
-    if "layer_norm" in name or name == "rms_norm":
-        return math.prod(arguments[1]) if isinstance(arguments[1], list) else shapes[0][-1]
-    if name == "native_group_norm":
-        return int(arguments[4] * arguments[5] // arguments[6])
-    if name in families.RESAMPLING:
-        # Not a sum, but a coordinate's error grows with its size as fast as a sum's of this length.
-        return max(1, max(shapes[0][2:]) ** 2 // 4)
-    return max(1, max(sizes) // max(result.size, 1))
+    operator = find(call.name)
+    if operator.terms:
+        return max(1, operator.terms(*operator.taken(program.arguments(call, tensors))))
+    return max(1, max(sizes) // max(program.tensor(program.writes(call)[0]).size, 1))

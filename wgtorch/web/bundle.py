@@ -74,7 +74,7 @@ def bundle(
     checks: dict[Variant, Json] = {}
     for position, variants in enumerate(editions):
         for variant in variants:
-            add_weights(store, variant, variant.plan)
+            add_weights(store, variant, variant.plan, programs[position])
             if references:
                 checks[variant] = add_checks(
                     store,

@@ -11,10 +11,12 @@ from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.target import Target
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import compile_program
-from wgtorch.runtime.compiler.plan import Plan, Port
+from wgtorch.runtime.compiler.plan import Plan
+from wgtorch.runtime.compiler.weights import pack
 from wgtorch.web.store import Json, Store
 
 _FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set[str]())
+_PLAYED = {"buffers": ("role", "size"), "dispatches": ("shader", "bindings", "groups")}
 _SUBGROUP_BUILTIN = re.compile(r"\b(subgroup[A-Z_]|quad(Broadcast|Swap)|num_subgroups)")
 
 
@@ -49,31 +51,17 @@ def for_browser(shader: str) -> str:
     return f"enable subgroups;\n{shader}" if uses_subgroups else shader
 
 
-def add_weights(store: Store, reader: Hashable, plan: Plan) -> None:
+def add_weights(store: Store, reader: Hashable, plan: Plan, program: Program) -> None:
     for index, buffer in enumerate(plan.buffers):
         for weight in buffer.weights:
-            store.add_array(reader, weight.pack(), index, weight.offset)
+            store.add_array(reader, pack(weight, program), index, weight.offset)
 
 
 def plan_json(plan: Plan, weights: list[Json]) -> Json:
-    dispatches = [
-        {
-            "shader": dispatch.shader,
-            "bindings": [[each.buffer, each.offset, each.size] for each in dispatch.bindings],
-            "groups": dispatch.groups,
-        }
-        for dispatch in plan.dispatches
-    ]
-    return {
-        "shaders": [for_browser(shader) for shader in plan.shaders],
-        "buffers": [{"role": buffer.role, "size": buffer.size} for buffer in plan.buffers],
-        "weights": weights,
-        "dispatches": dispatches,
-        "inputs": [_port_json(port) for port in plan.inputs],
-        "outputs": [_port_json(port) for port in plan.outputs],
-        "faults": plan.faults,
-    }
-
-
-def _port_json(port: Port) -> Json:
-    return {**vars(port), "length": math.prod(port.shape)}
+    """What the player reads of the plan's document. Its weights come packed, in files."""
+    document = plan.to_json()
+    for part, keys in _PLAYED.items():
+        document[part] = [{key: item[key] for key in keys} for item in document[part]]
+    for port in (*document["inputs"], *document["outputs"]):
+        port["length"] = math.prod(port["shape"])
+    return document | {"shaders": list(map(for_browser, plan.shaders)), "weights": weights}

@@ -1,0 +1,14 @@
+"""Patterns of calls that one kernel can do together.
+
+A pass reads the program and offers another way to lower the last call of each pattern that it
+finds. The earlier calls stay, and are dropped like any other work once nothing reads them.
+"""
+
+from __future__ import annotations
+
+from wgtorch.runtime.compiler.passes.attention import fuse_attention
+from wgtorch.runtime.compiler.passes.chain import Pass
+from wgtorch.runtime.compiler.passes.padding import absorb_padding
+
+PASSES: tuple[Pass, ...] = (fuse_attention, absorb_padding)
+"""The first that makes an offer for a call has it."""

@@ -1,0 +1,44 @@
+"""Weights as recipes: writing one for a constant, and following one to its bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import require
+from wgtorch.ops.core.constants import pad
+from wgtorch.ops.core.layout import gather
+from wgtorch.ops.core.value import Block
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.plan import Storage, Weight
+
+
+def weight_of(block: Block, offset: int, storage: Storage) -> Weight:
+    assert block.recipe is not None
+    source, layout = block.recipe.source, block.recipe.layout
+    if source.value is not None:
+        return Weight(offset, storage, block.shape, layout, source.value)
+    table = narrow(source.make(), storage, "a constant").tobytes()
+    return Weight(offset, storage, block.shape, layout, table)
+
+
+def pack(weight: Weight, program: Program) -> NDArray[Any]:
+    """A weight's elements, as a contiguous array."""
+    if isinstance(weight.source, bytes):
+        source = np.frombuffer(weight.source, weight.storage)
+    else:
+        source = np.asarray(program.tensor(weight.source).data)
+    return narrow(pad(gather(source, weight.layout), weight.shape), weight.storage, "a constant")
+
+
+def narrow(array: NDArray[Any], storage: Storage, what: str) -> NDArray[Any]:
+    """A contiguous array of the storage type. A value that would not survive is an error."""
+    if storage == "int32" and array.size and not np.can_cast(array.dtype, np.int32):
+        worst = max(int(array.min()), int(array.max()), key=lambda n: max(n, -n - 1))
+        require(-(2**31) <= worst < 2**31, f"{what} holds {worst}, but integers have 32 bits here")
+    if array.dtype.kind == "f" and array.dtype.itemsize > 4:
+        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+        require(largest <= np.finfo(np.float32).max, f"{what} holds {largest}, beyond float32")
+    return np.asarray(array, storage, order="C")
