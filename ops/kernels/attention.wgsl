@@ -75,7 +75,7 @@ fn kernel(group: i32, lane: i32) {
       top = max(top, peaks[own * TEAM + other]);
     }
     // While every key so far is hidden, there is no peak to measure from.
-    let origin = select(top, 0.0, bitcast<u32>(top) == 0xff800000u);
+    let origin = select(top, 0.0, is_minus_infinity(top));
     for (var key = member; key < count; key += TEAM) {
       scores[own * PITCH + key] = exp(scores[own * PITCH + key] - origin);
     }

@@ -1,18 +1,42 @@
-// Infinity and NaN come from run-time bits: WGSL forbids them in constant expressions.
+// Infinity and NaN, made and recognised in ways that no compiler can see through.
+//
+// Metal compiles with fast maths, which takes every float to be finite: it deletes a choice of
+// infinity, and may answer a test for one without looking. So their bits are mixed with
+// `unseen_zero`, which the entry point takes from the dispatch. No other file spells those bits.
 
 fn from_bits(bits: u32) -> f32 {
   return bitcast<f32>(bits);
 }
 
+fn infinity_bits() -> u32 {
+  return 0x7f800000u ^ unseen_zero;
+}
+
 fn infinity() -> f32 {
-  return from_bits(0x7f800000u);
+  return from_bits(infinity_bits());
 }
 
 fn nan() -> f32 {
-  return from_bits(0x7fc00000u);
+  return from_bits(0x7fc00000u ^ unseen_zero);
+}
+
+fn is_finite(x: f32) -> bool {
+  return (bitcast<u32>(x) & 0x7fffffffu) < infinity_bits();
+}
+
+fn is_infinite(x: f32) -> bool {
+  return (bitcast<u32>(x) & 0x7fffffffu) == infinity_bits();
+}
+
+fn is_minus_infinity(x: f32) -> bool {
+  return bitcast<u32>(x) == (infinity_bits() ^ 0x80000000u);
 }
 
 // Drivers fold `x != x` to false.
 fn is_nan(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+  return (bitcast<u32>(x) & 0x7fffffffu) > infinity_bits();
+}
+
+fn is_nan4(x: vec4<f32>) -> vec4<bool> {
+  return (bitcast<vec4<u32>>(x) & vec4(0x7fffffffu)) > vec4(infinity_bits());
 }

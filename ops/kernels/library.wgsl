@@ -1,22 +1,11 @@
 // Float arithmetic and activations with torch's answers for NaN and infinity.
 //
 // WGSL lets a driver assume that neither occurs, and drivers do: `max`, `min` and `clamp` swallow
-// NaN, and comparisons get inverted. So special values are recognised by their bits.
-
-fn is_finite(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u;
-}
-
-fn is_infinite(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) == 0x7f800000u;
-}
+// NaN, and comparisons get inverted. So special values are recognised by their bits,
+// with the functions of bits.wgsl.
 
 fn is_nonzero(x: f32) -> bool {
   return (bitcast<u32>(x) & 0x7fffffffu) != 0u;
-}
-
-fn is_nan4(x: vec4<f32>) -> vec4<bool> {
-  return (bitcast<vec4<u32>>(x) & vec4(0x7fffffffu)) > vec4(0x7f800000u);
 }
 
 fn has_sign_bit(x: f32) -> bool {
@@ -93,7 +82,7 @@ fn truncated_remainder(a: f32, b: f32) -> f32 {
   for (var shift = i32(top >> 23u) - i32(bottom >> 23u); shift > 0; shift -= 8) {
     rest = (rest << u32(min(shift, 8))) % divisor;
   }
-  return copy_sign(f32(rest) * 0x1p-23f * from_bits(bottom & 0x7f800000u), a);
+  return copy_sign(f32(rest) * 0x1p-23f * from_bits((bottom >> 23u) << 23u), a);
 }
 
 fn crosses_zero(rest: f32, b: f32) -> bool {

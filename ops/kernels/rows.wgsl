@@ -52,7 +52,7 @@ fn kernel(group: i32, lane: i32) {
 {%- endcall %}
   // No term exceeds 1, so anything larger came from a NaN: some drivers make exp(NaN) infinite.
   let reached = team_sum(lanes_sum(sum), lane, member);
-  let total = select(reached, nan(), bitcast<u32>(reached) >= 0x7f800000u);
+  let total = select(nan(), reached, is_finite(reached));
 {% if algorithm == "softmax" %}
   let scale = 1.0 / total;
 {% set result = "exp(value - top) * scale" %}

@@ -79,6 +79,7 @@ def write(
         "fault": _FAULT,
         "fault_code": "var<private> fault_code: u32;",
         "status": "",
+        "unseen_zero": "var<private> unseen_zero: u32;",
         **{slot.name: "" for slot in slots.values()},
     }
 
@@ -86,7 +87,8 @@ def write(
     bound = {block: slot for block, slot in slots.items() if slot.name in used}
     declarations = [slot.declaration(n) for n, slot in enumerate(bound.values())]
     bindings: list[tuple[Block | None, bool]] = [(b, slot.writable) for b, slot in bound.items()]
-    opening = []
+    # A dispatch is one workgroup deep. Negated, that zero has no bit that a compiler could know.
+    opening = ["unseen_zero = 0u - id.z;"] if "unseen_zero" in used else []
     if "status" in used:
         variable = "var<storage, read_write> status: atomic<u32>;"
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
