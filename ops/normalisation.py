@@ -61,7 +61,7 @@ def softmax(graph: Graph, x: Value, axis: int, *, log: bool = False) -> Value:
         top = reduce(graph, scores, [1], "max", True)
         power = "select(exp(a - b), nan(), is_nan(a - b))"
         total = reduce(graph, graph.pointwise("exp", power, [scores, top]), [1], "sum", True)
-        finish = "a - b - select(log(c), c, is_nan(c))" if log else "exp(a - b) / c"
+        finish = "settled(a - b) - keep_nan(c, log(c))" if log else "exp(a - b) / c"
         result = graph.pointwise("softmax", finish, [scores, top, total])
     return result.reshape(moved.shape).move_axis(-1, axis) if x.rank else result.reshape(())
 

@@ -8,6 +8,15 @@ fn from_bits(bits: u32) -> f32 {
   return bitcast<f32>(bits);
 }
 
+// `x` itself. Fast maths also regroups sums, but cannot look inside this.
+fn settled(x: f32) -> f32 {
+  return from_bits(bitcast<u32>(x) ^ unseen_zero);
+}
+
+fn settled4(x: vec4<f32>) -> vec4<f32> {
+  return bitcast<vec4<f32>>(bitcast<vec4<u32>>(x) ^ vec4(unseen_zero));
+}
+
 fn infinity_bits() -> u32 {
   return 0x7f800000u ^ unseen_zero;
 }

@@ -35,7 +35,7 @@ fn element4(batch: i32, {% for n in axes %}o{{ n }}: i32, {% endfor %}channel: i
 {% if kind == "average" %}
       total += value;
 {% else %}
-      let wins = (value > best){{ " | is_nan4(value)" if floats }};
+      let wins = {{ "((value > best) & !is_nan4(best)) | is_nan4(value)" if floats else "value > best" }};
       best = select(best, value, wins);
 {% endif %}
 {% if kind == "argmax" %}

@@ -58,7 +58,7 @@ fn kernel(group: i32, lane: i32) {
 {% set result = "exp(value - top) * scale" %}
 {% else %}
   let offset = select(log(total), total, is_nan(total));
-{% set result = "(value - top) - offset" %}
+{% set result = "settled" ~ four ~ "(value - top) - offset" %}
 {% endif %}
 {% else %}
 {% if algorithm == "rms" %}
