@@ -49,7 +49,7 @@ def test_the_command_takes_a_folder_of_two_precisions(tmp_path, capsys):
     source, output, labels = tmp_path / "colours", tmp_path / "site", tmp_path / "labels.txt"
     programs.classifier("f2").save(source / "program-fp16.json")
     programs.classifier().save(source / "program.json")
-    labels.write_bytes("\ufeffrot\r\ngrün\r\nblau\r\n".encode())
+    labels.write_bytes("\ufeffrot\r\ngrün\r\nblau\r\n\r\n \n".encode())
     options = ["-o", output, "--labels", labels, "--mean", "0.5", "--crop", "0.9", "--verify"]
     assert main(["bundle", str(source), *map(str, options)]) == 0
     assert "labels view" in capsys.readouterr().out

@@ -126,7 +126,8 @@ def _programs_in(source: Path) -> list[Path]:
 
 def _read_labels(path: Path) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8-sig").splitlines()
+        # A blank line among the labels keeps the later ones at their indices.
+        return path.read_text(encoding="utf-8-sig").rstrip().splitlines()
     except OSError as error:
         raise WgtorchError(f"{path}: cannot read the labels: {error.strerror}") from None
     except UnicodeDecodeError as error:
