@@ -218,7 +218,12 @@ def _load_weights(module: torch.nn.Module, path: Path) -> None:
     try:
         state = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise WgtorchError(f"{path} is not a readable safetensors file: {error}") from error
+        raise WgtorchError(
+            f"{path} is not a readable safetensors file: {error}\n"
+            "--weights takes a .safetensors file. A pickled checkpoint (.pth, .pt, .bin, .ckpt) "
+            "can run code, so it is not opened. Convert a state dict that you trust with\n"
+            f"  safetensors.torch.save_file(torch.load({str(path)!r}), 'weights.safetensors')"
+        ) from error
     try:
         outcome = module.load_state_dict(state, strict=False)
     except RuntimeError as error:
