@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,21 @@ from wgtorch.exporter.captured import (
     decompose,
     describe,
 )
+from wgtorch.exporter.cautions import merged_inputs
 from wgtorch.exporter.evaluation import eager_copy, evaluate
-from wgtorch.exporter.tracing import Trace, explained, quietly, trace, weight_dtype
-from wgtorch.exporter.trees import with_tensors
+from wgtorch.exporter.tracing import (
+    TRACING,
+    Trace,
+    explained,
+    own_copy,
+    quietly,
+    trace,
+    weight_dtype,
+)
+from wgtorch.exporter.trees import name_inputs, substitute, with_tensors
 from wgtorch.extras import explain_missing
+
+Evaluate = Callable[[Node, Callable[[Node], Any]], Any]
 
 
 def capture(
@@ -36,6 +48,13 @@ def capture(
 
     The same model and input shapes always give the same node names.
     """
+    with TRACING:
+        return _capture(model, args, kwargs, method)
+
+
+def _capture(
+    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
+) -> Capture:
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         require(path.suffix in (".pt2", ".pte"), f"{path}: expected a .pt2 or .pte file")
@@ -63,7 +82,8 @@ def intermediates(
     A value is a tensor, or a sequence of them for a node with several results. Values are let
     go once nothing reads them, so this takes about the memory of one eager run.
     """
-    for node, value in _run(capture(model, args, kwargs, method)):
+    captured = capture(model, args, kwargs, method)
+    for node, value in _run(captured, captured.examples, evaluate):
         if node.op == "call_function":
             yield node.name, value
 
@@ -73,20 +93,31 @@ def final_outputs(
 ) -> list[torch.Tensor]:
     """The eager value of each output, also for models that cannot be called, such as a `.pte`."""
     captured = capture(model, args, kwargs, method)
-    wanted = list(captured.outputs.values())
-    values = {node: value for node, value in _run(captured) if node in wanted}
-    return [values[node] for node in wanted]
+    return list(graph_outputs(captured, captured.examples).values())
 
 
-def _run(captured: Capture) -> Iterator[tuple[Node, Any]]:
-    require(captured.examples is not None, "give inputs to run the model on")
-    examples = map(eager_copy, captured.examples or ())
+def graph_outputs(
+    captured: Capture, inputs: Sequence[torch.Tensor] | None, compute: Evaluate = evaluate
+) -> dict[str, torch.Tensor]:
+    wanted = set(captured.outputs.values())
+    with torch.random.fork_rng(devices=[]):  # A graph may hold a draw that nothing reads.
+        values = {node: value for node, value in _run(captured, inputs, compute) if node in wanted}
+    return {name: values[node] for name, node in captured.outputs.items()}
+
+
+def _run(
+    captured: Capture, inputs: Sequence[torch.Tensor] | None, compute: Evaluate
+) -> Iterator[tuple[Node, Any]]:
+    require(inputs is not None, "give inputs to run the model on")
+    examples = map(eager_copy, inputs or ())
     values = {**captured.constants, **dict(zip(captured.inputs.values(), examples, strict=True))}
     yield from list(values.items())
+    for node in captured.graph.find_nodes(op="placeholder"):
+        values.setdefault(node, torch.empty(0))  # A token orders effects, and holds nothing.
     nodes = [node for node in captured.graph.nodes if node.op == "call_function"]
     last_reader = {source: node for node in nodes for source in (node, *node.all_input_nodes)}
     for node in nodes:
-        values[node] = evaluate(node, values.__getitem__)
+        values[node] = compute(node, values.__getitem__)
         yield node, values[node]
         for source in (node, *node.all_input_nodes):
             if last_reader[source] is node:
@@ -122,9 +153,13 @@ def _adopt(
 ) -> Trace:
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
     dynamic = not all(_is_static(value) for value in values if isinstance(value, torch.Tensor))
-    if dynamic and (args or kwargs):
-        with explained():
-            module = program.module()
-            given = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(module))
-            program = torch.export.export(module, *given)
-    return describe(program, args, kwargs)
+    if not (dynamic and (args or kwargs)):
+        return describe(program, args, kwargs)
+    with explained():
+        module = program.module()
+        given = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(module))
+        # Copies, because torch.export takes one tensor given twice for a single input.
+        named = name_inputs(lambda *_, **__: None, *given)
+        given = substitute(given, map(own_copy, named, named.values()))
+        fixed = torch.export.export(module, *given)
+    return replace(describe(fixed, args, kwargs), cautions=merged_inputs(program))

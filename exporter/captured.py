@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.casts import keep_roundings, state_epsilons
+from wgtorch.exporter.cautions import merged_inputs
 from wgtorch.exporter.decomposition import core_table
 from wgtorch.exporter.evaluation import eager_copy
 from wgtorch.exporter.provenance import module_path, place_of
@@ -25,6 +26,10 @@ from wgtorch.exporter.strides import restate_strides
 from wgtorch.exporter.tracing import Trace, explained
 from wgtorch.exporter.trees import flatten_result, name_inputs
 from wgtorch.program.origin import Origin
+
+_OWN_GENERATOR = (
+    "the module draws random numbers from a torch.Generator. Pass the noise in as an input."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,9 @@ class Capture:
     origin: Origin
     examples: tuple[torch.Tensor, ...] | None = None
     """One tensor for each input, if the model came with any."""
+    cautions: Sequence[str] = ()
+    traced: Trace | None = None
+    """What it was decomposed from. ExecuTorch's forms come decomposed."""
 
     @property
     def digest(self) -> str:
@@ -58,7 +66,7 @@ def decompose(traced: Trace) -> Capture:
         program = traced.program.run_decompositions(core_table())
     captured = read_signature(program, program.graph, traced)
     traced.check_memory()
-    return captured
+    return replace(captured, traced=traced)
 
 
 def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Capture:
@@ -86,6 +94,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
             tensor, name = stored[str(spec.target)], module_path(str(spec.target))
             if spec.target in traced.writes.tensors:
                 raise state_refusal([name])
+            require(not isinstance(tensor, torch.Generator), _OWN_GENERATOR)
             usable = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
             require(usable, f"'{name}' is not a dense tensor")
             require(not tensor.is_meta, f"'{name}' is on the meta device. Load the weights first.")
@@ -121,6 +130,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         traced.structure,
         traced.origin,
         None if any(example.is_meta for example in examples) else examples,
+        traced.cautions,
     )
 
 
@@ -161,7 +171,8 @@ def describe(
     layout = program.call_spec.out_spec
     result = pytree.tree_unflatten(leaves, layout) if layout else tuple(leaves)
     outputs, structure = flatten_result(result, Node)
-    return Trace(program, dict(zip(ports, tensors, strict=True)), list(outputs), structure)
+    examples = dict(zip(ports, tensors, strict=True))
+    return Trace(program, examples, list(outputs), structure, cautions=merged_inputs(program))
 
 
 def _position(keyword: str, ports: Sequence[str]) -> int:

@@ -32,6 +32,9 @@ def core_table() -> dict[Any, Decomposition]:
     """torch's way down to Core ATen, stopping at every operator that we have."""
     table = torch.export.default_decompositions().materialize()
     table[aten.rrelu_with_noise_functional.default] = _evaluated_rrelu
+    for operator, repair in _REPAIRS.items():
+        if operator in table:
+            table[operator] = functools.partial(repair, table[operator])
     return {op: rule for op, rule in table.items() if registered_name(op) is None}
 
 
@@ -85,6 +88,27 @@ def _evaluated_rrelu(
     return NotImplemented if training else (aten.leaky_relu(x, (lower + upper) / 2), noise)
 
 
+def _weight_norm(rule: Decomposition, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+    """Each element of a vector is its own norm. torch's rule takes one over all of them."""
+    return (v * (g / v.abs()), v.abs()) if v.dim() == 1 else rule(v, g, dim)
+
+
+def _affine_grid(
+    rule: Decomposition, theta: torch.Tensor, size: Sequence[int], align_corners: bool
+) -> Any:
+    """torch's rule cannot be traced for a side of one pixel, whose coordinate is 0."""
+    sides = list(size[2:])
+    if 1 not in sides:
+        return rule(theta, size, align_corners)
+    grid = theta[:, :, -1].reshape(len(theta), *[1] * len(sides), -1)
+    for axis, side in enumerate(sides):
+        steps = 2 * torch.arange(side, dtype=theta.dtype, device=theta.device) - (side - 1)
+        coordinates = steps / (max(side - 1, 1) if align_corners else side)
+        column = theta[:, :, len(sides) - 1 - axis].reshape(len(theta), *[1] * len(sides), -1)
+        grid = grid + column * coordinates.reshape(side, *[1] * (len(sides) - axis))
+    return grid
+
+
 def _masked_assignment(
     target: torch.Tensor,
     indices: Sequence[torch.Tensor | None],
@@ -101,6 +125,12 @@ def _masked_assignment(
     value = values.reshape(()).to(target.dtype)
     return torch.where(mask, target + value if accumulate else value, target)
 
+
+_REPAIRS: dict[Any, Decomposition] = {
+    aten._weight_norm_interface.default: _weight_norm,
+    aten.affine_grid_generator.default: _affine_grid,
+}
+"""Each is given torch's own rule, for the arguments on which that is right."""
 
 _OURS: dict[Any, Decomposition] = {
     aten.__lshift__.Scalar: torch.bitwise_left_shift,

@@ -48,7 +48,7 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
         args[0] = args[0].clone(memory_format=torch.contiguous_format)
     elif operator is aten._softmax.default or operator is aten._log_softmax.default:
         args[2] = False
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
         result = operator(*args, **kwargs)
     if str(operator).startswith(("aten.empty", "aten.new_empty")):
         result.zero_()

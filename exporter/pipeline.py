@@ -10,7 +10,9 @@ from typing import Any
 from wgtorch.errors import require
 from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import capture, is_graph
+from wgtorch.exporter.check import observe_graph, observe_module, require_agreement
 from wgtorch.exporter.lowering import lower
+from wgtorch.exporter.tracing import TRACING, flat_call
 from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program
 from wgtorch.program.passes import optimise
@@ -29,6 +31,7 @@ def export(
     keep_float32: Sequence[str] = (),
     budget: float | None = None,
     metadata: Mapping[str, Any] | None = None,
+    check: bool = True,
 ) -> Program:
     """Turn a model into a program for inputs of the examples' shapes. The model is not changed.
 
@@ -45,6 +48,8 @@ def export(
         keep_float32: Module paths, or globs of them, to leave in float32.
         budget: The relative L2 error that fp16 may add to the outputs.
         metadata: JSON facts to keep with the program, such as `labels`.
+        check: Run the module and the exported graph in torch, on the examples and on other
+            inputs, and refuse a difference beyond rounding.
     """
     require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
@@ -56,10 +61,20 @@ def export(
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
-    captured = capture(model, args, kwargs, method)
-    graph = captured.digest if is_graph(model) else None
-    origin = replace(captured.origin, method=method, graph=graph)
-    program = optimise(lower(captured, {**(metadata or {}), **origin.as_metadata()}))
+    with TRACING:
+        observed = None
+        if check and not is_graph(model):
+            observed = observe_module(flat_call(model, args, kwargs, method))
+        captured = capture(model, args, kwargs, method)
+        graph = captured.digest if is_graph(model) else None
+        origin = replace(captured.origin, method=method, graph=graph)
+        # Lowering goes first, because it can name an operator that makes the two differ.
+        program = lower(captured, {**(metadata or {}), **origin.as_metadata()})
+        if check and captured.traced is not None:
+            require_agreement(observed or observe_graph(captured.traced), captured)
+        for caution in captured.cautions:
+            warnings.warn(caution, stacklevel=2)
+    program = optimise(program)
     if opset == "base":
         program = to_base(program)
     if precision == "fp32":

@@ -48,8 +48,17 @@ class Place:
 def place_of(node: Node) -> Place:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     module = module_path(stack[-1][0]) if stack else ""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return place_in_text(node.meta.get("stack_trace") or "", module)
+
+
+def place_in_text(stack: str, module: str = "") -> Place:
+    frames = _FRAME.findall(stack)
     return _innermost(module, ((file, int(line), code) for file, line, code in frames))
+
+
+def place_of_caller() -> Place:
+    frames = traceback.extract_stack()
+    return _innermost("", ((f.filename, f.lineno or 0, f.line or "") for f in frames))
 
 
 def place_of_error(error: BaseException) -> Place:

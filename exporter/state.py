@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.provenance import module_path
+from wgtorch.exporter.eager import undisturbed
+from wgtorch.exporter.provenance import Place, module_path
+from wgtorch.exporter.snapshots import Saved, save, save_global_generators
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_DRAWS = 12
+"""Runs that must agree before a draw is taken not to matter. Two would miss a coin toss."""
 
 Run = Callable[[Iterable[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -27,16 +27,18 @@ class Writes:
     attributes: set[str] = field(default_factory=set)
     tensors: set[str] = field(default_factory=set)
     draws: bool = False
+    rebindings: list[Place] = field(default_factory=list)
+    """Where it assigned to a tensor's `.data`."""
 
 
 @contextlib.contextmanager
 def attributes_restored(root: torch.nn.Module, writes: Writes) -> Iterator[None]:
     """Note and undo what is stored on a module and its children."""
-    saved = []
+    saved, seen = [], set(map(id, root.modules()))
     for path, module in root.named_modules():
         own = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
-        contents = {k: copy.copy(v) for k, v in own.items() if type(v) in (list, dict, set)}
-        saved.append((path, module, own, contents, set(module._buffers)))
+        contents = {key: save(value, seen) for key, value in own.items()}
+        saved.append((path, module, own, contents, set(module._buffers.keys())))
     try:
         yield
     finally:
@@ -49,52 +51,57 @@ def attributes_restored(root: torch.nn.Module, writes: Writes) -> Iterator[None]
                         writes.tensors.add(f"{path}.{key}")
                     del attributes[key]
             attributes.update(own)
-            for key in module._buffers.keys() - buffers:
+            for key in set(module._buffers.keys()) - buffers:
                 del module._buffers[key]
             for key, items in contents.items():
-                if _identities(own[key]) != _identities(items):
+                if restore(items, writes):
                     writes.attributes.add(f"{path}.{key}")
-                    own[key].clear()
-                    (own[key].extend if isinstance(items, list) else own[key].update)(items)
+
+
+def restore(saved: Iterable[Saved], writes: Writes) -> bool:
+    """Undo changes and note draws. Says whether anything but a generator had changed."""
+    changed = [item for item in saved if item.restore()]
+    writes.draws |= any(item.is_generator for item in changed)
+    return not all(item.is_generator for item in changed)
 
 
 @contextlib.contextmanager
 def draws_noted(writes: Writes) -> Iterator[None]:
-    """Note whether numpy's or Python's global generator is used. torch's shows in the graph."""
-
-    def states() -> bytes:
-        return pickle.dumps((np.random.get_state(), random.getstate()))
-
-    before = states()
-    yield
-    writes.draws |= states() != before
+    """Note and undo draws from numpy's and Python's global generators. torch's are in the graph."""
+    saved = save_global_generators()
+    try:
+        yield
+    finally:
+        restore(saved, writes)
 
 
 def refuse_if_unrepeatable(
-    root: torch.nn.Module, run: Run, examples: Sequence[torch.Tensor], writes: Writes
+    objects: object, run: Run, examples: Sequence[torch.Tensor], writes: Writes
 ) -> None:
     """Tell a hidden state from a cache or a probe: only a state changes a later answer.
 
     A running average is unmoved by the same input twice, so another input goes first as well.
     """
 
-    def answer(*history: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        with attributes_restored(root, Writes()), torch.no_grad():
-            for inputs in (*history, examples):
+    def answers(*history: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        results = []
+        with undisturbed(objects):
+            for inputs in history:
                 with torch.random.fork_rng(devices=[]):
-                    outputs = [output.clone() for output in run(map(torch.clone, inputs))]
-        return outputs
+                    results.append([output.clone() for output in run(map(torch.clone, inputs))])
+        return results
 
     if not (writes.attributes or writes.draws):
         return
-    first = answer()
+    first, *later = answers(*[examples] * (_DRAWS if writes.draws else 2))
+    repeats = all(_agree(answer, first) for answer in later)
     require(
-        not writes.draws or _agree(answer(), first),
+        repeats or not writes.draws,
         "the module draws random numbers outside torch, which export would freeze. "
         "Pass the noise in as an input.",
     )
-    earlier = (examples, [_another(x) for x in examples]) if writes.attributes else ()
-    if not all(_agree(answer(inputs), first) for inputs in earlier):
+    others = [_another(x) for x in examples]
+    if writes.attributes and not (repeats and _agree(answers(others, examples)[1], first)):
         raise state_refusal(sorted(writes.attributes))
 
 
@@ -121,8 +128,3 @@ def state_refusal(attributes: Sequence[str]) -> WgtorchError:
         "and a program keeps none between runs. Take the state as an input and return its new "
         "value as an output. If the module does this only in training, call module.eval()."
     )
-
-
-def _identities(container: list[object] | dict[object, object] | set[object]) -> list[int]:
-    items = container.values() if isinstance(container, dict) else container
-    return sorted(map(id, items)) if isinstance(container, set) else list(map(id, items))

@@ -6,28 +6,30 @@ import contextlib
 import inspect
 import io
 import logging
-import re
 import sys
-import traceback
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.provenance import ROOT, place_of_error
+from wgtorch.exporter.advice import advice, refuse_opaque_children
+from wgtorch.exporter.cautions import padding_noted
+from wgtorch.exporter.provenance import ROOT, place_of_caller
+from wgtorch.exporter.snapshots import save
 from wgtorch.exporter.state import (
     Writes,
     attributes_restored,
     draws_noted,
     refuse_if_unrepeatable,
-    state_refusal,
+    restore,
 )
 from wgtorch.exporter.trees import (
     describe_arguments,
@@ -39,6 +41,27 @@ from wgtorch.exporter.trees import (
 from wgtorch.program.origin import Origin
 
 _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
+TRACING = threading.RLock()
+"""Held while torch traces: it patches `nn.Module` and sets flags for the whole process."""
+
+
+@dataclass(frozen=True)
+class FlatCall:
+    """A module or function as one from a flat list of tensors to a flat dict of them."""
+
+    function: Callable[..., Any]
+    owner: torch.nn.Module
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    examples: Mapping[str, torch.Tensor]
+    origin: Origin
+    row_major: bool
+    """Whether the user's own examples lay in memory as these copies do."""
+
+    def __call__(self, tensors: Iterable[torch.Tensor]) -> tuple[dict[str, torch.Tensor], Any]:
+        positional, named = substitute(self.arguments, iter(tensors))
+        return flatten_result(self.function(*positional, **named))
 
 
 @dataclass(frozen=True)
@@ -53,59 +76,120 @@ class Trace:
     writes: Writes = field(default_factory=Writes)
     check_memory: Callable[[], None] = lambda: None
     """Runs the module to see whether it remembers. Safe once it is known to mutate no tensor."""
+    cautions: Sequence[str] = ()
+    """What `export` warns of."""
 
 
-class _DataAsDetach(TorchFunctionMode):
-    """`weight.data` is an old way to say `weight.detach()`, which torch.export loses track of."""
+class _Repairs(TorchFunctionMode):
+    """Calls that torch.export loses track of."""
+
+    def __init__(self, writes: Writes) -> None:
+        super().__init__()
+        self._writes = writes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == _GET_DATA:
+        if func == _GET_DATA:  # An old way to say `detach()`.
             return args[0].detach()
+        if func == _SET_DATA:
+            self._writes.rebindings.append(place_of_caller())
+        if func is torch.tensor and args and isinstance(args[0], np.ndarray):
+            args = (args[0].copy(order="K"), *args[1:])  # The graph would share the array.
         return func(*args, **(kwargs or {}))
+
+
+def flat_call(
+    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
+) -> FlatCall:
+    """Arguments that are not tensors are fixed at their values."""
+    function = function_of(model, method)
+    require(args is not None or kwargs, "give example inputs: export(module, (x,))")
+    owner = owner_of(function)
+    refuse_opaque_children(owner)
+    arguments = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(function))
+    signature = getattr(function, "forward", function)
+    given = name_inputs(signature, *arguments)
+    # Copies, because torch.export takes one tensor given twice for a single input.
+    examples = {name: own_copy(name, tensor) for name, tensor in given.items()}
+    described = describe_arguments(signature, *arguments)
+    origin = Origin(arguments=described, positional=len(arguments[0]) if described else 0)
+    row_major = all(t.is_contiguous() and t.storage_offset() == 0 for t in given.values())
+    return FlatCall(function, owner, arguments, examples, origin, row_major)
 
 
 def trace(
     model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
 ) -> Trace:
-    """Export a module or function. Arguments that are not tensors are fixed at their values."""
-    model = function_of(model, method)
-    require(args is not None or kwargs, "give example inputs: export(module, (x,))")
-    arguments = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(model))
-    signature = getattr(model, "forward", model)
-    given = name_inputs(signature, *arguments)
-    # Copies, because torch.export takes one tensor given twice for a single input.
-    examples = {name: _own_copy(name, tensor) for name, tensor in given.items()}
-    writes, results = Writes(), []
+    """Export a module or function."""
+    return trace_call(flat_call(model, args, kwargs, method))
 
-    def call(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        positional, named = substitute(arguments, iter(tensors))
-        outputs, structure = flatten_result(model(*positional, **named))
+
+def trace_call(call: FlatCall) -> Trace:
+    writes, results, cautions = Writes(), [], []
+    changed: set[str] = set()
+
+    def run(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        outputs, structure = call(tensors)
         results.append((list(outputs), structure))
         return tuple(outputs.values())
 
+    def run_afresh(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        with _arguments_restored(call, writes, changed, generators=False):
+            return run(tensors)
+
     class Flat(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            with attributes_restored(self, writes), draws_noted(writes), _DataAsDetach():
-                return call(tensors)
+            with (
+                attributes_restored(self, writes),
+                _arguments_restored(call, writes, changed, generators=True),
+                draws_noted(writes),
+                _Repairs(writes),
+            ):
+                return run(tensors)
 
     def check_memory() -> None:
         with explained():
-            refuse_if_unrepeatable(flat, call, list(examples.values()), writes)
+            refuse_if_unrepeatable((flat, call.arguments), run_afresh, examples, writes)
 
-    flat = Flat()
-    flat.add_module(ROOT, owner_of(model))
-    with explained(), _reparametrize_module(flat, _thawed(flat), tie_weights=True):
-        program = torch.export.export(flat, tuple(examples.values()), strict=False)
-    if any("as_strided" in str(node.target) for node in program.graph.nodes):
-        require(
-            all(t.is_contiguous() and t.storage_offset() == 0 for t in given.values()),
-            "the module calls as_strided, which depends on how inputs lie in memory, and a "
-            "program's inputs are row-major. Pass example inputs as x.contiguous().clone().",
-        )
+    flat, examples = Flat(), tuple(call.examples.values())
+    flat.add_module(ROOT, call.owner)
+    with (
+        explained(),
+        _reparametrize_module(flat, _thawed(flat), tie_weights=True),
+        padding_noted(call.owner, cautions),
+    ):
+        program = torch.export.export(flat, examples, strict=False)
+    require(
+        call.row_major or not any("as_strided" in str(node.target) for node in program.graph.nodes),
+        "the module calls as_strided, which depends on how inputs lie in memory, and a "
+        "program's inputs are row-major. Pass example inputs as x.contiguous().clone().",
+    )
+    cautions += [
+        f"the module changes {argument}, which holds no tensor and so is fixed: every run of the "
+        "program starts from its present value."
+        for argument in sorted(changed)
+    ]
     names, structure = results[0]
-    described = describe_arguments(signature, *arguments)
-    origin = Origin(arguments=described, positional=len(arguments[0]) if described else 0)
-    return Trace(program, examples, names, structure, origin, writes, check_memory)
+    return Trace(
+        program, call.examples, names, structure, call.origin, writes, check_memory, cautions
+    )
+
+
+@contextlib.contextmanager
+def _arguments_restored(
+    call: FlatCall, writes: Writes, changed: set[str], *, generators: bool
+) -> Iterator[None]:
+    """Note and undo what is stored in arguments, such as an empty key-value cache."""
+    seen = set(map(id, call.owner.modules()))
+    saved = {
+        f"its {type(value).__name__} argument {key!r}": save(value, seen)
+        for key, value in (*enumerate(call.arguments[0]), *call.arguments[1].items())
+    }
+    try:
+        yield
+    finally:
+        for argument, items in saved.items():
+            if restore((item for item in items if generators or not item.is_generator), writes):
+                changed.add(argument)
 
 
 @contextlib.contextmanager
@@ -138,7 +222,7 @@ def explained() -> Iterator[None]:
     except WgtorchError:
         raise
     except Exception as error:
-        raise WgtorchError(_advice(error)) from error
+        raise WgtorchError(advice(error)) from error
     finally:
         torch._C._set_mkldnn_enabled(onednn)
     sys.stderr.write(chatter.getvalue())
@@ -187,28 +271,7 @@ def _thawed(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _advice(error: Exception) -> str:
-    if mutated := re.match(r"Constant (\S+) is mutated", str(error)):
-        return str(state_refusal([mutated[1]]))
-    quote = place_of_error(error).quote
-    at = f"\n  at {quote}\n" if quote else "\n"
-    if isinstance(error, GuardOnDataDependentSymNode):
-        return (
-            f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
-            "A program is one fixed chain of calls. Compute both sides and choose with "
-            "torch.where, or export the parts on either side of the decision separately. "
-            "torch's own transformer layers branch on a mask unless they are told is_causal."
-        )
-    if "pack_padded" in "".join(traceback.format_tb(error.__traceback__)):
-        return f"packed sequences have data-dependent shapes.{at}Pass the padded tensor instead."
-    summary = "\n".join(str(error).strip().splitlines()[:6])
-    return (
-        f"torch.export could not trace the module: {type(error).__name__}: {summary}{at}"
-        "Check that the module runs on these example inputs, using only torch operations."
-    )
-
-
-def _own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     require(dense, f"input '{name}' must be a dense tensor with data")
     with torch.inference_mode(False):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from wgtorch.errors import WgtorchError
+from wgtorch.exporter.snapshots import reachable
 
 Path = tuple[str, ...]
 
@@ -135,7 +136,10 @@ def _map_tensors(
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    try:
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    except TypeError:
+        raise WgtorchError(f"an input is an array of {value.dtype}, which torch lacks") from None
 
 
 def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path: Path) -> Any:
@@ -146,10 +150,13 @@ def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path:
     children = _children(value)
     if children is None:
         # Tensors hidden in an object would become constants, and the program would ignore them.
-        if any(isinstance(item, torch.Tensor) for item in getattr(value, "__dict__", {}).values()):
+        # A module or another callable is code, and its weights are rightly constants.
+        held = getattr(value, "__dict__", {}).values() if callable(value) else reachable(value)
+        if any(isinstance(item, torch.Tensor) for item in held):
             raise WgtorchError(
-                f"input '{'.'.join(path)}' is a {type(value).__name__} that holds tensors. "
-                "Pass them alone or in tuples, lists, dicts or dataclasses."
+                f"input '{'.'.join(path)}' is a {type(value).__name__} that holds tensors, which "
+                "would be frozen into the program. Pass them alone or in tuples, lists, dicts or "
+                "dataclasses, and build the object inside the module."
             )
         return value
     mapped = {key: _map_leaves(child, function, (*path, str(key))) for key, child in children}

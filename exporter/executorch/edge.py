@@ -69,7 +69,8 @@ def _capture_bytes(
     nodes = list(captured.inputs.values())
     names = ["input"] if len(nodes) == 1 else [f"input.{at}" for at in range(len(nodes))]
     examples = tuple(map(working_copy, given)) if given else None
-    return replace(captured, inputs=dict(zip(names, nodes, strict=True)), examples=examples)
+    inputs = dict(zip(names, nodes, strict=True))
+    return replace(captured, inputs=inputs, examples=examples, traced=None)
 
 
 def _as_aten(edge: Graph) -> Graph:

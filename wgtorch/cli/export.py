@@ -67,6 +67,9 @@ def export(
     opset: Annotated[
         Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
     ] = Opset.full,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not compare the exported graph with the module.")
+    ] = False,
     fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
     calibration: Annotated[
         list[Path] | None,
@@ -106,7 +109,13 @@ def export(
     )
     with step("Exporting"):
         program = exporter.export(
-            loaded.module, args, kwargs=kwargs, opset=opset.value, method=method, metadata=metadata
+            loaded.module,
+            args,
+            kwargs=kwargs,
+            opset=opset.value,
+            method=method,
+            metadata=metadata,
+            check=not no_check,
         )
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []

@@ -1,0 +1,79 @@
+"""Why `torch.export` fails on a model, in words that say what to do."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.utils.rnn import PackedSequence
+
+from wgtorch.errors import require
+from wgtorch.exporter.provenance import place_in_text, place_of_error
+from wgtorch.exporter.state import state_refusal
+
+_QUANTISED = "Export the float model that it was made from."
+
+
+def refuse_opaque_children(root: torch.nn.Module) -> None:
+    """torch fails on these with an error about its own internals."""
+    for path, module in root.named_modules():
+        require(
+            not isinstance(module, torch.jit.ScriptModule),
+            f"module '{path}' is TorchScript, which torch.export cannot read. "
+            "Put the module that it was made from in its place.",
+        )
+        if type(module).__module__.startswith("torch.ao.nn."):
+            held = (value for part in module.modules() for value in vars(part).values())
+            require(
+                not any(isinstance(value, torch.ScriptObject) for value in held),
+                f"module '{path or type(module).__name__}' is quantized by torch.ao, whose packed "
+                f"weights torch.export cannot read. {_QUANTISED}",
+            )
+
+
+def advice(error: Exception) -> str:
+    text = str(error).strip()
+    if mutated := re.match(r"Constant (\S+) is mutated", text):
+        return str(state_refusal([mutated[1]]))
+    # An error in decomposition quotes the node that it was at, and that node's source.
+    operator = re.search(r"While executing .*target=torch\.ops\.([\w.]+)", text)
+    quote = (place_in_text(text) if operator else place_of_error(error)).quote
+    at = f"\n  at {quote}\n" if quote else "\n"
+    if _involves_packing(error):
+        return (
+            f"packed sequences have data-dependent shapes.{at}"
+            "Pass the padded tensor instead, and mask the result."
+        )
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return (
+            f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
+            "A program is one fixed chain of calls. Compute both sides and choose with "
+            "torch.where, or export the parts on either side of the decision separately. "
+            "torch's own transformer layers branch on a mask unless they are told is_causal."
+        )
+    if "mutation on a view chain" in text:
+        return (
+            f"{operator[1] if operator else 'the module'} writes in place to a slice or another "
+            f"view through as_strided, which torch.export cannot follow.{at}"
+            "Write to a clone of the view and assign that back, or use torch.where."
+        )
+    summary = "\n".join(text.partition("\n\nWhile executing")[0].splitlines()[:6])
+    failure = f"{type(error).__name__}: {summary}{at}"
+    if re.search(r"(?<!fake_)quantize|Quantized|QU?Int\d", summary):
+        return f"torch.export cannot trace quantized tensors: {failure}{_QUANTISED}"
+    if operator:
+        return f"torch cannot decompose {operator[1]}: {failure}Write it with other operators."
+    return (
+        f"torch.export could not trace the module: {failure}"
+        "Check that the module runs on these example inputs, using only torch operations."
+    )
+
+
+def _involves_packing(error: Exception) -> bool:
+    return any(
+        re.search("pack_padded|pad_packed", frame.f_code.co_name)
+        or isinstance(frame.f_locals.get("orig_input", frame.f_locals.get("input")), PackedSequence)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )

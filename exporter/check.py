@@ -1,0 +1,106 @@
+"""Export's check of itself: the module and the captured graph must give the same results."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from wgtorch.errors import WgtorchError
+from wgtorch.exporter.blame import explain
+from wgtorch.exporter.captured import Capture
+from wgtorch.exporter.rounding import Trial, differences
+from wgtorch.exporter.subjects import Subject, module_subject, recorded_subject
+from wgtorch.exporter.tracing import FlatCall, Trace
+from wgtorch.exporter.variations import Inputs, variations
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What a model gave in eager torch. `call` is None for one that came as a graph."""
+
+    call: FlatCall | None
+    trials: Sequence[tuple[str, Trial]]
+    """Each with the words for its inputs."""
+    failure: str = ""
+    """Why the model did not run on the examples."""
+
+
+def observe_module(call: FlatCall) -> Observations:
+    """Do this before tracing, which would fill a cold `functools.cache` with fake tensors."""
+    return _observe(call, module_subject(call), list(call.examples.values()))
+
+
+def observe_graph(traced: Trace) -> Observations:
+    examples = [
+        torch.ones_like(example, device="cpu") if example.is_meta else example.detach().contiguous()
+        for example in traced.examples.values()
+    ]
+    return _observe(None, recorded_subject(traced), examples)
+
+
+def require_agreement(observed: Observations, captured: Capture) -> None:
+    """Refuse a graph that differs from the module on any set of inputs."""
+    if not observed.trials:
+        _warn_unchecked(f"the module does not run on the example inputs: {observed.failure}")
+    for inputs, trial in observed.trials:
+        try:
+            problem = _first_difference(captured, trial)
+        except Exception as error:
+            _warn_unchecked(f"torch cannot run the graph on {inputs}: {_summary(error)}")
+            return
+        if problem:
+            raise WgtorchError(
+                f"the exported graph differs from the module. On {inputs}, {problem}.\n"
+                f"{explain(observed.call, captured, trial)}\n"
+                "To export it all the same, pass check=False or --no-check."
+            )
+
+
+def _observe(call: FlatCall | None, subject: Subject, examples: Inputs) -> Observations:
+    trials, failure, allowed = [], "", 0
+    try:
+        trials.append(("the example inputs", subject.run(examples)))
+        allowed = _non_finite(trials[0][1])
+    except Exception as error:
+        failure = _summary(error)
+    if examples and (second := _second_trial(subject, examples, allowed)):
+        trials.append(("other inputs of the examples' shapes", second))
+    return Observations(call, trials, failure)
+
+
+def _second_trial(subject: Subject, examples: Inputs, allowed: int) -> Trial | None:
+    """An exception, or more NaNs than the examples gave, means inputs outside the domain."""
+    for inputs in variations(examples):
+        with contextlib.suppress(Exception):
+            if _non_finite(trial := subject.run(inputs)) <= allowed:
+                return trial
+    return None
+
+
+def _non_finite(trial: Trial) -> int:
+    """Minus infinity is an ordinary result of masking."""
+    floats = (output for output in trial.outputs.values() if output.is_floating_point())
+    return sum(int((~(output < torch.inf)).sum()) for output in floats)
+
+
+def _first_difference(captured: Capture, trial: Trial) -> str | None:
+    if len(trial.outputs) != len(captured.outputs):
+        return f"the module returns {list(trial.outputs)}, and the graph {list(captured.outputs)}"
+    if trial.outputs.keys() != captured.outputs.keys():  # A tuple in place of a dict, say.
+        renamed = dict(zip(captured.outputs, trial.outputs.values(), strict=True))
+        trial = replace(trial, outputs=renamed)
+    found = differences(captured, trial)
+    return next((f"output '{name}' {how}" for name, how in found.items()), None)
+
+
+def _summary(error: Exception) -> str:
+    kind = "" if isinstance(error, WgtorchError) else f"{type(error).__name__}: "
+    return kind + str(error).strip().partition("\n")[0]
+
+
+def _warn_unchecked(reason: str) -> None:
+    warnings.warn(f"the export was not checked against the module, because {reason}", stacklevel=4)
