@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,11 +19,19 @@ from wgtorch.errors import WgtorchError, require
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """A draft to write, which takes the place of `path` once it is complete.
 
-    A `durable` one reaches the disk first, so that it survives a power cut too.
+    A `durable` one reaches the disk first, so that it survives a power cut too. A device or
+    a pipe is not replaced: the draft is written to it.
     """
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         require(not path.is_dir(), f"cannot write {path}: it is a folder")
+        if _is_stream(path):
+            # Writers may seek in their draft, or rename over it, so they still get a real file.
+            with tempfile.TemporaryDirectory() as folder:
+                yield (draft := Path(folder, path.name))
+                with draft.open("rb") as source, path.open("ab") as target:
+                    shutil.copyfileobj(source, target)
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield draft
@@ -34,6 +43,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise WgtorchError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/stdout and /dev/fd/1 count even while they lead to an ordinary file."""
+    descriptor = path.is_symlink() and path.parent.resolve().match("/proc/*/fd")
+    standard = path.absolute().parent in (Path("/dev"), Path("/dev/fd"))
+    return path.exists() and (descriptor or standard or not path.is_file())
 
 
 def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
