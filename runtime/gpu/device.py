@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import wgpu
-from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler import templates
-from wgtorch.runtime.gpu import native, workers
+from wgtorch.runtime.gpu import native, patches, workers
 
 OPTIONAL_FEATURES = ("shader-f16", "subgroup")
 CACHED_PIPELINES = 1024
@@ -139,7 +138,7 @@ def check_process() -> None:
     if _first_process is None:
         _first_process = os.getpid()
         if sys.platform == "linux":
-            os.register_at_fork(after_in_child=native.disown)
+            os.register_at_fork(after_in_child=patches.disown)
     require(
         not is_forked(),
         "WebGPU cannot be used in a process forked after its parent used it. Start workers with "
@@ -203,12 +202,9 @@ def _choose(choice: str) -> wgpu.GPUAdapter:
 @functools.cache
 def _adapters() -> list[wgpu.GPUAdapter]:
     workers.start(templates.preload)  # Starting a driver takes longer, and needs no Python.
-    # Mesa's device-selection layer prints errors where there is no desktop, and we choose anyway.
-    os.environ.setdefault("NODEVICE_SELECT", "1")
+    with patches.quiet_without_a_desktop():
+        adapters = wgpu.gpu.enumerate_adapters_sync()
     # OpenGL is left out: without a Vulkan driver, wgpu would silently settle for llvmpipe on it.
-    with contextlib.suppress(RuntimeError):  # The caller's own code has made the instance already.
-        set_instance_extras(backends=["Primary"])
-    adapters = wgpu.gpu.enumerate_adapters_sync()
     return [adapter for adapter in adapters if adapter.info["backend_type"] != "OpenGL"]
 
 

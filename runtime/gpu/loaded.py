@@ -14,7 +14,7 @@ from wgtorch.errors import WgtorchError
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Dispatch, Plan, Weight
 from wgtorch.runtime.compiler.weights import pack
-from wgtorch.runtime.gpu import native, workers
+from wgtorch.runtime.gpu import native, patches, workers
 from wgtorch.runtime.gpu.device import Device
 
 DOWNLOAD_BYTES = 2**23
@@ -47,8 +47,8 @@ class LoadedPlan:
 
     def own_buffer(self, size: int) -> wgpu.GPUBuffer:
         """A buffer of zeros that lasts until `close`."""
-        made: Any = self.device.gpu.create_buffer(size=size, usage=USAGE)
-        made.destroy = _refuse_to_destroy
+        made = self.device.gpu.create_buffer(size=size, usage=USAGE)
+        patches.protect(made)
         self._owned.append(made)
         return self._owned[-1]
 
@@ -117,13 +117,8 @@ class LoadedPlan:
         self.steps, self.buffers = [], []
         while self._owned:
             buffer = self._owned.pop()
-            del buffer.destroy
+            patches.unprotect(buffer)
             buffer.destroy()
-
-
-def _refuse_to_destroy() -> None:
-    """Commands encoded ahead name the buffer, and submitting them without it would abort."""
-    raise WgtorchError("this buffer belongs to a Runner: close the Runner to free it")
 
 
 def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.uint8]:

@@ -7,15 +7,12 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import itertools
-import re
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import cffi.cparser  # type: ignore[import-untyped]
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
@@ -23,6 +20,7 @@ from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from wgtorch.errors import require
+from wgtorch.runtime.gpu import patches
 
 Copy = tuple[wgpu.GPUBuffer, int, wgpu.GPUBuffer, int, int]
 """Source, its offset, destination, its offset, and size."""
@@ -32,37 +30,11 @@ _checked: Any = _api.libf  # The same functions as `lib`, raising what the devic
 _map_results: dict[int, int] = {}
 _map_tickets = itertools.count(1)
 _interrupted = threading.local()
+_probes: weakref.WeakKeyDictionary[wgpu.GPUDevice, Any] = weakref.WeakKeyDictionary()
 
 
-def _parse_type(text: str) -> Any:
-    """cffi parses all 430 of wgpu's typedefs again for each new type name: 0.7 s of every start."""
-    parser = cffi.cparser.Parser()
-    words = set(re.findall(r"\w+", text))
-    declared = ffi._parser._declarations.items()
-    parser._declarations = {name: kind for name, kind in declared if name.split()[-1] in words}
-    try:
-        return parser.parse_type(text)
-    finally:
-        # cffi takes its lock just before a `try`, where Ctrl-C would leave it held for ever.
-        with contextlib.suppress(RuntimeError):
-            cffi.cparser.lock.release()
-
-
-cffi.cparser.lock = threading.RLock()  # Unlike cffi's own, it refuses a release by another thread.
-ffi._parser.parse_type = _parse_type
+patches.parse_types_quickly(ffi)
 _NOTHING = ffi.new("char[]", 4)
-
-
-def disown() -> None:
-    """A forked child on Linux shares its parent's GPU objects, and must not release them.
-
-    Nor may it run the driver's exit handlers: NVIDIA's hang or abort without their threads. C runs
-    the newest handler first, so these two flush its streams and end the process, status intact.
-    """
-    _api.GPUObjectBase.__del__ = lambda self: None
-    libc = ctypes.CDLL(None)
-    libc.on_exit(libc._exit, None)
-    libc.on_exit(libc.fcloseall, None)
 
 
 def _defer(kind: type, error: BaseException, traceback: object) -> None:
@@ -169,8 +141,9 @@ def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
     # A submit to a lost device aborts the process. An empty write raises instead, and never
     # reaches the driver.
-    if (probe := vars(device).get("_probe")) is None:
-        probe = vars(device)["_probe"] = device.create_buffer(size=4, usage="COPY_DST")
+    if (probe := _probes.get(device)) is None:
+        probe = _probes[device] = device.create_buffer(size=4, usage="COPY_DST")
+        probe._device = None
     _checked.wgpuQueueWriteBuffer(device.queue._internal, probe._internal, 0, _NOTHING, 0)
     handles = [each._internal for each in commands]
     lib.wgpuQueueSubmit(device.queue._internal, len(handles), handles)

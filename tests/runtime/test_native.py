@@ -1,4 +1,4 @@
-"""Notices when wgpu-py changes one of the private things that runtime/native.py relies on."""
+"""Notices when wgpu-py changes one of the private things that native.py and patches.py use."""
 
 import inspect
 import re
@@ -39,7 +39,7 @@ def test_wrappers_still_take_a_handle(name):
     "text", ["WGPULimits *", "WGPUBindGroupEntry[]", "void(WGPUStringView, void *)", "uint8_t[4]"]
 )
 def test_the_quick_type_parser_agrees_with_cffi(text):
-    assert native._parse_type(text) == Parser.parse_type(native.ffi._parser, text)
+    assert native.ffi._parser.parse_type(text) == Parser.parse_type(native.ffi._parser, text)
 
 
 def test_an_unchecked_shader_runs_and_a_broken_one_raises(device, monkeypatch):
@@ -55,7 +55,7 @@ def test_an_unchecked_shader_runs_and_a_broken_one_raises(device, monkeypatch):
 
 
 def test_objects_are_still_released_when_collected():
-    assert native._api.GPUBuffer.__del__ is native._api.GPUObjectBase.__del__
+    assert native._api.GPUBuffer.__del__ is wgpu.GPUObjectBase.__del__
 
 
 def test_private_calls_stay_in_one_file():

@@ -125,24 +125,57 @@ def test_ctrl_c_at_any_moment():
     """)
 
 
-def test_ctrl_c_as_cffi_takes_its_parsers_lock():
-    assert "interrupted" in run("""
+def test_ctrl_c_while_cffi_parses_a_type():
+    interruptions = run("""
+        from wgtorch.runtime.gpu.native import ffi
         def interrupt(frame, event, function):
-            in_parser = frame.f_globals["__name__"] == "cffi.cparser"
-            if in_parser and event == "c_return" and function.__name__ == "acquire":
-                raise KeyboardInterrupt
-        runner = Runner(chain())
-        sys.setprofile(interrupt)
-        try:
-            runner.submit(x)
-        except KeyboardInterrupt:
-            print("interrupted")
+            global calls
+            if event == "c_return" and frame.f_code.co_name == "_parse":
+                calls += 1
+                if calls == moment:
+                    raise KeyboardInterrupt
+        for moment in range(1, 100):
+            calls = 0
+            sys.setprofile(interrupt)
+            try:
+                ffi.typeof(f"WGPULimits[{moment}]")
+                break
+            except KeyboardInterrupt:
+                sys.setprofile(None)
         sys.setprofile(None)
-        other = threading.Thread(target=runner.submit, args=[x], daemon=True)
+        other = threading.Thread(target=lambda: Runner(chain()).run(x), daemon=True)
         other.start()
         other.join(60)
-        assert not other.is_alive() and (runner.submit(x)[0].numpy() == x).all()
+        assert not other.is_alive()
+        print(moment - 1)
     """)
+    assert 5 < int(interruptions) < 98
+
+
+OWN_USE_OF_WGPU = """
+import gc, os, weakref, cffi.cparser, wgpu
+lock, environment = cffi.cparser.lock, dict(os.environ)
+{first}
+print(cffi.cparser.lock is lock, dict(os.environ) == environment)
+os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)  # Or Mesa complains.
+print([adapter.summary for adapter in wgpu.gpu.enumerate_adapters_sync()])
+gpu = wgpu.gpu.request_adapter_sync().request_device_sync()
+buffer = gpu.create_buffer_with_data(data=bytes(range(64)), usage="COPY_SRC")
+{then}
+print(sorted(vars(gpu)), sorted(vars(buffer)), bytes(gpu.queue.read_buffer(buffer)))
+print(type(buffer).__del__.__module__, buffer.destroy.__module__, buffer.destroy())
+buffer = weakref.ref(buffer)
+gc.collect()
+print(buffer())
+"""
+
+
+def test_the_callers_own_wgpu_is_as_without_wgtorch():
+    plain = OWN_USE_OF_WGPU.format(first="", then="")
+    expected = subprocess.run([sys.executable, "-c", plain], capture_output=True, check=True)
+    first = "Runner(chain()).run(x)"
+    then = "Runner(chain(), gpu).submit(GpuTensor(buffer, (4, 4)))[0].numpy()"
+    assert run(OWN_USE_OF_WGPU.format(first=first, then=then)) == expected.stdout.decode()
 
 
 def test_a_thread_that_outlives_the_main_one():
