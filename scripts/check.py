@@ -12,17 +12,20 @@ import sys
 from environment import announce, attempt, install_system_packages, run, set_up
 
 
+def is_installed(name: str) -> bool:
+    """Each program has a Debian package of its name. A variable may name another build."""
+    variable = f"WGTORCH_{name.removesuffix('-esr').upper()}"
+    return bool(os.environ.get(variable) or shutil.which(name))
+
+
 def main() -> int:
     if {"-h", "--help"} & {*sys.argv}:
         print(__doc__)
         return 0
     set_up("dev")
-    if not (os.environ.get("WGTORCH_CHROMIUM") or shutil.which("chromium")):
-        install_system_packages(
-            "The browser tests need Chromium (or $WGTORCH_CHROMIUM)", "chromium"
-        )
-    if not shutil.which("npm"):
-        install_system_packages("Checking the browser code needs Node.js", "nodejs", "npm")
+    wanted = ["chromium", "clang", "npm", *(["firefox-esr"] if "--slow" in sys.argv else [])]
+    if missing := [name for name in wanted if not is_installed(name)]:
+        install_system_packages("The checks of the shaders and the player lack a program", *missing)
     run("npm", "ci", "--no-audit", "--no-fund")
 
     # The test processes already fill the cores.

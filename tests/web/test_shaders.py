@@ -1,4 +1,4 @@
-"""wgpu's compiler accepts much that Chromium's, Tint, does not: so every variant meets Tint."""
+"""Every variant meets the compilers that users have: Tint, and naga's writers of MSL and HLSL."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.operators.harness import plans
+from tests.web.metal import translate
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch.ops.core.target import Target
 from wgtorch.web.variants import for_browser
@@ -21,10 +22,11 @@ VARIANTS = {
 }
 
 
-def shaders_of(variant):
+@pytest.fixture(scope="module", params=VARIANTS)
+def shaders(request):
     """Each distinct shader of the operator cases and their candidates, and a case that has it."""
-    cases = plans(*VARIANTS[variant])
-    return {for_browser(shader): repr(case) for case, plan in cases for shader in plan.shaders}
+    cases = plans(*VARIANTS[request.param])
+    return {shader: repr(case) for case, plan in cases for shader in plan.shaders}
 
 
 def complaints(shaders, messages):
@@ -44,7 +46,7 @@ def tint(page, site):
 
     def compile_all(shaders):
         # SwiftShader has no shader-f16. Shaders use the type only for storage, so f32 can stand in.
-        sources = [shader.replace("enable f16;", "alias f16 = f32;") for shader in shaders]
+        sources = [for_browser(s).replace("enable f16;", "alias f16 = f32;") for s in shaders]
         (site.root / "shaders.json").write_text(json.dumps(sources))
         return complaints(shaders, page.evaluate(script))
 
@@ -57,11 +59,20 @@ def test_tint_is_really_asked(tint):
     assert "parenthesis" in complaint
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_every_kernel_variant_compiles_in_chromium(tint, variant):
-    shaders = shaders_of(variant)
+def test_every_kernel_variant_compiles_in_chromium(tint, shaders):
     assert len(shaders) > 100
     assert tint(shaders) == []
+
+
+def test_naga_is_really_asked():
+    (translation,) = translate(["const a = nothing;"])
+    assert "nothing" in translation["error"]
+
+
+def test_every_kernel_variant_translates_to_msl_and_hlsl(shaders):
+    translations = translate(shaders)
+    assert complaints(shaders, [each["error"] for each in translations]) == []
+    assert all("kernel void" in t["msl"] and "[numthreads(" in t["hlsl"] for t in translations)
 
 
 @pytest.fixture
@@ -80,10 +91,8 @@ def dawn():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_every_kernel_variant_makes_a_pipeline_in_dawn(dawn, variant):
-    shaders = shaders_of(variant)
-    assert complaints(shaders, dawn({"shaders": list(shaders)})) == []
+def test_every_kernel_variant_makes_a_pipeline_in_dawn(dawn, shaders):
+    assert complaints(shaders, dawn({"shaders": list(map(for_browser, shaders))})) == []
 
 
 @pytest.mark.slow

@@ -1,0 +1,14 @@
+"""Programs from outside Python that the tests need."""
+
+import os
+import shutil
+
+import pytest
+
+
+def tool(name):
+    """A program's path. A variable such as `WGTORCH_FIREFOX` may name another build of it."""
+    path = shutil.which(os.environ.get(f"WGTORCH_{name.removesuffix('-esr').upper()}", name))
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
