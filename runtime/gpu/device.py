@@ -203,6 +203,7 @@ def _choose(choice: str) -> wgpu.GPUAdapter:
 def _adapters() -> list[wgpu.GPUAdapter]:
     workers.start(templates.preload)  # Starting a driver takes longer, and needs no Python.
     with patches.quiet_without_a_desktop():
+        patches.leave_out_opengl()
         adapters = wgpu.gpu.enumerate_adapters_sync()
     # OpenGL is left out: without a Vulkan driver, wgpu would silently settle for llvmpipe on it.
     return [adapter for adapter in adapters if adapter.info["backend_type"] != "OpenGL"]

@@ -1,7 +1,6 @@
 """Everything that wgtorch changes outside its own objects, and why each change is needed.
 
-None of them alters what the caller's own use of wgpu or cffi does in the process that loaded
-wgtorch. tests/runtime/test_process.py holds that, and shows the need for each.
+The caller's own wgpu objects behave as without wgtorch, which tests/runtime/test_process.py holds.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from typing import Any
 
 import cffi.cparser  # type: ignore[import-untyped]
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from wgtorch.errors import WgtorchError
 
@@ -62,6 +62,15 @@ def quiet_without_a_desktop() -> Iterator[None]:
     finally:
         if missing:
             os.environ.pop("XDG_RUNTIME_DIR", None)
+
+
+def leave_out_opengl() -> None:
+    """Mesa's OpenGL makes its LLVM global, and importing triton (torch.export does) then crashes.
+
+    wgpu has one instance for the process. A caller who has made it first keeps it as it is.
+    """
+    with contextlib.suppress(RuntimeError):
+        set_instance_extras(backends=["Primary"])
 
 
 def protect(buffer: wgpu.GPUBuffer) -> None:

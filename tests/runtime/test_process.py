@@ -1,5 +1,6 @@
 """What would abort or hang an interpreter, each tried in one of its own."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -158,7 +159,7 @@ lock, environment = cffi.cparser.lock, dict(os.environ)
 {first}
 print(cffi.cparser.lock is lock, dict(os.environ) == environment)
 os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)  # Or Mesa complains.
-print([adapter.summary for adapter in wgpu.gpu.enumerate_adapters_sync()])
+print([a.summary for a in wgpu.gpu.enumerate_adapters_sync() if "OpenGL" not in a.summary])
 gpu = wgpu.gpu.request_adapter_sync().request_device_sync()
 buffer = gpu.create_buffer_with_data(data=bytes(range(64)), usage="COPY_SRC")
 {then}
@@ -176,6 +177,12 @@ def test_the_callers_own_wgpu_is_as_without_wgtorch():
     first = "Runner(chain()).run(x)"
     then = "Runner(chain(), gpu).submit(GpuTensor(buffer, (4, 4)))[0].numpy()"
     assert run(OWN_USE_OF_WGPU.format(first=first, then=then)) == expected.stdout.decode()
+
+
+def test_triton_can_be_imported_once_a_device_is_open():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("triton is not installed")
+    run("Runner(chain(count=1)).run(x); import triton")
 
 
 def test_a_thread_that_outlives_the_main_one():
