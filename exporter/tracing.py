@@ -32,9 +32,9 @@ from wgtorch.exporter.state import (
     restore,
 )
 from wgtorch.exporter.trees import (
-    describe_arguments,
     flatten_result,
     name_inputs,
+    origin_of,
     substitute,
     with_tensors,
 )
@@ -110,8 +110,7 @@ def flat_call(
     given = name_inputs(signature, *arguments)
     # Copies, because torch.export takes one tensor given twice for a single input.
     examples = {name: own_copy(name, tensor) for name, tensor in given.items()}
-    described = describe_arguments(signature, *arguments)
-    origin = Origin(arguments=described, positional=len(arguments[0]) if described else 0)
+    origin = origin_of(signature, *arguments)
     row_major = all(t.is_contiguous() and t.storage_offset() == 0 for t in given.values())
     return FlatCall(function, owner, arguments, examples, origin, row_major)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -15,6 +16,7 @@ import torch
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.snapshots import reachable
+from wgtorch.program.origin import Origin
 
 Path = tuple[str, ...]
 
@@ -50,17 +52,39 @@ def with_tensors(tree: Any, floats: torch.dtype = torch.float32) -> Any:
     return _map_leaves(tree, lambda _path, value: convert(value), ())
 
 
-def describe_arguments(
+def origin_of(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """The arguments as a structure, unless they are just tensors in a row or JSON lacks a form."""
-    if not kwargs and all(isinstance(argument, torch.Tensor) for argument in args):
-        return None
-    names = _positional_names(function, args, kwargs)
+) -> Origin:
+    """A record of the call, less what JSON has no form for. Tensors in a row need none."""
+    given = dict(zip(_positional_names(function, args, kwargs), args, strict=True))
+    in_a_row = not kwargs and all(isinstance(argument, torch.Tensor) for argument in args)
+    arguments = None if in_a_row else _structure({**given, **kwargs})
+    declared = {}
+    with contextlib.suppress(ValueError):  # Builtins have no signature.
+        declared = {name: p.default for name, p in inspect.signature(function).parameters.items()}
+    optional = {
+        name: default
+        for name, default in declared.items()
+        if name not in given and (name in kwargs or default is not inspect.Parameter.empty)
+    }
+    values = {**given, **optional, **kwargs}
+    fixed = {name: value for name, value in values.items() if _structure(value, tensors=False)}
+    plain = all(isinstance(value, torch.Tensor) for value in values.values())
+    return Origin(
+        arguments=arguments,
+        positional=len(args) if arguments else 0,
+        parameters=() if plain else [*values],
+        fixed=_structure(fixed) if fixed else None,
+    )
+
+
+def _structure(value: Any, *, tensors: bool = True) -> Any:
+    """None if JSON has no form for the value, or if it holds tensors that it must not."""
     try:
-        return flatten_result({**dict(zip(names, args, strict=True)), **kwargs})[1]
+        found, structure = flatten_result(value)
     except WgtorchError:
         return None
+    return structure if tensors or not found else None
 
 
 def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, Any], Any]:

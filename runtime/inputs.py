@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,8 +11,15 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.value import FLOATS
+from wgtorch.program.model import Program
+from wgtorch.program.origin import Origin
 from wgtorch.runtime.compiler.plan import Storage
 from wgtorch.runtime.compiler.weights import narrow
+
+TOKENIZER_NOTES = ("offset_mapping", "special_tokens_mask", "overflow_to_sample_mapping")
+"""What a tokenizer returns for its caller, and no model reads."""
+TOKENIZER_DEFAULTS = {"attention_mask": (1, "padding"), "token_type_ids": (0, "a second segment")}
+"""The value that means the same as giving no such input, and what any other value marks."""
 
 
 class Expected(Protocol):
@@ -34,6 +42,37 @@ def check_inputs(
     """One contiguous float32 or int32 array for each port, from positional and named arguments."""
     given = match_inputs(ports, args, kwargs)
     return [as_array(port, argument) for port, argument in zip(ports, given, strict=True)]
+
+
+def inputs_of_call(
+    program: Program, ports: Sequence[Expected], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Sequence[Any]:
+    """As `match_inputs`, and also from one dict by name, or from all that a tokenizer returns."""
+    if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
+        twice = ", ".join(f"'{name}'" for name in kwargs if name in args[0])
+        require(not twice, f"{twice} was given both in the dict and by name")
+        args, kwargs = (), {**args[0], **kwargs}
+    if kwargs and "input_ids" in (names := {port.name for port in ports}):
+        kwargs = {k: v for k, v in kwargs.items() if k in names or not _is_spare(program, k, v)}
+    return match_inputs(ports, args, kwargs)
+
+
+def _is_spare(program: Program, name: str, argument: Any) -> bool:
+    """Whether a tokenizer's entry that the program does not take can be ignored."""
+    if name not in TOKENIZER_DEFAULTS:
+        return name in TOKENIZER_NOTES
+    usual, meaning = TOKENIZER_DEFAULTS[name]
+    array = as_numbers(argument, f"'{name}'")
+    require(
+        array.dtype.kind in "iu" and (array == usual).all(),
+        f"there is no input named '{name}', and only integers that are all {usual} can be "
+        f"ignored: others mark {meaning}. Export the model with it, or leave it out.",
+    )
+    # BERT's default is zeros, but GPT-2 adds an embedding for zeros and none by default.
+    if name == "token_type_ids" and name in Origin.of(program).parameters:
+        problem = f"'{name}' is ignored: the model takes it, but was exported without it"
+        warnings.warn(problem, stacklevel=2)
+    return True
 
 
 def match_inputs(

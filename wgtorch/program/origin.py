@@ -18,12 +18,17 @@ class Origin:
     `arguments` is a structure whose numbers are inputs: a dict by parameter name, of which the
     first `positional` were given by position. `graph` is a digest of a graph that someone else
     exported, whose node names need not mean what a fresh trace's do.
+
+    Where the call was more than tensors, `parameters` names the function's parameters in order,
+    and `fixed` is a structure of those that held no tensor, given or left at their defaults.
     """
 
     method: str | None = None
     arguments: Any = None
     positional: int = 0
     graph: str | None = None
+    parameters: Sequence[str] = ()
+    fixed: Any = None
 
     @staticmethod
     def of(program: Program) -> Origin:
@@ -34,8 +39,10 @@ class Origin:
                 "arguments": {"kind": "dict"} | None as arguments,
                 "positional": int(positional),
                 "graph": str() | None as graph,
-            }:
-                return Origin(method, arguments, positional, graph)
+                "parameters": [*parameters],
+                "fixed": {"kind": "dict"} | None as fixed,
+            } if all(isinstance(name, str) for name in parameters):
+                return Origin(method, arguments, positional, graph, parameters, fixed)
         raise WgtorchError("the program's metadata.origin is not as export writes it")
 
     def as_metadata(self) -> dict[str, Any]:
@@ -45,3 +52,6 @@ class Origin:
     def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """Each recorded argument by its parameter's name, holding these inputs."""
         return {} if self.arguments is None else dict(rebuild(self.arguments, inputs))
+
+    def fixed_values(self) -> dict[str, Any]:
+        return {} if self.fixed is None else dict(rebuild(self.fixed, []))
