@@ -49,3 +49,4 @@ class Commands:
         while self._ready:
             with contextlib.suppress(wgpu.GPUError):  # It was never made, or the device is lost.
                 native.submit(self._gpu, [self._ready.pop().result()])
+        self._recording = native.Recording(self._gpu)  # It held every buffer that it names.

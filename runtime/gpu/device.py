@@ -93,6 +93,10 @@ class Device:
             _open.cache_clear()  # The next try may succeed.
             raise WgtorchError(f"could not open {self.name}: {error}") from error
 
+    @property
+    def lost(self) -> bool:
+        return self._opening.succeeded and native.is_lost(self.gpu)
+
     def prepare(self, source: str) -> None:
         """Start compiling a shader. Drivers compile on the calling thread, so workers do it."""
         self._compiling(source)
@@ -176,6 +180,8 @@ def open_device(
         valid = choice is None or isinstance(choice, str)
         require(valid, f"device must be a name or a wgpu device, not {type(choice).__name__}")
         adapter = _choose(choice or os.environ.get("WGTORCH_DEVICE") or "high-performance")
+        if _open(adapter, strict, frozenset(features)).lost:
+            _open.cache_clear()
         return _open(adapter, strict, frozenset(features))
 
 

@@ -25,6 +25,7 @@ class LoadedPlan:
     def __init__(self, plan: Plan, program: Program, device: Device) -> None:
         self.plan, self.device, self._program = plan, device, program
         self._owned: list[wgpu.GPUBuffer] = []
+        """The Plan's buffers in their order, then any others."""
         total = sum(buffer.size for buffer in plan.buffers)
         try:
             with device.reporting(f"load a program of {total:,} bytes"):
@@ -115,10 +116,13 @@ class LoadedPlan:
             native.submit(self.device.gpu, [])
             native.wait(self.device.gpu)
         self.steps, self.buffers = [], []
+        # Another thread may be about to submit a copy of an input or output, which would abort on
+        # a destroyed buffer. Those are freed with their last `GpuTensor` instead.
+        ports = {port.buffer for port in (*self.plan.inputs, *self.plan.outputs)}
         while self._owned:
-            buffer = self._owned.pop()
-            patches.unprotect(buffer)
-            buffer.destroy()
+            patches.unprotect(buffer := self._owned.pop())
+            if len(self._owned) not in ports:
+                buffer.destroy()
 
 
 def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.uint8]:

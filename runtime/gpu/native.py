@@ -7,8 +7,13 @@ this file knows, and tests/runtime/test_native.py notices when one of these name
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
+import math
+import os
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -26,15 +31,54 @@ Copy = tuple[wgpu.GPUBuffer, int, wgpu.GPUBuffer, int, int]
 """Source, its offset, destination, its offset, and size."""
 Step = tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, tuple[int, int, int]]
 
+TIMEOUT_SECONDS = 60.0
+SECONDS_FOR_EACH_SUBMIT = 2.0
+"""Added to the timeout, so that a long queue is not taken for a GPU that has hung."""
+SPIN_SECONDS = 0.02
+"""Poll without a pause for this long. After that, a sleep costs about a hundredth of the wait."""
+
 _checked: Any = _api.libf  # The same functions as `lib`, raising what the device reports.
-_map_results: dict[int, int] = {}
-_map_tickets = itertools.count(1)
+_results: dict[int, int] = {}
+_tickets = itertools.count(1)
 _interrupted = threading.local()
-_probes: weakref.WeakKeyDictionary[wgpu.GPUDevice, Any] = weakref.WeakKeyDictionary()
+_queues: weakref.WeakKeyDictionary[wgpu.GPUDevice, _Queue] = weakref.WeakKeyDictionary()
 
 
 patches.parse_types_quickly(ffi)
 _NOTHING = ffi.new("char[]", 4)
+
+
+class DeviceLostError(wgpu.GPUError):
+    """The device is gone, or has hung. Nothing more will run on it."""
+
+
+@dataclasses.dataclass
+class _Queue:
+    """What is known of a device's queue. It must not keep the device alive."""
+
+    probe: Any
+    software: bool
+    timeout: float
+    submits: int = 0
+    lost: str = ""
+
+
+def _queue(device: wgpu.GPUDevice) -> _Queue:
+    if (queue := _queues.get(device)) is None:
+        timeout = _timeout()
+        probe: Any = device.create_buffer(size=4, usage="COPY_DST")
+        probe._device = None
+        software = device.adapter.info["adapter_type"] == "CPU"
+        queue = _queues[device] = _Queue(probe, software, timeout)
+    return queue
+
+
+def _timeout() -> float:
+    text, seconds = os.environ.get("WGTORCH_TIMEOUT") or TIMEOUT_SECONDS, math.nan
+    with contextlib.suppress(ValueError):
+        seconds = float(text)
+    require(seconds > 0, f"WGTORCH_TIMEOUT must be a positive number of seconds, not {text!r}")
+    return seconds
 
 
 def _defer(kind: type, error: BaseException, traceback: object) -> None:
@@ -42,9 +86,17 @@ def _defer(kind: type, error: BaseException, traceback: object) -> None:
     _interrupted.error = error
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", onerror=_defer)  # type: ignore[untyped-decorator]
-def _on_mapped(status: int, message: object, ticket: object, unused: object) -> None:
-    _map_results[int(ffi.cast("uintptr_t", ticket))] = status
+def _on_done(status: int, message: object, ticket: object, unused: object) -> None:
+    _results[int(ffi.cast("uintptr_t", ticket))] = status
+
+
+_on_mapped = ffi.callback("WGPUBufferMapCallback", _on_done, onerror=_defer)
+_on_work_done = ffi.callback("WGPUQueueWorkDoneCallback", _on_done, onerror=_defer)
+
+
+def _callback(kind: str, function: Any, ticket: int) -> Any:
+    mode, userdata = lib.WGPUCallbackMode_AllowProcessEvents, ffi.cast("void *", ticket)
+    return ffi.new(kind, {"mode": mode, "callback": function, "userdata1": userdata})[0]
 
 
 def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
@@ -139,21 +191,76 @@ def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
 
 
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
-    # A submit to a lost device aborts the process. An empty write raises instead, and never
-    # reaches the driver.
-    if (probe := _probes.get(device)) is None:
-        probe = _probes[device] = device.create_buffer(size=4, usage="COPY_DST")
-        probe._device = None
-    _checked.wgpuQueueWriteBuffer(device.queue._internal, probe._internal, 0, _NOTHING, 0)
+    queue = _queue(device)
+    _require_alive(device, queue)
     handles = [each._internal for each in commands]
+    queue.submits += 1
     lib.wgpuQueueSubmit(device.queue._internal, len(handles), handles)
 
 
 def wait(device: wgpu.GPUDevice) -> None:
     """Block until the device has finished all that was submitted."""
-    lib.wgpuDevicePoll(device._internal, True, ffi.NULL)
-    if (error := _interrupted.__dict__.pop("error", None)) is not None:
-        raise error
+    _require_alive(device, _queue(device))
+    ticket = next(_tickets)
+    info = _callback("WGPUQueueWorkDoneCallbackInfo *", _on_work_done, ticket)
+    lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, info)
+    _await(device, ticket)
+    _require_alive(device, _queue(device))
+
+
+def is_lost(device: wgpu.GPUDevice) -> bool:
+    """Whether a submit or a wait has found it so."""
+    return device in _queues and bool(_queues[device].lost)
+
+
+def _require_alive(device: wgpu.GPUDevice, queue: _Queue) -> None:
+    """A submit to a lost device aborts. An empty write raises, and never reaches the driver."""
+    if not queue.lost:
+        try:
+            _checked.wgpuQueueWriteBuffer(
+                device.queue._internal, queue.probe._internal, 0, _NOTHING, 0
+            )
+            return
+        except wgpu.GPUError:
+            queue.lost = "the device was lost or destroyed. Make a new Runner."
+    raise DeviceLostError(queue.lost)
+
+
+def _await(device: wgpu.GPUDevice, ticket: int) -> int:
+    """Poll until a callback has come, and return its status.
+
+    wgpu's blocking poll has no time limit, ignores Ctrl-C, and on Metal never returns once the
+    system has killed the work. Only a software adapter gets it, because that has no watchdog, may
+    rightly take minutes, and needs the core that spinning would take.
+    """
+    if ticket not in _results:
+        queue, start = _queue(device), time.monotonic()
+        poll, handle, null = lib.wgpuDevicePoll, device._internal, ffi.NULL
+        limit = queue.timeout + SECONDS_FOR_EACH_SUBMIT * queue.submits
+        while ticket not in _results:
+            if queue.lost:
+                raise DeviceLostError(queue.lost)
+            if poll(handle, queue.software, null):
+                queue.submits = 0
+            if _interrupted.__dict__:
+                raise _interrupted.__dict__.pop("error")
+            if (waited := time.monotonic() - start) > SPIN_SECONDS and ticket not in _results:
+                _require_alive(device, queue)
+                if waited > limit and not queue.software:
+                    _give_up(device, queue, waited)
+                time.sleep(min(waited / 200, 0.01))
+    return _results.pop(ticket)
+
+
+def _give_up(device: wgpu.GPUDevice, queue: _Queue, waited: float) -> None:
+    # Releasing a device waits for its work, so this one is never released.
+    lib.wgpuDeviceAddRef(device._internal)
+    lib.wgpuQueueAddRef(device.queue._internal)
+    queue.lost = (
+        f"the GPU gave no answer in {waited:.0f} s. The system may have stopped work that took too "
+        "long: try smaller inputs, in a new Runner. If it is only slow, set WGTORCH_TIMEOUT to "
+        "more seconds."
+    )
 
 
 class Staging:
@@ -169,20 +276,13 @@ class Staging:
 
     def request(self) -> None:
         """Ask for the mapping, which comes once the work submitted so far is done with it."""
-        self._ticket = next(_map_tickets)
-        callback = {
-            "mode": lib.WGPUCallbackMode_AllowProcessEvents,
-            "callback": _on_mapped,
-            "userdata1": ffi.cast("void *", self._ticket),
-        }
-        info = ffi.new("WGPUBufferMapCallbackInfo *", callback)[0]
+        self._ticket = next(_tickets)
+        info = _callback("WGPUBufferMapCallbackInfo *", _on_mapped, self._ticket)
         _checked.wgpuBufferMapAsync(self.buffer._internal, self._mode, 0, self.buffer.size, info)
 
     def memory(self) -> NDArray[np.uint8]:
         """Wait for the requested mapping. The array is valid until `unmap`."""
-        while self._ticket not in _map_results:
-            wait(self._device)
-        mapped = _map_results.pop(self._ticket) == lib.WGPUMapAsyncStatus_Success
+        mapped = _await(self._device, self._ticket) == lib.WGPUMapAsyncStatus_Success
         require(mapped, "the GPU device was lost, or ran out of memory, during a transfer")
         address = lib.wgpuBufferGetMappedRange(self.buffer._internal, 0, self.buffer.size)
         return np.frombuffer(ffi.buffer(address, self.buffer.size), np.uint8)
@@ -193,7 +293,7 @@ class Staging:
     def reset(self) -> None:
         """Leave it unmapped, whatever state an interruption left it in."""
         wait(self._device)
-        _map_results.pop(self._ticket, None)
+        _results.pop(self._ticket, None)
         _try_unmap(self.buffer)
 
     def destroy(self) -> None:

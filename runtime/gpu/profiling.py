@@ -15,7 +15,7 @@ from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu.device import DeviceChoice, open_device
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
-from wgtorch.runtime.gpu.timing import time_passes
+from wgtorch.runtime.gpu.timing import NoTimestampsError, time_passes
 from wgtorch.runtime.inputs import check_inputs, storage_of
 
 RESIDENT_RUNS = 20
@@ -36,7 +36,7 @@ class DispatchTime:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`latency_ms` is by percentile. `dispatches` is empty without timestamp queries."""
+    """`latency_ms` is by percentile. `dispatches` is empty without working timestamps."""
 
     adapter: str
     runs: int
@@ -103,7 +103,10 @@ def benchmark(
         latencies = milliseconds(lambda: runner.run(*inputs), runs)
         burst = min(runs, RESIDENT_RUNS)
         bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1))
-        timed = "timestamp-query" in opened.gpu.features
+        try:
+            dispatches = profile(runner, min(runs, 9))
+        except NoTimestampsError:
+            dispatches = []
         return Benchmark(
             adapter=opened.name,
             runs=runs,
@@ -116,7 +119,7 @@ def benchmark(
                 "activations": plan.activation_bytes,
             },
             dispatch_count=runner.dispatch_count,
-            dispatches=profile(runner, min(runs, 9)) if timed else [],
+            dispatches=dispatches,
         )
 
 

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import wgpu
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from wgtorch.errors import require
 from wgtorch.ops.core.value import DTYPES
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import DeviceChoice, check_process, open_device
-from wgtorch.runtime.gpu.faults import Verdict
+from wgtorch.runtime.gpu.faults import history_of
 from wgtorch.runtime.gpu.loaded import USAGE, download
 from wgtorch.runtime.inputs import as_array, as_numbers, result_dtype, storage_of
 
@@ -39,8 +40,16 @@ class GpuTensor:
         require(self.nbytes <= buffer.size, f"{problem}, and the buffer has {buffer.size:,}")
         self._in_runner = False
         self._check_current: Callable[[], None] = check_process
-        self._verdicts: frozenset[Verdict] = frozenset()
-        """Of the runs that led to it."""
+        self._history = history_of(buffer)
+        self._history.exposed = True
+
+    @staticmethod
+    def _of_our_own(buffer: wgpu.GPUBuffer, shape: Sequence[int], dtype: str) -> GpuTensor:
+        """Around a buffer that did not come from the caller."""
+        exposed = history_of(buffer).exposed
+        tensor = GpuTensor(buffer, shape, dtype)
+        tensor._history.exposed = exposed
+        return tensor
 
     @staticmethod
     def from_numpy(array: NDArray[Any], device: DeviceChoice = None) -> GpuTensor:
@@ -53,12 +62,13 @@ class GpuTensor:
             if data.size:
                 opened.gpu.queue.write_buffer(buffer, 0, data.reshape(-1))
                 native.submit(opened.gpu, [])
-        return GpuTensor(buffer, array.shape, dtype)
+        return GpuTensor._of_our_own(buffer, array.shape, dtype)
 
     @property
     def buffer(self) -> wgpu.GPUBuffer:
         """The buffer, for use in your own shaders."""
         self._check_current()
+        self._history.exposed = True
         return self._buffer
 
     @property
@@ -67,17 +77,24 @@ class GpuTensor:
 
     def numpy(self) -> NDArray[Any]:
         """Wait for the work that makes this tensor, and copy it to a new array."""
-        buffer = self._idle_buffer()
+        buffer, before = self._idle_buffer(), self._history.verdicts
         data = download(open_device(native.owner(buffer)), buffer, self.nbytes)
+        verdicts = before | self._history.verdicts  # Another thread may have written meanwhile.
         self._check_current()
-        for verdict in self._verdicts:
+        for verdict in verdicts:
             verdict.check()
         stored = data.view(storage_of(self.dtype)).reshape(self.shape)
         return stored.astype(result_dtype(self.dtype), copy=False)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a GpuTensor cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
     def _idle_buffer(self) -> wgpu.GPUBuffer:
         """Submitting a mapped or destroyed buffer aborts the process."""
-        buffer = self.buffer
+        self._check_current()
+        buffer = self._buffer
         require(buffer.map_state == "unmapped", "the tensor's buffer is mapped: unmap it first")
         usable = self._in_runner or not native.is_destroyed(buffer)
         require(usable, "the tensor's buffer has been destroyed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import queue
 import threading
 import weakref
@@ -15,7 +16,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.caching import plan_for
@@ -23,11 +24,11 @@ from wgtorch.runtime.compiler.plan import Dispatch, Port
 from wgtorch.runtime.gpu import native, tuning_file
 from wgtorch.runtime.gpu.commands import Commands
 from wgtorch.runtime.gpu.device import DeviceChoice, check_process, is_forked, open_device
-from wgtorch.runtime.gpu.faults import FaultLog, Verdict, outstanding
+from wgtorch.runtime.gpu.faults import FaultLog, history_of, outstanding
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.transfer import RoundTrip
-from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, match_inputs, storage_of
+from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, inputs_of_call, storage_of
 
 POISON = 0x7FFF7FFF
 """NaN as one f32 and as two f16s."""
@@ -67,12 +68,20 @@ class Runner:
                 _abandoned.get_nowait()()
         self._loaded = LoadedPlan(self.plan, program, self.device)
         self._lock = threading.RLock()
-        self._closed, self._faults = False, FaultLog(self._loaded)
+        self._closed, self._faults = False, FaultLog(self._loaded, self._lock)
+        self._input_histories, self._output_histories = (
+            [history_of(self._loaded.buffers[port.buffer]) for port in ports]
+            for ports in (self.plan.inputs, self.plan.outputs)
+        )
+        for history in self._output_histories:
+            history.is_result = True
         self._round_trips: dict[tuple[int, ...], RoundTrip] = {}
         recording = native.Recording(self.device.gpu, self._loaded.clear_status, self._loaded.steps)
         self._resident = Commands(self.device, recording)
         self._runs = 0
-        self._free = functools.partial(_free, self._loaded, self._resident, self._round_trips)
+        self._free = functools.partial(
+            _free, self._faults, self._loaded, self._resident, self._round_trips
+        )
         # Spare command buffers keep memory alive. A collection can come in the middle of any
         # driver call, so what it finds is freed when the next Runner is made.
         self._finalizer = weakref.finalize(self, _abandoned.put, self._free)
@@ -83,13 +92,13 @@ class Runner:
         return len(self.plan.dispatches)
 
     def run(self, /, *args: Any, **kwargs: Any) -> list[NDArray[Any]]:
-        """Run on arrays, given by position or name. The results are new arrays."""
+        """Run on arrays, given by position, by name or in a dict. The results are new arrays."""
         ports = self.plan.inputs
-        given = zip(ports, match_inputs(ports, args, kwargs), strict=True)
+        given = zip(ports, inputs_of_call(self.program, ports, args, kwargs), strict=True)
         arrays = [as_array(port, argument, keep_half=True) for port, argument in given]
         widths = tuple(array.itemsize for array in arrays)
         with self._turn():
-            self._runs += 1
+            self._begin_on_arrays()
             if widths not in self._round_trips:
                 self._round_trips[widths] = RoundTrip(self._loaded, widths)
             outputs, status = self._round_trips[widths].run(arrays)
@@ -105,7 +114,8 @@ class Runner:
     @property
     def inputs(self) -> list[GpuTensor]:
         """The runner's own input buffers. Fill them and pass them to `submit`: nothing moves."""
-        return [self._tensor(port, lasting=True) for port in self.plan.inputs]
+        with self._turn():
+            return [self._tensor(port, lasting=True) for port in self.plan.inputs]
 
     def submit(
         self, /, *args: Any, out: Sequence[GpuTensor] | None = None, **kwargs: Any
@@ -115,20 +125,25 @@ class Runner:
         The results lie in the runner's own buffers, and using one after the next run is an
         error. To keep them longer, pass tensors of your own as `out`.
         """
-        given = match_inputs(self.plan.inputs, args, kwargs)
+        given = inputs_of_call(self.program, self.plan.inputs, args, kwargs)
         with self._turn():
             loaded, gpu = self._loaded, self.device.gpu
             before, arrays = self._copies(self.plan.inputs, given)
             after = self._copies_out(out) if out is not None else []
             commands = [native.Recording(gpu, before).encode()] if before else []
-            verdict, logging = self._faults.record(self._settle)
+            verdict, logging = self._faults.record()
             after += logging
             last = [native.Recording(gpu, after).encode()] if after else []
             # Reading a result raises any fault of the runs that led to it.
-            earlier = (v for t in given if isinstance(t, GpuTensor) for v in t._verdicts)
-            verdicts = outstanding([verdict, *earlier])
-            for tensor in out or ():
-                tensor._verdicts = verdicts
+            earlier = [
+                frozenset(each._history.inherited() if isinstance(each, GpuTensor) else ())
+                for each in given
+            ]
+            for history, inherited in zip(self._input_histories, earlier, strict=True):
+                history.verdicts = inherited
+            verdicts = outstanding(itertools.chain([verdict], *earlier))
+            for history in (*self._output_histories, *(tensor._history for tensor in out or ())):
+                history.verdicts = verdicts
             for port, array in arrays:
                 loaded.write(port.buffer, array)
             self._runs += 1
@@ -137,7 +152,7 @@ class Runner:
             self._resident.prepare()
             if self._runs % MAX_IN_FLIGHT == 0:
                 native.wait(gpu)
-            return list(out or (self._tensor(port, verdicts) for port in self.plan.outputs))
+            return list(out or (self._tensor(port) for port in self.plan.outputs))
 
     def wait(self) -> None:
         """Block until submitted runs have finished, and raise if one of them failed."""
@@ -156,7 +171,7 @@ class Runner:
         arrays = check_inputs(self.plan.inputs, args, {})
         plan, loaded = self.plan, self._loaded
         with self._turn():
-            self._runs += 1
+            self._begin_on_arrays()
             run = self._runs
             loaded.execute(before=loaded.clear_status)
             for index, buffer in enumerate(plan.buffers):
@@ -187,9 +202,6 @@ class Runner:
             if not self._closed:
                 self._closed = True
                 self._finalizer.detach()
-                # Results in the caller's own tensors can be read after closing.
-                with contextlib.suppress(WgtorchError):  # Unless the device is lost.
-                    self._faults.settle()
                 self._free()
 
     def __enter__(self) -> Runner:
@@ -208,13 +220,13 @@ class Runner:
             require(not self._closed, "this Runner is closed")
             yield
 
-    def _settle(self) -> None:
-        with self._lock, self.device.reporting("run the program"):
-            self._faults.settle()
+    def _begin_on_arrays(self) -> None:
+        """Count a run that overwrites every input, and with it any fault that the input held."""
+        self._runs += 1
+        for history in self._input_histories:
+            history.verdicts = frozenset()
 
-    def _tensor(
-        self, port: Port, verdicts: frozenset[Verdict] = frozenset(), *, lasting: bool = False
-    ) -> GpuTensor:
+    def _tensor(self, port: Port, *, lasting: bool = False) -> GpuTensor:
         def check_current() -> None:
             check_process()
             require(not self._closed, f"the Runner that holds '{port.name}' is closed")
@@ -224,9 +236,8 @@ class Runner:
 
         run = self._runs
         check_current()
-        tensor = GpuTensor(self._loaded.buffers[port.buffer], port.shape, port.dtype)
+        tensor = GpuTensor._of_our_own(self._loaded.buffers[port.buffer], port.shape, port.dtype)
         tensor._check_current, tensor._in_runner = check_current, True
-        tensor._verdicts = verdicts
         return tensor
 
     def _buffer_for(
@@ -269,7 +280,10 @@ class Runner:
         return copies
 
 
-def _free(loaded: LoadedPlan, resident: Commands, round_trips: dict[Any, RoundTrip]) -> None:
+def _free(
+    faults: FaultLog, loaded: LoadedPlan, resident: Commands, round_trips: dict[Any, RoundTrip]
+) -> None:
+    faults.close()
     resident.close()
     while round_trips:
         round_trips.popitem()[1].close()

@@ -9,41 +9,52 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import download
 
-MAX_PASSES = 2048
-"""A query set holds 4096 timestamps."""
+MAX_PASSES = 512
+"""In one command buffer. Metal loses the device at about 1,364."""
+
+
+class NoTimestampsError(WgtorchError):
+    """The adapter cannot time its work."""
 
 
 def time_passes(device: Device, passes: Sequence[Sequence[native.Step]]) -> NDArray[np.float64]:
     """Run each list of dispatches as one compute pass, in order, and return its seconds."""
-    gpu = device.gpu
-    require("timestamp-query" in gpu.features, f"{device.name} has no timestamp queries")
+    if "timestamp-query" not in device.gpu.features:
+        raise NoTimestampsError(f"{device.name} has no timestamp queries")
     seconds = [np.zeros(0)]
     for first in range(0, len(passes), MAX_PASSES):
-        batch = passes[first : first + MAX_PASSES]
-        count = 2 * len(batch)
-        queries = gpu.create_query_set(type="timestamp", count=count)
-        usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
-        resolved = gpu.create_buffer(size=8 * count, usage=usage)
-        encoder = gpu.create_command_encoder()
-        for position, steps in enumerate(batch):
-            writes: Any = {
-                "query_set": queries,
-                "beginning_of_pass_write_index": 2 * position,
-                "end_of_pass_write_index": 2 * position + 1,
-            }
-            compute = encoder.begin_compute_pass(timestamp_writes=writes)
-            for pipeline, bound, groups in steps:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bound)
-                compute.dispatch_workgroups(*groups)
-            compute.end()
-        encoder.resolve_query_set(queries, 0, count, resolved, 0)
-        gpu.queue.submit([encoder.finish()])
-        ticks = download(device, resolved, resolved.size).view(np.int64)
-        seconds.append((ticks[1::2] - ticks[::2]) * native.timestamp_period(gpu) * 1e-9)
+        with device.reporting("time the kernels"):
+            ticks = _timestamps(device, passes[first : first + MAX_PASSES])
+        if not ticks.all():  # Some versions of macOS offer the queries, and never write them.
+            raise NoTimestampsError(f"{device.name} cannot time kernels: its timestamps are zero")
+        seconds.append((ticks[1::2] - ticks[::2]) * native.timestamp_period(device.gpu) * 1e-9)
     return np.concatenate(seconds)
+
+
+def _timestamps(device: Device, passes: Sequence[Sequence[native.Step]]) -> NDArray[np.int64]:
+    """Each pass's start and end."""
+    gpu, count = device.gpu, 2 * len(passes)
+    queries = gpu.create_query_set(type="timestamp", count=count)
+    usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+    resolved = gpu.create_buffer(size=8 * count, usage=usage)
+    encoder = gpu.create_command_encoder()
+    for position, steps in enumerate(passes):
+        writes: Any = {
+            "query_set": queries,
+            "beginning_of_pass_write_index": 2 * position,
+            "end_of_pass_write_index": 2 * position + 1,
+        }
+        compute = encoder.begin_compute_pass(timestamp_writes=writes)
+        for pipeline, bound, groups in steps:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bound)
+            compute.dispatch_workgroups(*groups)
+        compute.end()
+    encoder.resolve_query_set(queries, 0, count, resolved, 0)
+    native.submit(gpu, [encoder.finish()])
+    return download(device, resolved, resolved.size).view(np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -89,11 +90,12 @@ class RoundTrip:
         return outputs, status
 
     def close(self) -> None:
-        self._up.reset()
-        self._down.reset()
-        self._commands.close()
-        self._up.destroy()
-        self._down.destroy()
+        with contextlib.suppress(native.DeviceLostError):
+            self._up.reset()
+            self._down.reset()
+            self._commands.close()
+            self._up.destroy()
+            self._down.destroy()
 
 
 def _spans(ports: Sequence[Port], widths: Sequence[int]) -> tuple[list[tuple[Port, int, int]], int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,7 @@ def tune(
     keys = [dispatch.key for dispatch in plan.dispatches]
     results: dict[str, Tuned] = {}
     loaded = LoadedPlan(plan, program, device)
-    try:
+    with contextlib.closing(loaded), device.reporting("tune the program"):
         for port, array in zip(plan.inputs, inputs, strict=True):
             loaded.write(port.buffer, array)
         for position, dispatch in enumerate(plan.dispatches):
@@ -66,8 +67,6 @@ def tune(
             loaded.execute(steps=[loaded.steps[position]])
             progress(position + 1, len(keys))
         loaded.check_status()
-    finally:
-        loaded.close()
     return list(results.values())
 
 

@@ -34,6 +34,10 @@ class Job(Generic[_Result]):
         self._unfinished.release()
         return self
 
+    @property
+    def succeeded(self) -> bool:
+        return self._work is None and self._error is None
+
     def result(self) -> _Result:
         if self._work is not None:
             with self._unfinished:

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 PRELUDE = """
-import os, signal, sys, threading, warnings
-import numpy as np
+import gc, os, signal, sys, threading, warnings
+import numpy as np, wgpu
 from wgtorch import Builder, GpuTensor, Runner, WgtorchError, open_device
+from wgtorch.runtime.gpu import native
 
 warnings.simplefilter("ignore")
 
@@ -25,6 +26,7 @@ def chain(size=4, count=20):
 
 def like_a_gpu():
     open_device().software = False  # So that command buffers are encoded ahead.
+    native._queue(open_device().gpu).software = False  # And waits do not block.
 
 def refused(action):
     try:
@@ -90,7 +92,11 @@ def test_fork():
         like_a_gpu()
         runner = Runner(chain())
         [runner.run(x) for _ in range(4)]
+        gpu = open_device().gpu.adapter.request_device_sync()
+        Runner(chain(65_536), gpu).submit(np.zeros((65_536, 4)))  # Releasing it would wait.
         if os.fork() == 0:
+            signal.alarm(30)
+            [each.__del__() for each in gc.get_objects() if isinstance(each, wgpu.GPUObjectBase)]
             print(refused(lambda: runner.run(x)), refused(lambda: Runner(chain())))
             runner.close()
             del runner
@@ -128,7 +134,6 @@ def test_ctrl_c_at_any_moment():
 
 def test_ctrl_c_while_cffi_parses_a_type():
     interruptions = run("""
-        from wgtorch.runtime.gpu.native import ffi
         def interrupt(frame, event, function):
             global calls
             if event == "c_return" and frame.f_code.co_name == "_parse":
@@ -139,7 +144,7 @@ def test_ctrl_c_while_cffi_parses_a_type():
             calls = 0
             sys.setprofile(interrupt)
             try:
-                ffi.typeof(f"WGPULimits[{moment}]")
+                native.ffi.typeof(f"WGPULimits[{moment}]")
                 break
             except KeyboardInterrupt:
                 sys.setprofile(None)
@@ -272,7 +277,59 @@ def test_a_destroyed_device():
         gpu.destroy()
         for action in (result.numpy, lambda: runner.run(x), lambda: runner.submit(*own)):
             refused(action)
+        assert "lost" in refused(runner.wait)
         refused(lambda: Runner(chain(), gpu))
         runner.close()
         assert (Runner(chain()).run(x)[0] == x).all()
     """)
+
+
+def test_closing_just_before_another_thread_submits_its_copy():
+    run("""
+        submit, other = native.submit, Runner(chain(count=1))
+        def close_first(*arguments):
+            native.submit = submit
+            closing = threading.Thread(target=runner.close)
+            closing.start(), closing.join()
+            submit(*arguments)
+
+        def about_to_close():
+            global runner
+            runner = Runner(chain(count=1))
+            (result,), own = runner.submit(x), runner.inputs
+            native.submit = close_first
+            return result, own
+
+        assert "closed" in refused(about_to_close()[0].numpy)
+        assert (other.submit(about_to_close()[0])[0].numpy() == x).all()
+        other.submit(x, out=about_to_close()[1])
+        assert (other.run(x)[0] == x).all()
+    """)
+
+
+def test_a_gpu_that_never_answers():
+    output = run(
+        """
+        class Hung:
+            def __getattr__(self, name):
+                return (lambda *_: False) if name == "wgpuDevicePoll" else getattr(lib, name)
+
+        runner = Runner(chain())
+        like_a_gpu()
+        [runner.run(x) for _ in range(4)]
+        native.SECONDS_FOR_EACH_SUBMIT = 0
+        lib, native.lib = native.lib, Hung()
+        native._queue(runner.device.gpu).timeout = 0.1
+        for action in (lambda: runner.run(x), lambda: runner.submit(x), runner.wait):
+            print(refused(action))
+        runner.close()
+        native.lib = lib
+        assert (Runner(chain()).run(x)[0] == x).all()
+    """
+    )
+    assert output.count("gave no answer") == 3
+
+
+def test_a_timeout_that_is_not_a_number():
+    message = run("print(refused(lambda: Runner(chain())))", WGTORCH_TIMEOUT="soon")
+    assert "WGTORCH_TIMEOUT must be a positive number of seconds, not 'soon'" in message

@@ -132,7 +132,7 @@ def test_a_runner_says_what_to_pickle(runner):
         pickle.dumps(runner)
 
 
-@pytest.mark.parametrize("place", ["submit", "wait"])
+@pytest.mark.parametrize("place", ["submit", "_await"])
 def test_a_run_after_an_interrupted_one(device, monkeypatch, place):
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -273,3 +273,133 @@ def test_adapter_choice(device):
     assert open_device(device.name[:5].upper(), strict=True) is device
     with pytest.raises(WgtorchError, match=r"no adapter matches 'abacus'\. There are: "):
         open_device("abacus")
+
+
+GOOD, BAD, ZEROS = np.array([0, 1]), np.array([0, 7]), np.zeros((2, 4), np.float32)
+
+
+@pytest.fixture
+def chained(device):
+    with Runner(lookup(), device) as first, Runner(affine((2, 4)), device) as second:
+        yield first, second
+
+
+def test_a_fault_follows_a_buffer_through_any_tensor(chained):
+    first, second = chained
+    first.submit(BAD, out=second.inputs[:1])
+    (result,) = second.submit(*second.inputs)
+    for tensor in (result, GpuTensor(result.buffer, (8,)), second.inputs[0]):
+        with pytest.raises(WgtorchError, match="out of range"):
+            tensor.numpy()
+    with pytest.raises(WgtorchError, match="out of range"):
+        second.submit(*second.inputs)[0].numpy()
+
+
+def test_a_fault_stays_with_an_input_that_was_copied_in(chained):
+    first, second = chained
+    second.submit(first.submit(BAD)[0], ZEROS)
+    with pytest.raises(WgtorchError, match="out of range"):
+        second.submit(*second.inputs)[0].numpy()
+
+
+@pytest.mark.parametrize("way", ["run", "submit", "trace", "copy", "out", "write"])
+def test_a_fault_goes_when_its_input_is_overwritten(chained, device, way):
+    first, second = chained
+    x, y = second.inputs
+    rows = np.arange(8, dtype=np.float32).reshape(2, 4)
+    first.submit(BAD, out=[x])
+    if way == "write":
+        with pytest.raises(WgtorchError, match="out of range"):
+            second.submit(x, y)[0].numpy()
+    {
+        "run": lambda: second.run(rows, ZEROS),
+        "submit": lambda: second.submit(rows, y),
+        "trace": lambda: list(second.trace(rows, ZEROS)),
+        "copy": lambda: second.submit(GpuTensor.from_numpy(rows, device), y),
+        "out": lambda: first.submit(GOOD, out=[x]),
+        "write": lambda: device.gpu.queue.write_buffer(x.buffer, 0, rows),
+    }[way]()
+    np.testing.assert_array_equal(second.submit(x, y)[0].numpy(), 2 * rows)
+
+
+def test_a_fault_outlives_a_runner_that_was_dropped(device):
+    kept = GpuTensor.from_numpy(ZEROS, device)
+    Runner(lookup(), device).submit(BAD, out=[kept])
+    Runner(affine(), device).close()
+    with pytest.raises(WgtorchError, match="out of range"):
+        kept.numpy()
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_a_closed_runner_holds_no_input_or_output(runner):
+    runner.run(X, Y)
+    buffers = [weakref.ref(tensor.buffer) for tensor in (*runner.inputs, *runner.submit(X, Y))]
+    runner.close()
+    assert [buffer() for buffer in buffers] == [None] * 3
+
+
+def test_numpy_reads_a_gpu_tensor(runner):
+    (result,) = runner.submit(X, Y)
+    np.testing.assert_array_equal(np.asarray(result), 2 * X + Y, strict=True)
+    assert np.array(result, np.float64).dtype == np.float64
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(result, copy=False)
+
+
+def test_fixed_arguments_must_be_as_they_were(device):
+    def model(x, steps, extra, scale=2, bias=None, kind=torch.float32, *, limit=9.0):
+        y = (x * sum(steps) + extra["y"] * extra["by"]).to(kind) * (scale or 1)
+        return (y + (bias or 0)).clamp(max=limit or 100)
+
+    x, y = torch.from_numpy(X), torch.from_numpy(Y)
+    extra = {"y": y, "by": 3}
+    with Runner(wgtorch.export(model, (x, [1, 2], extra)), device) as runner:
+        for result in (
+            runner(x, {"y": y}),
+            runner(x, (1, 2), extra, 2, None, limit=9.0),
+            runner(extra=extra, x=x, bias=None, scale=2, steps=[1, 2]),
+        ):
+            torch.testing.assert_close(result, model(x, [1, 2], extra))
+        for changed in (
+            *({"steps": steps} for steps in ([1], [], [1, 2, None], [2, 1], None, 3)),
+            *({"extra": {"y": y, **rest}} for rest in ({"by": None}, {"by": []}, {"more": None})),
+            *({name: None} for name in ("scale", "kind", "limit")),
+            {"bias": 1},
+            {"bias": []},
+        ):
+            with pytest.raises(WgtorchError, match=f"argument '{next(iter(changed))}'.* fixed"):
+                runner(**{"x": x, "extra": extra} | changed)
+        with pytest.raises(WgtorchError, match=r"argument 3 .* fixed at 2"):
+            runner(x, [1, 2], extra, None)
+
+
+def test_inputs_in_a_dict(runner):
+    for result in (
+        runner.run({"y": Y, "x": X})[0],
+        runner.run(collections.UserDict(x=X), y=Y)[0],
+        runner.submit({"x": X, "y": Y})[0].numpy(),
+    ):
+        np.testing.assert_array_equal(result, 2 * X + Y)
+    with pytest.raises(WgtorchError, match="'y' was given both"):
+        runner.run({"x": X, "y": Y}, y=X)
+
+
+def test_a_tokenizers_entry_is_ignored_only_if_it_says_nothing(device):
+    net = Net()
+    program = net.build([net.op("neg", net.input("input_ids", (1, 2), "int64"))])
+    ids = torch.tensor([[4, 5]])
+    encoded = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    with Runner(program, device) as runner:
+        assert runner(**encoded, offset_mapping=ids).tolist() == [[-4, -5]]
+        assert runner.run(encoded)[0].tolist() == [[-4, -5]]
+        for more, message in (
+            ({"attention_mask": ids - 4}, "padding"),
+            ({"token_type_ids": ids - 4}, "second segment"),
+            ({"atention_mask": ids * 0 + 1}, "no input named 'atention_mask'"),
+            ({"position_ids": ids * 0}, "no input named 'position_ids'"),
+        ):
+            with pytest.raises(WgtorchError, match=message):
+                runner(**encoded | more)
+    program = wgtorch.export(lambda input_ids, token_type_ids=None: -input_ids, (ids,))
+    with Runner(program, device) as runner, pytest.warns(UserWarning, match="exported without"):
+        runner(**encoded)

@@ -7,7 +7,7 @@ from tests.runtime.programs import Net, noise
 from wgtorch import Runner, WgtorchError
 from wgtorch.cli import main
 from wgtorch.program.model import Source
-from wgtorch.runtime.gpu import tuning, tuning_file
+from wgtorch.runtime.gpu import timing, tuning, tuning_file
 from wgtorch.runtime.gpu.device import open_device
 
 KEY = "rows 6x40 -> 6x40"
@@ -95,3 +95,27 @@ def test_bench(program, tmp_path, capsys):
     assert row["gigabytes_per_second"] * row["microseconds"] * 1e3 == pytest.approx(2 * 6 * 40 * 4)
     assert main(["bench", saved, "--runs", "1"]) == 0
     assert "head.gate" in capsys.readouterr().out
+
+
+def test_timestamps_that_are_all_zero(program, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "download", lambda device, buffer, size: np.zeros(size, np.uint8))
+    saved = str(program.save(tmp_path / "program"))
+    assert main(["bench", saved, "--runs", "1"]) == 0
+    output = capsys.readouterr().out
+    assert "gave no timestamps" in output
+    assert "head.gate" not in output
+    assert main(["tune", saved]) != 0
+    assert "zero" in capsys.readouterr().err
+    assert not tuning_file.path(open_device().info).exists()
+
+
+def test_a_command_buffer_has_at_most_512_timed_passes(device, monkeypatch):
+    sizes, timestamps = [], timing._timestamps
+
+    def counted(device, passes):
+        sizes.append(len(passes))
+        return timestamps(device, passes)
+
+    monkeypatch.setattr(timing, "_timestamps", counted)
+    assert timing.time_passes(device, [[]] * 600).shape == (600,)
+    assert sizes == [512, 88]

@@ -112,6 +112,8 @@ def _print_benchmark(result: Benchmark, top: int) -> None:
     ):
         summary.add_row(plain(label, "bold"), plain(text))
     console.print(summary)
+    if result.dispatch_count and not result.dispatches:
+        console.print(plain("This adapter gave no timestamps, so dispatches are not timed.", "dim"))
     if not (top and result.dispatches):
         return
     total = sum(row.microseconds for row in result.dispatches)
