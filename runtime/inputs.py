@@ -48,10 +48,11 @@ def inputs_of_call(
     program: Program, ports: Sequence[Expected], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Sequence[Any]:
     """As `match_inputs`, and also from one dict by name, or from all that a tokenizer returns."""
-    if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
-        twice = ", ".join(f"'{name}'" for name in kwargs if name in args[0])
+    only = args[0] if len(args) == 1 else None
+    if only is not None and type(only) is not np.ndarray and isinstance(only, Mapping):
+        twice = ", ".join(f"'{name}'" for name in kwargs if name in only)
         require(not twice, f"{twice} was given both in the dict and by name")
-        args, kwargs = (), {**args[0], **kwargs}
+        args, kwargs = (), {**only, **kwargs}
     if kwargs and "input_ids" in (names := {port.name for port in ports}):
         kwargs = {k: v for k, v in kwargs.items() if k in names or not _is_spare(program, k, v)}
     return match_inputs(ports, args, kwargs)

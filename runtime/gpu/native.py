@@ -48,7 +48,7 @@ patches.parse_types_quickly(ffi)
 _NOTHING = ffi.new("char[]", 4)
 
 
-class DeviceLostError(wgpu.GPUError):
+class DeviceLostError(wgpu.GPUError):  # type: ignore[misc]
     """The device is gone, or has hung. Nothing more will run on it."""
 
 
@@ -273,11 +273,13 @@ class Staging:
         self._device = device
         self._mode = lib.WGPUMapMode_Write if upload else lib.WGPUMapMode_Read
         self._ticket = 0
+        self._info = _callback("WGPUBufferMapCallbackInfo *", _on_mapped, self._ticket)
 
     def request(self) -> None:
         """Ask for the mapping, which comes once the work submitted so far is done with it."""
         self._ticket = next(_tickets)
-        info = _callback("WGPUBufferMapCallbackInfo *", _on_mapped, self._ticket)
+        info = self._info
+        info.userdata1 = ffi.cast("void *", self._ticket)
         _checked.wgpuBufferMapAsync(self.buffer._internal, self._mode, 0, self.buffer.size, info)
 
     def memory(self) -> NDArray[np.uint8]:

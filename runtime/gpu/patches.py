@@ -92,7 +92,7 @@ def disown() -> None:
     Releasing those objects would hang. The driver's exit handlers crash (Mesa) or hang (NVIDIA).
     C runs the newest handler first, so these two flush its streams and exit, status intact.
     """
-    wgpu.GPUObjectBase.__del__ = lambda self: None  # type: ignore[method-assign]
+    wgpu.GPUObjectBase.__del__ = lambda self: None
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
     libc.on_exit(libc.fcloseall, None)
