@@ -84,7 +84,7 @@ export class Frame {
     const module = device.createShaderModule({ code: RESIZE });
     this.pipeline = device.createComputePipeline({
       layout: "auto",
-      compute: { module, constants },
+      compute: { module, entryPoint: "main", constants },
     });
   }
 

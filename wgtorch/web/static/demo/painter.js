@@ -27,7 +27,7 @@ fn main(@builtin(local_invocation_index) lane: u32) {
 }`;
 
 const PAINT = /* wgsl */ `
-struct Settings { range: vec2f, strength: f32 }
+struct Settings { range: vec2f, strength: f32, infinity_bits: u32 }
 
 override WIDTH: i32 = 1;
 override HEIGHT: i32 = 1;
@@ -59,8 +59,10 @@ fn result(channel: i32, pixel: vec2f) -> f32 {
 fn photograph(pixel: vec2f) -> vec3f { return textureLoad(frame, vec2u(pixel), 0).rgb; }
 
 // NaN and infinity are magenta, so that a broken result never passes for an empty one.
+// The bits come from the page, because Metal's compiler may drop a test that it understands.
 fn finish(pixel: vec2f, colour: vec3f, value: f32) -> vec4f {
-  if ((bitcast<u32>(value) & 0x7fffffffu) >= 0x7f800000u) { return vec4f(1.0, 0.0, 1.0, 1.0); }
+  let magnitude = bitcast<u32>(value) & 0x7fffffffu;
+  if (magnitude >= settings.infinity_bits) { return vec4f(1.0, 0.0, 1.0, 1.0); }
   return vec4f(mix(photograph(pixel), colour, settings.strength), 1.0);
 }
 
@@ -124,9 +126,12 @@ export class Painter {
       const size = shape.reduce((product, length) => product * length, 4);
       const compute = {
         module: device.createShaderModule({ code: RANGE }),
+        entryPoint: "main",
         constants: { COUNT: WIDTH * HEIGHT },
       };
-      Object.assign(fragment, { entryPoint: view, constants: { WIDTH, HEIGHT, CHANNELS } });
+      // Safari refuses a constant that the entry point does not use.
+      const constants = view === "mask" ? { WIDTH, HEIGHT, CHANNELS } : { WIDTH, HEIGHT };
+      Object.assign(fragment, { entryPoint: view, constants });
       /** Present for the views that the GPU draws. The model writes to `values`. */
       this.map = {
         values: device.createBuffer({ size, usage: STORAGE | COPY_DST }),
@@ -134,7 +139,8 @@ export class Painter {
         range: device.createComputePipeline({ layout: "auto", compute }),
       };
     }
-    this.pipeline = device.createRenderPipeline({ layout: "auto", vertex: { module }, fragment });
+    const vertex = { module, entryPoint: "corner" };
+    this.pipeline = device.createRenderPipeline({ layout: "auto", vertex, fragment });
   }
 
   /** @param {GPUTexture} texture @param {number} strength How much of the result shows, 0 to 1. */
@@ -145,7 +151,7 @@ export class Painter {
     const encoder = device.createCommandEncoder();
     const buffers = map ? [map.values, map.settings] : [];
     if (map) {
-      device.queue.writeBuffer(map.settings, 8, new Float32Array([strength]));
+      device.queue.writeBuffer(map.settings, 8, new Float32Array([strength, Infinity]));
       const pass = encoder.beginComputePass();
       pass.setPipeline(map.range);
       pass.setBindGroup(0, bind(device, map.range, buffers));
