@@ -10,6 +10,8 @@ const FEATURES = ["shader-f16", "subgroups"];
 const ERROR_FILTERS = ["validation", "out-of-memory", "internal"];
 /** @type {Record<string, number[]>} */
 const RANGES = { bool: [0, 1], uint8: [0, 255], int8: [-128, 127] };
+/** Firefox looks for finished work only every 100 ms, and whenever something is submitted. */
+const NEEDS_NUDGING = globalThis.navigator?.userAgent?.includes("Firefox/");
 
 export class WgtorchError extends Error {
   name = "WgtorchError";
@@ -142,9 +144,18 @@ class Engine {
       });
     });
     const compilations = plan.shaders.map(async (code) => {
+      /** @type {GPUShaderModule} */
+      let module;
       const pipeline = await this.guard("Compiling a shader", () => {
-        const compute = { module: device.createShaderModule({ code }), entryPoint: "main" };
+        module = device.createShaderModule({ code });
+        const compute = { module, entryPoint: "main" };
         return device.createComputePipelineAsync({ layout: "auto", compute });
+      }).catch(async (error) => {
+        // Firefox gives the compiler's reason only on request.
+        const [reason] = error?.code === "gpu" ? (await module.getCompilationInfo()).messages : [];
+        if (reason && !error.message.includes(reason.message))
+          error.message += `: ${reason.message}`;
+        throw error;
       });
       advance("compiled", 1);
       return pipeline;
@@ -291,6 +302,7 @@ class Engine {
     const ranges = fence ? [...reads, [status, 0, 4]] : reads;
     /** @type {GPUBuffer[]} */
     const stages = [];
+    const nudging = NEEDS_NUDGING ? setInterval(() => device.queue.submit([]), 1) : undefined;
     try {
       await this.guard("Running the model", () => {
         const encoder = device.createCommandEncoder();
@@ -308,6 +320,8 @@ class Engine {
     } catch (error) {
       for (const stage of stages) this.#free(stage);
       throw error;
+    } finally {
+      clearInterval(nudging);
     }
     const results = stages.map((stage) => stage.getMappedRange().slice(0));
     for (const stage of stages) {
