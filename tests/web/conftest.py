@@ -1,10 +1,10 @@
-import os
-import shutil
 import threading
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.web import firefox
+from tests.web.tools import tool
 from wgtorch.web.bundle import bundle
 from wgtorch.web.server import Server
 
@@ -26,11 +26,8 @@ FLAGS = [
 
 @pytest.fixture(scope="package")
 def browser():
-    path = shutil.which(os.environ.get("WGTORCH_CHROMIUM", "chromium"))
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=FLAGS)
         yield browser
         browser.close()
 
@@ -69,9 +66,30 @@ def tab(context):
     return context.new_page()
 
 
+@pytest.fixture(scope="package")
+def firefox_tab(tmp_path_factory):
+    with firefox.open_tab(tmp_path_factory.mktemp("firefox")) as tab:
+        yield tab
+
+
 @pytest.fixture
-def page(tab, site):
-    """An empty page of the site. An uncaught error or a WebGPU warning fails the test."""
+def page(request):
+    """An empty page of the site, in Chromium unless the test is marked `in_every_browser`."""
+    return request.getfixturevalue(f"{getattr(request, 'param', 'chromium')}_page")
+
+
+@pytest.fixture
+def firefox_page(firefox_tab, site):
+    """An uncaught error fails the test."""
+    firefox_tab.problems.clear()
+    firefox_tab.goto(site.url)
+    yield firefox_tab
+    assert firefox_tab.problems == []
+
+
+@pytest.fixture
+def chromium_page(tab, site):
+    """An uncaught error or a WebGPU warning fails the test."""
     problems = []
 
     def on_console(message):

@@ -8,8 +8,8 @@ function translate(source) {
   try {
     module = parseWgsl(source);
     info = validate(module);
-    // The least that a device with the shader's features has.
-    const shaderModel = source.includes("enable f16") ? "6_2" : "6_0";
+    // wgpu offers these features only with DXC. All other shaders must also suit FXC.
+    const shaderModel = /enable f16|subgroup_size/.test(source) ? "6_2" : "5_1";
     const hlsl = writeHlsl(module, info, { shaderModel });
     return { msl: writeMsl(module, info, { langVersion: [2, 3] }), hlsl, error: "" };
   } catch (error) {

@@ -7,6 +7,7 @@ import pytest
 
 import wgtorch
 from tests.compatibility.test_version_1 import STORED, TENSORS
+from tests.web.firefox import in_every_browser
 
 SCRIPT = """async ([player, folder, x]) => {
     const { load } = await import(`${player}wgtorch.js`);
@@ -17,6 +18,7 @@ SCRIPT = """async ([player, folder, x]) => {
 }"""
 
 
+@in_every_browser
 @pytest.mark.parametrize("case", ["with a new player", "replaced in place"])
 def test_an_old_bundle_runs_and_verifies(page, site, case):
     name = case.replace(" ", "-")

@@ -1,6 +1,7 @@
 """The demo page, as a visitor uses it."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.web import programs
+from tests.web.firefox import in_every_browser
 from wgtorch import Builder, load_image
+from wgtorch.runtime.compiler.templates import needed
 
 HOSTILE = '<img src=x onerror="window.hacked=1"></script>&amp;'
 
@@ -153,6 +156,56 @@ def test_depth_is_scaled_to_its_own_range(page, site):
     lowest, highest = sides(page)
     assert lowest == pytest.approx([5, 5, 26], abs=2)
     assert highest == pytest.approx([252, 250, 191], abs=2)
+
+
+def test_a_result_that_is_not_finite_is_magenta(page, site):
+    def reciprocal(b, y):
+        return b.call("aten.reciprocal.default", y)
+
+    visit(page, site.publish("broken", programs.mixer([[1, 0, 0]], then=reciprocal), view="mask"))
+    choose(page, halves((0, 0, 0), (255, 255, 255)))
+    assert [list(side) for side in sides(page)] == [[255, 0, 255], [255, 255, 255]]
+
+
+STAGES = """async (url) => {
+    const stages = [], sources = new Map();
+    const { prototype } = GPUDevice, { createShaderModule } = prototype;
+    prototype.createShaderModule = function (descriptor) {
+        const module = createShaderModule.call(this, descriptor);
+        sources.set(module, descriptor.code);
+        return module;
+    };
+    for (const name of ["createComputePipeline", "createRenderPipeline"]) {
+        const create = prototype[name];
+        prototype[name] = function (descriptor) {
+            stages.push(descriptor.compute, descriptor.vertex, descriptor.fragment);
+            return create.call(this, descriptor);
+        };
+    }
+    const device = await (await import(`${url}wgtorch.js`)).requestDevice();
+    const { Painter } = await import(`${url}demo/painter.js`);
+    const { Frame } = await import(`${url}demo/frame.js`);
+    device.pushErrorScope("validation");
+    const image = { width: 4, height: 4, channels: 3, channelsLast: 0, cubic: 0, integer: 0 };
+    new Frame(device, image, 48);
+    for (const view of ["scores", "mask", "depth"]) {
+        new Painter(device, document.createElement("canvas"), view, [1, 1, 4, 4]);
+    }
+    const describe = ({ module, entryPoint = "", constants = {} }) =>
+        [sources.get(module), entryPoint, Object.keys(constants)];
+    return [(await device.popErrorScope())?.message, stages.filter(Boolean).map(describe)];
+}"""
+
+
+@in_every_browser
+def test_pipelines_name_their_entry_point_and_set_only_what_it_uses(page, red_mask):
+    """Safari refuses any other."""
+    error, stages = page.evaluate(STAGES, red_mask)
+    assert (error, len(stages)) == (None, 9)
+    for source, entry_point, constants in stages:
+        parts = re.split(r"^(?:fn|override) (\w+)", source, flags=re.MULTILINE)
+        definitions = dict(zip(parts[1::2], parts[2::2], strict=True))
+        assert set(constants) <= set(needed(definitions[entry_point], definitions)), entry_point
 
 
 def test_boxes_land_on_the_picture_and_repeats_are_dropped(page, site):

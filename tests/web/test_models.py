@@ -1,4 +1,4 @@
-"""Exported models in Chromium, against eager torch."""
+"""Exported models in browsers, against eager torch."""
 
 import dataclasses
 import json
@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.web.firefox import in_every_browser
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch import Builder
 from wgtorch.verification.recorded import record_references
@@ -29,7 +30,17 @@ def run(page, url, model, features=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("software", "features"), [(False, ["subgroups"]), (False, []), (True, [])], ids=str
+    ("page", "software", "features"),
+    [
+        ("chromium", False, ["subgroups"]),
+        ("chromium", False, []),
+        ("chromium", True, []),
+        pytest.param("firefox", False, ["shader-f16"], marks=pytest.mark.slow),
+        pytest.param("firefox", False, [], marks=pytest.mark.slow),
+        pytest.param("firefox", True, [], marks=pytest.mark.slow),
+    ],
+    indirect=["page"],
+    ids=str,
 )
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", ["cnn", "transformer"])
@@ -38,6 +49,9 @@ def test_matches_eager_and_verifies(page, exported, name, precision, software, f
     result = run(page, url, model, features, precision=precision, software=software)
     assert result["precision"] == precision
     assert set(result["features"]) <= set(features)
+    assert ("shader-f16" in result["features"]) == (
+        "shader-f16" in features and precision == "fp16"
+    )
     for actual, expected in zip(result["outputs"], model.expected, strict=True):
         assert relative_error(actual, expected) <= TOLERANCES[precision]
     report = result["report"]
@@ -69,6 +83,7 @@ def test_verification_names_the_first_wrong_layer(page, site, exported):
     assert page.text_content("#verdict").startswith("First difference: pointwise")
 
 
+@in_every_browser
 def test_a_dispatch_that_does_nothing_cannot_pass_on_an_earlier_run(page, exported):
     url, _ = exported("cnn")
     script = """async (url) => {

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from tests.web import programs
+from tests.web.firefox import in_every_browser
+
+pytestmark = in_every_browser
 
 PRELUDE = """
     const { load, requestDevice, WgtorchError } = await import(`${url}wgtorch.js`);
@@ -247,16 +250,20 @@ def test_no_webgpu(page, affine, change, expected):
 
 
 def altered(change):
-    return lambda route: route.fulfill(body=change(route.fetch().body()))
+    return lambda file: file.write_bytes(change(file.read_bytes()))
 
 
 @pytest.mark.parametrize(
-    ("pattern", "handler", "code", "expected"),
+    ("pattern", "damage", "code", "expected"),
     [
-        ("*.bin", lambda route: route.fulfill(status=404), "download", ".bin: HTTP 404"),
-        ("*.bin", lambda route: route.abort(), "download", "Could not download"),
-        ("*.bin", altered(lambda body: body[:-4]), "download", "is truncated: 20 bytes, not 24"),
-        ("*.bin", altered(lambda body: body[::-1]), "download", "is corrupt"),
+        ("data/*.bin", lambda file: file.unlink(), "download", ".bin: HTTP 404"),
+        (
+            "data/*.bin",
+            altered(lambda body: body[:-4]),
+            "download",
+            "is truncated: 20 bytes, not 24",
+        ),
+        ("data/*.bin", altered(lambda body: body[::-1]), "download", "is corrupt"),
         ("data/*.json", altered(lambda body: body[:99]), "download", "is truncated"),
         ("bundle.json", altered(lambda body: b"<html>"), "format", "is not a whole wgtorch bundle"),
         (
@@ -267,11 +274,47 @@ def altered(change):
         ),
     ],
 )
-def test_bad_downloads(page, affine, pattern, handler, code, expected):
-    page.route(f"**/{pattern}", handler)
-    message = script(page, affine, "return failure(load());")
+def test_bad_downloads(page, site, tmp_path, pattern, damage, code, expected):
+    url = site.publish(tmp_path.name, programs.affine(), demo=False)
+    for file in (site.root / tmp_path.name).glob(pattern):
+        damage(file)
+    message = script(page, url, "return failure(load());")
     assert message.startswith(f"{code}: ")
     assert expected in message
+
+
+def test_a_connection_that_fails(page, affine):
+    body = """
+        const { fetch } = globalThis;
+        globalThis.fetch = async (file, options) => {
+            if (`${file}`.endsWith(".bin")) throw new TypeError("the connection was reset");
+            return fetch(file, options);
+        };
+        return failure(load());
+    """
+    assert script(page, affine, body).startswith("download: Could not download")
+
+
+def test_only_firefox_is_nudged_and_only_during_a_run(page, affine):
+    body = """
+        const model = await load();
+        const pause = () => new Promise((done) => setTimeout(done, 20));
+        const { submit } = GPUQueue.prototype, { mapAsync } = GPUBuffer.prototype;
+        let nudges = 0;
+        GPUQueue.prototype.submit = function (commands) {
+            nudges += commands.length === 0;
+            submit.call(this, commands);
+        };
+        GPUBuffer.prototype.mapAsync = function (mode) {
+            return mapAsync.call(this, mode).then(pause);
+        };
+        await model.run([x]);
+        const during = nudges;
+        await pause();
+        return [navigator.userAgent, during, nudges - during];
+    """
+    browser, during, after = script(page, affine, body)
+    assert (during > 0, after) == ("Firefox" in browser, 0)
 
 
 def test_verification_without_references(page, affine):
