@@ -59,6 +59,8 @@ def _capture(
         path = Path(model)
         require(path.suffix in (".pt2", ".pte"), f"{path}: expected a .pt2 or .pte file")
         model = path if path.suffix == ".pte" else load_exported(path)
+    if isinstance(model, Capture):
+        return model
     exported = isinstance(model, ExportedProgram)
     require(not exported or method in (None, "forward"), "the only method here is 'forward'")
     if _is_executorch(model):

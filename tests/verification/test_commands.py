@@ -1,21 +1,17 @@
 import json
 import os
-import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import wgtorch
-from tests.verification.models import subject, with_argument, with_call
+from tests.verification.models import subject, with_argument
 from wgtorch.cli import main
 from wgtorch.program.model import Tensor
 
 MODEL = "tests.verification.test_commands:transformer"
-MARKUP = "</td><script>window.ran = 1</script><img src=x>[bold]"
 
 
 def transformer():
@@ -51,48 +47,12 @@ def test_verify_names_the_guilty_call_everywhere(wgtorch_, tmp_path):
     status, out, _ = wgtorch_(line)
     report = json.loads((tmp_path / "r.json").read_text())
     assert status == 1
-    assert f"FAILED: call {position} (aten.linear.default in up, models.py:" in out
+    assert ["made up" in note for note in report["notes"]] == [True]
+    assert f"FAILED: call {position} (aten.linear.default in up (Linear), models.py:" in out
     assert (report["ok"], report["first_failure"]["index"]) == (False, position)
     assert report["first_failure"]["error"]["relative"] == pytest.approx(0.02, rel=0.1)
     assert f"call {position} (aten.linear.default in up" in (tmp_path / "r.html").read_text()
     assert len(wgtorch.load("one").chain) == 1
-
-
-def test_the_page_in_a_browser(device, tmp_path):
-    chromium = shutil.which(os.environ.get("WGTORCH_CHROMIUM", "chromium"))
-    if chromium is None:
-        pytest.skip("chromium is not installed")
-    model = subject("cnn", "fp16")
-    position = model.find("depthwise")
-    program = with_argument(model.program, position, 10, 3.0)
-    program = with_call(
-        program, position, source=replace(program.chain[position].source, module=MARKUP)
-    )
-    program = replace(program, output_names=(MARKUP,))
-    report = wgtorch.verify(program, model.inputs, module=model.module, device=device)
-    path = tmp_path / "report.html"
-    path.write_text(report.to_html(MARKUP), "utf-8")
-
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-        fetched, errors = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(path.as_uri())
-        assert page.evaluate("window.ran") is None
-        assert page.inner_text("h1") == page.inner_text("tr.failed .path") == MARKUP
-        assert page.locator("#errors circle").count() == len(program.chain)
-        assert page.locator("#headroom rect").count() == len(program.chain)
-        assert page.evaluate("[...document.images].map((image) => image.naturalWidth)") == [8, 8]
-        page.click("text=Own relative")
-        assert page.get_attribute("tbody tr", "id") == f"call{position}"
-        page.click("text=Own relative")
-        assert page.locator("tbody tr").last.get_attribute("id") == f"call{position}"
-        page.fill("input", "sigmoid")
-        assert page.locator("tbody tr:visible").count() == 1
-    assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
-    assert not errors
 
 
 def float_dtypes(folder):

@@ -8,7 +8,7 @@ import pytest
 
 import wgtorch
 from tests.verification.models import subject, with_argument, with_call
-from wgtorch.exporter.capture import intermediates
+from wgtorch.exporter.capture import capture
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import runner
@@ -18,17 +18,15 @@ pytestmark = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
 
 @functools.cache
-def eager_values(module, inputs):
-    return list(intermediates(module, inputs))
+def traced(module, inputs):
+    return capture(module, inputs)
 
 
 @pytest.fixture(autouse=True)
 def _trace_each_module_once(monkeypatch):
     """Tracing takes far longer than the checks, and no fault here is in the module."""
     inputs = {subject(name).module: subject(name).inputs for name in ("cnn", "transformer")}
-    monkeypatch.setattr(
-        original, "intermediates", lambda module, *_: iter(eager_values(module, inputs[module]))
-    )
+    monkeypatch.setattr(original, "capture", lambda module, *_: traced(module, inputs[module]))
 
 
 def check(model, device, program=None):
@@ -153,7 +151,7 @@ def spoil_plan(monkeypatch, program, spoil):
         plan = compile_program(given, target, **options)
         return spoil(plan, target) if given is program else plan
 
-    monkeypatch.setattr(runner, "compile_program", compile_wrongly)
+    monkeypatch.setattr(runner, "plan_for", compile_wrongly)
 
 
 def assert_blames_the_dispatch(report, position):

@@ -113,7 +113,7 @@ def test_the_helper_fails_with_the_guilty_call(device, monkeypatch):
     module, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
     assert wgtorch.assert_verifies(module, (x,), precision="fp16", device=device).ok
     break_kernel(monkeypatch, "aten.tanh.default", "a * 0.99")
-    with pytest.raises(AssertionError, match=r"call 1 \(aten.tanh.default in 1"):
+    with pytest.raises(AssertionError, match=r"call 1 \(aten.tanh.default in layer 1 \(Tanh\)"):
         wgtorch.assert_verifies(module, (x,), device=device)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -82,6 +83,7 @@ def verify(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
+    from wgtorch.reference.samples import MADE_UP
     from wgtorch.verification import checks as verification
     from wgtorch.verification.recorded import record_references
     from wgtorch.verification.tolerance import Tolerance
@@ -101,7 +103,9 @@ def verify(
         loaded = load(program)
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
         arrays = read_inputs(inputs, input_ports(loaded), metadata) if inputs else None
-        given = _module_call(original, loaded, arrays) if original else {"inputs": arrays}
+        given, made_up = (
+            _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
+        )
     if save_references:
         with step("Recording references"):
             record_references(loaded, **given).save(save_references)
@@ -116,6 +120,8 @@ def verify(
             repeats=repeats,
             progress=progress,
         )
+    if made_up:
+        report = replace(report, notes=(MADE_UP, *report.notes))
 
     if json_file == Path("-"):
         print_json(report.to_json())
@@ -135,8 +141,8 @@ def verify(
 
 def _module_call(
     model: Model, program: Program, arrays: Sequence[NDArray[Any]] | None
-) -> dict[str, Any]:
-    """The inputs, in the places of the model's own examples where those fit the program."""
+) -> tuple[dict[str, Any], bool]:
+    """The inputs, in the places of the model's own examples, and whether they were made up."""
     import torch
 
     from wgtorch.exporter.tracing import function_of
@@ -151,19 +157,19 @@ def _module_call(
         function = function_of(model.module, method_of(program, model.module))
         examples = name_inputs(getattr(function, "forward", function), args, kwargs)
     ports = input_ports(program)
+    made_up = arrays is None
     if arrays is None:
         shapes = [(name, tuple(tensor.shape)) for name, tensor in examples.items()]
         if shapes == [(p.name, p.shape) for p in ports] and model.real_examples is not None:
-            return {"module": model.module, "inputs": args, "kwargs": kwargs}
+            return {"module": model.module, "inputs": args, "kwargs": kwargs}, False
         arrays = synthetic_inputs(program)
-        messages.print("No inputs were given, so they are made up. Real ones test more: use -i.")
     arrays = flatten_inputs(Flow(program), list(arrays))
     if list(examples) != [port.name for port in ports]:
-        return {"module": model.module, "inputs": arrays}
+        return {"module": model.module, "inputs": arrays}, made_up
     pairs = zip(arrays, examples.values(), strict=True)
     filling = (torch.tensor(array).to(example.dtype) for array, example in pairs)
     args, kwargs = substitute(args, filling), substitute(kwargs, filling)
-    return {"module": model.module, "inputs": args, "kwargs": kwargs}
+    return {"module": model.module, "inputs": args, "kwargs": kwargs}, made_up
 
 
 def _write(path: Path, text: str) -> None:
@@ -188,7 +194,8 @@ def _print_report(report: Report, everything: bool) -> None:
         console.print(plain(output.describe(), "" if output.ok else "red"), soft_wrap=True)
     for note in report.notes:
         console.print(plain(note, "yellow"), soft_wrap=True)
-    console.print(plain(report.verdict, "bold green" if report.ok else "bold red"), soft_wrap=True)
+    colour = "red" if not report.ok else "yellow" if report.blank_outputs else "green"
+    console.print(plain(report.verdict, f"bold {colour}"), soft_wrap=True)
 
 
 def _rows_that_matter(report: Report) -> Sequence[Row]:
@@ -209,7 +216,7 @@ def _table(rows: Sequence[Row], width: int) -> Table:
         return {
             "call": (0, str(row.index)),
             "operator": (0, row.short_op),
-            "module": (0, row.module),
+            "module": (0, row.place),
             "shape": (100, "x".join(map(str, row.shape))),
             "dtype": (110, row.dtype),
             "own max": (130, error(row.error, "largest")),
@@ -219,7 +226,7 @@ def _table(rows: Sequence[Row], width: int) -> Table:
             "range": (140, span),
             "non-finite": (180, str(row.non_finite)),
             "near overflow": (180, str(row.near_overflow)),
-            "result": (0, f"fails {row.failure.check}" if row.failure else "ok"),
+            "result": (0, row.result),
         }
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)

@@ -44,7 +44,7 @@ def evaluate(
     floats = "float64" if precise else "float32"
     # Nearest resizing only moves elements, but picks them by arithmetic in the tensor's dtype.
     working = "float32" if "upsample_nearest" in name else floats
-    with torch.no_grad():
+    with torch.no_grad(), without_autocast():
         results = apply(name, to_torch(arguments, working), result_dtype, working)
     return [
         np.asarray(result.numpy(), floats if result.is_floating_point() else None, order="C")
@@ -90,6 +90,13 @@ def evaluate_call(
     with blaming(program, position), np.errstate(over="ignore"):
         results = evaluate(call.name, program.arguments(call, tensors), dtype, precise=precise)
         return [r.astype("float32", copy=False) if r.dtype.kind == "f" else r for r in results]
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A caller's `torch.autocast` would round the very values that stand for the truth."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import aten_name, traits
 from wgtorch.runtime.inputs import argument_name, check_inputs
 
+MADE_UP = "The inputs were made up. Real ones can reach ranges that these do not."
+
 
 class _Port(NamedTuple):
     name: str
@@ -98,13 +100,15 @@ def synthetic_inputs(program: Program, seed: int = 0) -> list[Array]:
 
     Floats are unit noise, over broad patches for images: noise alone averages out in the first
     layers, and leaves the rest far cooler than a photograph does. Token ids span their table,
-    and other integers are ones, which masks nothing and indexes almost anything.
+    masks hide the end of each row, and other integers are ones, which index almost anything.
     """
     flow, generator = Flow(program), np.random.default_rng(seed)
     arrays = []
-    for index in flow.inputs:
-        shape, dtype = program.tensor(index).shape, program.tensor(index).dtype
-        if flow.is_float(index):
+    for index, (name, shape, dtype) in zip(flow.inputs, flow.ports(), strict=True):
+        if dtype == "bool" or (name.lower().endswith("mask") and not _table_rows(flow, index)):
+            mask = _padding_mask(name, shape, generator)
+            arrays.append(mask.astype("float32" if flow.is_float(index) else dtype))
+        elif flow.is_float(index):
             array = generator.standard_normal(shape)
             if len(shape) == 4 and min(shape[2:]) >= 16:
                 patches = generator.standard_normal((*shape[:2], 8, 8))
@@ -117,6 +121,17 @@ def synthetic_inputs(program: Program, seed: int = 0) -> list[Array]:
         else:
             arrays.append(np.ones(shape, dtype))
     return arrays
+
+
+def _padding_mask(name: str, shape: tuple[int, ...], generator: np.random.Generator) -> Array:
+    """Each row keeps at least its first half, and hides at least its last position."""
+    if not shape or shape[-1] < 2:
+        kept = np.ones(shape, bool)
+    else:
+        lengths = generator.integers((shape[-1] + 1) // 2, shape[-1], (*shape[:-1], 1))
+        kept = np.arange(shape[-1]) < lengths
+    # torch's own layers take a `key_padding_mask`, which is true where a position is hidden.
+    return np.asarray(~kept if "padding" in name else kept)
 
 
 def _table_rows(flow: Flow, index: int) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.capture import final_outputs, is_graph
+from wgtorch.exporter.capture import capture, final_outputs, is_graph
 from wgtorch.exporter.evaluation import working_copy, working_dtype
 from wgtorch.exporter.state import Writes, attributes_restored
 from wgtorch.exporter.tracing import function_of, owner_of, weight_dtype
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
+from wgtorch.program.structure import rebuild
+from wgtorch.reference.evaluation import without_autocast
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs
 
@@ -48,10 +51,11 @@ def method_of(program: Program, module: Any) -> str | None:
     return None if stands_in else method
 
 
+@without_autocast()
 def module_outputs(
     program: Program, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Array]:
-    """What the module returns in float32 on the CPU.
+    """What the module returns in float32 on the CPU, in the order of the program's outputs.
 
     The module itself is called wherever it can be, so that tracing is checked too.
     """
@@ -59,12 +63,36 @@ def module_outputs(
     if not is_graph(module):
         tensors = _called_in_float32(function_of(module, method), *copied(args, kwargs))
     if tensors is None:
-        tensors = final_outputs(module, *copied(args, kwargs), method)
-    outputs = [working_copy(tensor).numpy() for tensor in tensors]
+        captured = capture(module, *copied(args, kwargs), method)
+        tensors = dict(zip(captured.outputs, final_outputs(captured, (), {}, None), strict=True))
+    outputs = [working_copy(tensors[name]).numpy() for name in paired(program, list(tensors))]
     theirs = [list(output.shape) for output in outputs]
     ours = [list(program.tensor(index).shape) for index in program.output_ids]
     require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
     return outputs
+
+
+def paired(program: Program, names: Sequence[str]) -> Sequence[str]:
+    """The names of a module's outputs, in the order of the program's that they stand for.
+
+    Whoever reads a dict or a record reads it by key, so only sequences are paired by position.
+    """
+    ours = list(program.output_names)
+    if program.structure is not None:
+        result = rebuild(program.structure, [np.array(n) for n in range(len(ours))])
+        places = flatten_result(result, np.ndarray)[0]
+        ours = sorted(places, key=lambda name: int(places[name]))
+    if sorted(ours) == sorted(names):
+        return ours
+    require(
+        program.structure is None or not (_has_keys(ours) and _has_keys(names)),
+        f"the module returns {list(names)}, but the program returns {ours}",
+    )
+    return names
+
+
+def _has_keys(names: Sequence[str]) -> bool:
+    return not all(re.fullmatch(r"output[.\d]*", name) for name in names)
 
 
 def copied(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
@@ -88,7 +116,7 @@ class _Watch(TorchFunctionMode):
 
 def _called_in_float32(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[torch.Tensor] | None:
+) -> dict[str, torch.Tensor] | None:
     """None if the function computes in another precision, or on another device."""
     owner = owner_of(function)
     tensors = [*_tensors(args, kwargs), *owner.parameters(), *owner.buffers()]
@@ -106,7 +134,7 @@ def _called_in_float32(
             result = function(*args, **kwargs)
     except Exception as error:
         raise WgtorchError(f"the module fails on these inputs: {error}") from error
-    return None if watch.autocast else list(flatten_result(result)[0].values())
+    return None if watch.autocast else flatten_result(result)[0]
 
 
 def _tensors(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +13,13 @@ import numpy as np
 from wgtorch.errors import WgtorchError, require
 from wgtorch.extras import explain_missing
 from wgtorch.program.model import Program
-from wgtorch.reference.distance import HALF_OUTPUTS, SINGLE_OUTPUTS, distance
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
+from wgtorch.reference.samples import MADE_UP, flatten_inputs, split_arguments, synthetic_inputs
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.findings import Findings
+from wgtorch.verification.output_check import OutputCheck
 from wgtorch.verification.plan_check import PlanCheck
 from wgtorch.verification.recorded import References, load_references
 from wgtorch.verification.replay import Evaluator, Replay
@@ -65,7 +63,7 @@ def verify(
             inputs = references.inputs
         elif inputs is None and not kwargs:
             inputs = synthetic_inputs(program)
-            notes.append("The inputs were made up. Real ones can reach ranges that these do not.")
+            notes.append(MADE_UP)
         arguments = split_arguments(inputs, kwargs)
         if module is not None:
             from wgtorch.verification.calling import module_arguments
@@ -116,7 +114,8 @@ class _Walk:
         wanted = self._check_module(position)
         observed = self._check_plan(position)
         self._track_decisions(position, wanted)
-        self.findings.add_row(position, reference, observed, wanted)
+        layers = self._original.layers(position) if self._original else ()
+        self.findings.add_row(position, reference, observed, wanted, layers)
 
     def finish(self, repeats: int) -> Report:
         outputs = []
@@ -215,74 +214,12 @@ class _Walk:
                 self._diverged.add(index)
 
     def _check_outputs(self, results: Sequence[Array]) -> list[Output]:
-        program = self._flow.program
-        modules = self._original.outputs() if self._original else None
-        modules = self._saved.module_outputs if self._saved else modules
-        targets = modules or [self._reference.values[index] for index in program.output_ids]
-        outputs = []
-        ports = zip(program.output_names, program.output_ids, results, targets, strict=True)
-        for name, index, actual, expected in ports:
-            error, limit = distance(actual, expected), self._limit(index, self._flow.has_half)
-            output = Output(name, "module" if modules else "reference", error, limit, True)
-            culprit = None
-            if modules and self._differs_in_torch(name, index, expected):
-                output = replace(output, ok=False)
-            elif error.relative > limit:
-                if why := self._excuse(index, actual, expected):
-                    self.findings.notes.append(f"Output '{name}' is not held to a limit: {why}.")
-                    output = replace(output, limit=None)
-                else:
-                    output, culprit = replace(output, ok=False), index
-            self.findings.add_output(output, culprit, actual, expected)
-            outputs.append(output)
-        return outputs
-
-    def _limit(self, index: int, half: bool) -> float:
-        if not self._flow.is_float(index):
-            return 0.0
-        derived = (HALF_OUTPUTS if half else SINGLE_OUTPUTS) * self._tolerance.factor
-        return derived if self._tolerance.outputs is None else self._tolerance.outputs
-
-    def _differs_in_torch(self, name: str, index: int, expected: Array) -> bool:
-        """Whether the program misses the module's output with no device involved.
-
-        With sources it has followed the module's own values, so no tie and no rounding of an
-        earlier call can be the cause.
-        """
-        original = self._original if self._original and self._original.has_sources else None
-        in_torch = (original.replay if original else self._reference).values[index]
-        half = self._flow.has_half and not (original and index in original.matched)
-        error = distance(in_torch, expected).relative
-        if error <= self._limit(index, half) or self._is_ill_conditioned(index, in_torch, expected):
-            return False
-        if original:
-            cause = "the module has steps that the program lacks, or does not do what was traced"
-        else:
-            cause = "the fault may lie in any call before it"
-            cause += ", or a near tie may have fallen two ways" * (index in self._diverged)
-        if self.findings.is_clean and index in self._flow.producers:
-            found = f"it gives output '{name}', which is off by {error:.2g} in torch too: {cause}"
-            self.findings.amend(self._flow.producers[index], Outcome.failure("module", found))
-        return True
-
-    def _excuse(self, index: int, actual: Array, expected: Array) -> str | None:
-        """Why a device that got every step right may still miss an output's derived limit."""
-        if not self.findings.is_clean or self._tolerance.outputs is not None:
-            return None
-        if index in self._diverged:
-            return "a near tie or a threshold fell the other way before it"
-        if self._is_ill_conditioned(index, actual, expected):
-            return "float32's own rounding can move it that far"
-        return None
-
-    def _is_ill_conditioned(self, index: int, actual: Array, expected: Array) -> bool:
-        if self._tolerance.outputs is not None or index not in self._flow.producers:
-            return False
-        whole = Replay("outputs", self._flow, self._inputs, self._evaluate, Tolerance())
-        for position in range(self._flow.producers[index] + 1):
-            whole.advance(position)
-        outcome = whole.judge(index, actual, expected)
-        return outcome.ok and math.isfinite(distance(actual, expected).relative)
+        start = partial(Replay, "outputs", self._flow, self._inputs, self._evaluate, Tolerance())
+        sides = self._reference, self._execution, self._original, self._saved
+        check = OutputCheck(
+            self._flow, self.findings, self._tolerance, self._diverged, start, *sides
+        )
+        return check.judge(results)
 
 
 def _eager(program: Program) -> Evaluator:

@@ -12,7 +12,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from wgtorch.errors import WgtorchError
-from wgtorch.reference.distance import distance, magnitudes, norm
+from wgtorch.reference.distance import (
+    STANDOUT,
+    distance,
+    element_errors,
+    magnitudes,
+    mask_floor,
+    ordinary_rms,
+)
 from wgtorch.reference.evaluation import evaluate_call
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import selects, traits
@@ -25,12 +32,17 @@ FEW = 64
 """With fewer elements than this, one run's error is a poor estimate of the next one's."""
 
 
-def record(flow: Flow, inputs: Sequence[Array]) -> tuple[dict[int, Array], dict[int, float]]:
-    """Every input and result, and the relative L2 error allowed in those that can be judged."""
+def record(
+    flow: Flow, inputs: Sequence[Array]
+) -> tuple[dict[int, Array], dict[int, float], dict[int, float]]:
+    """Every input and result, and the errors allowed in those that can be judged.
+
+    The first limits are on the relative L2 error, and the second on `element_errors`.
+    """
     program = flow.program
     values = flow.start(inputs)
     shadows = [(flow.start(inputs), Noise(2 * number)) for number in range(SHADOWS)]
-    drift = dict.fromkeys(values, 0.0)
+    drift, element_drift = dict.fromkeys(values, 0.0), {}
     for position, call in enumerate(program.chain):
         results, reads = flow.results(position), program.reads(call)
         values.update(_results(flow, position, values))
@@ -58,11 +70,17 @@ def record(flow: Flow, inputs: Sequence[Array]) -> tuple[dict[int, Array], dict[
                 drift[index] = MARGIN * error + 2 * rule.relative
                 if not math.isfinite(error):
                     del drift[index]
+                    continue
+                # Errors can gather in a few elements, as at the edges of a steep sigmoid.
+                errors = (element_errors(shadow[index], values[index]) for shadow, _ in shadows)
+                worst = max(float(each.max(initial=0)) for each in errors)
+                element_drift[index] = max(STANDOUT * drift[index], 2 * MARGIN * worst)
         for shadow, _ in shadows:
             for index in flow.expiring[position]:
                 shadow.pop(index, None)
     computed = {index: array for index, array in values.items() if index not in flow.constants}
-    return computed, {index: limit for index, limit in drift.items() if index in computed}
+    drift = {index: limit for index, limit in drift.items() if index in computed}
+    return computed, drift, element_drift
 
 
 def _results(flow: Flow, position: int, tensors: Mapping[int, Array]) -> dict[int, Array]:
@@ -83,7 +101,8 @@ def _is_settled(
         noise, operands = Noise(trial), {}
         for index in reads:
             array = noise.ties(values[index]) if selects(call) else values[index]
-            reach = 4 * drift[index] * norm(magnitudes(array)) / math.sqrt(max(array.size, 1))
+            size = magnitudes(array)
+            reach = 4 * drift[index] * np.where(size < mask_floor(size), ordinary_rms(size), size)
             operands[index] = noise.shake(array, reach)
         try:
             shaken = _results(flow, position, operands)[result]

@@ -13,7 +13,7 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.isolation import Reproduction, extract
 from wgtorch.verification.replay import Replay
-from wgtorch.verification.report import Check, Outcome, Output, Picture, Report, Row
+from wgtorch.verification.report import Check, Layer, Outcome, Output, Picture, Report, Row
 
 PICTURE_SIDE = 256
 PICTURES = 6
@@ -59,6 +59,7 @@ class Findings:
         reference: Mapping[int, Array],
         observed: Mapping[int, Array],
         wanted: Mapping[int, Array],
+        layers: tuple[Layer, ...],
     ) -> None:
         flow, program = self._flow, self._flow.program
         call, results = program.chain[position], flow.results(position)
@@ -91,6 +92,7 @@ class Findings:
                 peak=max((float(size.max(initial=0)) for size in sizes), default=None),
                 non_finite=sum(a.size - f.size for a, f in zip(arrays, finite, strict=True)),
                 near_overflow=sum(int((size > HALF_MAX / HEADROOM).sum()) for size in sizes),
+                layers=layers,
             )
         )
         self._pending = {}
@@ -104,7 +106,8 @@ class Findings:
 
     def add_output(self, output: Output, index: int | None, actual: Array, expected: Array) -> None:
         """`index` is given for an output whose error built up along the chain, past its limit."""
-        self._draw(f"Output '{output.name}'", actual, expected)
+        if not output.ok or _is_spatial(expected.shape):
+            self._draw(f"Output '{output.name}'", actual, expected)
         if index is not None and index in self._carried:
             self._suspects.append((output, self._carried[index][2]))
 
@@ -134,14 +137,20 @@ class Findings:
         )
 
     def _draw(self, title: str, actual: Array, expected: Array) -> None:
-        spatial = expected.size and expected.ndim >= 2 and min(expected.shape[-2:]) >= 4
-        if spatial and len(self._pictures) < PICTURES:
+        if expected.size and len(self._pictures) < PICTURES:
             planes = _plane(magnitudes(expected)), _plane(gaps(actual, expected))
             self._pictures.append(Picture(title, *planes))
 
 
+def _is_spatial(shape: Sequence[int]) -> bool:
+    return len(shape) >= 2 and min(shape[-2:]) >= 4
+
+
 def _plane(array: Array) -> Array:
     """Shrunk by the maximum, so that one wrong element is still seen."""
+    if not _is_spatial(array.shape):  # Laid out like text, in lines of a round length.
+        width = min(array.size, 10 ** math.ceil(math.log10(array.size) / 2))
+        array = np.pad(array.reshape(-1), (0, -array.size % width)).reshape(-1, width)
     plane: Array = array.reshape(-1, *array.shape[-2:]).max(0)
     for axis, length in enumerate(plane.shape):
         starts = np.arange(0, length, math.ceil(length / PICTURE_SIDE))

@@ -5,8 +5,9 @@ Both sides run in torch, so a failure here is the exporter's or the weights', ne
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,16 @@ import torch
 from torch.export import ExportedProgram
 
 from wgtorch.exporter.capture import capture, intermediates, is_graph
+from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.evaluation import working_copy
+from wgtorch.exporter.provenance import module_path
 from wgtorch.precision.conversion import Conversion
 from wgtorch.program.origin import Origin
-from wgtorch.reference.evaluation import evaluate_call
+from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.verification.calling import copied, method_of, module_outputs
+from wgtorch.verification.calling import copied, method_of, module_outputs, paired
 from wgtorch.verification.replay import Replay
-from wgtorch.verification.report import Outcome
+from wgtorch.verification.report import Layer, Outcome
 from wgtorch.verification.tolerance import Tolerance
 
 
@@ -44,16 +47,16 @@ class ModuleCheck:
             for p, c in enumerate(program.chain)
             if c.source and c.source.nodes
         }
-        method = method_of(program, module)
         if digest := Origin.of(program).graph:
-            self.same_names = capture(module, *copied(*arguments), method).digest == digest
+            self.same_names = self._captured.digest == digest
         else:
             self.same_names = not is_graph(module) or isinstance(module, ExportedProgram)
         last = last if self.same_names else {}
         self._nodes = {position: node for node, position in last.items()}
         self._wanted = set(last)
         self._scales = facts.scales if (facts := Conversion.of(program)) else {}
-        self._stream: Iterator[tuple[str, Any]] = intermediates(module, *copied(*arguments), method)
+        self._stream = self._values()
+        self._results: dict[str, Any] = {}
         self._waiting: dict[str, Any] = {}
         self.matched: set[int] = set()
         """The values that the module's graph has too."""
@@ -67,6 +70,7 @@ class ModuleCheck:
     def has_sources(self) -> bool:
         return bool(self._nodes)
 
+    @without_autocast()
     def advance(self, position: int) -> dict[int, Array]:
         """The module's own values for the results of the next call, where it has them."""
         self.replay.advance(position)
@@ -103,3 +107,49 @@ class ModuleCheck:
 
     def outputs(self) -> list[Array]:
         return module_outputs(self._flow.program, self._module, *self._arguments)
+
+    @without_autocast()
+    def traced_output(self, number: int) -> Array | None:
+        """An output as the module's graph computes it, if the program took that very value.
+
+        No rounding lies between the two then, so any difference is a step that the program lacks.
+        """
+        program = self._flow.program
+        if program.output_ids[number] not in self.matched:
+            return None
+        deque(self._stream, maxlen=0)
+        outputs = self._captured.outputs
+        value = self._results.get(outputs[paired(program, list(outputs))[number]].name)
+        return None if value is None else working_copy(value).numpy()
+
+    def layers(self, position: int) -> tuple[Layer, ...]:
+        """The submodules whose work a call does: more than one if a norm was folded into it."""
+        source = self._flow.program.chain[position].source
+        nodes = source.nodes if source and self.has_sources else ()
+        found = dict.fromkeys(self._layers[node] for node in nodes if node in self._layers)
+        # A function such as relu is laid to the module that calls it, which is no layer.
+        own = source.module if source else ""
+        return tuple(x for x in found if x.path and not own.startswith(f"{x.path}."))
+
+    @cached_property
+    def _layers(self) -> dict[str, Layer]:
+        layers = {}
+        for node in self._captured.graph.nodes:
+            if stack := node.meta.get("nn_module_stack"):
+                path, kind = list(stack.values())[-1]
+                name = getattr(kind, "__name__", kind).rpartition(".")[2]
+                layers[node.name] = Layer(module_path(path), name)
+        return layers
+
+    @cached_property
+    def _captured(self) -> Capture:
+        method = method_of(self._flow.program, self._module)
+        with without_autocast():
+            return capture(self._module, *copied(*self._arguments), method)
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        outputs = {node.name for node in self._captured.outputs.values()}
+        for name, value in intermediates(self._captured, ()):
+            if name in outputs:
+                self._results[name] = value
+            yield name, value

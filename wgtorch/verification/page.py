@@ -22,12 +22,15 @@ _HEAT = np.array([(8, 6, 30), (90, 20, 110), (190, 55, 85), (248, 140, 15), (252
 
 @dataclass(frozen=True)
 class _Axes:
-    """Calls along, and powers of ten upwards. What is off the scale is drawn at its edge."""
+    """Calls along, in percent of any screen's width, and powers of ten upwards, in pixels.
+
+    What is off the scale is drawn at its edge, and what is infinite on a line of its own above.
+    """
 
     calls: int
     low: int
     high: int
-    left, right, top, bottom = 44, 920, 14, 226
+    infinite, top, bottom = 12, 36, 226
 
     @staticmethod
     def around(calls: int, values: Sequence[float | None], low: int, high: int) -> _Axes:
@@ -37,12 +40,14 @@ class _Axes:
 
     @property
     def pitch(self) -> float:
-        return (self.right - self.left) / self.calls
+        return 100 / self.calls
 
     def x(self, position: int) -> float:
-        return round(self.left + (position + 0.5) * self.pitch, 1)
+        return round((position + 0.5) * self.pitch, 3)
 
     def y(self, value: float) -> float:
+        if value == math.inf:
+            return self.infinite
         power = min(max(math.log10(value), self.low), self.high) if value else self.low
         share = (power - self.low) / (self.high - self.low)
         return round(self.bottom - share * (self.bottom - self.top), 1)
@@ -54,7 +59,7 @@ class _Axes:
     @property
     def positions(self) -> range:
         steps = (base * 10**power for power in range(8) for base in (1, 2, 5))
-        return range(0, self.calls, next(step for step in steps if self.calls / step <= 16))
+        return range(0, self.calls, next(step for step in steps if self.calls / step <= 8))
 
 
 def render(report: Any, title: str) -> str:
@@ -64,13 +69,14 @@ def render(report: Any, title: str) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters.update(picture=_data_url, peak=_peak)
+    environment.filters.update(picture=_data_url, extent=_extent)
     template = resources.files("wgtorch.verification").joinpath("report.html").read_text("utf-8")
     return environment.from_string(template).render(
         title=title,
         report=report,
         errors=_Axes.around(len(rows), errors, -8, -4),
         ranges=_Axes.around(len(rows), [row.peak for row in rows], -5, 5),
+        infinity=math.inf,
         limit=HALF_MAX,
         tight=HALF_MAX / HEADROOM,
         smallest=HALF_NORMAL,
@@ -79,6 +85,12 @@ def render(report: Any, title: str) -> str:
 
 def _peak(plane: Array) -> float:
     return float(plane[np.isfinite(plane)].max(initial=0))
+
+
+def _extent(plane: Array) -> str:
+    if np.isfinite(plane).all():
+        return f"up to {_peak(plane):.3g}"
+    return "infinite where cyan" + f", elsewhere up to {_peak(plane):.3g}" * (_peak(plane) > 0)
 
 
 def _data_url(plane: Array) -> str:

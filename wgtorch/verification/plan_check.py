@@ -97,6 +97,10 @@ class PlanCheck:
                     unstable[index] = "it is right a dispatch at a time, but not in a whole run"
         return runs[0], unstable
 
+    def has_traced(self, output: int) -> bool:
+        """Whether each element of an output was judged where it was made."""
+        return output in self._traced_outputs
+
     def dispatch_of(self) -> dict[int, int]:
         """For each call that any dispatch covers, the last that does."""
         dispatches = enumerate(self._runner.plan.dispatches)

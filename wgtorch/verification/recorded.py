@@ -28,6 +28,7 @@ class References:
 
     `drift` is the relative L2 error that a value may have accumulated in a whole run, for checkers
     that see nothing else. It leaves out values that follow a decision which rounding could change.
+    `element_drift` is the same for a float's worst element. Older files have none.
     """
 
     fingerprint: str
@@ -35,6 +36,7 @@ class References:
     values: Mapping[int, Array]
     drift: Mapping[int, float]
     module_outputs: list[Array] | None = None
+    element_drift: Mapping[int, float] | None = None
 
     def require_match(self, program: Program) -> None:
         problem = "the references were recorded for another program, or another precision of it"
@@ -48,6 +50,8 @@ class References:
             "fingerprint": self.fingerprint,
             "drift": json.dumps(self.drift),
         }
+        if self.element_drift is not None:
+            metadata["element_drift"] = json.dumps(self.element_drift)
         save_tensors(Path(path), tensors, metadata)
         return Path(path)
 
@@ -74,7 +78,8 @@ def record_references(
         arguments = module_arguments(flow, module, arguments)
     arrays = [array.copy() for array in flatten_inputs(flow, *arguments)]
     outputs = None if module is None else module_outputs(program, module, *arguments)
-    return References(fingerprint(program), arrays, *record(flow, arrays), outputs)
+    values, drift, element_drift = record(flow, arrays)
+    return References(fingerprint(program), arrays, values, drift, outputs, element_drift)
 
 
 def load_references(path: str | os.PathLike[str], program: Program) -> References:
@@ -86,7 +91,8 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         version = metadata.get("wgtorch_references", "")
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")
         require(version == VERSION, f"its version is {version[:20]!r}, and only {VERSION} is known")
-        drift = {int(index): float(limit) for index, limit in json.loads(metadata["drift"]).items()}
+        drift = _limits(metadata["drift"])
+        elements = _limits(metadata["element_drift"]) if "element_drift" in metadata else None
         values = _Stored(file, _kept(flow))
         references = References(metadata["fingerprint"], [], values, drift)
         references.require_match(program)
@@ -110,7 +116,11 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
     ) as error:
         raise WgtorchError(f"{path}: cannot read it as references: {error}") from None
     inputs = [values[index] for index in flow.inputs]
-    return References(references.fingerprint, inputs, values, drift, outputs or None)
+    return References(references.fingerprint, inputs, values, drift, outputs or None, elements)
+
+
+def _limits(text: str) -> dict[int, float]:
+    return {int(index): float(limit) for index, limit in json.loads(text).items()}
 
 
 def fingerprint(program: Program) -> str:

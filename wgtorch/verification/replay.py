@@ -131,7 +131,7 @@ class Replay:
             used=used,
             probed=probed,
             calls=segment.positions,
-            reason=_explain(actual, expected, shares, half) if used > 1 else "",
+            reason=explain(actual, expected, shares, half) if used > 1 else "",
         )
 
     def _rule(self, segment: Segment) -> Rule:
@@ -192,7 +192,8 @@ class Replay:
         return values[segment.result]
 
 
-def _explain(actual: Array, expected: Array, shares: Array, half: bool) -> str:
+def explain(actual: Array, expected: Array, shares: Array, half: bool = False) -> str:
+    """`shares` are how much of its allowance each element took."""
     worst = np.unravel_index(np.argmax(shares), shares.shape)
     got, wanted = actual[worst].item(), expected[worst].item()
     count = f"{int((shares > 1).sum()):,} of {shares.size:,} elements are out of tolerance"
@@ -200,5 +201,9 @@ def _explain(actual: Array, expected: Array, shares: Array, half: bool) -> str:
     values = f"it is {got:{style}} and should be {wanted:{style}}"
     found = f"{count}; at {[int(i) for i in worst]} {values}"
     if half and HALF_MAX < abs(wanted) < math.inf:
-        return f"float16 overflows: {found}. Convert from fp32 with inputs like this one"
+        return (
+            f"float16 overflows, as it ends at {HALF_MAX:g}: {found}. Convert the fp32 program "
+            "again with this input among the samples (--calibration), or keep this layer in "
+            "float32 (--keep-float32)"
+        )
     return found

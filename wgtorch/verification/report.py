@@ -53,12 +53,21 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A submodule: its path, and the name of its class."""
+
+    path: str
+    kind: str
+
+
+@dataclass(frozen=True)
 class Row:
     """One call of the chain. `dispatch` is the one that does its work, if any is needed.
 
     `accumulated` is how far its result in the real run is from the module's, or else from the
     reference's. It is None for a result that is fused away. `peak` is the reference's largest
     finite magnitude, and `near_overflow` counts values above an eighth of float16's limit.
+    `layers` are the submodules whose work it does, which are known if a module was given.
     """
 
     index: int
@@ -74,6 +83,7 @@ class Row:
     peak: float | None
     non_finite: int
     near_overflow: int
+    layers: tuple[Layer, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -82,6 +92,19 @@ class Row:
     @property
     def module(self) -> str:
         return self.source.module if self.source else ""
+
+    @property
+    def place(self) -> str:
+        """Its module with its type, and any other that was folded into the same call."""
+        kinds = {self.module: ""} | {layer.path: f" ({layer.kind})" for layer in self.layers}
+        names = (f"{'layer ' * path[0].isdigit()}{path}{kinds[path]}" for path in kinds if path)
+        return " + ".join(names)
+
+    @property
+    def result(self) -> str:
+        if self.failure:
+            return f"fails {self.failure.check}"
+        return "nothing finite" if self.non_finite and self.minimum is None else "ok"
 
     @property
     def short_op(self) -> str:
@@ -107,11 +130,11 @@ class Row:
         return HALF_MAX / self.peak if self.peak else None
 
     def describe(self) -> str:
-        where = f" in {self.module}" if self.module else ""
+        where = f" in {self.place}" if self.place else ""
         line = f", {self.source.line}" if self.source and self.source.line else ""
         call = f"call {self.index} ({self.op}{where}{line})"
         if (failure := self.failure) is None:
-            return f"{call} is right."
+            return f"{call} {'is right' if self.result == 'ok' else 'has no number to compare'}."
         others = ", ".join(str(position) for position in failure.calls[-9:-1])
         together = f" It was checked together with call{'s' * (',' in others)} {others}."
         reason = failure.reason[:1].upper() + failure.reason[1:]
@@ -120,20 +143,31 @@ class Row:
 
 @dataclass(frozen=True)
 class Output:
-    """`limit` is None after a near tie that fell the other way, which is no one's fault."""
+    """`limit` is None after a near tie that fell the other way, which is no one's fault.
+
+    `reason` is what is wrong, where the error and the limit do not show it. An output is `blank`
+    if neither side has a finite element.
+    """
 
     name: str
     against: Literal["module", "reference"]
     error: Distance
     limit: float | None
     ok: bool
+    reason: str = ""
+    blank: bool = False
 
     def describe(self) -> str:
+        if self.blank:
+            return (
+                f"Output '{self.name}' is all NaN or infinite, as the {self.against}'s is, so "
+                "nothing was compared. Check the inputs and the weights."
+            )
         limit = "" if self.limit is None else f" (limit {self.limit:g})"
         return (
             f"Output '{self.name}' against the {self.against}: relative L2 error "
             f"{self.error.relative:.1e}{limit}, largest {self.error.largest:.1e}."
-        )
+        ) + (f" {self.reason[0].upper()}{self.reason[1:]}." if self.reason else "")
 
 
 @dataclass(frozen=True)
@@ -171,12 +205,22 @@ class Report:
         return next(iter(self.failures), None)
 
     @property
+    def blank_outputs(self) -> list[Output]:
+        """Those in which nothing could be compared. They do not fail, and prove nothing."""
+        return [output for output in self.outputs if output.blank]
+
+    @property
     def verdict(self) -> str:
         if first := self.first_failure:
             more = len(self.failures) - 1
             return f"FAILED: {first.describe()}" + (f" Later calls that fail: {more}." * (more > 0))
         if wrong := [output for output in self.outputs if not output.ok]:
             return f"FAILED: output '{wrong[0].name}' differs from the {wrong[0].against}."
+        if blank := ", ".join(f"'{output.name}'" for output in self.blank_outputs):
+            return (
+                f"INCONCLUSIVE: no call fails, but nothing was compared in output {blank}: it is "
+                "all NaN or infinite on both sides."
+            )
         against = "eager torch and the module" if "module" in self.checks else "eager torch"
         return f"OK: {len(self.rows)} calls in {self.dispatches} dispatches match {against}."
 

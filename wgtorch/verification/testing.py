@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,4 +31,6 @@ def assert_verifies(
     report = verify(program, args, kwargs=kwargs, module=module, device=device, tolerance=tolerance)
     if not report.ok:
         raise AssertionError(str(report))
+    if report.blank_outputs:
+        warnings.warn(report.verdict, stacklevel=2)
     return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from wgtorch.ops.core.layout import Strided
 from wgtorch.program.model import Program
+from wgtorch.reference.distance import magnitudes, mask_floor, ordinary_rms
 from wgtorch.runtime.compiler.plan import Observation, Plan
 from wgtorch.web.store import Json, Store
 
@@ -43,6 +45,7 @@ def add_checks(
             "layout": [dataclasses.asdict(level) for level in (*outer, last)],
             "reference": add(references.values[seen.value]),
             "tolerance": references.drift[seen.value],
+            **_element_rule(references, seen.value),
         }
 
     def call_json(index: int) -> Json:
@@ -64,8 +67,18 @@ def add_checks(
         for dispatch, seen in zip(plan.dispatches, _observations(program, plan), strict=True)
     ]
     observed = {seen.value for dispatch in plan.dispatches for seen in dispatch.observations}
-    unjudged = len(observed - references.drift.keys())
+    # A kernel may also leave results that nothing reads, such as a norm's mean.
+    unjudged = len((observed & references.values.keys()) - references.drift.keys())
     return {"sizes": sizes, "dispatches": dispatches, "unjudged": unjudged}
+
+
+def _element_rule(references: References, value: int) -> Json:
+    """What the page needs to measure as `distance` and `element_errors` do."""
+    if value not in (limits := references.element_drift or {}):
+        return {}
+    size = magnitudes(references.values[value])
+    rule = {"typical": ordinary_rms(size) or 1, "elementTolerance": limits[value]}
+    return rule | ({"maskFloor": floor} if math.isfinite(floor := mask_floor(size)) else {})
 
 
 def _observations(program: Program, plan: Plan) -> list[list[Observation]]:

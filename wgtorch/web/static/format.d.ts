@@ -80,6 +80,11 @@ export interface Observation {
   layout: { shape: number[]; strides: number[]; offset: number }[];
   reference: number;
   tolerance: number;
+  /** Elements from this magnitude up are masks, and have a norm of their own. */
+  maskFloor?: number;
+  /** An element may be off by `elementTolerance * (|itself| + typical)`. */
+  elementTolerance?: number;
+  typical?: number;
 }
 
 export interface Demo {

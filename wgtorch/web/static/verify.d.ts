@@ -9,9 +9,16 @@ export interface Check {
   /** The tensor's index in the program's values. */
   value: number;
   shape: number[];
-  /** Relative L2, accumulated from the inputs. Infinite if a NaN or infinity is out of place. */
+  /**
+   * Relative L2, accumulated from the inputs, or else the relative error of `element`.
+   * Infinite if a NaN or infinity is out of place.
+   */
   error: number;
   tolerance: number;
+  /** The row-major position of an element that fails although the tensor as a whole passes. */
+  element: number | null;
+  /** Whether neither side has a finite element, so that nothing was compared. */
+  blank: boolean;
   ok: boolean;
 }
 

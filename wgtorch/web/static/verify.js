@@ -29,20 +29,12 @@ export const verify = async (model, { onProgress } = {}) => {
       const reads = observations.map(({ read }) => read);
       const results = await engine.submit((e) => engine.dispatch(e, dispatch, dispatch + 1), reads);
       for (const [index, observation] of observations.entries()) {
-        const { value, layout, storage, reference, tolerance } = observation;
+        const { value, layout, storage, reference } = observation;
         const expected = decode(references[reference].buffer, storage === "int32" ? storage : null);
-        const error = distance(gather(decode(results[index], storage), layout), expected);
-        const ok = error <= tolerance;
-        checks.push({
-          dispatch,
-          kernel,
-          calls,
-          value,
-          shape: layout[0].shape,
-          error,
-          tolerance,
-          ok,
-        });
+        const actual = gather(decode(results[index], storage), layout);
+        const found = compare(actual, expected, observation);
+        const ok = found.error <= found.tolerance;
+        checks.push({ dispatch, kernel, calls, value, shape: layout[0].shape, ...found, ok });
       }
       onProgress?.({ checked: checks.length, total });
     }
@@ -115,17 +107,34 @@ function gather(flat, layout) {
   }, flat);
 }
 
-/** @param {ArrayLike<number>} actual @param {ArrayLike<number>} expected */
-function distance(actual, expected) {
-  let difference = 0;
-  let magnitude = 0;
+/**
+ * @param {ArrayLike<number>} actual @param {ArrayLike<number>} expected
+ * @param {Observation} observation
+ */
+function compare(actual, expected, observation) {
+  const { tolerance, maskFloor = Infinity, elementTolerance = Infinity, typical = 1 } = observation;
+  const ordinary = { difference: 0, magnitude: 0 };
+  const masks = { difference: 0, magnitude: 0 };
+  let [worst, element, blank] = [0, 0, true];
   for (let index = 0; index < expected.length; index++) {
-    if (Number.isFinite(actual[index]) && Number.isFinite(expected[index])) {
-      difference += (actual[index] - expected[index]) ** 2;
-      magnitude += expected[index] ** 2;
+    const gap = Math.abs(actual[index] - expected[index]);
+    const size = Math.abs(expected[index]);
+    if (Number.isFinite(gap)) {
+      const sums = size < maskFloor ? ordinary : masks;
+      sums.difference += gap ** 2;
+      sums.magnitude += size ** 2;
+      blank = false;
+      if (gap > worst * (size + typical)) [worst, element] = [gap / (size + typical), index];
     } else if (!Object.is(actual[index], expected[index])) {
-      return Infinity;
+      return { error: Infinity, tolerance, element: null, blank: false };
     }
   }
-  return difference && Math.sqrt(difference / (magnitude || difference));
+  const error = Math.max(relative(ordinary), relative(masks));
+  return error <= tolerance && worst > elementTolerance
+    ? { error: worst, tolerance: elementTolerance, element, blank }
+    : { error, tolerance, element: null, blank };
 }
+
+/** @param {{difference: number, magnitude: number}} squares */
+const relative = ({ difference, magnitude }) =>
+  difference && Math.sqrt(difference / (magnitude || difference));

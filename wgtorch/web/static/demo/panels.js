@@ -88,6 +88,9 @@ export async function showVerification(model) {
     const ops = calls.map(({ op }) => op).join(", ");
     say("verdict", `First difference: ${layerOf(firstFailure)}`);
     say("verdict-note", `Dispatch ${dispatch} (${kernel}: ${ops}) has ${explain(firstFailure)}.`);
+  } else if (checks.at(-1)?.blank) {
+    say("verdict", "Nothing was compared in the last result");
+    say("verdict-note", "It is all NaN or infinite, here and in PyTorch.");
   } else {
     const worst = checks.reduce((most, { error }) => Math.max(most, error), 0);
     const rest = unjudged ? ` ${unjudged} more follow a near tie, and cannot be judged.` : "";
