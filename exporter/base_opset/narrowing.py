@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.base_opset import images
 from wgtorch.exporter.base_opset.rewrites import REWRITES, Writer
 from wgtorch.exporter.refusals import Refusal, refuse
 from wgtorch.ops.core.value import FLOATS
@@ -42,11 +43,11 @@ BASE: Mapping[str, Callable[..., object]] = {
     "aten.bmm.default": _always,
     "aten.mean.dim": _adjacent,
     "aten._softmax.default": _always,
-    "aten.convolution.default": lambda x, *_: len(x.shape) == 4,
+    "aten.convolution.default": images.takes_convolution,
     "et_vk.conv_with_clamp.default": lambda x, *rest: len(x.shape) == 4 and not rest[5],
-    "aten.max_pool2d_with_indices.default": _always,
+    images.MAX_POOL: images.takes_max_pool,
     "aten.upsample_bilinear2d.vec": lambda x, size, *_: size is not None,
-    "aten.upsample_nearest2d.vec": lambda x, size, *_: size is None,
+    "aten.upsample_nearest2d.vec": images.takes_nearest,
     "aten.cat.default": _always,
     "aten.constant_pad_nd.default": lambda x, pad, *_: 0 < len(x.shape) <= 4 and min(pad) >= 0,
     "aten.split_with_sizes_copy.default": _always,
@@ -110,7 +111,8 @@ def to_base(program: Program) -> Program:
             result = writer.call("aten.clone.default", result)
         outputs[name] = result
     built = builder.build(outputs, structure=program.structure, metadata=program.metadata)
-    return plan_memory(remove_dead_code(_with_exact_sources(built, program, refs)))
+    built = _with_narrow_indices(_with_exact_sources(built, program, refs))
+    return plan_memory(remove_dead_code(built))
 
 
 def _rewritten(
@@ -125,6 +127,16 @@ def _rewritten(
         require(wanted.dtype in FLOATS, f"the base set has no {wanted.dtype} tensors")
         require(got is not None and got.shape == wanted.shape, "not with these arguments")
     return results
+
+
+def _with_narrow_indices(program: Program) -> Program:
+    """The engine wants max-pool's indices to be int32, although nothing reads them."""
+    values = list(program.values)
+    for call in program.chain:
+        if call.name == images.MAX_POOL:
+            _, indices = program.writes(call)
+            values[indices] = replace(program.tensor(indices), dtype="int32")
+    return replace(program, values=tuple(values))
 
 
 def _with_exact_sources(built: Program, original: Program, refs: Mapping[int, Ref]) -> Program:

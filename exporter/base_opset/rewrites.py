@@ -73,7 +73,7 @@ class Writer(ABC):
         return result
 
 
-def _rule(*names: str) -> Callable[[Rewrite], Rewrite]:
+def rule(*names: str) -> Callable[[Rewrite], Rewrite]:
     def register(rewrite: Rewrite) -> Rewrite:
         REWRITES.update(dict.fromkeys((f"aten.{name}" for name in names), rewrite))
         return rewrite
@@ -87,67 +87,67 @@ def _known(w: Writer, x: Operand | None, absent: float, what: str) -> NDArray[An
     return np.asarray(data, np.float64)
 
 
-@_rule("add.Tensor", "add.Scalar")
+@rule("add.Tensor", "add.Scalar")
 def _add(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Ref:
     return w.add(a, w.mul(b, alpha) if isinstance(b, Ref) else b * alpha)
 
 
-@_rule("sub.Tensor", "sub.Scalar")
+@rule("sub.Tensor", "sub.Scalar")
 def _sub(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Any:
     return w.call("aten.sub.Tensor", w.tensor(a), w.tensor(b), alpha)
 
 
-@_rule("rsub.Tensor", "rsub.Scalar")
+@rule("rsub.Tensor", "rsub.Scalar")
 def _reversed_sub(w: Writer, a: Operand, b: Operand, alpha: float = 1) -> Any:
     return _sub(w, b, a, alpha)
 
 
-@_rule("mul.Tensor", "mul.Scalar")
+@rule("mul.Tensor", "mul.Scalar")
 def _mul(w: Writer, a: Operand, b: Operand) -> Ref:
     return w.mul(w.tensor(a), b)
 
 
-@_rule("div.Tensor", "div.Scalar")
+@rule("div.Tensor", "div.Scalar")
 def _div(w: Writer, a: Operand, b: Operand) -> Ref:
     divisor = _known(w, b, 1, "divisor")
     require((abs(divisor) > 1e-37).all(), "not with a divisor of zero")
     return w.mul(w.tensor(a), w.constant(1 / divisor))
 
 
-@_rule("neg.default")
+@rule("neg.default")
 def _neg(w: Writer, x: Ref) -> Ref:
     return w.mul(x, -1)
 
 
-@_rule("abs.default")
+@rule("abs.default")
 def _abs(w: Writer, x: Ref) -> Ref:
     return w.add(w.relu(x), w.relu(w.mul(x, -1)))
 
 
-@_rule("pow.Tensor_Scalar")
+@rule("pow.Tensor_Scalar")
 def _power(w: Writer, x: Ref, exponent: float) -> Ref:
     require(exponent in (1, 2, 3, 4), "only with an exponent of 1, 2, 3 or 4")
     return functools.reduce(w.mul, [x] * int(exponent))
 
 
-@_rule("silu.default")
+@rule("silu.default")
 def _silu(w: Writer, x: Ref) -> Ref:
     return w.mul(x, w.sigmoid(x))
 
 
-@_rule("gelu.default")
+@rule("gelu.default")
 def _gelu(w: Writer, x: Ref, approximate: str) -> Ref:
     require(approximate == "tanh", "only with approximate='tanh'")
     slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
     return w.mul(x, w.sigmoid(w.mul(x, w.add(w.mul(w.mul(x, x), slope * 0.044715), slope))))
 
 
-@_rule("leaky_relu.default", "_prelu_kernel.default")
+@rule("leaky_relu.default", "_prelu_kernel.default")
 def _leaky_relu(w: Writer, x: Ref, slope: Operand) -> Any:
     return w.call("aten.sub.Tensor", w.relu(x), w.mul(w.relu(w.mul(x, -1)), slope))
 
 
-@_rule("clamp.default", "hardtanh.default")
+@rule("clamp.default", "hardtanh.default")
 def _clamp(w: Writer, x: Ref, low: Any, high: Any, scale: float = 1, shift: float = 0) -> Ref:
     """The only clamp in the set follows a convolution, so use one that changes nothing."""
     bounds = [-math.inf if low is None else low, math.inf if high is None else high]
@@ -159,12 +159,12 @@ def _clamp(w: Writer, x: Ref, low: Any, high: Any, scale: float = 1, shift: floa
     return w.view(result, *x.shape)
 
 
-@_rule("hardsigmoid.default")
+@rule("hardsigmoid.default")
 def _hardsigmoid(w: Writer, x: Ref) -> Any:
     return _clamp(w, x, 0, 1, 1 / 6, 0.5)
 
 
-@_rule("_native_batch_norm_legit_no_training.default")
+@rule("_native_batch_norm_legit_no_training.default")
 def _batch_norm(
     w: Writer, x: Ref, gain: Ref, shift: Ref, mean: Ref, variance: Ref, _: float, epsilon: float
 ) -> Ref:
@@ -174,7 +174,7 @@ def _batch_norm(
     return w.add(w.mul(x, w.constant(scale.reshape(shape))), w.constant(offset.reshape(shape)))
 
 
-@_rule("linear.default")
+@rule("linear.default")
 def _linear(w: Writer, x: Ref, weight: Ref, bias: Ref | None) -> Ref:
     require(len(weight.shape) == 2, "only with a matrix of weights")
     rows = w.view(x, math.prod(x.shape[:-1]), x.shape[-1])
@@ -182,13 +182,13 @@ def _linear(w: Writer, x: Ref, weight: Ref, bias: Ref | None) -> Ref:
     return w.view(product if bias is None else w.add(product, bias), *x.shape[:-1], weight.shape[0])
 
 
-@_rule("addmm.default")
+@rule("addmm.default")
 def _addmm(w: Writer, bias: Ref, a: Ref, b: Ref, beta: float, alpha: float) -> Ref:
     product = w.mul(w.call("aten.mm.default", a, b), alpha)
     return w.add(product, w.mul(bias, beta)) if beta else product
 
 
-@_rule("scaled_dot_product_attention.default")
+@rule("scaled_dot_product_attention.default")
 def _attention(
     w: Writer, q: Ref, k: Ref, v: Ref, mask: Ref | None, _: float, causal: bool, *rest: Any
 ) -> Ref:
@@ -210,67 +210,19 @@ def _attention(
     return w.view(w.call("aten.bmm.default", weights, v), *batch, queries, v.shape[-1])
 
 
-@_rule("convolution.default")
-def _convolution_1d(w: Writer, x: Ref, weight: Ref, bias: Ref | None, *window: Any) -> Ref:
-    require(len(x.shape) == 3, "only in one or two dimensions")
-    stride, padding, dilation, transposed, extra, groups = window
-    x, weight = (w.view(t, *t.shape[:2], 1, t.shape[2]) for t in (x, weight))
-    window = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups
-    result = w.call("aten.convolution.default", x, weight, bias, *window)
-    return w.view(result, *result.shape[:2], result.shape[3])
-
-
-@_rule("avg_pool2d.default")
-def _average_pool(w: Writer, x: Ref, kernel: list[int], *window: Any) -> Any:
-    stride, padding, ceil_mode, count_padding, divisor = window
-    plain = len(x.shape) == 4 and not ceil_mode and (count_padding or not any(padding))
-    require(plain, "only on a batch, with whole windows that count their padding")
-    kernel, stride, padding = ((sides * 2)[:2] for sides in (kernel, stride or kernel, padding))
-    weight = w.constant(np.full((x.shape[1], 1, *kernel), 1 / (divisor or math.prod(kernel))))
-    window = stride, padding, [1, 1], False, [0, 0], x.shape[1]
-    return w.call("aten.convolution.default", x, weight, None, *window)
-
-
-@_rule("_adaptive_avg_pool2d.default")
-def _adaptive_average_pool(w: Writer, x: Ref, size: list[int]) -> Any:
-    pairs = [divmod(length, wanted) for length, wanted in zip(x.shape[-2:], size, strict=True)]
-    require(not any(rest for _, rest in pairs), "only to a size that divides the input's")
-    return _average_pool(w, x, [side for side, _ in pairs], [], [0], False, True, None)
-
-
-@_rule("max_pool2d.default")
-def _max_pool(w: Writer, *args: Any) -> Any:
-    return w.call("aten.max_pool2d_with_indices.default", *args)[0]
-
-
-@_rule("mean.dim", "mean.default")
+@rule("mean.dim", "mean.default")
 def _mean(w: Writer, x: Ref, dims: Sequence[int] | None = None, *_: Any) -> Ref:
     for dim in dims or range(len(x.shape)):
         x = w.call("aten.mean.dim", x, [dim], True) if x.shape else x
     return w.view(x, *w.shape)
 
 
-@_rule("sum.dim_IntList", "sum.default")
+@rule("sum.dim_IntList", "sum.default")
 def _sum(w: Writer, x: Ref, dims: Sequence[int] | None = None, *_: Any) -> Ref:
     return w.mul(_mean(w, x, dims), math.prod(x.shape) // math.prod(w.shape))
 
 
-@_rule("upsample_bilinear2d.vec")
-def _bilinear(w: Writer, x: Ref, _: None, align_corners: bool, scales: list[float]) -> Any:
-    size = list(w.shape[2:])
-    whole = [length * scale for length, scale in zip(x.shape[2:], scales, strict=True)] == size
-    require(whole or align_corners, "only with scales that give a whole size")
-    return w.call("aten.upsample_bilinear2d.vec", x, size, align_corners, None)
-
-
-@_rule("upsample_nearest2d.vec")
-def _nearest(w: Writer, x: Ref, size: list[int], _: None) -> Any:
-    pairs = list(zip(size, x.shape[2:], strict=True))
-    require(all(a % b == 0 or b % a == 0 for a, b in pairs), "only by whole ratios")
-    return w.call("aten.upsample_nearest2d.vec", x, None, [a / b for a, b in pairs])
-
-
-@_rule("slice_copy.Tensor")
+@rule("slice_copy.Tensor")
 def _slice(w: Writer, x: Ref, dim: int, start: int | None, end: int | None, step: int) -> Ref:
     dim %= len(x.shape)
     kept = range(x.shape[dim])[start:end:step]
@@ -291,31 +243,31 @@ def _slice(w: Writer, x: Ref, dim: int, start: int | None, end: int | None, step
     return piece
 
 
-@_rule("select_copy.int")
+@rule("select_copy.int")
 def _select(w: Writer, x: Ref, dim: int, index: int) -> Ref:
     index %= x.shape[dim]
     return w.view(_slice(w, x, dim, index, index + 1, 1), *w.shape)
 
 
-@_rule("split_copy.Tensor")
+@rule("split_copy.Tensor")
 def _split(w: Writer, x: Ref, size: int, dim: int) -> Any:
     sizes = [min(size, x.shape[dim] - start) for start in range(0, x.shape[dim], size)]
     return w.call("aten.split_with_sizes_copy.default", x, sizes, dim)
 
 
-@_rule("unbind_copy.int")
+@rule("unbind_copy.int")
 def _unbind(w: Writer, x: Ref, dim: int) -> tuple[Ref, ...]:
     return tuple(w.view(piece, *w.shape) for piece in _split(w, x, 1, dim))
 
 
-@_rule("stack.default")
+@rule("stack.default")
 def _stack(w: Writer, pieces: list[Ref], dim: int) -> Any:
     shape = list(w.shape)
     shape[dim] = 1
     return w.call("aten.cat.default", [w.view(piece, *shape) for piece in pieces], dim)
 
 
-@_rule("transpose_copy.int", "t_copy.default")
+@rule("transpose_copy.int", "t_copy.default")
 def _transpose(w: Writer, x: Ref, first: int = 0, second: int = -1) -> Any:
     order = list(range(len(x.shape)))
     if order:
@@ -323,19 +275,19 @@ def _transpose(w: Writer, x: Ref, first: int = 0, second: int = -1) -> Any:
     return w.call("aten.permute_copy.default", x, order)
 
 
-@_rule("pixel_shuffle.default")
+@rule("pixel_shuffle.default")
 def _pixel_shuffle(w: Writer, x: Ref, factor: int) -> Ref:
     blocks = w.view(x, math.prod(w.shape[:-2]), factor, factor, *x.shape[-2:])
     return w.view(w.call("aten.permute_copy.default", blocks, [0, 3, 1, 4, 2]), *w.shape)
 
 
-@_rule("pixel_unshuffle.default")
+@rule("pixel_unshuffle.default")
 def _pixel_unshuffle(w: Writer, x: Ref, factor: int) -> Ref:
     blocks = w.view(x, math.prod(x.shape[:-2]), w.shape[-2], factor, w.shape[-1], factor)
     return w.view(w.call("aten.permute_copy.default", blocks, [0, 2, 4, 1, 3]), *w.shape)
 
 
-@_rule("constant_pad_nd.default")
+@rule("constant_pad_nd.default")
 def _pad(w: Writer, x: Ref, pad: list[int], value: float) -> Ref:
     for back, (left, right) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         dim = len(x.shape) - 1 - back
@@ -350,7 +302,7 @@ def _pad(w: Writer, x: Ref, pad: list[int], value: float) -> Ref:
     return x
 
 
-@_rule("expand_copy.default")
+@rule("expand_copy.default")
 def _expand(w: Writer, x: Ref, *_: Any) -> Ref:
     if (data := w.data(x)) is not None:
         return w.constant(np.broadcast_to(data, w.shape))
@@ -358,6 +310,6 @@ def _expand(w: Writer, x: Ref, *_: Any) -> Ref:
     return w.mul(x, w.constant(np.ones([1 if have == want else want for have, want in lengths])))
 
 
-@_rule("alias_copy.default", "squeeze_copy.dim", "squeeze_copy.default", "_unsafe_view.default")
+@rule("alias_copy.default", "squeeze_copy.dim", "squeeze_copy.default", "_unsafe_view.default")
 def _reshape(w: Writer, x: Ref, *_: Any) -> Ref:
     return w.view(x, *w.shape)

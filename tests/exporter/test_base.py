@@ -1,7 +1,9 @@
 """`opset="base"` writes only what the TypeScript engine runs."""
 
 import importlib.util
+import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,10 @@ from torch import nn
 import wgtorch
 from tests.exporter.support import Holder, convnet
 from wgtorch import WgtorchError
+from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import intermediates
-from wgtorch.program.model import Tensor
+from wgtorch.program.model import Source, Tensor
+from wgtorch.reference.evaluation import evaluate
 
 # Written out again, so that the exporter's own table is not what judges it.
 ENGINE = {
@@ -42,11 +46,20 @@ def assert_engine_runs(program, dtype="float32"):
         elif "conv" in call.name:
             assert len(x.shape) == 4
             assert not (rest[5] and "clamp" in call.name)
+            assert not rest[5] or (np.array(rest[6]) < rest[2]).all()
+        elif "max_pool" in call.name:
+            values, indices = (tensors[index] for index in program.writes(call))
+            assert (len(x.shape), indices.dtype) == (4, "int32")
+            assert len(rest[1]) > 0
+            kernel, stride, padding, dilation = map(np.array, rest[:4])
+            steps = (x.shape[2:] + 2 * padding - dilation * (kernel - 1) - 1) / stride
+            assert values.shape[2:] == tuple((np.ceil if rest[4] else np.floor)(steps) + 1)
         elif "mean" in call.name:
             axes = sorted(axis % len(x.shape) for axis in rest[0])
             assert axes[-1] - axes[0] == len(axes) - 1
         elif "upsample" in call.name:
             assert (rest[0] is None) == ("nearest" in call.name)
+            assert rest[0] or all(scale >= 1 and scale % 1 == 0 for scale in rest[1])
         elif "pad" in call.name:
             assert len(x.shape) <= 4
             assert min(rest[0]) >= 0
@@ -76,6 +89,26 @@ CASES = {
             F.interpolate(x, (18, 4)),
             F.adaptive_avg_pool2d(x, (2, 4)),
         )
+    ),
+    "nearest by fractions": lambda: (
+        lambda x: [
+            *(F.interpolate(x, scale_factor=s) for s in (0.5, 1.5, (0.3, 16), (2.5, 0.75))),
+            *(F.interpolate(x, size) for size in ((1, 3), (9, 2))),
+        ]
+    ),
+    "max pooling": lambda: (
+        lambda x: (
+            *(F.max_pool2d(x, 2), F.max_pool2d(x[0], 3, 1), F.max_pool1d(x[0], 3)),
+            F.max_pool2d(x, 3, 2, ceil_mode=True),
+            # torch drops the last window of both sides, and then of the second alone.
+            F.max_pool2d(x[..., 1:, 1:], 2, 2, 1, ceil_mode=True),
+            F.max_pool2d(x[..., 1:], (3, 2), 2, (0, 1), ceil_mode=True),
+        )
+    ),
+    "output padding of a stride or more": lambda: nn.Sequential(
+        nn.ConvTranspose2d(3, 4, 2, (1, 2), (1, 0), (2, 3), dilation=4),
+        nn.Flatten(2),
+        nn.ConvTranspose1d(4, 2, 3, output_padding=1, dilation=2, groups=2),
     ),
     "views": lambda: (
         lambda x: (
@@ -109,6 +142,50 @@ def test_fp16_has_one_float_dtype(matches):
     program = wgtorch.export(module, x, opset="base", precision="fp16")
     assert_engine_runs(program, "float16")
     matches(program, module, x, tolerance=3e-3)
+
+
+def test_pooling_indices_stay_int32_in_fp16_and_verify(device):
+    module, x = nn.MaxPool2d(2, [2]), torch.randn(1, 3, 6, 6)
+    program = wgtorch.export(module, x, opset="base", precision="fp16")
+    assert_engine_runs(program, "float16")
+    assert wgtorch.verify(program, (x,), module=module, device=device).ok
+
+
+def test_nearest_by_an_awkward_factor_is_refused():
+    with pytest.raises(WgtorchError, match="fraction whose numerator is at most 8"):
+        wgtorch.export(nn.Upsample(scale_factor=1.37), torch.ones(1, 1, 40, 40), opset="base")
+
+
+def small_windows():
+    for length, taps, step, ceil in itertools.product(
+        (4, 5, 7), (1, 2, 3), (1, 2, 3), (False, True)
+    ):
+        for margin in range(taps // 2 + 1):
+            window = [taps, 2], [step, 3], [margin, 1], [1, 1], ceil
+            yield "aten.max_pool2d_with_indices.default", (1, 1, length, 5), window
+    for length, factor in itertools.product((5, 12, 97), (1 / 3, 0.4, 0.7, 1.1, 1.25, 2.05, 2.5)):
+        yield "aten.upsample_nearest2d.vec", (1, 1, length, 3), (None, [factor, 1.0])
+
+
+def test_small_windows_pick_torchs_elements_or_are_refused():
+    refused = []
+    for name, shape, arguments in small_windows():
+        b, x = wgtorch.Builder(), np.random.default_rng(0).normal(size=shape).astype("f4")
+        result = b.call(name, b.input("x", shape), *arguments, source=Source())
+        try:
+            program = to_base(b.build(result[0] if "pool" in name else result))
+        except WgtorchError:
+            refused.append(arguments[1][0])
+            continue
+        assert_engine_runs(program)
+        values = {program.input_ids[0]: x}
+        for call in program.chain:
+            results = evaluate(call.name, program.arguments(call, values))
+            values.update(zip(program.writes(call), results, strict=True))
+        np.testing.assert_array_equal(
+            values[program.output_ids[0]], evaluate(name, [x, *arguments])[0]
+        )
+    assert set(refused) == {1.1, 2.05}
 
 
 def test_what_has_no_base_form_is_named():
