@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
+from collections.abc import Iterator
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -16,21 +18,34 @@ from wgtorch.exporter.state import state_refusal
 _QUANTISED = "Export the float model that it was made from."
 
 
-def refuse_opaque_children(root: torch.nn.Module) -> None:
+@contextlib.contextmanager
+def opaque_children_named(root: torch.nn.Module) -> Iterator[None]:
     """torch fails on these with an error about its own internals."""
-    for path, module in root.named_modules():
-        require(
-            not isinstance(module, torch.jit.ScriptModule),
-            f"module '{path}' is TorchScript, which torch.export cannot read. "
-            "Put the module that it was made from in its place.",
-        )
-        if type(module).__module__.startswith("torch.ao.nn."):
-            held = (value for part in module.modules() for value in vars(part).values())
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        running = {id(frame.f_locals.get("self")) for frame, _ in frames}
+        for path, module in root.named_modules():
+            involved = id(module) in running or "ScriptModule" in str(error)
             require(
-                not any(isinstance(value, torch.ScriptObject) for value in held),
+                not (isinstance(module, torch.jit.ScriptModule) and involved),
+                f"module '{path}' is TorchScript, which torch.export cannot read. "
+                "Put the module that it was made from in its place.",
+            )
+            require(
+                not _has_packed_weights(module),
                 f"module '{path or type(module).__name__}' is quantized by torch.ao, whose packed "
                 f"weights torch.export cannot read. {_QUANTISED}",
             )
+        raise
+
+
+def _has_packed_weights(module: torch.nn.Module) -> bool:
+    held = (value for part in module.modules() for value in vars(part).values())
+    return type(module).__module__.startswith("torch.ao.nn.") and any(
+        isinstance(value, torch.ScriptObject) for value in held
+    )
 
 
 def advice(error: Exception) -> str:

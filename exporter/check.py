@@ -46,6 +46,12 @@ def require_agreement(observed: Observations, captured: Capture) -> None:
     """Refuse a graph that differs from the module on any set of inputs."""
     if not observed.trials:
         _warn_unchecked(f"the module does not run on the example inputs: {observed.failure}")
+    elif len(observed.trials) == 1 and captured.inputs:
+        warnings.warn(
+            f"the export was checked against the module only on {observed.trials[0][0]}, because "
+            "the module fails, or gives more NaNs, on the rest that were tried",
+            stacklevel=3,
+        )
     for inputs, trial in observed.trials:
         try:
             problem = _first_difference(captured, trial)

@@ -12,6 +12,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.eager import undisturbed
 from wgtorch.exporter.provenance import Place, module_path
 from wgtorch.exporter.snapshots import Saved, save, save_global_generators
+from wgtorch.exporter.variations import rolled
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _DRAWS = 12
@@ -108,7 +109,7 @@ def refuse_if_unrepeatable(
 def _another(example: torch.Tensor) -> torch.Tensor:
     """Other values that a module can take: indices and masks only change places."""
     if not example.is_floating_point():
-        return example.flatten().roll(1).reshape(example.shape)
+        return rolled(example)
     noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
     return (example + noise.to(example)) / 2
 

@@ -20,7 +20,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.advice import advice, refuse_opaque_children
+from wgtorch.exporter.advice import advice, opaque_children_named
 from wgtorch.exporter.cautions import padding_noted
 from wgtorch.exporter.provenance import ROOT, place_of_caller
 from wgtorch.exporter.snapshots import save
@@ -104,7 +104,6 @@ def flat_call(
     function = function_of(model, method)
     require(args is not None or kwargs, "give example inputs: export(module, (x,))")
     owner = owner_of(function)
-    refuse_opaque_children(owner)
     arguments = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(function))
     signature = getattr(function, "forward", function)
     given = name_inputs(signature, *arguments)
@@ -153,6 +152,7 @@ def trace_call(call: FlatCall) -> Trace:
     flat.add_module(ROOT, call.owner)
     with (
         explained(),
+        opaque_children_named(call.owner),
         _reparametrize_module(flat, _thawed(flat), tie_weights=True),
         padding_noted(call.owner, cautions),
     ):
@@ -271,6 +271,7 @@ def _thawed(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def own_copy(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    require(not tensor.is_quantized, f"input '{name}' is quantized. Pass its dequantize().")
     dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
     require(dense, f"input '{name}' must be a dense tensor with data")
     with torch.inference_mode(False):

@@ -81,7 +81,8 @@ def origin_of(
 def _structure(value: Any, *, tensors: bool = True) -> Any:
     """None if JSON has no form for the value, or if it holds tensors that it must not."""
     try:
-        found, structure = flatten_result(value)
+        with warnings.catch_warnings(action="ignore"):  # Its warning is about results.
+            found, structure = flatten_result(value)
     except WgtorchError:
         return None
     return structure if tensors or not found else None
@@ -166,6 +167,13 @@ def _as_tensor(value: Any) -> torch.Tensor:
         raise WgtorchError(f"an input is an array of {value.dtype}, which torch lacks") from None
 
 
+def _data_in(value: Any) -> Iterable[Any]:
+    """A module or another callable is code, and its weights are rightly constants."""
+    if callable(value):
+        return list(getattr(value, "__dict__", {}).values())
+    return reachable(value, {id(item) for item in reachable(value) if callable(item)})
+
+
 def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path: Path) -> Any:
     if isinstance(value, np.ndarray | torch.Tensor):
         return function(path, value)
@@ -174,9 +182,7 @@ def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path:
     children = _children(value)
     if children is None:
         # Tensors hidden in an object would become constants, and the program would ignore them.
-        # A module or another callable is code, and its weights are rightly constants.
-        held = getattr(value, "__dict__", {}).values() if callable(value) else reachable(value)
-        if any(isinstance(item, torch.Tensor) for item in held):
+        if any(isinstance(item, torch.Tensor) for item in _data_in(value)):
             raise WgtorchError(
                 f"input '{'.'.join(path)}' is a {type(value).__name__} that holds tensors, which "
                 "would be frozen into the program. Pass them alone or in tuples, lists, dicts or "

@@ -18,6 +18,11 @@ def variations(examples: Inputs) -> Iterator[Inputs]:
     mild = [_varied(example, generator, bold=False) for example in examples]
     yield mild
     yield [new if old.is_floating_point() else old for new, old in zip(mild, examples, strict=True)]
+    yield [rolled(old) if old.is_floating_point() else old for old in examples]
+
+
+def rolled(values: torch.Tensor) -> torch.Tensor:
+    return values.flatten().roll(1).reshape(values.shape)
 
 
 def _varied(example: torch.Tensor, generator: torch.Generator, *, bold: bool) -> torch.Tensor:
@@ -33,7 +38,7 @@ def _varied(example: torch.Tensor, generator: torch.Generator, *, bold: bool) ->
         return _padded(example) if example.dtype == torch.bool or high > 0 else example
     if (values.diff() >= 0).all():
         return example  # Positions, offsets and boundaries have to stay in order.
-    return values.flatten().roll(1).reshape(example.shape).to(example)
+    return rolled(values).to(example)
 
 
 def _is_mask(values: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> bool:
@@ -50,7 +55,7 @@ def _floats(values: torch.Tensor, generator: torch.Generator, *, bold: bool) -> 
         drawn = 3 * size * torch.randn(values.shape, generator=generator, device="cpu").double()
     else:
         share = torch.rand(values.shape, generator=generator, device="cpu").double()
-        other = values.flatten().roll(1).reshape(values.shape)
+        other = rolled(values)
         if (values == other).all():  # A constant has no range: go towards zero, or up from it.
             other = values / 2 if len(ordinary) else values + 1
         drawn = values.lerp(other, share)

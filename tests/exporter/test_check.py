@@ -18,6 +18,12 @@ from wgtorch.exporter import decomposition
 traced = torch.compiler.is_compiling
 
 
+def sweep(cases, *quick):
+    """Every case's name. Only the `quick` ones are in the default suite."""
+    assert set(quick) <= cases.keys()
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in cases]
+
+
 def either(when_traced, otherwise):
     return lambda *inputs: (when_traced if traced() else otherwise)(*inputs)
 
@@ -57,6 +63,11 @@ NOISE, CALLS = np.random.default_rng(0), itertools.count()
 WRONG = {
     ".data": (_rebinds_data, r"\.data.*test_check.py:\d+: y\.data = "),
     "from_numpy": (functools.partial(_refills, torch.from_numpy), "numpy array changes"),
+    "as_tensor": (functools.partial(_refills, torch.as_tensor), "numpy array changes"),
+    "broadcast_to": (
+        writing(lambda y: y[:, :1].broadcast_to(4, 6).zero_()),
+        "through broadcast_to",
+    ),
     "unfold": (writing(lambda y: y.unfold(1, 2, 3).mul_(2)), "mul_ writes in place through unfold"),
     "expand": (writing(lambda y: y[:1].expand(4, 6).fill_(2.0)), "through expand"),
     "another path": (either(torch.clone, torch.tril), "another path"),
@@ -66,7 +77,7 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("name", WRONG)
+@pytest.mark.parametrize("name", sweep(WRONG, ".data", "from_numpy", "unfold", "another path"))
 def test_a_difference_is_refused_with_its_module_and_cause(name):
     function, cause = WRONG[name]
     message = rf"differs from the module(?s:.*)is module '1\.0'\.\n.*{cause}(?s:.*)check=False"
@@ -74,6 +85,7 @@ def test_a_difference_is_refused_with_its_module_and_cause(name):
         wgtorch.export(nested(function), torch.randn(4, 6))
 
 
+@pytest.mark.slow
 def test_a_fault_between_two_children_is_their_callers():
     def forward(self, x):
         return self.second(_rebinds_data(self.first(x)))
@@ -83,6 +95,7 @@ def test_a_fault_between_two_children_is_their_callers():
         wgtorch.export(nn.Sequential(block), torch.randn(4, 6))
 
 
+@pytest.mark.slow
 def test_a_wrong_decomposition_is_named(monkeypatch):
     wrong = {torch.ops.aten._weight_norm_interface.default: lambda rule, v, g, dim=0: (v * g, g)}
     monkeypatch.setattr(decomposition, "_REPAIRS", wrong)
@@ -133,7 +146,7 @@ SUBTLE = {
 }
 
 
-@pytest.mark.parametrize("name", SUBTLE)
+@pytest.mark.parametrize("name", sweep(SUBTLE, "beside one masked value", "hidden by zeros"))
 def test_a_subtle_difference_is_refused(name):
     function, inputs = SUBTLE[name]
     with pytest.raises(WgtorchError, match="differs from the module"):
@@ -204,7 +217,9 @@ RIGHT = {
 }
 
 
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize(
+    "name", sweep(RIGHT, "cancellation", "near ties", "bfloat16", "a call with an effect")
+)
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_no_false_alarm(name):
     model, inputs = RIGHT[name]()
@@ -220,6 +235,7 @@ def test_autocast_around_export_does_not_round_constants(matches):
     matches(program, module, x)
 
 
+@pytest.mark.slow
 def test_the_check_can_be_turned_off_and_verify_does_its_own(matches, device):
     module, x = nested(either(torch.clone, torch.tril)), torch.randn(4, 6)
     program = wgtorch.export(module, x, check=False)
@@ -232,6 +248,16 @@ def test_a_module_that_does_not_run_is_exported_with_a_warning(matches):
     with pytest.warns(UserWarning, match="not checked.*does not run.*IndexError"):
         program = wgtorch.export(module, torch.tensor([7, 9]))
     matches(program, module, torch.tensor([2, 0]))
+
+
+def test_a_module_that_takes_only_its_example_is_exported_with_a_warning():
+    def picky(x):
+        if not traced() and x.tolist() != [1, 2, 4]:
+            raise ValueError("unknown input")
+        return x + 1
+
+    with pytest.warns(UserWarning, match="only on the example inputs"):
+        wgtorch.export(picky, torch.tensor([1.0, 2, 4]))
 
 
 def _weight_norm_of_a_vector():

@@ -44,6 +44,10 @@ SOURCE = """
     def needs_arguments(width):
         return Net(width)
 
+    class TwoFaced(nn.Module):
+        def forward(self, x):
+            return x + torch.compiler.is_compiling()
+
     def broken():
         return 1 / 0
 """
@@ -89,6 +93,13 @@ def test_python_forms_with_weights(matches, line):
     np.savez("both.npz", **inputs)
     program = export(f"{line} --weights trained.safetensors")
     matches(program, module, **{name: inputs[name] for name in program.input_names})
+
+
+def test_the_check_refuses_unless_it_is_turned_off(folder):
+    with pytest.raises(WgtorchError, match=r"differs from the module(?s:.*)--no-check"):
+        export("my_models.py:TwoFaced --input 3")
+    assert not (folder / "out").exists()
+    assert shapes(export("my_models.py:TwoFaced --input 3 --no-check")) == [(3,)]
 
 
 def test_fp16_on_a_folder_of_images(folder, capsys):

@@ -27,7 +27,7 @@ GENERATORS = {
 
 
 @pytest.mark.parametrize("name", GENERATORS)
-@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("check", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_generator_of_the_modules_own_is_refused_and_not_advanced(name, check):
     make, draw = GENERATORS[name]
     module = Holder(lambda self, x: x + draw(self.source), source=make())
@@ -106,8 +106,9 @@ def test_a_key_value_cache_as_an_argument():
         return cache.update(x, x, 0)[0].sum(2)
 
     x, cache = torch.randn(1, 2, 3, 4), DynamicCache()
-    with pytest.warns(UserWarning, match="changes its DynamicCache argument"):
+    with pytest.warns(UserWarning, match="changes its DynamicCache argument") as caught:
         wgtorch.export(attend, (x, cache))
+    assert not any("result" in str(warning.message) for warning in caught)
     assert cache.get_seq_length() == 0
     attend(x, cache)
     with pytest.raises(
@@ -117,7 +118,9 @@ def test_a_key_value_cache_as_an_argument():
     assert torch.equal(cache.layers[0].keys, x)
 
 
-@pytest.mark.parametrize(("nested", "count"), [(True, 1), (False, 0)])
+@pytest.mark.parametrize(
+    ("nested", "count"), [(True, 1), pytest.param(False, 0, marks=pytest.mark.slow)]
+)
 def test_padded_positions_of_transformer_encoders_get_one_warning(nested, count):
     def forward(self, x, padding):
         return self.encoder(self.encoder(x, None, padding), src_key_padding_mask=padding)
@@ -128,6 +131,20 @@ def test_padded_positions_of_transformer_encoders_get_one_warning(nested, count)
         wgtorch.export(module, (torch.randn(1, 3, 4), torch.tensor([[False, False, True]])))
     assert sum("zeros at padded positions" in str(w.message) for w in caught) == count
     assert not module.encoder._forward_pre_hooks
+
+
+def test_an_argument_may_hold_a_module(exports):
+    parts = SimpleNamespace(layers=[nn.Linear(3, 2)])
+    exports(lambda x, parts: parts.layers[0](x), torch.randn(3), parts)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch deprecates TorchScript.
+def test_torchscript_that_does_no_harm_is_exported(exports):
+    parts = {
+        "unused": torch.jit.script(nn.Tanh()),
+        "traced": torch.jit.trace(nn.ReLU(), torch.ones(1)),
+    }
+    exports(Holder(lambda self, x: self.traced(x), **parts), torch.randn(9))
 
 
 class Difference(nn.Module):
@@ -177,8 +194,8 @@ OPAQUE = {
     "packed LSTM": (lambda: Holder(_packed, memory=nn.LSTM(4, 2)), "packed sequences"),
     "packed GRU": (lambda: Holder(_packed, memory=nn.GRU(4, 2)), "packed sequences"),
     "scripted": (lambda: nn.Sequential(torch.jit.script(nn.Linear(4, 2))), "'0' is TorchScript"),
-    "jit-traced": (
-        lambda: nn.Sequential(torch.jit.trace(nn.ReLU(), torch.ones(1))),
+    "scripted and shared": (
+        lambda: nn.Sequential(*[torch.jit.script(nn.Linear(4, 4))] * 2),
         "'0' is TorchScript",
     ),
     "quantized linear": (lambda: _quantized(nn.Linear(4, 2)), "'0' is quantized"),
