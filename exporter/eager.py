@@ -31,7 +31,7 @@ class Journal(TorchFunctionMode):
         self.dtypes: set[torch.dtype] = set()
         """Those of the results."""
         self.off_cpu = False
-        self._known = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._known = WeakIdKeyDictionary()
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 

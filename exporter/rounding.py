@@ -29,7 +29,7 @@ _MOST_BITS = 17
 """Fewer than each dtype has: a kernel rounds many times, and this rounds once."""
 _PAIRS_OF_RUNS = 8
 _MARGIN = 2
-_UNSTABLE_SORTS = {aten.topk.default: 2, aten.sort.default: 1}
+_UNSTABLE_SORTS: dict[Any, int] = {aten.topk.default: 2, aten.sort.default: 1}
 """Each may put equal elements in any order. The number is the position of `dim`."""
 
 

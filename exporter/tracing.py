@@ -122,7 +122,8 @@ def trace(
 
 
 def trace_call(call: FlatCall) -> Trace:
-    writes, results, cautions = Writes(), [], []
+    writes, results = Writes(), []
+    cautions: list[str] = []
     changed: set[str] = set()
 
     def run(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
