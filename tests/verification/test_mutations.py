@@ -190,6 +190,12 @@ def test_a_broken_epilogue(name, where, spoil, precision, device, monkeypatch):
     position = model.find(where)
     spoiled = spoil(model.program, position)
     spoil_plan(monkeypatch, model.program, lambda _, target: compile_program(spoiled, target))
+    load = runner.LoadedPlan
+
+    def load_wrongly(plan, given, device):  # A Plan names its weights, and loading reads them.
+        return load(plan, spoiled if given is model.program else given, device)
+
+    monkeypatch.setattr(runner, "LoadedPlan", load_wrongly)
     assert_blames_the_dispatch(check(model, device), position)
 
 
@@ -228,7 +234,7 @@ def moved(plan, written_at, buffer):
         ):
             break
         bindings = [
-            replace(binding, buffer=buffer, offset=0) if is_same else binding
+            binding._replace(buffer=buffer, offset=0) if is_same else binding
             for binding, is_same in zip(dispatch.bindings, same, strict=True)
         ]
         observations = dispatch.observations
