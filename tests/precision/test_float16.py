@@ -153,7 +153,8 @@ def test_rescaling_keeps_the_function_and_needs_no_float32(make, opset, device):
     assert "Kept" not in said(narrow)
     assert weight_bytes(narrow) * 2 <= weight_bytes(program) + 8
     if opset == "base":
-        assert {e.dtype for e in narrow.values if isinstance(e, Tensor)} <= {"float16", "int64"}
+        # The integers are max-pool's indices, which nothing reads.
+        assert {e.dtype for e in narrow.values if isinstance(e, Tensor)} <= {"float16", "int32"}
     assert error(narrow, module, (inputs[0] * 4,), device) < 3e-3
     report = wgtorch.verify(narrow, inputs, module=module, device=device, repeats=1)
     assert report.ok, report
