@@ -7,8 +7,8 @@ import math
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.value import Value, broadcast_shape
-from wgtorch.ops.gemm import ceil_div
 from wgtorch.ops.matmul import require_floats
 
 BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
@@ -43,6 +43,7 @@ def scaled_dot_product_attention(
     fits = min(q.rank, k.rank, v.rank) >= (3 if grouped else 2)
     fits = fits and q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2]
     require(fits, f"{shapes} do not fit together")
+    require(not varies(q.shape[-1], v.shape[-1]), f"the features of {shapes} may not vary")
     size = max(q.shape[-1], v.shape[-1])
     require(size <= MAX_HEAD_SIZE, f"a head has {size} features, and the limit is {MAX_HEAD_SIZE}")
 
@@ -64,7 +65,7 @@ def scaled_dot_product_attention(
         count = value.shape[-3] if own_heads(value) else heads
         require(count and heads % count == 0, f"{heads} query heads cannot share {count} heads")
         spread = value.expand((*batch, count, *value.shape[-2:]))
-        return spread.reshape((-1, count, *value.shape[-2:]))
+        return spread.reshape((math.prod(batch), count, *value.shape[-2:]))
 
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     result = attend(graph, as_heads(q), as_heads(k), as_heads(v), mask, causal, scale, 0.0)
@@ -97,19 +98,25 @@ def attend(
         "scale": scale,
         "hidden_row": hidden_row,
     }
-    kernels = []
-    for block, threads in sorted(BLOCKS, key=lambda pair: pair[0] > 2 * queries):
+
+    def kernel(block: int, threads: int) -> Kernel | None:
         room = min(graph.target.workgroup_bytes, 24_576) - 16 * block * key_vectors - 4 * threads
-        chunk = (room - 32) // (4 * block) - 1
-        chunk = keys if keys <= chunk else chunk // threads * threads or chunk
-        if chunk >= min(keys, 32) and value_vectors <= 8 * threads // block:
-            steps = ceil_div(chunk, threads) * (key_vectors + 2) + 3 * chunk + threads // block + 8
-            groups = batch * heads * ceil_div(queries, block)
-            settings = {**constants, "BLOCK": block, "CHUNK": chunk}
-            trips = ceil_div(keys, chunk) * steps + key_vectors
-            kernels.append(
-                Kernel(f"block-{block}", "attention.wgsl", groups, threads, settings, trips)
-            )
+        chunk, wanted = (room - 32) // (4 * block) - 1, largest(keys)
+        if varies(keys):  # Room for scores that seldom come would cost occupancy.
+            wanted = min(wanted, ceil_div(2 * graph.typical(keys), threads) * threads)
+        chunk = wanted if wanted <= chunk else chunk // threads * threads or chunk
+        if chunk < min(wanted, 32) or value_vectors > 8 * threads // block:
+            return None
+        steps = ceil_div(chunk, threads) * (key_vectors + 2) + 3 * chunk + threads // block + 8
+        groups = batch * heads * ceil_div(queries, block)
+        settings = {**constants, "BLOCK": block, "CHUNK": chunk}
+        trips = ceil_div(keys, chunk) * steps + key_vectors
+        return Kernel(f"block-{block}", "attention.wgsl", groups, threads, settings, trips)
+
+    def kernels() -> list[Kernel]:
+        ranked = sorted(BLOCKS, key=lambda pair: pair[0] > 2 * graph.typical(queries))
+        return [fitting for pair in ranked if (fitting := kernel(*pair))]
+
     inputs = {"q": q, "k": k, "v": v} | ({"mask": mask} if mask else {})
     flops = 2 * batch * heads * queries * keys * (features + width)
     # Heads lie inside queries, which is what the projection that usually follows wants.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Number, each
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import maximum, minimum
 from wgtorch.ops.core.value import Value
 
 
@@ -15,10 +16,10 @@ def cropped(x: Value, pad: list[int]) -> tuple[Value, list[int], list[int]]:
     before, after = pad[-2::-2], pad[::-2]
     shape = [n + low + high for n, low, high in zip(x.shape, before, after, strict=True)]
     for axis, (low, high) in enumerate(zip(before, after, strict=True)):
-        kept = x.shape[axis] + min(low, 0) + min(high, 0)
+        kept = x.shape[axis] + minimum(low, 0) + minimum(high, 0)
         require(kept >= 0, f"{pad} crops more than all of dimension {axis}")
-        x = x.narrow(axis, max(-low, 0), kept)
-    return x, [max(low, 0) for low in before], shape
+        x = x.narrow(axis, maximum(-low, 0), kept)
+    return x, [maximum(low, 0) for low in before], shape
 
 
 @operator("aten.constant_pad_nd.default", "Tensor self, int[] pad, Scalar value=0", traits="moves")

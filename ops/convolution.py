@@ -13,8 +13,8 @@ from wgtorch.ops import gemm
 from wgtorch.ops.constant_pad import cropped
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, surely, varies
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.gemm import ceil_div
 from wgtorch.ops.matmul import add_bias, matmul, require_floats
 from wgtorch.ops.pointwise import clamp
 
@@ -41,7 +41,7 @@ class Axis:
     @property
     def overhangs(self) -> bool:
         last = (self.result - 1) * self.stride + (self.kernel - 1) * self.dilation
-        return self.padding > 0 or last >= self.size
+        return self.padding != 0 or not surely(last < self.size)
 
     @property
     def is_patches(self) -> bool:
@@ -79,6 +79,7 @@ def convolution(
     require_floats(x, weight)
     x, before, padded = cropped(x, list(pad))
     shapes = f"an input of {list(x.shape)} and a weight of {list(weight.shape)}"
+    require(not varies(*weight.shape), f"the shape of the weight, {list(weight.shape)}, varies")
     require(3 <= x.rank == weight.rank <= 5, f"{shapes} must both have rank 3, 4 or 5")
     require(
         groups > 0 and weight.size and weight.shape[0] % groups == 0,
@@ -203,8 +204,13 @@ def _depthwise(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value
     shape = (images, down.result, across.result, channels)
     # Longer strips load less, but there must be enough of them to keep the device busy.
     enough = 2**12 if graph.target.software else 2**16
-    kernels = [kernel(strip) for strip in (4, 2, 1)]
-    kernels.sort(key=lambda each: each.groups * each.threads < enough and each.name != "strip-1")
+
+    def starves(each: Kernel) -> bool:
+        return graph.typical(each.groups) * each.threads < enough and each.name != "strip-1"
+
+    def kernels() -> list[Kernel]:
+        return sorted(map(kernel, (4, 2, 1)), key=starves)
+
     flops = 2 * math.prod(shape) * down.kernel * across.kernel
     return graph.launch("depthwise", kernels, inputs, shape, flops=flops)
 

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from wgtorch.ops.core.graph import Candidates, Graph, Kernel
+from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True)
@@ -207,17 +204,24 @@ def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) 
     target = graph.target
     constants |= {"M": problem.m, "K": problem.k, "QUADS": problem.quads}
     constants["VECTORS"] = problem.vectors
-    return lambda: [
-        Kernel(
-            name,
-            template,
-            tile.groups(problem),
-            tile.threads,
-            {**constants, "tile": tile},
-            tile.trips(problem),
-        )
-        for name, tile in _ranked(problem, target.software, target.cores, target.workgroup_bytes)
-    ]
+
+    def ranked() -> list[Kernel]:
+        batch, m, n, k = map(graph.typical, (problem.batch, problem.m, problem.n, problem.k))
+        typical = Problem(batch, m, n, k, problem.gathers)
+        tiles = _ranked(typical, target.software, target.cores, target.workgroup_bytes)
+        return [
+            Kernel(
+                name,
+                template,
+                tile.groups(problem),
+                tile.threads,
+                {**constants, "tile": tile},
+                tile.trips(problem),
+            )
+            for name, tile in tiles
+        ]
+
+    return ranked
 
 
 def padded(graph: Graph, value: Value, *axes: int, shared: bool = False) -> Value:

@@ -11,6 +11,7 @@ from wgtorch.ops.core.graph import Graph, each
 from wgtorch.ops.core.layout import Shape
 from wgtorch.ops.core.lines import Lines, fold
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.core.value import Value, broadcast_shape
 
 
@@ -20,7 +21,7 @@ def out_of_range(length: int) -> str:
 
 def require_indices(index: Value, length: int) -> None:
     require(index.dtype in ("int32", "int64"), f"indices must be int32 or int64, not {index.dtype}")
-    require(length > 0 or index.size == 0, "cannot index a dimension of size 0")
+    require(index.size == 0 or length > 0, "cannot index a dimension of size 0")
 
 
 def pick(graph: Graph, x: Value, index: Value, *, checked: bool = False) -> Value:
@@ -44,7 +45,7 @@ def _take(graph: Graph, x: Value, index: Value, negative: bool) -> Value:
     outer, length, inner = x.shape
     shape = (outer, index.size, inner)
     constants = {"rows": True, "checked": True, "LENGTH": length, "NEGATIVE": negative}
-    kernel = each("rows", "gather.wgsl", shape, 0, vector=inner >= 4, **constants)
+    kernel = each("rows", "gather.wgsl", shape, 0, vector=largest(inner) >= 4, **constants)
     inputs = {"x": x, "index": index.reshape([index.size])}
     return graph.launch("take", [kernel], inputs, shape, x.dtype, fault=out_of_range(length))
 

@@ -8,6 +8,7 @@ from wgtorch.errors import require
 from wgtorch.ops import gemm
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import example
 from wgtorch.ops.core.value import Value
 
 
@@ -24,8 +25,8 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
     require(b.shape[:2] == (batch, k), problem.replace("[1, ", "[") if batch == 1 else problem)
     if 0 in (batch, m, n, k):
         return graph.full((batch, m, n), 0.0, "float32")
-    if batch > 1 and len(b.layout) == 1 and b.layout[0].strides[0] == 0:
-        return matmul(graph, a.reshape((1, -1, k)), b.narrow(0, 0, 1)).reshape((batch, m, n))
+    if batch != 1 and len(b.layout) == 1 and b.layout[0].strides[0] == 0:
+        return matmul(graph, a.reshape((1, batch * m, k)), b.narrow(0, 0, 1)).reshape((batch, m, n))
 
     pieces = graph.constants.cut(b, 2) if b.is_constant else [b]
     return graph.concatenate([_launch(graph, a, piece) for piece in pieces], 2)
@@ -43,8 +44,9 @@ def _operand(graph: Graph, value: Value, uses: int) -> Value:
     """Rows should be contiguous. A large operand that is read often is worth a transposing copy."""
     if value.is_constant:
         return gemm.padded(graph, value, 2, shared=True)
-    scattered = value.order[-1] != 2 and value.shape[2] > 1
-    return graph.copy(value) if scattered and uses >= 64 and value.size >= 2**16 else value
+    scattered = value.order[-1] != 2 and value.shape[2] != 1
+    costly = example(uses) >= 64 and example(value.size) >= 2**16
+    return graph.copy(value) if scattered and costly else value
 
 
 def add_bias(graph: Graph, x: Value, bias: Value | None) -> Value:

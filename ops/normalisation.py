@@ -11,8 +11,8 @@ from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.lines import line_length
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, largest
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.gemm import ceil_div
 from wgtorch.ops.matmul import add_bias, require_floats
 from wgtorch.ops.reduction import reduce
 
@@ -35,15 +35,15 @@ def _rows(graph: Graph, x: Value, algorithm: str, eps: float = 0.0) -> Value:
         groups = ceil_div(rows * team, threads)
         return Kernel(name, "rows.wgsl", groups, threads, settings, 3 * steps + 150)
 
-    if graph.target.software:
-        preferred = max(items / 512, 1)
-    else:
-        preferred = max(items / (2 if rows < 2048 else 8), 1)
-    kernels = [kernel(team) for team in (1, 8, 32, 128, 256)]
-    if graph.target.subgroups:
-        # Sums over a subgroup need it full, and no subgroup is wider than 128.
-        kernels = [kernel(128, True), kernel(256, True), *kernels]
-    kernels.sort(key=lambda each: abs(math.log(each.constants["TEAM"] / preferred)))
+    def kernels() -> list[Kernel]:
+        each_takes = 512 if graph.target.software else 2 if graph.typical(rows) < 2048 else 8
+        preferred = max(graph.typical(items) / each_takes, 1)
+        offered = [kernel(team) for team in (1, 8, 32, 128, 256)]
+        if graph.target.subgroups:
+            # Sums over a subgroup need it full, and no subgroup is wider than 128.
+            offered = [kernel(128, True), kernel(256, True), *offered]
+        return sorted(offered, key=lambda each: abs(math.log(each.constants["TEAM"] / preferred)))
+
     shape = (rows, 2) if algorithm == "moments" else x.shape
     return graph.launch("rows", kernels, {"x": x}, shape, flops=5 * x.size)
 
@@ -55,7 +55,7 @@ def softmax(graph: Graph, x: Value, axis: int, *, log: bool = False) -> Value:
         return x
     moved = x.move_axis(axis, -1) if x.rank else x.reshape((1,))
     scores = moved.reshape((-1, moved.shape[-1]))
-    if scores.shape[1] <= LONGEST_ROW:
+    if largest(scores.shape[1]) <= LONGEST_ROW:
         result = _rows(graph, scores, "log_softmax" if log else "softmax")
     else:
         top = reduce(graph, scores, [1], "max", True)
@@ -88,7 +88,7 @@ def _moments(graph: Graph, rows: Value, eps: float, *, centred: bool = True) -> 
     count, length = rows.shape
     if rows.size == 0:
         return graph.full((count, 1), 0.0, "float32"), graph.full((count, 1), math.nan, "float32")
-    if length <= LONGEST_ROW and centred:
+    if largest(length) <= LONGEST_ROW and centred:
         both = _rows(graph, rows, "moments", eps)
         return both.narrow(1, 0, 1), both.narrow(1, 1, 1)
     mean = reduce(graph, rows, [1], "mean", True) if centred else graph.full((), 0.0, "float32")
@@ -111,7 +111,7 @@ def _as_rows(x: Value, shape: list[int], *parameters: Value | None) -> Value:
 
 
 def _normalised(graph: Graph, rows: Value, algorithm: str, eps: float) -> Value:
-    if rows.size and rows.shape[1] <= LONGEST_ROW:
+    if rows.size and largest(rows.shape[1]) <= LONGEST_ROW:
         return _rows(graph, rows, algorithm, eps)
     return _standardised(graph, rows, *_moments(graph, rows, eps, centred=algorithm != "rms"))
 

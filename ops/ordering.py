@@ -15,6 +15,8 @@ from wgtorch.ops.core.dtypes import cast, promote
 from wgtorch.ops.core.graph import Graph, Kernel, each
 from wgtorch.ops.core.lines import Lines, along_dim, fold
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, minimum
+from wgtorch.ops.core.sizes import largest as most
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.indexing import pick
 from wgtorch.ops.pointwise import apply
@@ -37,7 +39,7 @@ def _winners(graph: Graph, x: Value, largest: bool) -> Value:
     require(length > 0, "an empty dimension has no largest or smallest element")
     inputs = {"x": x}
     while True:
-        shape = (outer, -(-length // CONTEST), inner)
+        shape = (outer, ceil_div(length, CONTEST), inner)
         constants = {"LENGTH": length, "STRIDE": shape[1], "floats": x.is_float, "largest": largest}
         kernel = each("direct", "argmax.wgsl", shape, CONTEST, later=len(inputs) > 1, **constants)
         winners = graph.launch("argmax", [kernel], inputs, shape, "int64")
@@ -54,18 +56,19 @@ def ranking(graph: Graph, x: Value, count: int, descending: bool) -> Value:
     outer, length, inner = x.shape
     inputs, run, fan = {"x": x}, 1, CONTEST
     while True:
-        kept = min(count, run * fan)
+        kept = min(most(count), run * fan)
         full, rest = divmod(length, run * fan)
-        shape = (outer, full * kept + min(kept, rest), inner)
+        everything = kept >= min(run * fan, most(length))
+        shape = (outer, length if everything else full * kept + minimum(kept, rest), inner)
         total = outer * length * inner
         constants = {"TOTAL": total, "LENGTH": length, "INNER": inner, "RUN": run, "FAN": fan}
         constants |= {"KEPT": kept, "floats": x.is_float, "DESCENDING": descending}
         constants["later"] = len(inputs) > 1
         trips = fan * (run.bit_length() + 3)
-        kernel = Kernel("merge", "sort.wgsl", -(-total // 64), 64, constants, trips)
+        kernel = Kernel("merge", "sort.wgsl", ceil_div(total, 64), 64, constants, trips)
         order = graph.launch("sort", [kernel], inputs, shape, "int64")
-        if length <= run * fan or count == 0:
-            return order
+        if most(length) <= run * fan or count == 0:
+            return order.narrow(1, 0, count)
         inputs, length, run, fan = {"x": x, "index": order}, shape[1], kept, MERGED_RUNS
 
 

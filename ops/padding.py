@@ -20,13 +20,11 @@ def pad(mode: str, sides: int, graph: Graph, x: Value, amounts: Sequence[int]) -
     padded = []
     for length, first, last in zip(lengths, before, after, strict=True):
         limit = length if mode == "reflection" else 2**28
-        fits = (
-            max(first, last) < limit and min(first, last) > -(2**28) and first + length + last > 0
-        )
+        fits = all(-(2**28) < n < limit for n in (first, last)) and first + length + last > 0
         require(fits, f"cannot pad a side of {length} with {first} and {last} by {mode}")
         padded.append(first + length + last)
     shape = (image.shape[0], *padded, image.shape[-1])
-    constants = {"mode": mode, "lengths": lengths, "before": before, "vector": shape[-1] > 1}
+    constants = {"mode": mode, "lengths": lengths, "before": before, "vector": shape[-1] != 1}
     kernel = each("direct", "pad_edges.wgsl", shape, 0, **constants)
     return channels_first(graph.launch("pad_edges", [kernel], {"x": image}, shape, x.dtype), x.rank)
 

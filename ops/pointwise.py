@@ -10,7 +10,9 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.dtypes import OVERFLOW, cast, coerce, convert, known, promote, wrapped
 from wgtorch.ops.core.graph import Graph, Number, Operand
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import varies
 from wgtorch.ops.core.value import Value
+from wgtorch.ops.factories import filled
 
 __all__ = ["apply", "cast", "clamp", "spelling", "where"]
 
@@ -219,6 +221,8 @@ def _scaled(name: str, graph: Graph, x: Operand, other: Operand, alpha: Number) 
         other, alpha = coerce(graph, other, dtype), convert(alpha, dtype)
         if isinstance(other, Value):
             other = apply("mul", graph, other, graph.full((), alpha, dtype))
+        elif varies(other):
+            other = other * alpha
         else:
             other = graph.full((), convert(other * alpha, dtype), dtype)
         x = coerce(graph, x, dtype)
@@ -291,6 +295,8 @@ def round_to_decimals(graph: Graph, x: Value, decimals: int) -> Value:
 @operator("aten.clamp.Tensor", f"{_ONE}, Tensor? min=None, Tensor? max=None", traits="exact")
 def clamp(graph: Graph, x: Value, low: Operand | None, high: Operand | None) -> Value:
     """`x` held between two bounds, of which either or both may be None. NaN stays NaN."""
+    if x.is_float and varies(low, high):
+        low, high = (n if n is None else coerce(graph, n, "float32") for n in (low, high))
     bounds = [bound for bound in (low, high) if bound is not None]
     dtype = promote(x, *bounds)
     x = cast(graph, x, dtype)
@@ -325,4 +331,4 @@ def where(graph: Graph, condition: Value, chosen: Operand, other: Operand) -> Va
 
 @operator("aten.masked_fill.Scalar", f"{_ONE}, Tensor mask, Scalar value", traits="moves")
 def masked_fill(graph: Graph, x: Value, mask: Value, number: Number) -> Value:
-    return where(graph, mask, graph.full((), convert(number, x.dtype), x.dtype), x)
+    return where(graph, mask, filled(graph, (), number, x.dtype), x)

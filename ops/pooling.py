@@ -11,6 +11,7 @@ from typing import Any
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, each
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import largest, minimum
 from wgtorch.ops.core.spatial import channels_first, channels_last, per_axis
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
@@ -53,7 +54,8 @@ def _fixed_windows(
         require(margin <= taps // 2, "padding must be at most half the kernel size")
         reach = (taps - 1) * spacing + 1
         count = (length + 2 * margin - reach + (step - 1) * ceil_mode) // step + 1
-        count -= ceil_mode and (count - 1) * step >= length + margin
+        if ceil_mode:  # No window starts in the padding after the end.
+            count = minimum(count, (length + margin - 1) // step + 1)
         require(count > 0, f"a window of {reach} does not fit a side of {length}")
         windows.append(Window(length, count, taps, step, margin, spacing))
     return windows
@@ -73,7 +75,7 @@ def _adaptive_windows(x: Value, size: Sequence[int]) -> list[Window]:
 
 def _passes(windows: list[Window]) -> list[list[Window]]:
     """The windows of each launch. Going from the last axis keeps torch's choice among ties."""
-    if math.prod(window.taps for window in windows) <= JOINT_TAPS:
+    if math.prod(largest(window.taps) for window in windows) <= JOINT_TAPS:
         return [windows]
     return [
         [Window(w.length, w.length) for w in windows[:axis]]
@@ -89,7 +91,7 @@ def _launch(
     x = inputs["x"]
     shape = (x.shape[0], *(window.count for window in windows), x.shape[-1])
     taps = math.prod(window.taps for window in windows)
-    trips = math.prod(window.taps + 2 for window in windows if window.taps > 1)
+    trips = math.prod(largest(window.taps) + 2 for window in windows if window.taps != 1)
     require(trips <= LOOP_BUDGET, f"a pooling window may be at most {LOOP_BUDGET - 2} long")
     constants |= {"kind": kind, "windows": windows, "floats": x.is_float, "vector": True}
     kernel = each("direct", "pool.wgsl", shape, trips, **constants)

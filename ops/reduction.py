@@ -9,9 +9,10 @@ from typing import Any
 from wgtorch.errors import require
 from wgtorch.ops.core.dtypes import OVERFLOW, cast
 from wgtorch.ops.core.graph import Graph, Kernel, Number
+from wgtorch.ops.core.lines import fold
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, example, largest
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.gemm import ceil_div
 
 _FLOAT_FOLDS: dict[str, tuple[str, Number]] = {
     "sum": ("a + b", 0.0),
@@ -43,16 +44,16 @@ def reduce(graph: Graph, x: Value, axes: Sequence[int], kind: str, keepdim: bool
         return x.reshape(shape)
 
     # Axes that are faster in memory than every folded one stay innermost.
-    order = [axis for axis in x.order if x.shape[axis] > 1]
+    order = [axis for axis in x.order if x.shape[axis] != 1]
     split = max(position for position, axis in enumerate(order) if axis in folded) + 1
     inner = order[split:]
     middle = [axis for axis in order if axis in folded]
     outer = [axis for axis in x.order if axis not in inner + middle]
     order = outer + middle + inner
-    source = x.permute(order).reshape((-1, length, math.prod(x.shape[axis] for axis in inner)))
+    source = fold(x.permute(order), len(outer), len(outer) + len(middle))
     result = _fold(graph, source, "sum" if kind == "mean" else kind)
     if kind == "mean":
-        result = graph.pointwise("div", "a / b", [result, float(length)])
+        result = graph.pointwise("div", "a / f32(b)", [result, length])
     return result.reshape([kept[axis] for axis in order]).unpermute(order).reshape(shape)
 
 
@@ -61,14 +62,11 @@ def _fold(graph: Graph, x: Value, kind: str) -> Value:
     outer, length, inner = x.shape
     vector = inner % 4 == 0
     tasks = outer * (inner // 4 if vector else inner)
-    if graph.target.software:
-        parts = ceil_div(length, 512)
-        preferred = 1.0
-    else:
-        # One workgroup streams slowly, so a few long folds are spread over many.
-        parts = ceil_div(length, 1024) if length > (8192 if tasks < 256 else 2**16) else 1
-        share = ceil_div(length, parts)
-        preferred = max(min(share / 4, 2**16 / (tasks * parts)), 32 * (inner == 1 < share // 64), 1)
+    share = largest(length)
+    # One workgroup streams slowly, so a few long folds are spread over many.
+    if graph.target.software or share > (8192 if example(tasks) < 256 else 2**16):
+        share = min(share, 512 if graph.target.software else 1024)
+    parts = ceil_div(length, share)
     expression, identity = (_FLOAT_FOLDS if x.is_float else _INTEGER_FOLDS)[kind]
     sizes = {"OUTER": outer, "LENGTH": length, "INNER": inner, "PARTS": parts}
     constants: dict[str, Any] = {
@@ -80,13 +78,20 @@ def _fold(graph: Graph, x: Value, kind: str) -> Value:
 
     def kernel(team: int) -> Kernel:
         threads, steps = max(team, 64), ceil_div(length, parts * team)
+        trips = ceil_div(share, team) + 40
         groups = ceil_div(tasks * parts * team, threads)
         settings = {**constants, "TEAM": team, "STEPS": steps}
-        return Kernel(f"team-{team}", "reduce.wgsl", groups, threads, settings, steps + 40)
+        return Kernel(f"team-{team}", "reduce.wgsl", groups, threads, settings, trips)
 
-    teams = sorted((1, 8, 32, 256), key=lambda team: abs(math.log(team / preferred)))
+    def kernels() -> list[Kernel]:
+        each, shares = graph.typical(ceil_div(length, parts)), graph.typical(tasks * parts)
+        preferred = max(min(each / 4, 2**16 / shares), 32 * (inner == 1 < each // 64), 1)
+        preferred = 1 if graph.target.software else preferred
+        teams = sorted((1, 8, 32, 256), key=lambda team: abs(math.log(team / preferred)))
+        return [kernel(team) for team in teams]
+
     fault = None if x.is_float or kind in ("max", "min") else OVERFLOW
-    kernels, shape = [kernel(team) for team in teams], (outer, parts, inner)
+    shape = (outer, parts, inner)
     result = graph.launch("reduce", kernels, {"x": x}, shape, x.dtype, flops=x.size, fault=fault)
     return result if parts == 1 else _fold(graph, result, kind)
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, each
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import example, largest, maximum, smallest, varies
 from wgtorch.ops.core.spatial import channels_first, channels_last, per_axis
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
@@ -21,11 +23,15 @@ _TAPS = {"nearest": 1, "nearest_exact": 1, "linear": 2, "cubic": 4}
 
 @dataclass(frozen=True)
 class Side:
-    """An axis of `length` pixels resized to `count`, which lie `scale` old pixels apart."""
+    """An axis of `length` pixels resized to `count`, which lie `scale` old pixels apart.
+
+    The scale is WGSL for the very float that torch would use, and `widest` bounds it.
+    """
 
     length: int
     count: int
-    scale: float
+    scale: str
+    widest: float
 
 
 def _sides(
@@ -37,27 +43,54 @@ def _sides(
         valid = len(factors) in (1, len(lengths)) and all(0 < f < 2**28 for f in factors)
         require(valid, f"expected {len(lengths)} positive scale factors")
         factors = list(factors) * (len(lengths) // len(factors))
-        size = [math.floor(n * factor) for n, factor in zip(lengths, factors, strict=True)]
+        size = [_scaled(n, factor) for n, factor in zip(lengths, factors, strict=True)]
     sides = []
     for axis, count in enumerate(per_axis("output_size", size or [], len(lengths), 1)):
         length = lengths[axis]
-        if align_corners:
-            scale = (length - 1) / (count - 1) if count > 1 else 0.0
+        if align_corners:  # A single pixel is at 0, whatever the scale.
+            scale = _ratio(length - 1, maximum(count - 1, 1)) if count != 1 else _float(0)
         else:
-            scale = 1 / factors[axis] if factors else length / count
-        sides.append(Side(length, count, float(np.float32(scale))))
+            scale = _float(1 / factors[axis]) if factors else _ratio(length, count)
+        sides.append(Side(length, count, *scale))
     return sides
+
+
+def _scaled(length: int, factor: float) -> int:
+    """torch rounds a product of doubles down, which is not always the exact product's floor."""
+    if not varies(length):
+        return math.floor(length * factor)
+    top, bottom = Fraction(factor).limit_denominator(2**12).as_integer_ratio()
+    every = np.arange(smallest(length), largest(length) + 1)
+    same = np.array_equal(np.floor(every * factor), every * top // bottom)
+    require(same, f"{length} times {factor} rounds unevenly: give the output size instead")
+    return length * top // bottom
+
+
+def _float(scale: float) -> tuple[str, float]:
+    rounded = float(np.float32(scale))
+    return f"{rounded!r}f", rounded
+
+
+def _ratio(length: int, count: int) -> tuple[str, float]:
+    if length * example(count) == count * example(length):
+        return _float(example(length) / example(count))
+    require(max(largest(length), largest(count)) < 2**24, f"{length} is too long to resize")
+    return f"rounded_ratio({length}, {count})", largest(length) / smallest(count)
 
 
 def _disregard_factor(side: Side, mode: str, sides: list[Side]) -> Side:
     """Where a factor rounds down to a whole multiple, some of torch's CPU kernels use that."""
-    if mode == "nearest" and len(sides) == 2 and sides[0].count + sides[1].count <= 128:
-        multiples: tuple[int, ...] = (side.length, 2 * side.length)
+    small = sum(each.count for each in sides) - 128
+    if mode == "nearest" and len(sides) == 2 and smallest(small) <= 0:
+        multiples, condition = [1, 2], f"{small} <= 0"
     else:
-        multiples = (side.length,) if mode == "linear" else ()
-    if side.count in multiples:
-        return Side(side.length, side.count, side.length / side.count)
-    return side
+        multiples, condition = [1] * (mode == "linear"), "true"
+    scale = side.scale
+    for multiple in multiples:
+        excess, exact = side.count - multiple * side.length, _float(1 / multiple)[0]
+        if exact != scale and smallest(excess) <= 0 <= largest(excess):
+            scale = f"select({scale}, {exact}, {condition} && {excess} == 0)"
+    return replace(side, scale=scale)
 
 
 def resize(
@@ -105,11 +138,10 @@ def resize_antialiased(
     for side in reversed(_sides(image, size, factors, align_corners)):
         # Each pass resizes axis 2 and swaps the sides, so two passes restore their order.
         if side.count != side.length:
-            radius = _TAPS[mode] / 2 * max(side.scale, 1)
-            trips = int(2 * radius) + 3
+            trips = int(_TAPS[mode] * max(side.widest, 1)) + 3
             require(trips <= LOOP_BUDGET, f"cannot shrink {side.length} pixels to {side.count}")
             shape = (*image.shape[:2], side.count, image.shape[3])
-            constants = {"LENGTH": side.length, "SCALE": side.scale, "RADIUS": radius, "mode": mode}
+            constants = {"side": side, "REACH": _TAPS[mode] / 2, "mode": mode}
             kernel = each("direct", "antialias.wgsl", shape, trips, vector=True, **constants)
             image = graph.launch("antialias", [kernel], {"x": image}, shape)
         image = image.permute((0, 2, 1, 3))

@@ -9,6 +9,7 @@ from wgtorch.ops.core.dtypes import cast
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.lines import Lines, along_dim, line_length
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, largest, maximum
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.factories import positions
 from wgtorch.ops.pointwise import apply, spelling, where
@@ -22,7 +23,7 @@ def scan(graph: Graph, x: Value, name: str) -> Value:
     """
     outer, length, inner = x.shape
     chunk = 16_384 if name == "mul" else 128
-    chunks = -(-length // chunk)
+    chunks = ceil_div(length, chunk)
     expression, fault = spelling(name, x.dtype)
 
     def launch(inputs: dict[str, Value], count: int, totals: bool) -> Value:
@@ -30,13 +31,13 @@ def scan(graph: Graph, x: Value, name: str) -> Value:
         constants = {"TOTAL": total, "LENGTH": length, "INNER": inner, "CHUNKS": count}
         options = {"expression": expression, "totals": totals, "carried": len(inputs) > 1}
         settings = {"CHUNK": chunk, **constants, **options}
-        kernel = Kernel("chunks", "scan.wgsl", -(-total // 64), 64, settings, chunk)
+        kernel = Kernel("chunks", "scan.wgsl", ceil_div(total, 64), 64, settings, chunk)
         shape = (outer, count if totals else length, inner)
         return graph.launch("scan", [kernel], inputs, shape, x.dtype, fault=fault)
 
-    if chunks <= 1:
+    if largest(chunks) <= 1:
         return launch({"x": x}, chunks, False)
-    carries = scan(graph, launch({"x": x}, chunks - 1, True), name)
+    carries = scan(graph, launch({"x": x}, maximum(chunks - 1, 1), True), name)
     return launch({"x": x, "carries": carries}, chunks, False)
 
 

@@ -16,6 +16,7 @@ from wgtorch.ops.core.dtypes import cast
 from wgtorch.ops.core.graph import Graph, Number, each
 from wgtorch.ops.core.lines import Lines, fold
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.core.spatial import per_axis
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value, broadcast_shape
@@ -45,15 +46,15 @@ def put(
 
     `keys` may broadcast. `combine` is a row of the pointwise table to apply in place of `=`.
     """
-    count = source.shape[1]
+    count, most = source.shape[1], largest(source.shape[1])
     if source.size == 0:
         return x
     expression, fault = spelling(combine, x.dtype) if combine else ("b", None)
     inputs = {"keys": keys.expand(source.shape), "source": cast(graph, source, x.dtype)}
-    if count > UNSORTED_WRITES:
+    if most > UNSORTED_WRITES:
         inputs["order"] = ranking(graph, keys, count, False).expand(source.shape)
-    block = math.isqrt(count) if combine and count > UNBLOCKED_WRITES else 0
-    trips = 64 + (3 * block + 2 if block else min(count, UNBLOCKED_WRITES))
+    block = math.isqrt(most) if combine and most > UNBLOCKED_WRITES else 0
+    trips = 64 + (3 * block + 2 if block else min(most, UNBLOCKED_WRITES))
     require(trips <= LOOP_BUDGET, f"cannot combine as many as {count} writes")
     constants: dict[str, Any] = {"COUNT": count, "BLOCK": block, "INCLUDE_SELF": include_self}
     constants |= {"expression": expression, "sorted": "order" in inputs, "replace": not combine}
@@ -196,13 +197,13 @@ def _put_at(graph: Graph, x: Value, places: Value, source: Value) -> Value:
 def slice_scatter(
     graph: Graph, x: Value, source: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Value:
-    taken, axis = views.slice_range(x, dim, start, end, step), x.axis(dim)
-    shape = x.narrow(axis, taken.start, len(taken), step).shape
+    (first, count), axis = views.slice_range(x, dim, start, end, step), x.axis(dim)
+    shape = x.narrow(axis, first, count, step).shape
     require(source.shape == shape, f"expected {list(shape)} to write, not {list(source.shape)}")
     if step == 1:
-        return _splice(graph, x, cast(graph, source, x.dtype), axis, taken.start)
+        return _splice(graph, x, cast(graph, source, x.dtype), axis, first)
     lines = Lines.of(x, axis)
-    keys = positions((1, x.shape[axis], 1)).narrow(1, taken.start, len(taken), step)
+    keys = positions((1, x.shape[axis], 1)).narrow(1, first, count, step)
     return lines.unfold(put(graph, lines.fold(x), keys, lines.fold(source)))
 
 
@@ -213,7 +214,7 @@ def select_scatter(graph: Graph, x: Value, source: Value, dim: int, index: int) 
     shape = views.select(graph, x, dim, index).shape
     require(source.shape == shape, f"expected {list(shape)} to write, not {list(source.shape)}")
     part, axis = views.unsqueeze(graph, cast(graph, source, x.dtype), dim), x.axis(dim)
-    return _splice(graph, x, part, axis, index % x.shape[axis])
+    return _splice(graph, x, part, axis, index + x.shape[axis] if index < 0 else index)
 
 
 @operator(
@@ -261,7 +262,7 @@ def columns_to_image(graph: Graph, x: Value, *arguments: Sequence[int]) -> Value
         (side - dilation[n] * (taps[n] - 1) - 1) // stride[n] + 1
         for n, side in enumerate((height, width))
     ]
-    fits = x.rank in (2, 3) and min(counts) > 0 and x.shape[-1] == math.prod(counts)
+    fits = x.rank in (2, 3) and all(n > 0 for n in counts) and x.shape[-1] == math.prod(counts)
     require(fits, f"{list(x.shape)} does not hold the patches of an image of {size}")
     planes = (*x.shape[:-2], x.shape[-2] // math.prod(taps))
     steps = [dilation[0] * width, dilation[1], stride[0] * width, stride[1]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from wgtorch.ops.core.dtypes import convert
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.lines import fold
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import maximum, varies
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.indexing import take
 from wgtorch.ops.pointwise import apply, power
@@ -32,7 +34,8 @@ def variance_and_mean(
     mean = reduce(graph, lines, axes, "mean", True)
     squares = graph.pointwise("deviation", "(a - b) * (a - b)", [lines, mean])
     count = math.prod(lines.shape[axis] for axis in axes)
-    freedom = max(count - convert(1 if correction is None else correction, "float32"), 0.0)
+    spent: Any = convert(1 if correction is None else correction, "float32")
+    freedom = maximum(count - spent, 0) if varies(count) else max(count - spent, 0.0)
     variance = apply("div", graph, reduce(graph, squares, axes, "sum", True), freedom)
     shape = [n for axis, n in enumerate(mean.shape[: x.rank]) if keepdim or axis not in axes]
     return [variance.reshape(shape), mean.reshape(shape)]

@@ -11,6 +11,7 @@ from wgtorch.ops.core.dtypes import cast, unchanged, widest
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import ceil_div, maximum, minimum, smallest, varies
 from wgtorch.ops.core.value import Value
 
 MAX_PIECES = 2**16
@@ -57,6 +58,9 @@ def transpose_matrix(graph: Graph, x: Value) -> Value:
 @_view("aten.squeeze_copy.dims", "Tensor self, int[] dim")
 def squeeze(graph: Graph, x: Value, dims: Sequence[int]) -> Value:
     axes = {x.axis(dim) for dim in dims}
+    for length in (n for axis, n in enumerate(x.shape) if axis in axes and varies(n)):
+        problem = f"the rank of its result depends on whether {length} is 1"
+        require(smallest(length) > 1, f"{problem}: name the axes to squeeze, or narrow the range")
     return x.reshape([n for axis, n in enumerate(x.shape) if n != 1 or axis not in axes])
 
 
@@ -76,10 +80,18 @@ def expand(graph: Graph, x: Value, size: Sequence[int], implicit: bool) -> Value
     return x.expand([old if new == -1 else new for old, new in zip(kept, size, strict=False)])
 
 
-def slice_range(x: Value, dim: int, start: int | None, end: int | None, step: int) -> range:
-    """The positions that a slice takes along an axis."""
+def slice_range(
+    x: Value, dim: int, start: int | None, end: int | None, step: int
+) -> tuple[int, int]:
+    """The first position that a slice takes along an axis, and how many it takes."""
     require(x.rank > 0 and step > 0, "a slice needs a dimension and a positive step")
-    return range(x.shape[x.axis(dim)])[start:end:step]
+    length = x.shape[x.axis(dim)]
+
+    def position(given: int) -> int:
+        return maximum(given + length, 0) if given < 0 else minimum(given, length)
+
+    first, stop = position(start or 0), length if end is None else position(end)
+    return first, ceil_div(maximum(stop - first, 0), step)
 
 
 @_view(
@@ -88,8 +100,7 @@ def slice_range(x: Value, dim: int, start: int | None, end: int | None, step: in
 def take_slice(
     graph: Graph, x: Value, dim: int, start: int | None, end: int | None, step: int
 ) -> Value:
-    taken = slice_range(x, dim, start, end, step)
-    return x.narrow(dim, taken.start, len(taken), step)
+    return x.narrow(dim, *slice_range(x, dim, start, end, step), step)
 
 
 @_view("aten.select_copy.int", "Tensor self, int dim, int index")
@@ -109,9 +120,10 @@ def split_with_sizes(graph: Graph, x: Value, sizes: Sequence[int], dim: int) -> 
 
 @_view("aten.split_copy.Tensor", "Tensor self, int split_size, int dim=0")
 def split(graph: Graph, x: Value, size: int, dim: int) -> list[Value]:
-    starts = slice_range(x, dim, None, None, size)
-    require(len(starts) <= MAX_PIECES, f"a split may have at most {MAX_PIECES} pieces")
-    return [take_slice(graph, x, dim, start, start + size, 1) for start in starts or [0]]
+    _, count = slice_range(x, dim, None, None, size)
+    require(not varies(count), f"the number of pieces, {count}, varies")
+    require(count <= MAX_PIECES, f"a split may have at most {MAX_PIECES} pieces")
+    return [take_slice(graph, x, dim, n * size, (n + 1) * size, 1) for n in range(count or 1)]
 
 
 @_view("aten.unbind_copy.int", "Tensor self, int dim=0")
@@ -151,7 +163,7 @@ def diagonal(graph: Graph, x: Value, offset: int, first: int, second: int) -> Va
     x = x.permute([*(axis for axis in range(x.rank) if axis not in axes), *axes])
     *others, rows, columns = x.shape
     row, column = max(-offset, 0), max(offset, 0)
-    length = max(min(rows - row, columns - column), 0)
+    length = maximum(minimum(rows - row, columns - column), 0)
     strides = [*Strided.dense(x.shape).strides[:-2], columns + 1]
     return x.restride([*others, length], strides, row * columns + column)
 

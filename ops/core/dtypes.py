@@ -11,6 +11,7 @@ import numpy as np
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Number, Operand
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import Size
 from wgtorch.ops.core.value import DTYPES, Value, working_dtype
 
 OVERFLOW = "an int64 result does not fit the 32 bits in which WebGPU holds it"
@@ -21,7 +22,7 @@ _WRAPS = {"bool": "i32(({}) != 0)", "uint8": "({}) & 255", "int8": "(({}) << 24u
 def dtype_of(operand: Operand) -> str:
     if isinstance(operand, Value):
         return operand.dtype
-    return {bool: "bool", int: "int64"}.get(type(operand), "float32")
+    return {bool: "bool", int: "int64", Size: "int64"}.get(type(operand), "float32")
 
 
 def promote(*operands: Operand) -> str:
@@ -62,8 +63,8 @@ def convert(number: Number, dtype: str) -> Number:
 def known(graph: Graph, operand: Operand) -> Number | None:
     """The operand's value, if it is one number that will be written into the shader."""
     if not isinstance(operand, Value):
-        return operand
-    if operand.is_constant and operand.block.size == 1:
+        return None if isinstance(operand, Size) else operand
+    if operand.block.recipe is not None and operand.block.size == 1:
         number: Number = graph.contents(operand.block.whole).item()
         return number
     return None
@@ -90,6 +91,10 @@ def cast(graph: Graph, value: Value, dtype: str) -> Value:
 
 def coerce(graph: Graph, operand: Operand, dtype: str) -> Operand:
     """`cast` for a tensor, and `convert` for a number."""
+    if isinstance(operand, Size):
+        if dtype in ("int32", "int64"):
+            return operand
+        operand = graph.full((), operand, "int64")
     return cast(graph, operand, dtype) if isinstance(operand, Value) else convert(operand, dtype)
 
 

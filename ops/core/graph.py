@@ -17,6 +17,17 @@ from numpy.typing import NDArray
 from wgtorch.errors import require
 from wgtorch.ops.core.constants import Constants, contents, stored
 from wgtorch.ops.core.layout import Strided
+from wgtorch.ops.core.sizes import (
+    Point,
+    Size,
+    ceil_div,
+    exact_quotient,
+    example,
+    largest,
+    smallest,
+    value_at,
+    varies,
+)
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Source, Value, broadcast_shape, working_dtype
 
@@ -30,7 +41,8 @@ class Kernel:
 
     `template` is the name of a file in `kernels/`, or WGSL text. It defines
     `fn kernel(group: i32, lane: i32)`. Jinja sees all `constants`; those in capitals are also
-    WGSL constants. `trips` bounds the loop trips of one invocation.
+    WGSL constants, or uniforms if they are sizes that vary. `trips` bounds the loop trips of
+    one invocation.
     """
 
     name: str
@@ -88,10 +100,10 @@ def each(name: str, template: str, shape: Sequence[int], trips: int, **constants
     constants. `element4` gets a last index that is a multiple of four, and may run over the edge.
     """
     width = 4 if constants.get("vector") else 1
-    count = math.prod(shape[:-1]) * -(-shape[-1] // width) if shape else 1
-    threads = 64 if count < 2**15 else 256
+    count = math.prod(shape[:-1]) * ceil_div(shape[-1], width) if shape else 1
+    threads = 64 if example(count) < 2**15 else 256
     constants = {"body": template, "domain": tuple(shape), "vector": False, **constants}
-    return Kernel(name, "each.wgsl", -(-count // threads), threads, constants, trips)
+    return Kernel(name, "each.wgsl", ceil_div(count, threads), threads, constants, trips)
 
 
 class Graph:
@@ -107,6 +119,12 @@ class Graph:
         """The position in the chain of the call being lowered."""
         self.result_dtype: str | None = None
         """The dtype that the program declares for this call's first result: what casts cast to."""
+        self.expected: Point = {}
+        """The sizes that candidates are being ranked for."""
+
+    def typical(self, length: int) -> int:
+        """A number to rank candidates by. Each of them must still be right at every size."""
+        return max(int(value_at(length, self.expected)), 1) if varies(length) else length
 
     def input(self, shape: Sequence[int], dtype: str) -> Value:
         return Block(tuple(shape), working_dtype(dtype)).whole
@@ -127,6 +145,9 @@ class Graph:
 
     def full(self, shape: Sequence[int], number: Number, dtype: str) -> Value:
         """A tensor of one repeated number, which takes the memory of one element."""
+        if isinstance(number, Size):
+            expression = "f32(a)" if working_dtype(dtype) == "float32" else "a"
+            return self.pointwise("size", expression, [number], dtype).expand(shape)
         with np.errstate(over="ignore"):
             element = np.array(number).astype(working_dtype(dtype))
         return self.constant(element).expand(shape)
@@ -148,6 +169,9 @@ class Graph:
         A kernel that calls `fault()` makes the run raise the `fault` message.
         """
         result = Block(tuple(shape), working_dtype(dtype))
+        for length in (n for value in inputs.values() for n in value.shape if varies(n)):
+            empty_together = smallest(length) > 0 or exact_quotient(result.size, length) is not None
+            require(empty_together, f"its input is empty where {length} is 0: narrow the range")
         self._add(Launch(family, candidates, inputs, result, self.call, flops, fault))
         return result.whole
 
@@ -167,7 +191,7 @@ class Graph:
         """
         shape = broadcast_shape(*(o.shape for o in operands if isinstance(o, Value)))
         spread = [self._spread(operand, shape) for operand in operands]
-        values = [o for o in spread if isinstance(o, Value) and not o.is_constant]
+        values = [o for o in spread if isinstance(o, Value) and o.block.recipe is None]
         leads = [value for value in values if value.is_rearrangement and value.size]
         if leads:
             lead = max(leads, key=lambda value: value.block.serial)
@@ -190,7 +214,8 @@ class Graph:
         result = Block(value.shape, value.dtype)
         *others, last = value.layout[0].shape or (1,)
         fastest = value.order[-1] if value.rank else 0
-        if fastest < len(others) and min(others[fastest], last) >= 16 and not self.target.software:
+        wide = fastest < len(others) and min(example(others[fastest]), example(last)) >= 16
+        if wide and not self.target.software:
             return self._transpose(value, fastest)
         self._add(Pointwise("copy", "a", [value], result, self.call))
         return result.whole
@@ -205,7 +230,7 @@ class Graph:
                 continue
             if source.is_rearrangement and not source.is_constant:
                 aligned = source.align(destination)
-                if source.size < 2**16 or _runs_along_last_axis(aligned):
+                if example(source.size) < 2**16 or _runs_along_last_axis(aligned):
                     source, destination = source.block.whole, aligned
             order = destination.order
             if not source.is_whole or source.shape != source.block.shape:
@@ -216,7 +241,7 @@ class Graph:
 
     def concatenate(self, values: Sequence[Value], axis: int) -> Value:
         """Join values of one dtype whose shapes differ only along `axis`."""
-        first = max(values, key=lambda value: (not value.is_constant, value.size))
+        first = max(values, key=lambda value: (value.block.recipe is None, largest(value.size)))
         axis = first.axis(axis)
         shape = list(first.shape)
         for value in values:
@@ -239,7 +264,7 @@ class Graph:
         shape = value.shape
         before, between = math.prod(shape[:fastest]), math.prod(shape[fastest + 1 : -1])
         folded = (before, shape[fastest], between, shape[-1])
-        tiles = before * between * -(-folded[1] // 32) * -(-folded[3] // 32)
+        tiles = before * between * ceil_div(folded[1], 32) * ceil_div(folded[3], 32)
         sizes = {"ROWS": folded[1], "BETWEEN": between, "COLUMNS": folded[3]}
         kernel = Kernel("tiled", "transpose.wgsl", tiles, 256, sizes, 10)
         inputs = {"x": value.reshape(folded)}
@@ -248,7 +273,7 @@ class Graph:
     def _spread(self, operand: Operand, shape: Sequence[int]) -> Operand:
         if not isinstance(operand, Value):
             return operand
-        if operand.is_constant and operand.block.size == 1:
+        if operand.block.recipe is not None and operand.block.size == 1:
             number = self.contents(operand.block.whole).item()
             return float(number) if operand.is_float else int(number)
         return operand.expand(shape)
@@ -260,7 +285,7 @@ class Graph:
 
 def _distinct_elements(value: Value) -> int:
     top = value.layout[0]
-    return math.prod(n for n, stride in zip(top.shape, top.strides, strict=True) if stride)
+    return math.prod(largest(n) for n, step in zip(top.shape, top.strides, strict=True) if step)
 
 
 def _runs_along_last_axis(value: Value) -> bool:

@@ -11,7 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Shape = tuple[int, ...]
+from wgtorch.ops.core.sizes import (
+    Length,
+    Point,
+    exact_quotient,
+    largest,
+    shape_at,
+    smallest,
+    surely,
+    value_at,
+    varies,
+)
+
+Shape = tuple[Length, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +32,7 @@ class Strided:
 
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Length = 0
 
     @staticmethod
     def dense(shape: Sequence[int]) -> Strided:
@@ -34,7 +46,7 @@ class Strided:
     def order(self) -> Shape:
         """The axes from slowest to fastest in memory. Axes of length one count as slowest."""
         pace = [
-            abs(stride) if length > 1 and stride else math.inf
+            _magnitude(stride) if length not in (0, 1) and stride else math.inf
             for length, stride in zip(self.shape, self.strides, strict=True)
         ]
         return tuple(sorted(range(len(pace)), key=lambda axis: -pace[axis]))
@@ -42,6 +54,14 @@ class Strided:
     @property
     def is_dense(self) -> bool:
         return self.offset == 0 and self.collapsed().strides in ((), (1,))
+
+    @property
+    def varies(self) -> bool:
+        return varies(self.offset, *self.shape, *self.strides)
+
+    def at(self, point: Point) -> Strided:
+        shape, strides = shape_at(self.shape, point), shape_at(self.strides, point)
+        return Strided(shape, strides, value_at(self.offset, point))
 
     def permute(self, order: Sequence[int]) -> Strided:
         shape = tuple(self.shape[axis] for axis in order)
@@ -61,6 +81,10 @@ class Strided:
                 shape.append(length)
                 strides.append(stride)
         return Strided(tuple(shape), tuple(strides), self.offset)
+
+
+def _magnitude(stride: int) -> int:
+    return max(largest(stride), -smallest(stride))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,16 +118,23 @@ def _merge(outer: Strided, inner: Strided) -> Strided | None:
         return Strided.dense(outer.shape)
     inner = inner.collapsed()
     pitches = Strided.dense(inner.shape).strides
-    start = [outer.offset // pitch % n for pitch, n in zip(pitches, inner.shape, strict=True)]
+    start, rest = [], outer.offset
+    for pitch in pitches:
+        if rest and not surely(pitch > 0):
+            return None
+        start.append(rest // pitch if rest else 0)
+        rest -= start[-1] * pitch
     low, high, strides = list(start), list(start), []
     for length, stride in zip(outer.shape, outer.strides, strict=True):
-        if length == 1 or stride == 0:
+        if length == 1 or stride == 0 or not pitches:
             strides.append(0)
             continue
-        axis = next(axis for axis, pitch in enumerate(pitches) if pitch <= abs(stride))
-        step, remainder = divmod(stride, pitches[axis])
-        (high if step > 0 else low)[axis] += step * (length - 1)
-        if remainder or low[axis] < 0 or high[axis] >= inner.shape[axis]:
+        steps = (exact_quotient(stride, pitch) if pitch else None for pitch in pitches)
+        axis, step = next((axis, step) for axis, step in enumerate(steps) if step is not None)
+        if not surely(step >= 0) and not surely(step < 0):
+            return None
+        (high if step >= 0 else low)[axis] += step * (length - 1)
+        if not surely(low[axis] >= 0) or not surely(high[axis] < inner.shape[axis]):
             return None
         strides.append(step * inner.strides[axis])
     offset = inner.offset + sum(a * b for a, b in zip(start, inner.strides, strict=True))
@@ -116,7 +147,7 @@ def is_vectorisable(layout: Layout) -> bool:
         if not level.shape or level.shape[-1] % 4 or level.strides[-1] != 1 or level.offset % 4:
             return False
         others = zip(level.shape[:-1], level.strides[:-1], strict=True)
-        if any(length > 1 and stride % 4 for length, stride in others):
+        if any(length != 1 and stride % 4 for length, stride in others):
             return False
     return True
 

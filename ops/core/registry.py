@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Shape
+from wgtorch.ops.core.sizes import Size
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.traits import Traits
 from wgtorch.ops.core.value import Value
@@ -26,9 +27,9 @@ _REQUIRED: Any = object()
 
 _ACCEPTS: dict[str, Callable[[Any], bool]] = {
     "Tensor": lambda argument: isinstance(argument, Value),
-    "Scalar": lambda argument: isinstance(argument, int | float),
-    "Operand": lambda argument: isinstance(argument, Value | int | float),
-    "int": lambda argument: type(argument) is int and -(2**63) <= argument < 2**63,
+    "Scalar": lambda argument: isinstance(argument, int | float | Size),
+    "Operand": lambda argument: isinstance(argument, Value | int | float | Size),
+    "int": lambda argument: type(argument) in (int, Size) and -(2**63) <= argument < 2**63,
     "float": lambda argument: type(argument) in (int, float),
     "bool": lambda argument: isinstance(argument, bool),
     "str": lambda argument: isinstance(argument, str),

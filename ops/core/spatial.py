@@ -11,7 +11,7 @@ from wgtorch.ops.core.value import Value
 def channels_last(x: Value, sides: int) -> Value:
     """An image with or without a batch dimension, as (batch, *sides, channels)."""
     problem = f"expected channels and {sides} sides that are not empty, not {list(x.shape)}"
-    require(x.rank - sides in (1, 2) and 0 not in x.shape[-sides:], problem)
+    require(x.rank - sides in (1, 2) and all(n > 0 for n in x.shape[-sides:]), problem)
     return (x if x.rank == sides + 2 else x.reshape((1, *x.shape))).move_axis(1, -1)
 
 

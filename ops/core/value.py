@@ -47,6 +47,7 @@ class Recipe:
 class Block:
     """A dense, row-major run of elements: an input, a constant or one node's result.
 
+    Where its shape varies it has room for the largest, and is dense at the size of each run.
     Floats are computed as f32, and stored as f16 when `half`. Every other dtype is an i32.
     """
 
@@ -99,7 +100,8 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.block.recipe is not None
+        """Whether its elements are known now. A slice of a table whose length varies is not."""
+        return self.block.recipe is not None and not any(level.varies for level in self.layout)
 
     @property
     def is_whole(self) -> bool:
@@ -120,9 +122,9 @@ class Value:
     def reshape(self, shape: Sequence[int]) -> Value:
         problem = f"cannot view {list(self.shape)} as {list(shape)}"
         known = math.prod(length for length in shape if length != -1)
-        if list(shape).count(-1) == 1 and known > 0:
+        if list(shape).count(-1) == 1 and known != 0:
             shape = [self.size // known if length == -1 else length for length in shape]
-        require(min(shape, default=0) >= 0 and math.prod(shape) == self.size, problem)
+        require(all(n >= 0 for n in shape) and math.prod(shape) == self.size, problem)
         return Value(self.block, compose((Strided.dense(shape),), self.layout))
 
     def permute(self, order: Sequence[int]) -> Value:
@@ -142,8 +144,8 @@ class Value:
     def narrow(self, axis: int, start: int, count: int, step: int = 1) -> Value:
         """`count` elements along an axis, `step` apart. The step may be negative."""
         axis, top = self.axis(axis), self.layout[0]
-        ends = (start, start + (count - 1) * step)
-        inside = self.rank > 0 and (count == 0 or all(0 <= e < top.shape[axis] for e in ends))
+        lowest, highest = (start, start + (count - 1) * step)[:: 1 if step >= 0 else -1]
+        inside = self.rank > 0 and (count == 0 or (lowest >= 0 and highest < top.shape[axis]))
         require(inside and count >= 0, f"a slice leaves dimension {axis} of {list(self.shape)}")
         shape, strides = list(top.shape), list(top.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
@@ -154,7 +156,7 @@ class Value:
         """Broadcast to a shape."""
         top, extra = self.layout[0], len(shape) - self.rank
         problem = f"cannot broadcast {list(self.shape)} to {list(shape)}"
-        require(extra >= 0 and min(shape, default=0) >= 0, problem)
+        require(extra >= 0 and all(n >= 0 for n in shape), problem)
         strides = [0] * extra
         for length, stride, wanted in zip(top.shape, top.strides, shape[extra:], strict=True):
             require(length in (1, wanted), problem)
@@ -163,7 +165,7 @@ class Value:
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Value:
         """`as_strided` over this view's elements in row-major order."""
-        valid = len(shape) == len(strides) and min((offset, *shape, *strides)) >= 0
+        valid = len(shape) == len(strides) and all(n >= 0 for n in (offset, *shape, *strides))
         require(valid, "sizes and strides must pair up, and none may be negative")
         last = offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         require(0 in shape or last < self.size, f"the strides leave a tensor of {self.size}")

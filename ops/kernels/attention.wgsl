@@ -27,10 +27,10 @@ fn masked(score: f32, batch: i32, head: i32, query: i32, key: i32) -> f32 {
 }
 
 fn kernel(group: i32, lane: i32) {
-  const BLOCKS = (QUERIES + BLOCK - 1) / BLOCK;
-  let first = group % BLOCKS * BLOCK;
-  let head = group / BLOCKS % HEADS;
-  let batch = group / (BLOCKS * HEADS);
+  let blocks = (QUERIES + BLOCK - 1) / BLOCK;
+  let first = group % blocks * BLOCK;
+  let head = group / blocks % HEADS;
+  let batch = group / (blocks * HEADS);
   let own = lane / TEAM;
   let member = lane % TEAM;
 

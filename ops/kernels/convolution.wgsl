@@ -39,7 +39,7 @@ fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> vec4<f32> {
   tap /= {{ axis.kernel }}u;
 {% endfor %}
   // Reading a clamped position, rather than branching, lets the loads of a step overlap.
-  let value = load4_a(row[0], {% for axis in axes %}{{ "i32(min(at%d, %du))" % (loop.index, axis.size - 1) if transposed or axis.overhangs else "i32(at%d)" % loop.index }}, {% endfor %}batch, channel);
+  let value = load4_a(row[0], {% for axis in axes %}{{ "i32(min(at%d, %su))" % (loop.index, axis.size - 1) if transposed or axis.overhangs else "i32(at%d)" % loop.index }}, {% endfor %}batch, channel);
   return select(vec4(0.0), value, inside);
 }
 

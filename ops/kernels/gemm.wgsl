@@ -126,7 +126,7 @@ fn kernel(group: i32, lane: i32) {
 {{- keep_step(a_loads, b_loads) }}
   }
   for (var step = 0; step < {{ steps }}; step++) {
-{% if steps > 1 %}
+{% if steps != 1 %}
     let following = min(step + 1, {{ steps - 1 }});
 {{ fetch_step("following", a_loads, b_loads) }}
 {% endif %}
@@ -140,7 +140,7 @@ fn kernel(group: i32, lane: i32) {
 {{ multiply(d) }}
 {% endfor %}
     workgroupBarrier();
-{% if steps > 1 %}
+{% if steps != 1 %}
 {{ keep_step(a_loads, b_loads) }}
 {% endif %}
   }

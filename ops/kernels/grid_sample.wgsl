@@ -22,7 +22,7 @@ fn padded(position: f32, side: f32) -> f32 {
 fn element4(batch: i32, point: i32, channel: i32) -> vec4<f32> {
   var total = vec4(0.0);
 {% for length in lengths %}
-{% set n, side = loop.index0, literal(length | float) %}
+{% set n, side = loop.index0, "f32(%s)" % length %}
   // The grid lists the last side first.
   let wanted{{ n }} = to_pixels(load_grid(batch, point, {{ loop.revindex0 }}), {{ side }});
 {% if mode == "cubic" %}
@@ -32,7 +32,7 @@ fn element4(batch: i32, point: i32, channel: i32) -> vec4<f32> {
 {% endif %}
 {% endfor %}
 {% for length in lengths %}
-{% set n, side = loop.index0, literal(length | float) %}
+{% set n, side = loop.index0, "f32(%s)" % length %}
   for (var tap{{ n }} = 0; tap{{ n }} < {{ taps }}; tap{{ n }}++) {
 {% if mode == "nearest" %}
     let at{{ n }} = round(source{{ n }});

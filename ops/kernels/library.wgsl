@@ -167,3 +167,19 @@ fn cubic_weight(distance: f32, a: f32) -> f32 {
   let far = ((a * x - 5.0 * a) * x + 8.0 * a) * x - 4.0 * a;
   return select(select(0.0, far, x < 2.0), near, x <= 1.0);
 }
+
+// a / b rounded to the nearest float, for numbers below 2^24. A GPU's division may be further off.
+fn rounded_ratio(a: i32, b: i32) -> f32 {
+  let top = u32(a) << u32(countLeadingZeros(a) - 8);
+  let bottom = u32(b) << u32(countLeadingZeros(b) - 8);
+  var quotient = top / bottom;
+  var rest = top % bottom;
+  for (var step = 0; step < 4; step++) {
+    quotient = (quotient << 7u) | ((rest << 7u) / bottom);
+    rest = (rest << 7u) % bottom;
+  }
+  // No such ratio lies halfway between two floats, so there is no tie to break.
+  let spare = max(8 - i32(countLeadingZeros(quotient)), 1);
+  let mantissa = ((quotient >> u32(spare - 1)) + 1u) >> 1u;
+  return ldexp(f32(mantissa), spare - 28 + countLeadingZeros(b) - countLeadingZeros(a));
+}

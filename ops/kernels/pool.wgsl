@@ -22,7 +22,7 @@ fn element4(batch: i32, {% for n in axes %}o{{ n }}: i32, {% endfor %}channel: i
 
 {% for w in windows %}
 {% set n = loop.index0 %}
-{% if w.taps > 1 %}
+{% if w.taps != 1 %}
   for (var tap{{ n }} = 0; tap{{ n }} < {{ w.taps }}; tap{{ n }}++) {
     let p{{ n }} = start{{ n }} + tap{{ n }} * {{ w.dilation }};
 {% else %}

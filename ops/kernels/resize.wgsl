@@ -14,9 +14,9 @@ fn element4(batch: i32, {% for _ in sides %}o{{ loop.index0 }}: i32, {% endfor %
 {% for side in sides %}
 {% set n = loop.index0 %}
 {% if mode == "nearest" or align_corners %}
-  let source{{ n }} = f32(o{{ n }}) * {{ literal(side.scale) }};
+  let source{{ n }} = f32(o{{ n }}) * {{ side.scale }};
 {% else %}
-  let source{{ n }} = (f32(o{{ n }}) + 0.5) * {{ literal(side.scale) }}{{ " - 0.5" if taps > 1 }};
+  let source{{ n }} = (f32(o{{ n }}) + 0.5) * {{ side.scale }}{{ " - 0.5" if taps > 1 }};
 {% endif %}
 {% if mode == "cubic" %}
   let floor{{ n }} = min(i32(floor(source{{ n }})), {{ side.length - 1 }});

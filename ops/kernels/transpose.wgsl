@@ -4,12 +4,12 @@
 var<workgroup> tile: array<Element, 32 * 33>;
 
 fn kernel(group: i32, lane: i32) {
-  const ACROSS = (COLUMNS + 31) / 32;
-  const DOWN = (ROWS + 31) / 32;
-  let left = group % ACROSS * 32;
-  let top = group / ACROSS % DOWN * 32;
-  let between = group / (ACROSS * DOWN) % BETWEEN;
-  let outer = group / (ACROSS * DOWN * BETWEEN);
+  let across = (COLUMNS + 31) / 32;
+  let down = (ROWS + 31) / 32;
+  let left = group % across * 32;
+  let top = group / across % down * 32;
+  let between = group / (across * down) % BETWEEN;
+  let outer = group / (across * down * BETWEEN);
   let near = lane & 31;
   for (var step = 0; step < 4; step++) {
     let far = step * 8 + (lane >> 5u);

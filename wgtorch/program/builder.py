@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import TensorType
+from wgtorch.ops.core.sizes import Size
 from wgtorch.ops.core.value import FLOATS
 from wgtorch.program.inference import check_type, infer, interchangeable, with_defaults
 from wgtorch.program.memory import plan_memory
@@ -133,7 +134,7 @@ class Builder:
     def _types(self, argument: Any) -> Any:
         if isinstance(argument, list):
             return [self._types(item) for item in argument]
-        if isinstance(argument, int | float | str | None):
+        if isinstance(argument, int | float | Size | str | None):
             return argument
         return TensorType(self._own(argument).shape, argument.dtype)
 
@@ -141,11 +142,11 @@ class Builder:
         entry: Entry
         if argument is None:
             entry = Null()
-        elif isinstance(argument, int | float | str):
+        elif isinstance(argument, int | float | Size | str):
             entry = Scalar(argument)
         elif not isinstance(argument, list | tuple):
             return self._own(argument).index
-        elif all(isinstance(item, int | float) for item in argument):
+        elif all(isinstance(item, int | float | Size) for item in argument):
             entry = List(tuple(argument))
         else:
             items = (self._argument(item if item is None else self._own(item)) for item in argument)

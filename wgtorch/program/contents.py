@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +10,16 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-VERSION = "1"
+from wgtorch.ops.core.polynomials import Symbol
+from wgtorch.ops.core.sizes import symbols_of
+
+VERSIONS = ("1", "2")
+"""A program is written in the first that can hold it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A row-major tensor. A constant has `data`, of this shape and dtype."""
+    """A row-major tensor. A constant has `data`, of this dtype and of a shape that is fixed."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -28,7 +33,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Scalar:
-    """A number, boolean or string. Infinities and NaN are held as such."""
+    """A number, size, boolean or string. Infinities and NaN are held as such."""
 
     value: bool | int | float | str
 
@@ -51,6 +56,16 @@ class Null:
 
 
 Entry = Tensor | Scalar | List | TensorList | Null
+
+
+def numbers_in(entry: Entry) -> tuple[object, ...]:
+    """Whatever in an entry may be a size."""
+    match entry:
+        case Tensor(numbers) | List(numbers):
+            return numbers
+        case Scalar(value):
+            return (value,)
+    return ()
 
 
 def with_items(values: Sequence[Entry], index: int) -> tuple[int, ...]:
@@ -105,6 +120,18 @@ class Contents:
     pools: Mapping[int, int] = field(default_factory=dict)
     structure: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the tensor inputs, by name."""
+        entries = zip(self.input_names, (self.values[i] for i in self.input_ids), strict=False)
+        return {name: entry.shape for name, entry in entries if isinstance(entry, Tensor)}
+
+    @functools.cached_property
+    def sizes(self) -> Mapping[str, Symbol]:
+        """The lengths that vary from run to run, by name. Each has `min`, `max` and `example`."""
+        lengths = (length for shape in self.input_shapes.values() for length in shape)
+        return {symbol.name: symbol for symbol in symbols_of(*lengths)}
 
     def tensor(self, index: int) -> Tensor:
         """The entry at `index`, which the caller knows to be a tensor."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.registry import Operator, TensorType, find
+from wgtorch.ops.core.sizes import Size, largest, smallest, symbols_of
 from wgtorch.ops.core.value import DTYPES, FLOATS
 from wgtorch.program import limits
 from wgtorch.program.messages import brief
@@ -30,6 +31,7 @@ class _Problem:
     """Compared by its text, which tells 1 from 1.0 and True where equality does not."""
 
     text: str
+    symbols: tuple[object, ...]
     lowering: object
     operator: Operator = field(compare=False)
     arguments: Sequence[Any] = field(compare=False)
@@ -39,7 +41,16 @@ class _Problem:
 def infer(name: str, arguments: Sequence[Any], dtype: str | None) -> TensorType | list[TensorType]:
     """`Operator.infer` on arguments whose tensors are `TensorType`s. Models repeat their layers."""
     operator = find(name)
-    return _solve(_Problem(f"{name}{arguments}", operator.lowering, operator, arguments, dtype))
+    text, symbols = f"{name}{arguments}", tuple(symbols_of(*_numbers(arguments)))
+    return _solve(_Problem(text, symbols, operator.lowering, operator, arguments, dtype))
+
+
+def _numbers(argument: Any) -> Iterator[object]:
+    if isinstance(argument, list | tuple):
+        for item in argument:
+            yield from _numbers(item)
+    else:
+        yield from getattr(argument, "shape", (argument,))
 
 
 @functools.lru_cache(maxsize=2048)
@@ -61,9 +72,9 @@ def check_type(shape: Sequence[int], dtype: str) -> None:
     limits.check_limit(len(shape), limits.RANK, "the rank")
     extent = 1
     for length in shape:
-        if type(length) is not int or length < 0:
+        if type(length) not in (int, Size) or smallest(length) < 0:
             raise WgtorchError(f"shape {brief(list(shape))} must hold whole numbers from 0 up")
-        extent *= length or 1
+        extent *= largest(length) or 1
     if extent > limits.TENSOR_ELEMENTS or extent * ITEM_BYTES[dtype] > limits.TENSOR_BYTES:
         tensor = f"{dtype} tensor {brief(list(shape))}"
         limits.check_limit(extent, limits.TENSOR_ELEMENTS, f"the element count of {tensor}")

@@ -15,6 +15,7 @@ LIST_ITEMS = 65_536
 ARGUMENTS = 4_000_000
 """Over all calls, list items included: calls may share one long list."""
 RANK = 8
+SIZES = 16
 TENSOR_ELEMENTS = 2**31 - 1
 """Kernels index with 32-bit integers."""
 TENSOR_BYTES = 2**32

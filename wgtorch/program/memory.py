@@ -6,12 +6,14 @@ import bisect
 import heapq
 from dataclasses import replace
 
+from wgtorch.ops.core.sizes import largest
 from wgtorch.program.contents import AnyProgram, Contents, Tensor
 from wgtorch.program.inference import ITEM_BYTES
 
 
 def byte_size(tensor: Tensor) -> int:
-    return tensor.size * ITEM_BYTES[tensor.dtype]
+    """At the largest sizes."""
+    return largest(tensor.size) * ITEM_BYTES[tensor.dtype]
 
 
 def lifetimes(program: Contents) -> dict[int, tuple[int, int]]:

@@ -18,6 +18,8 @@ from wgtorch.program.contents import (
     TensorList,
 )
 from wgtorch.program.saving import save
+from wgtorch.program.sizing import chosen_sizes, specialised
+from wgtorch.program.validation import validate
 
 # Pickles name the entries' classes as this module's.
 __all__ = ["Call", "Entry", "List", "Null", "Program", "Scalar", "Source", "Tensor", "TensorList"]
@@ -31,5 +33,20 @@ class Program(Contents):
         """Write the program and its weights, and return the path of the JSON file."""
         return save(self, path)
 
+    def specialise(self, /, **sizes: int) -> Program:
+        """The program with fixed shapes. A size that is not given takes the example's value."""
+        validate(self)
+        return specialised(self, chosen_sizes(self, sizes))
+
     def __repr__(self) -> str:
-        return f"<Program: {len(self.chain)} calls, {self.input_names} -> {self.output_names}>"
+        def ports(names: tuple[str, ...], ids: tuple[int, ...]) -> str:
+            entries = zip(names, (self.values[index] for index in ids), strict=False)
+            return ", ".join(
+                f"{name}: {entry.dtype} {list(entry.shape)}" if isinstance(entry, Tensor) else name
+                for name, entry in entries
+            )
+
+        inputs = ports(self.input_names, self.input_ids)
+        outputs = ports(self.output_names, self.output_ids)
+        ranges = "".join(f", {s.name} {s.min}..{s.max}" for s in self.sizes.values())
+        return f"<Program ({inputs}) -> ({outputs}){ranges}, {len(self.chain)} calls>"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
@@ -12,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core import size_text
+from wgtorch.ops.core.polynomials import Symbol
+from wgtorch.ops.core.sizes import varies
 from wgtorch.program import limits
-from wgtorch.program.contents import VERSION
+from wgtorch.program.contents import VERSIONS
 from wgtorch.program.inference import check_type
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size
@@ -59,9 +63,13 @@ def read_outline(text: bytes) -> Outline:
     document = _parse(text)
     require(isinstance(document, dict), "a program is a JSON object, and this file is not one")
     require("version" in document, "this is not a program: it has no 'version'")
-    if document["version"] != VERSION:
+    if document["version"] not in VERSIONS:
         found = brief(document["version"])
-        raise WgtorchError(f'version {found} is unknown: this wgtorch reads version "{VERSION}"')
+        known = " and ".join(map(json.dumps, VERSIONS))
+        raise WgtorchError(f"version {found} is unknown: this wgtorch reads versions {known}")
+    with located("sizes"):
+        symbols = _symbols(document) if document["version"] != "1" else []
+    read_size = size_text.reader(symbols) if symbols else None
     calls, entries = _field(document, "chain", list), _field(document, "values", list)
     check_limit(len(calls), limits.CALLS, "the number of calls")
     check_limit(len(entries), limits.VALUES, "the number of values")
@@ -71,7 +79,7 @@ def read_outline(text: bytes) -> Outline:
             chain.append(_call(call))
     for index, entry in enumerate(entries):
         with located(f"values[{index}]"):
-            values.append(value := _entry(entry))
+            values.append(value := _entry(entry, read_size))
             if isinstance(value, Tensor) and (span := _range(entry, value)) is not None:
                 ranges[index] = span
     inputs, outputs = _items(document, "inputIds", int), _items(document, "outputIds", int)
@@ -163,25 +171,49 @@ def _call(node: Any) -> Call:
     return Call(name, args, Source(module, nodes, line))
 
 
-def _entry(node: Any) -> Entry:
+def _symbols(document: dict[str, Any]) -> list[Symbol]:
+    sizes = _optional(document, "sizes", dict) or {}
+    check_limit(len(sizes), limits.SIZES, "their number")
+    symbols = []
+    for name, node in sizes.items():
+        fields = _typed(node, dict, f"size {brief(name)}")
+        low, high, example = (_field(fields, key, int) for key in ("min", "max", "example"))
+        symbols.append(Symbol(name, low, high, example))
+        size_text.check_symbol(symbols[-1])
+    return symbols
+
+
+def _entry(node: Any, read_size: Callable[[str], int] | None) -> Entry:
     entry = _typed(node, dict, "a value")
+
+    def sized(key: str, read_other: Callable[[Any], Any]) -> tuple[Any, ...]:
+        return tuple(
+            read_size(item)
+            if read_size and isinstance(item, str) and item != "nan"
+            else read_other(item)
+            for item in _list(entry, key)
+        )
+
     match _field(entry, "type", str):
         case "tensor":
-            shape, dtype = _items(entry, "shape", int), _field(entry, "dtype", str)
+            shape = sized("shape", lambda item: _typed(item, int, "each item of 'shape'"))
+            dtype = _field(entry, "dtype", str)
             check_type(shape, dtype)
             return Tensor(shape, dtype, pool=_optional(entry, "memObjId", int))
         case "scalar":
             require("value" in entry, "'value' is missing")
             value = entry["value"]
             return Scalar(value if isinstance(value, str) and value != "nan" else _number(value))
+        case "size" if read_size:
+            return Scalar(read_size(_field(entry, "value", str)))
         case "list":
-            return List(tuple([_number(item) for item in _list(entry, "items")]))
+            return List(sized("items", _number))
         case "tensorlist":
             return TensorList(_items(entry, "items", int))
         case "null":
             return Null()
         case other:
-            kinds = "tensor, scalar, list, tensorlist or null"
+            kinds = f"tensor, scalar, {'size, ' * bool(read_size)}list, tensorlist or null"
             raise WgtorchError(f"'type' must be {kinds}, not {brief(other)}")
 
 
@@ -200,6 +232,7 @@ def _range(entry: dict[str, Any], tensor: Tensor) -> range | None:
     if entry.get("weightsOffset") is None and entry.get("weightsLength") is None:
         return None
     offset, length = _field(entry, "weightsOffset", int), _field(entry, "weightsLength", int)
+    require(not varies(*tensor.shape), "a constant's shape cannot vary")
     require(offset >= 0, "'weightsOffset' is negative")
     if length != byte_size(tensor):
         raise WgtorchError(

@@ -12,16 +12,29 @@ import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import OPERATORS, TensorType
+from wgtorch.ops.core.size_text import check_symbol
+from wgtorch.ops.core.sizes import symbols_of, varies
 from wgtorch.program import limits
-from wgtorch.program.contents import Call, Contents, List, Null, Scalar, Tensor, TensorList
+from wgtorch.program.contents import (
+    Call,
+    Contents,
+    List,
+    Null,
+    Scalar,
+    Tensor,
+    TensorList,
+    numbers_in,
+)
 from wgtorch.program.inference import check_type, infer, interchangeable
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size, lifetimes
 from wgtorch.program.messages import brief, describe_call, located
 from wgtorch.program.metadata import ImageSettings
+from wgtorch.program.sizing import Sizing
 from wgtorch.program.structure import check_structure
 
 _SOUND: weakref.WeakSet[Contents] = weakref.WeakSet()
+_SIZE_AS_INPUT = "inputIds: a size comes from a shape, and cannot be an input itself"
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 
 
@@ -40,6 +53,7 @@ def validate(program: Contents) -> None:
     _check_values(program)
     _check_total_bytes(program)
     _check_interface(program)
+    _check_sizes(program)
     _check_arguments(program)
     _check_definitions(program)
     _check_operators(program)
@@ -125,6 +139,20 @@ def _check_names(place: str, names: Sequence[str], count: int) -> None:
             raise WgtorchError(f"{place}: {brief(name)} must be text with no control characters")
     if not len(names) == len({*names}) == count:
         raise WgtorchError(f"{place}: expected {count} distinct names, got {brief(list(names))}")
+
+
+def _check_sizes(program: Contents) -> None:
+    with located("sizes"):
+        check_limit(len(program.sizes), limits.SIZES, "their number")
+        for symbol in program.sizes.values():
+            check_symbol(symbol)
+        Sizing(program.input_shapes)
+    for index, entry in enumerate(program.values):
+        if varies(*(numbers := numbers_in(entry))):
+            require(index not in program.input_ids or isinstance(entry, Tensor), _SIZE_AS_INPUT)
+            for symbol in symbols_of(*numbers):
+                known = program.sizes.get(symbol.name) == symbol
+                require(known, f"values[{index}]: no input's shape gives size '{symbol.name}'")
 
 
 def _check_arguments(program: Contents) -> None:

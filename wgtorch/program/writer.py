@@ -10,8 +10,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from wgtorch.ops.core.polynomials import Symbol
+from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import (
-    VERSION,
+    VERSIONS,
     Call,
     Contents,
     Entry,
@@ -36,8 +38,9 @@ def write_program(program: Contents, weights: BinaryIO) -> bytes:
                 digest.update(piece)
             end += len(padding) + data.nbytes
     document = {
-        "version": VERSION,
+        "version": VERSIONS[bool(program.sizes)],
         "weightsSha256": digest.hexdigest(),
+        "sizes": {name: _range(symbol) for name, symbol in program.sizes.items()} or None,
         "inputIds": program.input_ids,
         "inputNames": program.input_names,
         "outputIds": program.output_ids,
@@ -59,6 +62,10 @@ def _lines(member: Any) -> str:
     return json.dumps(member)
 
 
+def _range(symbol: Symbol) -> dict[str, int]:
+    return {"min": symbol.min, "max": symbol.max, "example": symbol.example}
+
+
 def _call(call: Call) -> dict[str, Any]:
     node: dict[str, Any] = {"name": call.name, "args": call.args}
     if call.source is not None:
@@ -70,17 +77,26 @@ def _entry(entry: Entry) -> dict[str, Any]:
     match entry:
         case Tensor(shape, dtype, _, pool):
             pooled = {} if pool is None else {"memObjId": pool}
-            return {"type": "tensor", "shape": shape, "dtype": dtype, **pooled}
+            return {
+                "type": "tensor",
+                "shape": [_written(n) for n in shape],
+                "dtype": dtype,
+                **pooled,
+            }
+        case Scalar(Size() as size):
+            return {"type": "size", "value": repr(size)}
         case Scalar(value):
-            return {"type": "scalar", "value": _finite(value)}
+            return {"type": "scalar", "value": _written(value)}
         case List(items):
-            return {"type": "list", "items": [_finite(item) for item in items]}
+            return {"type": "list", "items": [_written(item) for item in items]}
         case TensorList(items):
             return {"type": "tensorlist", "items": items}
     return {"type": "null"}
 
 
-def _finite(value: bool | int | float | str) -> bool | int | float | str:
+def _written(value: bool | int | float | str) -> bool | int | float | str:
+    if isinstance(value, Size):
+        return repr(value)
     if not isinstance(value, float) or math.isfinite(value):
         return value
     return "nan" if math.isnan(value) else math.copysign(sys.float_info.max, value)
