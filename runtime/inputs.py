@@ -13,6 +13,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.value import FLOATS
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
+from wgtorch.program.sizing import Sizing
 from wgtorch.runtime.compiler.plan import Storage
 from wgtorch.runtime.compiler.weights import narrow
 
@@ -93,6 +94,15 @@ def match_inputs(
     missing = ", ".join(f"'{name}'" for name in names if name not in given)
     require(not missing, f"expected {len(ports)} inputs ({takes}), got {count}: {missing} missing")
     return [given[name] for name in names]
+
+
+def sizes_of_inputs(program: Program, inputs: Sequence[Any]) -> dict[str, int]:
+    """The value that these inputs give each of the program's sizes, if it has any."""
+    if not program.sizes:
+        return {}
+    shapes = program.input_shapes
+    require(len(inputs) == len(shapes), f"expected {len(shapes)} inputs, got {len(inputs)}")
+    return Sizing(shapes).solve([np.shape(each) for each in inputs])
 
 
 def argument_name(first: str, paths: Iterable[str]) -> str:

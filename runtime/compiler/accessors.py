@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from wgtorch.ops.core.layout import Layout, Strided, is_vectorisable
+from wgtorch.ops.core.sizes import surely, varies
 from wgtorch.runtime.compiler.plan import Storage
 
 
@@ -102,9 +103,9 @@ def _load_four(name: str, slot: Slot, layout: Layout) -> list[str]:
     *others, last = coordinates(rank)
     lanes = []
     for step in range(4):
-        if step >= length:
+        if not varies(length) and step >= length:
             lanes.append("0")
-        elif length % 4 == 0 or step < length % 4:
+        elif step == 0 or length % 4 == 0 or surely(step < length % 4):
             lanes.append(f"load_{name}({lane(rank, step * bool(top.strides[-1]))})")
         else:
             clamped = ", ".join([*others, f"min({last} + {step}, {length - 1})"])

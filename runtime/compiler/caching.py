@@ -27,7 +27,7 @@ def plan_for(
         plan = compile_program(program, target, fuse=fuse, on_shader=on_shader)
         cache.write(name, msgspec.json.encode(plan.to_json()))
         return plan
-    plan = Plan.from_json(text)
+    plan = Plan.from_json(text, program.sizes.values())
     for source in plan.shaders:
         on_shader(source)
     return plan

@@ -10,7 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core import size_text
 from wgtorch.ops.core.graph import Kernel, Launch, Node
+from wgtorch.ops.core.sizes import example, largest, varies
 from wgtorch.ops.core.target import LOOP_BUDGET, Target
 from wgtorch.ops.core.value import Block
 from wgtorch.program.messages import describe_call
@@ -20,7 +22,8 @@ from wgtorch.runtime.compiler import fusion, memory, shader
 from wgtorch.runtime.compiler.fusion import Group
 from wgtorch.runtime.compiler.lowering import Lowered, lower
 from wgtorch.runtime.compiler.memory import Region
-from wgtorch.runtime.compiler.plan import Binding, Buffer, Dispatch, Observation, Plan, Port
+from wgtorch.runtime.compiler.plan import Binding, Buffer, Dispatch, Observation, Plan, Port, Tier
+from wgtorch.runtime.compiler.tiers import tiers_of
 
 STATUS_BYTES = 16
 
@@ -59,10 +62,16 @@ class Compilation:
         self._shaders: dict[str, int] = {}
         self._faults: dict[str, int] = {}
         self._features: set[str] = set()
+        self._written: list[list[tuple[Kernel | None, shader.Shader]]] = [[] for _ in self._groups]
+        self._read_size = size_text.reader(program.sizes.values())
+        self.tiers = tiers_of(program, target)
 
     def plan(self) -> Plan:
         program, lowered = self._program, self._lowered
-        dispatches = tuple(self.dispatch(position) for position in range(len(self._groups)))
+        tiers = [
+            Tier(limit, tuple(self.dispatch(n, tier=tier) for n in range(len(self._groups))))
+            for tier, (limit, _) in enumerate(self.tiers)
+        ]
         names = dict(zip(program.input_ids, program.input_names, strict=True))
         named = [(names[index], index, lowered.values[index].block) for index in lowered.inputs]
         named += zip(program.output_names, program.output_ids, lowered.outputs, strict=True)
@@ -74,11 +83,13 @@ class Compilation:
         return Plan(
             shaders=self.shaders,
             buffers=(*self._buffers, *status),
-            dispatches=dispatches,
+            dispatches=tiers[-1].dispatches,
             inputs=tuple(ports[: len(lowered.inputs)]),
             outputs=tuple(ports[len(lowered.inputs) :]),
             faults=tuple(self._faults),
             features=frozenset(self._features),
+            sizes=tuple(program.sizes.values()),
+            smaller=tuple(tiers[:-1]),
         )
 
     @property
@@ -86,8 +97,9 @@ class Compilation:
         """The sources that the dispatches made so far refer to."""
         return tuple(self._shaders)
 
-    def dispatch(self, position: int, candidate: str | None = None) -> Dispatch:
+    def dispatch(self, position: int, candidate: str | None = None, tier: int = -1) -> Dispatch:
         """One dispatch, on the named candidate or else the target's choice."""
+        self._lowered.graph.expected = self.tiers[tier][1]
         group = self._groups[position]
         launch = group.launch
         key = self._key(launch) if launch else ""
@@ -96,14 +108,10 @@ class Compilation:
             choices = self._target.choices
             wanted = [candidate, choices.get(key), choices.get(launch.family) if launch else None]
             kernel = next((candidates[n] for n in [*wanted, *candidates] if n in candidates), None)
-            written = shader.write(group, kernel, self._regions, self._target, self._fault_code)
-            count, limit = len(written.bindings), self._target.storage_buffers
-            require(count <= limit, f"needs {count} buffers at once, and this device binds {limit}")
+            written = self._write(position, kernel)
         except WgtorchError as error:
             where = describe_call(self._program, group.nodes[0].call)
             raise WgtorchError(f"{where}: {error}") from None
-        self._on_shader(written.source)
-        self._features |= written.features
         return Dispatch(
             shader=self._shaders.setdefault(written.source, len(self._shaders)),
             bindings=tuple(self._binding(*binding) for binding in written.bindings),
@@ -116,26 +124,44 @@ class Compilation:
             observations=tuple(self._observations[position]),
             flops=launch.flops if launch else 0,
             bytes=self._traffic(group),
+            sizes=tuple(map(self._read_size, written.sizes)),
         )
+
+    def _write(self, position: int, kernel: Kernel | None) -> shader.Shader:
+        """Most kernels are the same in every tier."""
+        for earlier, written in self._written[position]:
+            if earlier == kernel:
+                return written
+        group = self._groups[position]
+        written = shader.write(group, kernel, self._regions, self._target, self._fault_code)
+        count, limit = len(written.bindings), self._target.storage_buffers
+        require(count <= limit, f"needs {count} buffers at once, and this device binds {limit}")
+        self._written[position].append((kernel, written))
+        self._on_shader(written.source)
+        self._features |= written.features
+        return written
 
     def _candidates(self, launch: Launch) -> dict[str, Kernel]:
         """Only software adapters are known to cut loops short, so only they refuse long ones."""
         budget = LOOP_BUDGET if self._target.software else math.inf
         offered = launch.candidates() if callable(launch.candidates) else launch.candidates
-        candidates = {kernel.name: kernel for kernel in offered if kernel.trips <= budget}
-        trips = min(kernel.trips for kernel in offered)
+        candidates = {kernel.name: kernel for kernel in offered if largest(kernel.trips) <= budget}
+        trips = min(largest(kernel.trips) for kernel in offered)
         problem = f"its kernel loops {trips:,} times, and a software adapter is held to {budget:,}"
         require(candidates, problem)
         return candidates
 
     def _key(self, launch: Launch) -> str:
+        def sides(shape: tuple[int, ...]) -> str:
+            return "x".join("~" * varies(n) + str(self._lowered.graph.typical(n)) for n in shape)
+
         def signature(shape: tuple[int, ...], block: Block) -> str:
             region = self._regions.get(block)
             half = region is not None and region.storage == "float16"
-            return "x".join(map(str, shape)) + "h" * half
+            return sides(shape) + "h" * half
 
         inputs = [signature(value.shape, value.located().block) for value in launch.reads]
-        return f"{launch.family} {' '.join(inputs)} -> {'x'.join(map(str, launch.result.shape))}"
+        return f"{launch.family} {' '.join(inputs)} -> {sides(launch.result.shape)}"
 
     def _binding(self, block: Block | None, writable: bool) -> Binding:
         if block is None:
@@ -152,7 +178,7 @@ class Compilation:
         total = 0
         for value in {*group.reads, *(block.whole for block in group.stored)}:
             half = self._regions[value.located().block].storage == "float16"
-            total += min(value.size, value.block.size) * (2 if half else 4)
+            total += min(value.size, value.block.size, key=example) * (2 if half else 4)
         return total
 
     def _describe(self, block: Block) -> str:

@@ -24,6 +24,7 @@ MAX_LEVELS = 3
 class Lowered:
     """`values` is keyed by index in the program; `inputs` lists the tensor inputs among them."""
 
+    graph: Graph
     nodes: list[Node]
     values: dict[int, Value]
     inputs: list[int]
@@ -57,7 +58,7 @@ def lower(program: Program, target: Target, *, fuse: bool) -> Lowered:
     for index in program.output_ids:
         outputs.append(Block(values[index].shape, values[index].dtype))
         graph.assemble(outputs[-1], [(values[index], outputs[-1].whole)])
-    return Lowered(_needed(graph.nodes, outputs), values, inputs, outputs)
+    return Lowered(graph, _needed(graph.nodes, outputs), values, inputs, outputs)
 
 
 def _lower_call(graph: Graph, chain: Chain, call: Call, values: dict[int, Value]) -> list[Value]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block
 from wgtorch.runtime.compiler.fusion import Group
@@ -175,7 +176,7 @@ def _storage(block: Block, target: Target) -> Storage:
 
 
 def _size(block: Block, target: Target) -> int:
-    return _round_up(max(block.size, 1) * item_bytes(_storage(block, target)), 16)
+    return _round_up(max(largest(block.size), 1) * item_bytes(_storage(block, target)), 16)
 
 
 def _round_up(size: int, multiple: int) -> int:

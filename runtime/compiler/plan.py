@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from wgtorch.ops.core.layout import Layout
+from wgtorch.ops.core import size_text
+from wgtorch.ops.core.layout import Layout, Strided
+from wgtorch.ops.core.polynomials import Symbol
+from wgtorch.ops.core.sizes import Length, Point, ceil_div, shape_at, value_at
 
 Storage = Literal["float32", "float16", "int32"]
+MAX_GROUPS = 65_535
+"""Along one axis of a dispatch."""
 
 
 def item_bytes(storage: Storage) -> int:
@@ -58,7 +64,7 @@ class Port:
     """
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Length, ...]
     dtype: str
     buffer: int
 
@@ -82,26 +88,60 @@ class Observation:
     storage: Storage
     layout: Layout
 
+    def window(self) -> tuple[int, int, Layout]:
+        """The start and size in bytes of the whole words that hold it, and its layout in them."""
+        *outer, last = self.layout
+        if self.layout[0].size == 0:
+            return 0, 0, (Strided.dense(self.layout[0].shape),)
+        width = item_bytes(self.storage)
+        steps = [(n - 1) * stride for n, stride in zip(last.shape, last.strides, strict=True)]
+        start = (last.offset + sum(min(step, 0) for step in steps)) * width // 4 * 4
+        end = ceil_div((last.offset + sum(max(step, 0) for step in steps) + 1) * width, 4) * 4
+        return start, end - start, (*outer, replace(last, offset=last.offset - start // width))
+
 
 @dataclass(frozen=True)
 class Dispatch:
     """One run of `Plan.shaders[shader]`, whose entry point is `main`.
 
     `calls` are the positions in the chain whose work it does. `key` identifies its problem for
-    tuning, and `kernel` is the one of its `candidates` that it runs.
+    tuning, and `kernel` is the one of its `candidates` that it runs. If it has `sizes`, they are
+    the i32s of a uniform buffer that is bound after `bindings`.
     """
 
     shader: int
     bindings: tuple[Binding, ...]
-    groups: tuple[int, int, int]
+    groups: tuple[Length, int, int]
     family: str
     kernel: str
     candidates: tuple[str, ...]
     key: str
     calls: tuple[int, ...]
     observations: tuple[Observation, ...]
-    flops: int
-    bytes: int
+    flops: Length
+    bytes: Length
+    sizes: tuple[Length, ...] = ()
+
+    def at(self, point: Point) -> Dispatch:
+        return replace(
+            self,
+            groups=(value_at(self.groups[0], point), *self.groups[1:]),
+            observations=tuple(
+                replace(seen, layout=tuple(level.at(point) for level in seen.layout))
+                for seen in self.observations
+            ),
+            flops=value_at(self.flops, point),
+            bytes=value_at(self.bytes, point),
+            sizes=shape_at(self.sizes, point),
+        )
+
+
+@dataclass(frozen=True)
+class Tier:
+    """The dispatches for runs whose sizes multiply to at most `limit`."""
+
+    limit: int
+    dispatches: tuple[Dispatch, ...]
 
 
 @dataclass(frozen=True)
@@ -112,6 +152,9 @@ class Plan:
     `enable subgroups;` before a shader that names a subgroup builtin, since naga rejects it.
     If there are `faults`, one buffer has the role `status`: a first u32 of n > 0 after a run
     means that the run failed with `faults[n - 1]`, and the host must clear it.
+
+    Where `sizes` vary, the buffers have room for the largest, and `dispatches` are right at any.
+    Each of the `smaller` tiers does the same work with kernels that are faster for its sizes.
     """
 
     shaders: tuple[str, ...]
@@ -121,6 +164,33 @@ class Plan:
     outputs: tuple[Port, ...]
     faults: tuple[str, ...]
     features: frozenset[str]
+    sizes: tuple[Symbol, ...] = ()
+    smaller: tuple[Tier, ...] = ()
+
+    @property
+    def tiers(self) -> tuple[Tier, ...]:
+        most = math.prod(symbol.max for symbol in self.sizes)
+        return (*self.smaller, Tier(most, self.dispatches))
+
+    def tier_at(self, point: Point) -> int:
+        product = math.prod(point.values())
+        return sum(tier.limit < product for tier in self.smaller)
+
+    def at(self, point: Point) -> Plan:
+        """What a run at these sizes does, in plain numbers: the same shaders and buffers."""
+        if not self.sizes:
+            return self
+        dispatches = self.tiers[self.tier_at(point)].dispatches
+        used = {old: new for new, old in enumerate(sorted({each.shader for each in dispatches}))}
+        return replace(
+            self,
+            shaders=tuple(self.shaders[old] for old in used),
+            dispatches=tuple(replace(d.at(point), shader=used[d.shader]) for d in dispatches),
+            inputs=tuple(replace(p, shape=shape_at(p.shape, point)) for p in self.inputs),
+            outputs=tuple(replace(p, shape=shape_at(p.shape, point)) for p in self.outputs),
+            sizes=(),
+            smaller=(),
+        )
 
     def bytes_of(self, *roles: str) -> int:
         return sum(buffer.size for buffer in self.buffers if buffer.role in roles)
@@ -131,9 +201,14 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """The document that the cache keeps whole, and a bundle in part."""
-        document: dict[str, Any] = msgspec.to_builtins(self, order="deterministic")
+        document: dict[str, Any] = msgspec.to_builtins(self, order="deterministic", enc_hook=repr)
         return document
 
     @staticmethod
-    def from_json(text: bytes) -> Plan:
-        return msgspec.json.decode(text, type=Plan)
+    def from_json(text: bytes, sizes: Iterable[Symbol] = ()) -> Plan:
+        read = size_text.reader(sizes)
+
+        def length(kind: type, written: int | str) -> int:
+            return read(written) if isinstance(written, str) else written
+
+        return msgspec.json.decode(text, type=Plan, dec_hook=length)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from wgtorch.ops.core.graph import Kernel, Node, Operand, Pointwise, each
 from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
+from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler import accessors, templates
 from wgtorch.runtime.compiler.accessors import Slot, coordinates, function
 from wgtorch.runtime.compiler.fusion import Group
 from wgtorch.runtime.compiler.memory import Region
-
-MAX_GROUPS = 65_535
+from wgtorch.runtime.compiler.plan import MAX_GROUPS
 
 _FAULT = """fn fault() {
   atomicMax(&status, fault_code);
@@ -25,12 +25,16 @@ _FAULT = """fn fault() {
 
 @dataclass(frozen=True)
 class Shader:
-    """`bindings` are (block, writable) pairs in binding order; None is the status buffer."""
+    """`bindings` are (block, writable) pairs in binding order; None is the status buffer.
+
+    `sizes` are the texts of those that it reads from a uniform buffer, which is bound last.
+    """
 
     source: str
     bindings: list[tuple[Block | None, bool]]
     groups: tuple[int, int, int]
     features: frozenset[str]
+    sizes: list[str]
 
 
 def write(
@@ -102,7 +106,12 @@ def write(
         declarations.insert(0, "enable f16;")
     main, groups = _entry_point(kernel, opening, "subgroups" in features)
     parts = ["\n".join(declarations), *(definitions[name] for name in reversed(used)), body, main]
-    return Shader("\n\n".join(filter(None, parts)), bindings, groups, frozenset(features))
+    source, sizes = templates.with_uniforms("\n\n".join(filter(None, parts)))
+    if sizes:
+        members = ", ".join(f"n{position}: i32" for position in range(len(sizes)))
+        variable = f"@group(0) @binding({len(bindings)}) var<uniform> sizes: Sizes;"
+        source += f"\nstruct Sizes {{ {members} }}\n{variable}\n"
+    return Shader(source, bindings, groups, frozenset(features), sizes)
 
 
 def _type(operand: Operand) -> str:
@@ -200,15 +209,15 @@ def _lane_by_lane(shape: Shape, has_value: bool) -> list[str]:
     return [
         f"if (i{rank - 1} + {n} < {shape[-1]}) "
         f"{{ store({accessors.lane(rank, n)}{f', result0[{n}]' if has_value else ''}); }}"
-        for n in range(min(4, shape[-1]) if shape else 0)
+        for n in range(min(4, largest(shape[-1])) if shape else 0)
     ]
 
 
 def _entry_point(
     kernel: Kernel, opening: list[str], subgroups: bool
 ) -> tuple[str, tuple[int, int, int]]:
-    rows = -(-kernel.groups // MAX_GROUPS)
-    columns = -(-kernel.groups // rows)
+    rows = ceil_div(largest(kernel.groups), MAX_GROUPS)
+    columns = ceil_div(kernel.groups, rows)
     builtins = [
         "@builtin(workgroup_id) id: vec3<u32>",
         "@builtin(local_invocation_index) lane: u32",
@@ -216,7 +225,9 @@ def _entry_point(
     lines = [*opening, "let group = i32(id.x);"]
     if rows > 1:
         lines[-1] = f"let group = i32(id.y * {columns}u + id.x);"
-        lines.append(f"if (group >= {kernel.groups}) {{ return; }}")
+    if rows > 1 or varies(kernel.groups):  # A host may start more than a varying count.
+        surplus = f"id.x >= {columns}u || " * (rows > 1 and varies(columns))
+        lines.append(f"if ({surplus}group >= {kernel.groups}) {{ return; }}")
     if subgroups:
         builtins += ["@builtin(subgroup_invocation_id) own: u32", "@builtin(subgroup_size) n: u32"]
         lines += ["subgroup_lane = i32(own);", "subgroup_width = i32(n);"]

@@ -14,13 +14,16 @@ import numpy as np
 
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Kernel, Number
+from wgtorch.ops.core.sizes import Size
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
-_COMMENT = re.compile(r"//.*")
+_COMMENT_OR_SIZE = re.compile(r"//.*|`([^`\n]+)`(u\b)?")
 
 
 def literal(number: Number) -> str:
     """A number as a WGSL expression: f32 for a float, and i32 otherwise."""
+    if isinstance(number, Size):
+        return str(number)
     if not isinstance(number, float):
         require(-(2**31) <= number < 2**31, f"{number} does not fit the 32 bits of an integer here")
         return f"i32({int(number)})" if number < 0 else f"{int(number)}i"
@@ -65,7 +68,23 @@ def render(kernel: Kernel) -> tuple[str, dict[str, str]]:
         for name, value in constants.items()
         if name.isupper() and isinstance(value, int | float)
     }
-    return _template(kernel.template).render(constants), definitions
+    text = _template(kernel.template).render(constants)
+    if sizes := {n: str(v) for n, v in constants.items() if n.isupper() and isinstance(v, Size)}:
+        text = _WORD.sub(lambda word: sizes.get(word[0], word[0]), text)
+    return text, definitions
+
+
+def with_uniforms(source: str) -> tuple[str, list[str]]:
+    """The source with each quoted size read from `sizes`, and the text of each of its members."""
+    members: dict[str, int] = {}
+
+    def member(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0]
+        read = f"sizes.n{members.setdefault(found[1], len(members))}"
+        return f"u32({read})" if found[2] else read
+
+    return _COMMENT_OR_SIZE.sub(member, source), list(members)
 
 
 @functools.cache
@@ -79,7 +98,7 @@ def library() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def words(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_WORD.findall(_COMMENT.sub("", text))))
+    return tuple(dict.fromkeys(_WORD.findall(_COMMENT_OR_SIZE.sub("", text))))
 
 
 def needed(text: str, definitions: Mapping[str, str]) -> list[str]:

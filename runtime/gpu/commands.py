@@ -11,16 +11,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
 import wgpu
 
+from wgtorch.ops.core.sizes import varies
+from wgtorch.runtime.compiler.plan import MAX_GROUPS
+from wgtorch.runtime.compiler.tiers import GROWTH, with_product
 from wgtorch.runtime.gpu import native, workers
 from wgtorch.runtime.gpu.device import Device
+from wgtorch.runtime.gpu.fitting import Fit
+from wgtorch.runtime.gpu.loaded import LoadedPlan
 
 AHEAD = 4
 RUNS_FOR_EACH_SPARE = 2
 FEWEST_DISPATCHES = 16
 """Below this, waking a worker takes longer than encoding."""
+RUNGS = 3
+"""Recordings for each tier of a Plan whose sizes vary."""
 
 
 class Commands:
@@ -32,13 +42,13 @@ class Commands:
         self._most = 0 if device.software else AHEAD if self._threaded else 1
         self._ready: collections.deque[workers.Job[wgpu.GPUCommandBuffer]] = collections.deque()
 
-    def take(self) -> wgpu.GPUCommandBuffer:
+    def take(self, fit: Fit | None = None) -> wgpu.GPUCommandBuffer:
         self._taken += 1
         return self._ready.popleft().result() if self._ready else self._recording.encode()
 
-    def prepare(self) -> None:
+    def prepare(self, least: int = 0) -> None:
         """Call this after a submit, while the GPU is busy."""
-        while len(self._ready) < min(self._most, self._taken // RUNS_FOR_EACH_SPARE):
+        while len(self._ready) < min(self._most, max(self._taken // RUNS_FOR_EACH_SPARE, least)):
             if self._threaded:
                 self._ready.append(workers.start(native.finish, self._recording.record()))
             else:
@@ -50,3 +60,50 @@ class Commands:
             with contextlib.suppress(wgpu.GPUError):  # It was never made, or the device is lost.
                 native.submit(self._gpu, [self._ready.pop().result()])
         self._recording = native.Recording(self._gpu)  # It held every buffer that it names.
+
+
+class SizedCommands:
+    """The same for a Plan whose sizes vary, although the next run's are not known.
+
+    A surplus workgroup returns at once. So commands are encoded for a ladder of sizes, and a run
+    takes the lowest rung that has enough workgroups. Indirect dispatch would need no ladder, but
+    wgpu checks each such dispatch with another.
+    """
+
+    def __init__(self, loaded: LoadedPlan, before: Sequence[native.Copy]) -> None:
+        self._loaded, self._before = loaded, before
+        self._ladders: list[list[tuple[Fit, Commands]]] = []
+        for position, tier in enumerate(loaded.plan.tiers):
+            steps = () if loaded.device.software else reversed(range(RUNGS))
+            rungs = [self._rung(position, tier.limit / GROWTH ** (n / RUNGS)) for n in steps]
+            self._ladders.append([(r, Commands(loaded.device, self._recording(r))) for r in rungs])
+        self._used = [commands for ladder in self._ladders for _, commands in ladder]
+
+    def take(self, fit: Fit | None) -> wgpu.GPUCommandBuffer:
+        assert fit is not None
+        for rung, commands in self._ladders[fit.tier]:
+            if (fit.groups <= rung.groups).all():
+                self._used.append(commands)
+                return commands.take()
+        return self._recording(fit).encode()
+
+    def prepare(self) -> None:
+        while self._used:
+            self._used.pop().prepare(least=1)
+
+    def close(self) -> None:
+        while self._ladders:
+            for _, commands in self._ladders.pop():
+                commands.close()
+
+    def _rung(self, tier: int, product: float) -> Fit:
+        """Sizes of one product round up to tiles differently, hence the margin."""
+        loaded = self._loaded
+        fits = [loaded.fitter.fit(point, tier) for point in with_product(loaded.program, product)]
+        groups = np.max([fit.groups for fit in fits], axis=0)
+        guarded = [varies(each.groups[0]) for each in loaded.plan.tiers[tier].dispatches]
+        groups = np.where(guarded, np.minimum(groups * 9 // 8 + 8, MAX_GROUPS), groups)
+        return dataclasses.replace(fits[0], groups=groups)
+
+    def _recording(self, fit: Fit) -> native.Recording:
+        return native.Recording(self._loaded.device.gpu, self._before, self._loaded.steps_for(fit))

@@ -11,19 +11,22 @@ import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
-from wgtorch.runtime.compiler.plan import Dispatch, Plan, Weight
+from wgtorch.runtime.compiler.plan import Dispatch, Observation, Plan, Weight
 from wgtorch.runtime.compiler.weights import pack
 from wgtorch.runtime.gpu import native, patches, workers
 from wgtorch.runtime.gpu.device import Device
+from wgtorch.runtime.gpu.fitting import Fit, Fitter
 
 DOWNLOAD_BYTES = 2**23
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 
 
 class LoadedPlan:
     def __init__(self, plan: Plan, program: Program, device: Device) -> None:
-        self.plan, self.device, self._program = plan, device, program
+        self.plan, self.device, self.program = plan, device, program
         self._owned: list[wgpu.GPUBuffer] = []
         """The Plan's buffers in their order, then any others."""
         total = sum(buffer.size for buffer in plan.buffers)
@@ -44,11 +47,31 @@ class LoadedPlan:
             self.clear_status.append((self.own_buffer(4), 0, self.status, 0, 4))
         self._upload_weights()
         compiled = device.pipelines(plan.shaders)
-        self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
+        if not plan.sizes:
+            self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
+            return
+        self.fitter = fitter = Fitter(plan)
+        self.sizes = self.own_buffer(max(fitter.size, 16), UNIFORM)
+        self._tiers: list[list[native.Step]] = []
+        for tier, start, (offsets, _) in zip(plan.tiers, fitter.starts, fitter.places, strict=True):
+            places = ((self.sizes, start + offsets.get(each.sizes, 0)) for each in tier.dispatches)
+            pairs = zip(tier.dispatches, places, strict=True)
+            self._tiers.append([self.bind(each, compiled[each.shader], at) for each, at in pairs])
 
-    def own_buffer(self, size: int) -> wgpu.GPUBuffer:
+    def steps_for(self, fit: Fit | None) -> list[native.Step]:
+        """The dispatches of a run, which has a fit if its sizes vary."""
+        if fit is None:
+            return self.steps
+        pairs = zip(self._tiers[fit.tier], fit.groups.tolist(), strict=True)
+        return [(pipeline, bound, (x, y, z)) for (pipeline, bound, (_, y, z)), x in pairs]
+
+    def write_sizes(self, fit: Fit) -> None:
+        if fit.uniforms.size:
+            self.device.gpu.queue.write_buffer(self.sizes, fit.offset, fit.uniforms)
+
+    def own_buffer(self, size: int, usage: int = USAGE) -> wgpu.GPUBuffer:
         """A buffer of zeros that lasts until `close`."""
-        made = self.device.gpu.create_buffer(size=size, usage=USAGE)
+        made = self.device.gpu.create_buffer(size=size, usage=usage)
         patches.protect(made)
         self._owned.append(made)
         return self._owned[-1]
@@ -64,7 +87,7 @@ class LoadedPlan:
 
         def place(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
             """`owner` keeps the memory mapped, even if loading is abandoned meanwhile."""
-            packed = pack(weight, self._program).reshape(-1).view(np.uint8)
+            packed = pack(weight, self.program).reshape(-1).view(np.uint8)
             memory[weight.offset :][: weight.size] = packed
 
         for buffer, destination in targets:
@@ -76,8 +99,20 @@ class LoadedPlan:
             self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
         staging.destroy()
 
-    def bind(self, dispatch: Dispatch, pipeline: wgpu.GPUComputePipeline) -> native.Step:
+    def bind(
+        self,
+        dispatch: Dispatch,
+        pipeline: wgpu.GPUComputePipeline,
+        sizes: tuple[wgpu.GPUBuffer, int] | None = None,
+    ) -> native.Step:
+        """`sizes` is where the dispatch's lie. Without, they must be plain numbers."""
         ranges = [(self.buffers[each.buffer], each.offset, each.size) for each in dispatch.bindings]
+        if dispatch.sizes:
+            size = -(-len(dispatch.sizes) // 4) * 16
+            if sizes is None:
+                sizes = self.own_buffer(size, UNIFORM), 0
+                self.device.gpu.queue.write_buffer(*sizes, np.array(dispatch.sizes, np.int32))
+            ranges.append((*sizes, size))
         return pipeline, self.bind_group(pipeline, ranges), dispatch.groups
 
     def bind_group(
@@ -105,6 +140,12 @@ class LoadedPlan:
         source = self.buffers[buffer]
         return download(self.device, source, source.size).view(dtype)
 
+    def observe(self, seen: Observation) -> NDArray[Any]:
+        """A value's elements. Only the part of the buffer that holds them is read."""
+        start, size, layout = seen.window()
+        memory = download(self.device, self.buffers[seen.buffer], size, start)
+        return gather(memory.view(seen.storage), layout)
+
     def check_status(self, code: int | None = None) -> None:
         """Raise the fault that a kernel reported in this run."""
         if self.status and (code := int(self.read(-1, "uint32")[0]) if code is None else code):
@@ -115,7 +156,7 @@ class LoadedPlan:
         with contextlib.suppress(wgpu.GPUError):  # A lost device has nothing pending.
             native.submit(self.device.gpu, [])
             native.wait(self.device.gpu)
-        self.steps, self.buffers = [], []
+        self.steps, self._tiers, self.buffers = [], [], []
         # Another thread may be about to submit a copy of an input or output, which would abort on
         # a destroyed buffer. Those are freed with their last `GpuTensor` instead.
         ports = {port.buffer for port in (*self.plan.inputs, *self.plan.outputs)}
@@ -125,8 +166,10 @@ class LoadedPlan:
                 buffer.destroy()
 
 
-def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.uint8]:
-    """Read the start of a buffer, in pieces, through a staging buffer that the device keeps."""
+def download(
+    device: Device, buffer: wgpu.GPUBuffer, size: int, offset: int = 0
+) -> NDArray[np.uint8]:
+    """Read part of a buffer, in pieces, through a staging buffer that the device keeps."""
     with device.reporting("read a buffer"):
         try:  # Taken out while in use: it is not shared, nor reused after an interruption.
             staging = device.idle_staging.pop()
@@ -135,7 +178,9 @@ def download(device: Device, buffer: wgpu.GPUBuffer, size: int) -> NDArray[np.ui
         result = np.empty(size, np.uint8)
         for start in range(0, size, DOWNLOAD_BYTES):
             count = min(size - start, DOWNLOAD_BYTES)
-            copy = native.Recording(device.gpu, [(buffer, start, staging.buffer, 0, count)])
+            copy = native.Recording(
+                device.gpu, [(buffer, offset + start, staging.buffer, 0, count)]
+            )
             native.submit(device.gpu, [copy.encode()])
             staging.request()
             result[start : start + count] = staging.memory()[:count]

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import example_sizes
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu.device import DeviceChoice, open_device
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.gpu.timing import NoTimestampsError, time_passes
-from wgtorch.runtime.inputs import check_inputs, storage_of
+from wgtorch.runtime.inputs import check_inputs, sizes_of_inputs, storage_of
 
 RESIDENT_RUNS = 20
 WARM_UP_SECONDS = 0.5
@@ -47,6 +49,7 @@ class Benchmark:
     memory_bytes: dict[str, int]
     dispatch_count: int
     dispatches: list[DispatchTime]
+    sizes: Point
 
 
 def sample_inputs(ports: Sequence[Port]) -> list[NDArray[Any]]:
@@ -90,13 +93,19 @@ def resident_runs(runner: Runner, arrays: Sequence[Any], count: int) -> Callable
 
 
 def benchmark(
-    program: Program, arrays: Sequence[Any] | None, device: DeviceChoice, runs: int
+    program: Program,
+    arrays: Sequence[Any] | None,
+    device: DeviceChoice,
+    runs: int,
+    sizes: Point | None = None,
 ) -> Benchmark:
+    """Without arrays, on made-up inputs of these sizes, or else of the example's."""
     opened = open_device(device)
     start = time.perf_counter()
     with Runner(program, opened) as runner:
         load_ms = 1e3 * (time.perf_counter() - start)
-        plan = runner.plan
+        point = sizes_of_inputs(program, arrays) if arrays else sizes or example_sizes(program)
+        plan = runner.plan.at(point)
         inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
         warm_up(lambda: runner.run(*inputs))
@@ -120,15 +129,17 @@ def benchmark(
             },
             dispatch_count=runner.dispatch_count,
             dispatches=dispatches,
+            sizes=point,
         )
 
 
 def profile(runner: Runner, runs: int) -> list[DispatchTime]:
     """Each dispatch's median time, in its place in the run, on the inputs of the last run."""
-    passes = [[step] for step in runner._loaded.steps]
+    fit = runner._fit
+    passes = [[step] for step in runner._loaded.steps_for(fit)]
     seconds = np.median(time_passes(runner.device, passes * runs).reshape(runs, -1), axis=0)
     rows = []
-    for index, dispatch in enumerate(runner.plan.dispatches):
+    for index, dispatch in enumerate(runner.plan.at(fit.point if fit else {}).dispatches):
         calls = [runner.program.chain[position] for position in dispatch.calls]
         modules = [call.source.module for call in calls if call.source and call.source.module]
         taken = max(float(seconds[index]), 1e-9)

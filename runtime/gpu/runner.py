@@ -17,18 +17,27 @@ import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import Sizing, example_sizes
 from wgtorch.runtime.compiler.caching import plan_for
 from wgtorch.runtime.compiler.plan import Dispatch, Port
 from wgtorch.runtime.gpu import native, tuning_file
-from wgtorch.runtime.gpu.commands import Commands
+from wgtorch.runtime.gpu.commands import Commands, SizedCommands
 from wgtorch.runtime.gpu.device import DeviceChoice, check_process, is_forked, open_device
 from wgtorch.runtime.gpu.faults import FaultLog, history_of, outstanding
+from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.transfer import RoundTrip
-from wgtorch.runtime.inputs import as_array, check_inputs, check_shape, inputs_of_call, storage_of
+from wgtorch.runtime.inputs import (
+    as_array,
+    as_numbers,
+    check_inputs,
+    check_shape,
+    inputs_of_call,
+    match_inputs,
+    storage_of,
+)
 
 POISON = 0x7FFF7FFF
 """NaN as one f32 and as two f16s."""
@@ -76,8 +85,16 @@ class Runner:
         for history in self._output_histories:
             history.is_result = True
         self._round_trips: dict[tuple[int, ...], RoundTrip] = {}
-        recording = native.Recording(self.device.gpu, self._loaded.clear_status, self._loaded.steps)
-        self._resident = Commands(self.device, recording)
+        self._sizing, loaded = Sizing(program.input_shapes), self._loaded
+        self._resident: Commands | SizedCommands
+        self._fit: Fit | None = None
+        """That of the last run, if the sizes vary."""
+        if self.plan.sizes:
+            self._fit = loaded.fitter.fit(example_sizes(program))
+            self._resident = SizedCommands(loaded, loaded.clear_status)
+        else:
+            recording = native.Recording(self.device.gpu, loaded.clear_status, loaded.steps)
+            self._resident = Commands(self.device, recording)
         self._runs = 0
         self._free = functools.partial(
             _free, self._faults, self._loaded, self._resident, self._round_trips
@@ -93,15 +110,15 @@ class Runner:
 
     def run(self, /, *args: Any, **kwargs: Any) -> list[NDArray[Any]]:
         """Run on arrays, given by position, by name or in a dict. The results are new arrays."""
-        ports = self.plan.inputs
-        given = zip(ports, inputs_of_call(self.program, ports, args, kwargs), strict=True)
-        arrays = [as_array(port, argument, keep_half=True) for port, argument in given]
+        given, fit = self._fitted(inputs_of_call(self.program, self.plan.inputs, args, kwargs))
+        pairs = zip((fit or self.plan).inputs, given, strict=True)
+        arrays = [as_array(port, argument, keep_half=not fit) for port, argument in pairs]
         widths = tuple(array.itemsize for array in arrays)
         with self._turn():
-            self._begin_on_arrays()
+            self._begin_on_arrays(fit)
             if widths not in self._round_trips:
                 self._round_trips[widths] = RoundTrip(self._loaded, widths)
-            outputs, status = self._round_trips[widths].run(arrays)
+            outputs, status = self._round_trips[widths].run(arrays, fit)
             self._loaded.check_status(status)
         return outputs
 
@@ -113,9 +130,12 @@ class Runner:
 
     @property
     def inputs(self) -> list[GpuTensor]:
-        """The runner's own input buffers. Fill them and pass them to `submit`: nothing moves."""
+        """The runner's own input buffers. Fill them and pass them to `submit`: nothing moves.
+
+        Where sizes vary, they have the shapes of the last run, or at first the example's.
+        """
         with self._turn():
-            return [self._tensor(port, lasting=True) for port in self.plan.inputs]
+            return [self._tensor(port, lasting=True) for port in (self._fit or self.plan).inputs]
 
     def submit(
         self, /, *args: Any, out: Sequence[GpuTensor] | None = None, **kwargs: Any
@@ -125,11 +145,12 @@ class Runner:
         The results lie in the runner's own buffers, and using one after the next run is an
         error. To keep them longer, pass tensors of your own as `out`.
         """
-        given = inputs_of_call(self.program, self.plan.inputs, args, kwargs)
+        given, fit = self._fitted(inputs_of_call(self.program, self.plan.inputs, args, kwargs))
+        ports = fit or self.plan
         with self._turn():
             loaded, gpu = self._loaded, self.device.gpu
-            before, arrays = self._copies(self.plan.inputs, given)
-            after = self._copies_out(out) if out is not None else []
+            before, arrays = self._copies(ports.inputs, given)
+            after = self._copies_out(ports.outputs, out) if out is not None else []
             commands = [native.Recording(gpu, before).encode()] if before else []
             verdict, logging = self._faults.record()
             after += logging
@@ -146,13 +167,15 @@ class Runner:
                 history.verdicts = verdicts
             for port, array in arrays:
                 loaded.write(port.buffer, array)
-            self._runs += 1
-            commands.append(self._resident.take())
+            if fit:
+                loaded.write_sizes(fit)
+            self._runs, self._fit = self._runs + 1, fit
+            commands.append(self._resident.take(fit))
             native.submit(gpu, commands + last)
             self._resident.prepare()
             if self._runs % MAX_IN_FLIGHT == 0:
                 native.wait(gpu)
-            return list(out or (self._tensor(port) for port in self.plan.outputs))
+            return list(out or (self._tensor(port) for port in ports.outputs))
 
     def wait(self) -> None:
         """Block until submitted runs have finished, and raise if one of them failed."""
@@ -168,11 +191,14 @@ class Runner:
         With `poison`, scratch and output memory is first filled with NaN, so that reading what
         was never written shows.
         """
-        arrays = check_inputs(self.plan.inputs, args, {})
-        plan, loaded = self.plan, self._loaded
+        given, fit = self._fitted(match_inputs(self.plan.inputs, args, {}))
+        plan, loaded = self.plan.at(fit.point if fit else {}), self._loaded
+        arrays = check_inputs(plan.inputs, given, {})
         with self._turn():
-            self._begin_on_arrays()
-            run = self._runs
+            self._begin_on_arrays(fit)
+            run, steps = self._runs, loaded.steps_for(fit)
+            if fit:
+                loaded.write_sizes(fit)
             loaded.execute(before=loaded.clear_status)
             for index, buffer in enumerate(plan.buffers):
                 if poison and buffer.role in ("scratch", "output"):
@@ -182,15 +208,14 @@ class Runner:
         for position, dispatch in enumerate(plan.dispatches):
             with self._turn():
                 require(run == self._runs, "the runner was used for another run during this trace")
-                loaded.execute(steps=[loaded.steps[position]])
-                places = {(seen.buffer, seen.storage) for seen in dispatch.observations}
-                memory = {place: loaded.read(*place) for place in places}
+                loaded.execute(steps=[steps[position]])
+                stored = {seen: loaded.observe(seen) for seen in dispatch.observations}
                 loaded.check_status()
             values = {
-                seen.value: gather(memory[seen.buffer, seen.storage], seen.layout).astype(
+                seen.value: array.astype(
                     self.program.tensor(seen.value).dtype if seen.storage == "int32" else "float32"
                 )
-                for seen in dispatch.observations
+                for seen, array in stored.items()
             }
             yield dispatch, values
 
@@ -220,9 +245,20 @@ class Runner:
             require(not self._closed, "this Runner is closed")
             yield
 
-    def _begin_on_arrays(self) -> None:
+    def _fitted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Fit | None]:
+        """The inputs as things with shapes, and the numbers that follow from those."""
+        if (last := self._fit) is None:
+            return given, None
+        given = [
+            each if isinstance(each, GpuTensor) else as_numbers(each, f"input '{port.name}'")
+            for port, each in zip(self.plan.inputs, given, strict=True)
+        ]
+        point = self._sizing.solve([each.shape for each in given])
+        return given, last if point == last.point else self._loaded.fitter.fit(point)
+
+    def _begin_on_arrays(self, fit: Fit | None) -> None:
         """Count a run that overwrites every input, and with it any fault that the input held."""
-        self._runs += 1
+        self._runs, self._fit = self._runs + 1, fit
         for history in self._input_histories:
             history.verdicts = frozenset()
 
@@ -267,8 +303,7 @@ class Runner:
                 copies.append((source, 0, destination, 0, argument.nbytes))
         return copies, arrays
 
-    def _copies_out(self, out: Sequence[GpuTensor]) -> list[native.Copy]:
-        ports = self.plan.outputs
+    def _copies_out(self, ports: Sequence[Port], out: Sequence[GpuTensor]) -> list[native.Copy]:
         valid = isinstance(out, Sequence) and all(isinstance(t, GpuTensor) for t in out)
         require(valid and len(out) == len(ports), f"out= must be a list of {len(ports)} GpuTensors")
         copies: list[native.Copy] = []
@@ -281,7 +316,10 @@ class Runner:
 
 
 def _free(
-    faults: FaultLog, loaded: LoadedPlan, resident: Commands, round_trips: dict[Any, RoundTrip]
+    faults: FaultLog,
+    loaded: LoadedPlan,
+    resident: Commands | SizedCommands,
+    round_trips: dict[Any, RoundTrip],
 ) -> None:
     faults.close()
     resident.close()

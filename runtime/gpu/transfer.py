@@ -12,9 +12,11 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from wgtorch.ops.core.sizes import largest
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
-from wgtorch.runtime.gpu.commands import Commands
+from wgtorch.runtime.gpu.commands import Commands, SizedCommands
+from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.loaded import USAGE, LoadedPlan
 from wgtorch.runtime.inputs import result_dtype, storage_of
 
@@ -39,51 +41,83 @@ class RoundTrip:
     """
 
     def __init__(self, loaded: LoadedPlan, widths: Sequence[int]) -> None:
-        self._gpu = gpu = loaded.device.gpu
-        plan, buffers = loaded.plan, loaded.buffers
-        self._inputs, uploaded = _spans(plan.inputs, widths)
-        self._outputs, self._status_at = _spans(plan.outputs, [4] * len(plan.outputs))
-        self._up = native.Staging(gpu, uploaded, upload=True)
+        self._loaded, self._gpu = loaded, loaded.device.gpu
+        gpu, plan = self._gpu, loaded.plan
+        *self._input_starts, self._sizes_at = _starts(plan.inputs, widths)
+        *self._output_starts, self._status_at = _starts(plan.outputs, [4] * len(plan.outputs))
+        sizes = loaded.fitter.size if plan.sizes else 0
+        self._up = native.Staging(gpu, self._sizes_at + sizes, upload=True)
         self._down = native.Staging(gpu, self._status_at + 4, upload=False)
-        up, down = self._up.buffer, self._down.buffer
-
-        before = [*loaded.clear_status]
-        steps: list[native.Step] = []
-        for (port, start, end), width in zip(self._inputs, widths, strict=True):
-            destination = buffers[port.buffer]
-            if width == 2:
-                halves = gpu.create_buffer(size=destination.size // 2, usage=USAGE)
-                steps.append(_widening(loaded, halves, destination))
-                destination = halves
-            before.append((up, start, destination, 0, -(-(end - start) // 4) * 4))
-        after = [(buffers[port.buffer], 0, down, a, b - a) for port, a, b in self._outputs]
-        if loaded.status:
-            after.append((loaded.status, 0, down, self._status_at, 4))
-        recording = native.Recording(gpu, before, steps + loaded.steps, after)
-        self._commands = Commands(loaded.device, recording)
+        self._commands: Commands | SizedCommands
+        if plan.sizes:
+            self._commands = SizedCommands(loaded, ())
+        else:
+            self._commands = Commands(loaded.device, self._recording(widths))
         self._up.request()
         self._interrupted = False
 
-    def run(self, arrays: Sequence[NDArray[Any]]) -> tuple[list[NDArray[Any]], int]:
+    def _recording(self, widths: Sequence[int]) -> native.Recording:
+        loaded, plan = self._loaded, self._loaded.plan
+        before = [*loaded.clear_status]
+        steps: list[native.Step] = []
+        for port, start, width in zip(plan.inputs, self._input_starts, widths, strict=True):
+            destination = loaded.buffers[port.buffer]
+            if width == 2:
+                halves = self._gpu.create_buffer(size=destination.size // 2, usage=USAGE)
+                steps.append(_widening(loaded, halves, destination))
+                destination = halves
+            size = -(-width * math.prod(port.shape) // 4) * 4
+            before.append((self._up.buffer, start, destination, 0, size))
+        after = self._downloads(plan.outputs)
+        return native.Recording(self._gpu, before, steps + loaded.steps, after)
+
+    def _uploads(self, fit: Fit) -> list[native.Copy]:
+        loaded, up = self._loaded, self._up.buffer
+        inputs = [
+            (up, start, loaded.buffers[port.buffer], 0, 4 * math.prod(port.shape))
+            for port, start in zip(fit.inputs, self._input_starts, strict=True)
+        ]
+        sizes = (up, self._sizes_at, loaded.sizes, fit.offset, fit.uniforms.nbytes)
+        return [*loaded.clear_status, *inputs, sizes]
+
+    def _downloads(self, ports: Sequence[Port]) -> list[native.Copy]:
+        loaded, down = self._loaded, self._down.buffer
+        status = [(loaded.status, 0, down, self._status_at, 4)] if loaded.status else []
+        return status + [
+            (loaded.buffers[port.buffer], 0, down, start, 4 * math.prod(port.shape))
+            for port, start in zip(ports, self._output_starts, strict=True)
+        ]
+
+    def run(
+        self, arrays: Sequence[NDArray[Any]], fit: Fit | None
+    ) -> tuple[list[NDArray[Any]], int]:
         """The outputs, and the status word."""
+        gpu, ports = self._gpu, (fit or self._loaded.plan).outputs
         if self._interrupted:
             self._down.reset()
             self._up.reset()
             self._up.request()
         self._interrupted = True
         memory = self._up.memory()
-        for (_, start, end), array in zip(self._inputs, arrays, strict=True):
-            memory[start:end] = array.reshape(-1).view(np.uint8)
+        for start, array in zip(self._input_starts, arrays, strict=True):
+            memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        if fit:
+            memory[self._sizes_at :][: fit.uniforms.nbytes] = fit.uniforms.view(np.uint8)
         self._up.unmap()
-        native.submit(self._gpu, [self._commands.take()])
+        if fit:  # Only copies are encoded now, and those of the results while the GPU works.
+            uploads = native.Recording(gpu, self._uploads(fit)).encode()
+            native.submit(gpu, [uploads, self._commands.take(fit)])
+            native.submit(gpu, [native.Recording(gpu, self._downloads(ports)).encode()])
+        else:
+            native.submit(gpu, [self._commands.take(fit)])
         self._down.request()
         self._up.request()
         self._commands.prepare()
         memory = self._down.memory()
         outputs = []
-        for port, start, end in self._outputs:
-            stored = memory[start:end].view(storage_of(port.dtype)).reshape(port.shape)
-            outputs.append(stored.astype(result_dtype(port.dtype)))
+        for port, start in zip(ports, self._output_starts, strict=True):
+            stored = memory[start : start + 4 * math.prod(port.shape)].view(storage_of(port.dtype))
+            outputs.append(stored.reshape(port.shape).astype(result_dtype(port.dtype)))
         status = int(memory[self._status_at :][:4].view(np.uint32)[0])
         self._down.unmap()
         self._interrupted = False
@@ -98,11 +132,10 @@ class RoundTrip:
             self._down.destroy()
 
 
-def _spans(ports: Sequence[Port], widths: Sequence[int]) -> tuple[list[tuple[Port, int, int]], int]:
-    """Where each port's bytes start and end in a staging buffer, and the room for them all."""
-    sizes = [width * math.prod(port.shape) for port, width in zip(ports, widths, strict=True)]
-    *starts, total = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
-    return [(p, at, at + size) for p, at, size in zip(ports, starts, sizes, strict=True)], total
+def _starts(ports: Sequence[Port], widths: Sequence[int]) -> list[int]:
+    """Where each port's bytes start in a staging buffer, and then the room for them all."""
+    sizes = (width * largest(math.prod(p.shape)) for p, width in zip(ports, widths, strict=True))
+    return list(itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0))
 
 
 def _widening(loaded: LoadedPlan, halves: wgpu.GPUBuffer, floats: wgpu.GPUBuffer) -> native.Step:

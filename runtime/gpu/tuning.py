@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import Compilation
-from wgtorch.runtime.compiler.plan import Dispatch
+from wgtorch.runtime.compiler.plan import Dispatch, Plan
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.profiling import sample_inputs
 from wgtorch.runtime.gpu.timing import time_passes
-from wgtorch.runtime.inputs import check_inputs
+from wgtorch.runtime.inputs import check_inputs, sizes_of_inputs
 
 MARGIN = 0.97
 """A candidate must beat the default by more than timing noise."""
@@ -44,30 +45,59 @@ def tune(
     arrays: Sequence[Any] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Tuned]:
-    """Walk through one run, trying the candidates of each distinct problem on its real data."""
+    """Walk through one run, trying the candidates of each distinct problem on its real data.
+
+    Where sizes vary there is a run for each tier, and the arrays serve the one that they fall in.
+    """
     compilation = Compilation(program, device.target, fuse=True, on_shader=device.prepare)
     plan = compilation.plan()
+    runs: list[tuple[Point, Sequence[Any] | None]] = [
+        (point, None) for _, point in compilation.tiers
+    ]
+    if arrays:
+        point = sizes_of_inputs(program, arrays)
+        runs[plan.tier_at(point)] = point, arrays
+    results: dict[str, Tuned] = {}
+    steps = (
+        step
+        for point, given in runs
+        for step in _walk(program, compilation, plan, device, point, given, results)
+    )
+    for done, _ in enumerate(steps, 1):
+        progress(done, len(runs) * len(plan.dispatches))
+    return list(results.values())
+
+
+def _walk(
+    program: Program,
+    compilation: Compilation,
+    whole: Plan,
+    device: Device,
+    point: Point,
+    arrays: Sequence[Any] | None,
+    results: dict[str, Tuned],
+) -> Iterator[None]:
+    """Add to the results, and yield after each dispatch."""
+    plan, tier = whole.at(point), whole.tier_at(point)
     inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
     keys = [dispatch.key for dispatch in plan.dispatches]
-    results: dict[str, Tuned] = {}
     loaded = LoadedPlan(plan, program, device)
     with contextlib.closing(loaded), device.reporting("tune the program"):
         for port, array in zip(plan.inputs, inputs, strict=True):
             loaded.write(port.buffer, array)
         for position, dispatch in enumerate(plan.dispatches):
             if len(dispatch.candidates) > 1 and dispatch.key not in results:
-                variants = [compilation.dispatch(position, name) for name in dispatch.candidates]
+                variants = [compilation.dispatch(position, n, tier) for n in dispatch.candidates]
                 shaders = compilation.shaders
                 pipelines = device.pipelines([shaders[variant.shader] for variant in variants])
                 steps = {
-                    variant.kernel: loaded.bind(variant, pipeline)
+                    variant.kernel: loaded.bind(variant.at(point), pipeline)
                     for variant, pipeline in zip(variants, pipelines, strict=True)
                 }
                 results[dispatch.key] = _contest(loaded, dispatch, steps, keys.count(dispatch.key))
             loaded.execute(steps=[loaded.steps[position]])
-            progress(position + 1, len(keys))
+            yield
         loaded.check_status()
-    return list(results.values())
 
 
 def _contest(

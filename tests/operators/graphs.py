@@ -4,7 +4,10 @@ import math
 
 import numpy as np
 
+from tests.operators.variable import size
 from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.sizes import largest, smallest, varies
+from wgtorch.ops.core.value import broadcast_shape
 from wgtorch.program.builder import Builder, Ref
 from wgtorch.reference.evaluation import evaluate
 
@@ -25,7 +28,10 @@ class RandomGraph:
             self.grow(self.choose(steps))
         self.outputs = [self.pool[-1], *(self.choose(self.pool) for _ in range(self.between(0, 3)))]
         self.program = self.builder.build(self.outputs)
-        self.expected = [self.values[ref.index] for ref in self.outputs]
+
+    @property
+    def expected(self):
+        return [self.values[ref.index] for ref in self.outputs]
 
     def __str__(self):
         return "\n".join([*self.log, f"outputs {[ref.index for ref in self.outputs]}"])
@@ -38,7 +44,8 @@ class RandomGraph:
         except WgtorchError:
             return  # The step drew arguments that do not fit this tensor.
         for ref in results if isinstance(results, tuple) else [results]:
-            if ref is not None and 0 < math.prod(ref.shape) <= MAX_ELEMENTS and ref.shape:
+            count = math.prod(ref.shape) if ref is not None and ref.shape else 0
+            if smallest(count) > 0 and largest(count) <= MAX_ELEMENTS:
                 self.pool.append(ref)
 
     def between(self, low, high):
@@ -84,11 +91,14 @@ class RandomGraph:
         name = name if name.count(".") == 2 else f"{name}.default"
         result = self.builder.call(name, *arguments)
         refs = result if isinstance(result, tuple) else (result,)
-        arrays = evaluate(name, mapped(arguments, lambda ref: self.values[ref.index]))
-        self.values.update((ref.index, array) for ref, array in zip(refs, arrays, strict=True))
+        self.record(name, refs, lambda: mapped(arguments, lambda ref: self.values[ref.index]))
         shown = mapped([refs, arguments], lambda ref: f"%{ref.index}{list(ref.shape)}")
         self.log.append(f"{shown[0]} = {name}{shown[1]}".replace("'", ""))
         return result
+
+    def record(self, name, refs, arguments):
+        arrays = evaluate(name, arguments())
+        self.values.update((ref.index, array) for ref, array in zip(refs, arrays, strict=True))
 
     def as_image(self, x):
         shape = (1, 1, 1, *x.shape)
@@ -163,7 +173,7 @@ class RandomGraph:
 
         shape = [n if self.chance(0.6) else 1 for n in x.shape][self.between(0, 1) :]
         operands = [x, self.like(fits, shape)][:: self.choose([1, -1])]
-        if math.prod(np.broadcast_shapes(*(ref.shape for ref in operands))) > MAX_ELEMENTS:
+        if largest(math.prod(broadcast_shape(*(ref.shape for ref in operands)))) > MAX_ELEMENTS:
             return None
         name = self.choose(["add.Tensor", "add.Tensor", "sub.Tensor", "mul.Tensor", "maximum"])
         return self.call(name, *operands)
@@ -185,7 +195,7 @@ class RandomGraph:
 
     def step_split(self, x):
         axis = self.axis(x)
-        first = self.choose([x.shape[axis] // 2, self.between(0, x.shape[axis])])
+        first = self.choose([x.shape[axis] // 2, self.between(0, smallest(x.shape[axis]))])
         return self.call("split_with_sizes_copy", x, [first, x.shape[axis] - first], axis)
 
     def step_slice(self, x):
@@ -213,7 +223,7 @@ class RandomGraph:
 
     def step_select(self, x):
         axis = self.axis(x)
-        index = self.hold(self.random.integers(0, x.shape[axis], self.between(1, 8)))
+        index = self.hold(self.random.integers(0, smallest(x.shape[axis]), self.between(1, 8)))
         return self.call("index_select", x, axis, index)
 
     def step_reduce(self, x):
@@ -236,7 +246,7 @@ class RandomGraph:
         """As models spell it, with the variations that a fused kernel must notice."""
         x = self.call("view_copy", self.call("tanh", x), [-1, *(1, *x.shape)[-2:]])
         batch, rows, depth = x.shape
-        if batch * rows * rows > MAX_ELEMENTS:
+        if largest(batch * rows * rows) > MAX_ELEMENTS:
             return None
         keys = self.like(lambda shape: shape == x.shape, x.shape)
         scores = self.call("bmm", x, self.call("permute_copy", keys, [0, 2, 1]))
@@ -247,3 +257,46 @@ class RandomGraph:
         weights = self.call("_softmax", scores, self.choose([-1, -1, -1, 1]), False)
         self.pool += [self.choose([scores, weights])] * self.chance(0.2)
         return self.call("bmm", weights, self.fresh((batch, rows, self.choose(CHANNELS))))
+
+
+class VariableGraph(RandomGraph):
+    """The batch and the sides may vary. `draw` gives inputs, and there are no values beside it."""
+
+    def image_shape(self):
+        height, width = size("height", self.choose([1, 1, 3, 5]), 21), size("width", 3, 13)
+        sides = self.choose([(height, width), (height, height), (4 * width, 7), (8, height)])
+        return (self.choose([1, 2, size("batch", 1, 3)]), self.choose(CHANNELS), *sides)
+
+    def fresh(self, shape, scale=1.0, constant=None):
+        if not varies(*shape):
+            return super().fresh(shape, scale, constant)
+        self.inputs.append(scale)
+        return self.builder.input(f"x{len(self.inputs) - 1}", shape, self.precision)
+
+    def record(self, name, refs, arguments):
+        pass
+
+    def draw(self, fixed):
+        """Inputs for the program once it is specialised."""
+        return [
+            each
+            if isinstance(each, np.ndarray)
+            else self.random.normal(0, each, shape).astype(self.precision)
+            for each, shape in zip(self.inputs, fixed.input_shapes.values(), strict=True)
+        ]
+
+    def step_reshape(self, x):
+        axis = self.between(0, len(x.shape) - 1)
+        before, (length, *after) = x.shape[:axis], x.shape[axis:]
+        if self.chance(0.6):
+            return self.call("view_copy", x, [*before, -1, *after[1:]])
+        return self.call(
+            "view_copy", x, [*before, *[2, length // 2][:: self.choose([1, -1])], *after]
+        )
+
+    def step_positions(self, x):
+        counted = self.builder.call("aten.arange.default", x.shape[-1], dtype="float32")
+        return self.call("add.Tensor", x, self.call("div.Tensor", counted, x.shape[-1]))
+
+    def step_running_sum(self, x):
+        return self.call("cumsum", self.call("tanh", x), self.axis(x))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from wgtorch.ops.attention import attend
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Layout, Shape, Strided, compose
+from wgtorch.ops.core.sizes import largest, smallest, varies
 from wgtorch.ops.core.value import FLOATS, Value
 from wgtorch.program.model import Call, Tensor
 from wgtorch.runtime.compiler.passes.chain import Chain, Offer, Traced
@@ -61,9 +62,11 @@ def _offer(chain: Chain, weights: int, weighted: int, transposed: bool) -> Offer
         return None
     operands = (*scores.product.args[:2], weighted)
     widths = program.tensor(operands[0]).shape[2], program.tensor(weighted).shape[order[2]]
-    wholes = [program.tensor(chain.trace(index).index).size for index in operands]
-    empty = any(program.tensor(index).size == 0 for index in operands)
-    if empty or max(widths) > MAX_HEAD_SIZE or 4 * max(wholes) > chain.target.binding_bytes:
+    wholes = [largest(program.tensor(chain.trace(index).index).size) for index in operands]
+    empty = any(smallest(program.tensor(index).size) == 0 for index in operands)
+    if empty or varies(*widths):
+        return None
+    if max(widths) > MAX_HEAD_SIZE or 4 * max(wholes) > chain.target.binding_bytes:
         return None
 
     def lower(graph: Graph, values: Mapping[int, Value]) -> Value:

@@ -47,7 +47,7 @@ class Chain:
     def number(self, index: int) -> float | None:
         """A number, or the one element of a constant."""
         entry = self.program.values[index]
-        if isinstance(entry, Scalar) and not isinstance(entry.value, str):
+        if isinstance(entry, Scalar) and isinstance(entry.value, int | float):
             return float(entry.value)
         data = (
             self.program.tensor(self.trace(index).index).data if isinstance(entry, Tensor) else None

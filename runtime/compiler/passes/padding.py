@@ -8,6 +8,7 @@ from wgtorch.ops import convolution
 from wgtorch.ops.constant_pad import cropped
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.registry import find
+from wgtorch.ops.core.sizes import smallest
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.program.model import Call
 from wgtorch.runtime.compiler.passes.chain import Chain, Offer
@@ -22,7 +23,7 @@ def absorb_padding(chain: Chain, call: Call) -> Offer | None:
         return None
     source, pad, fill = chain.options(padding)
     kept, _, _ = cropped(Block(source.shape, source.dtype).whole, pad)
-    if fill != 0 or any(pad[2 * (view.rank - 2) :]) or kept.size == 0:
+    if fill != 0 or any(pad[2 * (view.rank - 2) :]) or smallest(kept.size) == 0:
         return None
 
     def lower(graph: Graph, values: Mapping[int, Value]) -> Value:

@@ -1,0 +1,58 @@
+"""Turns a Plan whose sizes vary into the numbers of one run. It takes some tens of microseconds."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.ops.core.sizes import Point
+from wgtorch.runtime.compiler.plan import Plan, Port
+from wgtorch.runtime.compiler.size_table import SizeTable, lay_out_uniforms
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """`uniforms` go at `offset` in the sizes buffer. `groups` are each dispatch's, along x."""
+
+    point: Point
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    tier: int
+    offset: int
+    uniforms: NDArray[np.int32]
+    groups: NDArray[np.int32]
+
+
+class Fitter:
+    """Each tier has its own part of the sizes buffer, so none ever reads another's numbers."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._table = plan, SizeTable(plan.sizes)
+        row = self._table.row
+        self._ports = [
+            [(port, [row(length) for length in port.shape]) for port in ports]
+            for ports in (plan.inputs, plan.outputs)
+        ]
+        self.places = [lay_out_uniforms(tier.dispatches) for tier in plan.tiers]
+        *self.starts, self.size = itertools.accumulate((n for _, n in self.places), initial=0)
+        self._groups = [np.array([row(d.groups[0]) for d in t.dispatches], int) for t in plan.tiers]
+        self._words = [np.zeros(size // 4, int) for _, size in self.places]
+        for words, (offsets, _) in zip(self._words, self.places, strict=True):
+            for sizes, offset in offsets.items():
+                words[offset // 4 :][: len(sizes)] = [row(size) for size in sizes]
+
+    def fit(self, point: Point, tier: int | None = None) -> Fit:
+        tier = self._plan.tier_at(point) if tier is None else tier
+        values = self._table.evaluate([point[symbol.name] for symbol in self._plan.sizes])
+        inputs, outputs = (
+            [Port(p.name, tuple([values[n] for n in rows]), p.dtype, p.buffer) for p, rows in ports]
+            for ports in self._ports
+        )
+        # Only a step on the way to a size can be too large for 32 bits.
+        numbers = np.array(values, np.int64).astype(np.int32)
+        uniforms, groups = numbers[self._words[tier]], numbers[self._groups[tier]]
+        return Fit(point, inputs, outputs, tier, self.starts[tier], uniforms, groups)

@@ -1,0 +1,133 @@
+"""Every operator case again with lengths that vary: it is right at each size, or it is refused."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+from tests.operators.harness import all_cases, assert_close, default_choices, kernel_choices
+from tests.operators.variable import points, poison, results_in_torch, size
+from wgtorch.errors import WgtorchError
+from wgtorch.program.builder import Builder
+from wgtorch.program.model import Tensor
+from wgtorch.runtime.gpu.runner import Runner
+
+VARY_IN_EVERY_MODEL = [
+    "convolution",
+    "max_pool2d_with_indices",
+    "avg_pool2d",
+    "_adaptive_avg_pool2d",
+    "upsample_nearest2d",
+    "upsample_bilinear2d",
+    "upsample_bicubic2d",
+    "_upsample_bilinear2d_aa",
+    "grid_sampler_2d",
+    "constant_pad_nd",
+    "reflection_pad2d",
+    "bmm",
+    "addmm",
+    "scaled_dot_product_attention",
+    "_softmax",
+    "native_layer_norm",
+    "var_mean",
+    "mean",
+    "cumsum",
+    "argmax",
+    "sort",
+    "topk",
+    "embedding",
+    "gather",
+    "index",
+    "index_put",
+    "scatter_add",
+    "cat",
+    "slice_copy",
+    "flip",
+    "pixel_shuffle",
+]
+
+
+def rebuilt(fixed, sizes):
+    """The same calls, with each input length that is a key of `sizes` replaced."""
+    builder, refs = Builder(), {}
+    for index, (name, shape) in zip(fixed.input_ids, fixed.input_shapes.items(), strict=True):
+        refs[index] = builder.input(
+            name, [sizes.get(n, n) for n in shape], fixed.tensor(index).dtype
+        )
+    for index, entry in enumerate(fixed.values):
+        if isinstance(entry, Tensor) and entry.data is not None:
+            refs[index] = builder.constant(entry.data)
+    for call in fixed.chain:
+        written = fixed.writes(call)
+        dtype = fixed.tensor(written[0]).dtype if written else None
+        made = builder.call(call.name, *fixed.arguments(call, refs), dtype=dtype)
+        made = made if isinstance(made, tuple) else [made]
+        if len(made) != len(written):
+            raise WgtorchError("the number of results differs")
+        refs.update(zip(written, made, strict=True))
+    return builder.build([refs[index] for index in fixed.output_ids])
+
+
+def most_varied(fixed):
+    """Each length varies as widely as the operator allows: downwards, upwards or both."""
+    program, sizes = None, {}
+    for length in sorted({n for shape in fixed.input_shapes.values() for n in shape if n > 1}):
+        above = length + min(length, 70)
+        for low, high in ((1, above), (length // 2 + 1, above), (length, above), (1, length)):
+            tried = sizes | {length: size(f"n{length}", low, high, length)}
+            try:
+                program, sizes = rebuilt(fixed, tried), tried
+                break
+            except WgtorchError:
+                continue
+    return program
+
+
+def resized(array, shape):
+    places = (np.arange(n) % max(old, 1) for n, old in zip(shape, array.shape, strict=True))
+    result = array[np.ix_(*places)] if shape else array
+    if (
+        array.dtype.kind == "f" and result.size > 1
+    ):  # Repeats would be ties, which torch leaves open.
+        factors = np.random.default_rng(0).uniform(0.5, 1, shape).astype(array.dtype)
+        factors[tuple(map(slice, array.shape))] = 1
+        result = result * factors
+    return result
+
+
+def check(case, device, choose):
+    fixed, examples, _ = case.build()
+    if (program := most_varied(fixed)) is None:
+        return 0
+    random, compared = np.random.default_rng(zlib.crc32(repr(case).encode())), 0
+    for choices in choose(program, device.target):
+        with Runner(program, device, choices=choices) as runner:
+            for point in points(program, random):
+                at = program.specialise(**point)
+                inputs = list(map(resized, examples, at.input_shapes.values()))
+                try:
+                    expected = results_in_torch(at, inputs)
+                except (RuntimeError, IndexError):
+                    continue  # The case's indices do not fit this size.
+                poison(runner)
+                for got, wanted in zip(runner.run(*inputs), expected, strict=True):
+                    assert_close(got, wanted, "float32", case.floor, f"{case} {point} {choices}")
+                compared += 1
+    return compared
+
+
+def cases_of(name):
+    cases = (case for case in all_cases() if case.name.split(".")[1] == name)
+    return (case for case in cases if "float32" in case.precisions)
+
+
+@pytest.mark.parametrize("name", VARY_IN_EVERY_MODEL)
+def test_common_operators_take_varying_lengths(name, device):
+    assert any(check(case, device, default_choices) >= 2 for case in cases_of(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [c for c in all_cases() if "float32" in c.precisions], ids=str)
+def test_every_case_and_kernel(case, device):
+    if not check(case, device, kernel_choices if case.every_kernel else default_choices):
+        pytest.skip("none of its lengths can vary")
