@@ -15,6 +15,7 @@ import torch.utils._pytree as pytree
 from torch.fx import Node
 
 from wgtorch.exporter.captured import Capture, decompose
+from wgtorch.exporter.dynamic.symbols import Symbols
 from wgtorch.exporter.provenance import Place, place_of
 from wgtorch.exporter.rounding import Trial, are_close, differences
 from wgtorch.exporter.subjects import module_subject, recorded_subject
@@ -29,7 +30,7 @@ _ANOTHER_PATH = (
 )
 
 
-def explain(call: FlatCall | None, captured: Capture, trial: Trial) -> str:
+def explain(call: FlatCall | None, captured: Capture, trial: Trial, known: str = "") -> str:
     """The lines of the error that follow the difference itself."""
     assert captured.traced is not None
     module, repeatable, recorded = None, True, True
@@ -40,12 +41,14 @@ def explain(call: FlatCall | None, captured: Capture, trial: Trial) -> str:
                 repeatable = _same(module_subject(call).run(trial.inputs), trial)
                 recorded = _same(recorded_subject(captured.traced).run(trial.inputs), trial)
             with contextlib.suppress(Exception):
-                module = _first_to_differ(call, trial.inputs)
+                module = _first_to_differ(call, trial.inputs, Symbols(captured.symbols.shapes))
     if not repeatable:
         cause = (
             "it draws random numbers, or keeps a state outside the module: two runs on the same "
             "inputs differ. Pass the noise or the state in as an input."
         )
+    elif known:
+        cause = known
     elif recorded:
         cause = _decomposition_fault(captured.traced, captured, module)
     else:
@@ -72,7 +75,8 @@ class _Visit:
 class _Probe:
     """The same call, but returning what goes into and comes out of every submodule."""
 
-    def __init__(self, call: FlatCall) -> None:
+    def __init__(self, call: FlatCall, *, varying: bool) -> None:
+        self._shape = torch.Tensor.dim if varying else lambda tensor: list(tensor.shape)
         self.call = replace(call, function=lambda *args, **kwargs: self._run(call, args, kwargs))
         self.finished: list[_Visit] = []
         self._current: _Visit | None = None
@@ -104,7 +108,7 @@ class _Probe:
     def _keep(self, name: str, values: Iterable[tuple[Any, Any]]) -> list[str]:
         # A shape in the name leaves out a mask that is merely laid out in another way.
         tensors = {
-            f"{name} {key} {at} {list(leaf.shape)} {leaf.dtype}": leaf.clone()
+            f"{name} {key} {at} {self._shape(leaf)} {leaf.dtype}": leaf.clone()
             for key, value in values
             for at, leaf in enumerate(pytree.tree_leaves(value))
             if isinstance(leaf, torch.Tensor) and not leaf.is_complex()
@@ -113,12 +117,12 @@ class _Probe:
         return list(tensors)
 
 
-def _first_to_differ(call: FlatCall, inputs: Sequence[torch.Tensor]) -> str:
+def _first_to_differ(call: FlatCall, inputs: Sequence[torch.Tensor], symbols: Symbols) -> str:
     """The innermost module that is given the same tensors and returns others."""
-    probe = _Probe(call)
+    probe = _Probe(call, varying=bool(symbols.sizes))
     trial = module_subject(probe.call).run(inputs)
     visits = probe.finished
-    traced = replace(trace_call(probe.call), check_memory=lambda: None)
+    traced = replace(trace_call(probe.call, symbols), check_memory=lambda: None)
     wrong = differences(decompose(traced), trial).keys()
     visit = next((visit for visit in visits if wrong & visit.outputs), None)
     while visit is not None and wrong & visit.inputs:

@@ -22,17 +22,22 @@ from wgtorch.exporter.captured import (
     describe,
 )
 from wgtorch.exporter.cautions import merged_inputs
+from wgtorch.exporter.dynamic.declaring import Declared, Settled, declare, declared_by
+from wgtorch.exporter.dynamic.ranges import settle
+from wgtorch.exporter.dynamic.symbols import Symbols
 from wgtorch.exporter.evaluation import eager_copy, evaluate
 from wgtorch.exporter.tracing import (
     TRACING,
     Trace,
     explained,
+    export_with,
+    flat_call,
     own_copy,
     quietly,
-    trace,
+    trace_call,
     weight_dtype,
 )
-from wgtorch.exporter.trees import name_inputs, substitute, with_tensors
+from wgtorch.exporter.trees import name_inputs, substitute, user_inputs, with_tensors
 from wgtorch.extras import explain_missing
 
 Evaluate = Callable[[Node, Callable[[Node], Any]], Any]
@@ -43,17 +48,22 @@ def capture(
     args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     method: str | None = None,
+    dynamic_shapes: Any = None,
 ) -> Capture:
     """Trace and decompose anything that `export` takes.
 
     The same model and input shapes always give the same node names.
     """
     with TRACING:
-        return _capture(model, args, kwargs, method)
+        return _capture(model, args, kwargs, method, dynamic_shapes)
 
 
 def _capture(
-    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
+    model: Any,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    method: str | None,
+    dynamic_shapes: Any,
 ) -> Capture:
     if isinstance(model, str | os.PathLike):
         path = Path(model)
@@ -64,13 +74,21 @@ def _capture(
     exported = isinstance(model, ExportedProgram)
     require(not exported or method in (None, "forward"), "the only method here is 'forward'")
     if _is_executorch(model):
+        require(not dynamic_shapes, "ExecuTorch's forms have fixed shapes here: export the module")
         try:
             from wgtorch.exporter.executorch.edge import capture_executorch
         except ModuleNotFoundError as error:
             raise explain_missing(error) or error from None
         return capture_executorch(model, args, kwargs, method)
-    traced = _adopt(model, args, kwargs) if exported else trace(model, args, kwargs, method)
-    return decompose(traced)
+    if exported:
+        return decompose(_adopt(model, args, kwargs, dynamic_shapes))
+    call = flat_call(model, args, kwargs, method)
+    if dynamic_shapes is None:
+        return decompose(trace_call(call))
+    if not isinstance(shapes := dynamic_shapes, Settled):
+        declared = declare(dynamic_shapes, call.function, *call.arguments)
+        shapes = settle(declared, call.examples, lambda each: trace_call(call, each).program.graph)
+    return decompose(trace_call(call, Symbols(shapes)))
 
 
 def intermediates(
@@ -151,17 +169,42 @@ def _is_executorch(model: Any) -> bool:
 
 
 def _adopt(
-    program: ExportedProgram, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+    program: ExportedProgram,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
 ) -> Trace:
-    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    dynamic = not all(_is_static(value) for value in values if isinstance(value, torch.Tensor))
-    if not (dynamic and (args or kwargs)):
+    """Example inputs alone fix the shapes of a program whose shapes vary."""
+    if all(map(_is_static, user_inputs(program).values())):
+        require(not dynamic_shapes, "this graph was exported at fixed shapes: export the module")
         return describe(program, args, kwargs)
+    if not (args or kwargs):
+        require(program.example_inputs, "this graph has no example inputs: give some")
+        args, kwargs = program.example_inputs
+        dynamic_shapes = dynamic_shapes or declared_by(program)
     with explained():
         module = program.module()
-        given = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(module))
-        # Copies, because torch.export takes one tensor given twice for a single input.
-        named = name_inputs(lambda *_, **__: None, *given)
-        given = substitute(given, map(own_copy, named, named.values()))
-        fixed = torch.export.export(module, *given)
-    return replace(describe(fixed, args, kwargs), cautions=merged_inputs(program))
+    given = with_tensors((tuple(args or ()), dict(kwargs or {})), weight_dtype(module))
+    # Copies, because torch.export takes one tensor given twice for a single input.
+    named = name_inputs(lambda *_, **__: None, *given)
+    given = substitute(given, map(own_copy, named, named.values()))
+
+    def retrace(symbols: Symbols) -> ExportedProgram:
+        with explained():
+            again = export_with(symbols, module, given)
+        if symbols.sizes:
+            symbols.bind(user_inputs(again).values())
+        return again
+
+    shapes = dynamic_shapes or {}
+    if dynamic_shapes and not isinstance(dynamic_shapes, Settled):
+        names = (
+            user_inputs(program)
+            if isinstance(shapes, Declared)
+            else name_inputs(module.forward, *given)
+        )
+        examples = dict(zip(names, named.values(), strict=True))
+        shapes = settle(declare(shapes, module, *given), examples, lambda each: retrace(each).graph)
+    symbols = Symbols(shapes)
+    traced = describe(retrace(symbols), args, kwargs, varying=bool(symbols.sizes))
+    return replace(traced, cautions=merged_inputs(program), symbols=symbols)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,12 +20,13 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.cautions import merged_inputs
 from wgtorch.exporter.decomposition import core_table
+from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.evaluation import eager_copy
 from wgtorch.exporter.provenance import module_path, place_of
 from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.exporter.tracing import Trace, explained
-from wgtorch.exporter.trees import flatten_result, name_inputs
+from wgtorch.exporter.trees import flatten_result, name_inputs, user_inputs
 from wgtorch.program.origin import Origin
 
 _OWN_GENERATOR = (
@@ -49,6 +51,10 @@ class Capture:
     """What it was decomposed from. ExecuTorch's forms come decomposed."""
 
     @property
+    def symbols(self) -> Symbols:
+        return self.traced.symbols if self.traced else Symbols({})
+
+    @property
     def digest(self) -> str:
         """The same for two graphs whose node names mean the same."""
         calls = [
@@ -61,7 +67,8 @@ def decompose(traced: Trace) -> Capture:
     """Rewrite a traced program in the operators that can be lowered."""
     _refuse_training(traced.program.graph)
     _refuse_attention_statistics(traced.program.graph)
-    with explained(), warnings.catch_warnings():
+    varying = oblivious() if traced.symbols.sizes else contextlib.nullcontext()
+    with explained(), varying, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         program = traced.program.run_decompositions(core_table())
     captured = read_signature(program, program.graph, traced)
@@ -135,22 +142,20 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
 
 
 def describe(
-    program: ExportedProgram, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None
+    program: ExportedProgram,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    varying: bool = False,
 ) -> Trace:
-    """Name the inputs and outputs of a program that someone else exported, at static shapes."""
+    """Name the inputs and outputs of a program that someone else exported."""
     nodes = {node.name: node for node in program.graph.nodes}
-    ports = {
-        spec.arg.name: nodes[spec.arg.name].meta.get("val")
-        for spec in program.graph_signature.input_specs
-        if spec.kind == InputKind.USER_INPUT
-    }
-    ports = {name: value for name, value in ports.items() if isinstance(value, torch.Tensor)}
+    ports = user_inputs(program)
     for name, value in ports.items():
         require(
-            _is_static(value),
-            f"input '{name}' has the dynamic shape {list(value.shape)}, and a program's shapes are "
-            "fixed. Give example inputs of the size that you will run, or export again without "
-            "dynamic_shapes.",
+            varying or _is_static(value),
+            f"input '{name}' has the dynamic shape {list(value.shape)}, which cannot be read in "
+            "this form. Export the module, or the ExportedProgram that this was made from.",
         )
     if args is None and kwargs is None:
         given = pytree.tree_leaves(program.example_inputs)
@@ -161,7 +166,7 @@ def describe(
         named = sorted((kwargs or {}).items(), key=lambda item: _position(item[0], list(ports)))
         tensors = list(name_inputs(lambda *_, **__: None, args or (), dict(named)).values())
     wanted, got = [list(v.shape) for v in ports.values()], [list(t.shape) for t in tensors]
-    require(wanted == got, f"the program was exported for inputs of {wanted}, not {got}")
+    require(varying or wanted == got, f"the program was exported for inputs of {wanted}, not {got}")
 
     leaves = [
         nodes[spec.arg.name] if spec.arg.name in nodes else getattr(spec.arg, "value", None)

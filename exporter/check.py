@@ -12,10 +12,18 @@ import torch
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.blame import explain
 from wgtorch.exporter.captured import Capture
+from wgtorch.exporter.dynamic.symbols import Guard
+from wgtorch.exporter.dynamic.trials import outside
 from wgtorch.exporter.rounding import Trial, differences
 from wgtorch.exporter.subjects import Subject, module_subject, recorded_subject
 from wgtorch.exporter.tracing import FlatCall, Trace
 from wgtorch.exporter.variations import Inputs, variations
+from wgtorch.ops.core.sizes import describe
+
+_FROZEN = (
+    "it is right at the example's size, so the trace has frozen a length. Look for a table or "
+    "mask that is kept from an earlier run, or for numpy or Python arithmetic on a shape."
+)
 
 
 @dataclass(frozen=True)
@@ -59,11 +67,44 @@ def require_agreement(observed: Observations, captured: Capture) -> None:
             _warn_unchecked(f"torch cannot run the graph on {inputs}: {_summary(error)}")
             return
         if problem:
-            raise WgtorchError(
-                f"the exported graph differs from the module. On {inputs}, {problem}.\n"
-                f"{explain(observed.call, captured, trial)}\n"
-                "To export it all the same, pass check=False or --no-check."
-            )
+            raise _disagreement(inputs, problem, explain(observed.call, captured, trial))
+
+
+def require_agreement_at_other_sizes(
+    observed: Observations,
+    captured: Capture,
+    points: Sequence[tuple[dict[str, int], Guard | None]],
+) -> None:
+    """With a guard, the graph is in doubt at those sizes, and only agreement clears it."""
+    if not points or captured.traced is None or captured.examples is None:
+        return
+    call, symbols = observed.call, captured.symbols
+    subject = module_subject(call) if call else recorded_subject(captured.traced)
+    for point, guard in points:
+        inputs, words = symbols.inputs_at(captured.examples, point), f"inputs of {describe(point)}"
+        try:
+            trial = subject.run(inputs)
+        except Exception as error:
+            if guard:
+                failure = f"The module itself fails there: {_summary(error)}\n"
+                raise outside(symbols, guard, point, failure) from error
+            _warn_unchecked(f"the module does not run on {words}: {_summary(error)}")
+            continue
+        try:
+            problem = _first_difference(captured, trial)
+        except Exception as error:
+            problem = f"the graph fails: {_summary(error)}"
+        if problem and guard:
+            raise outside(symbols, guard, point, f"There {problem}.\n")
+        if problem:
+            raise _disagreement(words, problem, explain(call, captured, trial, _FROZEN))
+
+
+def _disagreement(inputs: str, problem: str, cause: str) -> WgtorchError:
+    return WgtorchError(
+        f"the exported graph differs from the module. On {inputs}, {problem}.\n{cause}\n"
+        "To export it all the same, pass check=False or --no-check."
+    )
 
 
 def _observe(call: FlatCall | None, subject: Subject, examples: Inputs) -> Observations:

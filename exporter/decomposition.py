@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from wgtorch.exporter.dynamic.symbols import oblivious
 from wgtorch.ops.core.registry import OPERATORS
 
 aten = torch.ops.aten
@@ -51,17 +53,18 @@ def decomposition_of(operator: Any) -> Decomposition | None:
     return operator.decompose if operator._can_decompose() else None
 
 
-def trace_decomposition(
-    function: Callable[..., Any], types: Sequence[tuple[Sequence[int], torch.dtype]]
-) -> GraphModule:
-    """The functional ATen graph of a function of tensors of the given shapes and dtypes."""
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        tensors = [torch.empty(shape, dtype=dtype) for shape, dtype in types]
-    with torch.no_grad():
-        module = make_fx(function, _primitives(), "fake", True)(*tensors)
+def trace_decomposition(function: Callable[..., Any], stand_ins: Sequence[Any]) -> GraphModule:
+    """The functional ATen graph of a function. A stand-in is a shape and a dtype, or a `SymInt`."""
+    lengths = (n for each in stand_ins for n in (each[0] if isinstance(each, tuple) else [each]))
+    varying = next((n for n in lengths if isinstance(n, torch.SymInt)), None)
+    environment = None if varying is None else varying.node.shape_env
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment):
+        given = [torch.empty(x[0], dtype=x[1]) if isinstance(x, tuple) else x for x in stand_ins]
+    with torch.no_grad(), oblivious() if environment else contextlib.nullcontext():
+        module = make_fx(function, _primitives(), "fake", True)(*given)
         schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
         if any(schema is not None and schema.is_mutable for schema in schemas):
-            module = make_fx(torch.func.functionalize(module), {}, "fake", True)(*tensors)
+            module = make_fx(torch.func.functionalize(module), {}, "fake", True)(*given)
     return module
 
 

@@ -6,6 +6,7 @@ import operator as python_operators
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,18 +19,22 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.arguments import bind, dtype_name, written
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.decomposition import decomposition_of, registered_name, trace_decomposition
+from wgtorch.exporter.dynamic.numbers import NUMBERS, compute
+from wgtorch.exporter.dynamic.symbols import Symbols
 from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.folding import SMALL, compact, fold, is_random, is_static
 from wgtorch.exporter.provenance import Place, place_of
 from wgtorch.exporter.refusals import Refusal, refuse
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.ops.core.registry import OPERATORS
+from wgtorch.ops.core.sizes import Size, describe, varies
 from wgtorch.program.builder import Builder, Ref
 from wgtorch.program.model import Program, Source
 
 aten = torch.ops.aten
 
 _CAST = "aten._to_copy.default"
+_SCALAR = "aten.scalar_tensor.default"
 _NO_KERNEL = "no kernel, and torch cannot decompose it into operators that have one"
 _UNKNOWN: Any = object()
 """The result of a refused call whose shape is not known either."""
@@ -43,6 +48,10 @@ _BITCASTS = (aten.view.dtype, aten.view_copy.dtype)
 _INDEXERS = (aten.index.Tensor, aten.index_put.default)
 
 
+class _Unsound(WgtorchError):
+    """A decomposition that is right at only some sizes."""
+
+
 @dataclass(frozen=True)
 class _Site:
     """The node being lowered, and the operators whose decompositions it lies inside."""
@@ -54,13 +63,14 @@ class _Site:
 
 def lower(captured: Capture, metadata: Mapping[str, Any] | None = None) -> Program:
     """The graph as a program, or one error that lists every call that has no kernel."""
-    return _Lowering().run(captured, metadata)
+    return _Lowering(captured.symbols).run(captured, metadata)
 
 
 class _Lowering:
-    """A node's value here is a `Ref`, a constant torch tensor, a number, or a list of those."""
+    """A node's value here is a `Ref`, a constant tensor, a number, a size, or a list of those."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
+        self.symbols = symbols
         self.builder = Builder()
         self.refusals: list[Refusal] = []
         self.stored: dict[int, tuple[torch.Tensor, Ref]] = {}
@@ -71,9 +81,12 @@ class _Lowering:
         values, calls = fold(captured.graph, captured.constants, captured.outputs.values())
         folded = (value for node, value in values.items() if node not in captured.constants)
         self.computed = {id(value) for value in folded}
-        for name, node in captured.inputs.items():
+        shapes = list(self.symbols.shapes.values()) if self.symbols.sizes else []
+        for position, (name, node) in enumerate(captured.inputs.items()):
+            traced = node.meta["val"]
             try:
-                values[node] = self._input(name, node.meta["val"])
+                shape = shapes[position] if shapes else tuple(traced.shape)
+                values[node] = self.builder.input(name, shape, dtype_name(traced.dtype))
             except WgtorchError as error:
                 raise WgtorchError(f"input '{name}': {error}") from None
         for node in calls:
@@ -115,15 +128,15 @@ class _Lowering:
             return args[0][args[1]]
         if operator is aten.sym_size.int:
             return args[0].shape[args[1]]
-        is_number = isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool)
-        if is_number and all(isinstance(argument, int | float) for argument in args):
-            return operator(*args)
-        _refuse_by_kind(node, args)
+        if isinstance(traced, NUMBERS) and operator is not aten._local_scalar_dense.default:
+            source = replace(site.source, nodes=())
+            return compute(node, args, self.symbols, partial(self._call, source=source))
+        _refuse_by_kind(node, args, self.symbols)
         for result in pytree.tree_leaves(traced):
             if isinstance(result, torch.Tensor):
                 dtype_name(result.dtype)
 
-        if _is_identity(node, args):
+        if _is_identity(node, args[:1], self.symbols):
             return args[0]
         if operator in _INDEXERS:
             args = (args[0], _without_constant_masks(args[1]), *args[2:])
@@ -131,13 +144,19 @@ class _Lowering:
         if (name := registered_name(operator)) is not None:
             try:
                 result = self._emit(name, bind(operator, args, kwargs), traced, site)
-                return _checked(result, _used_results(node))
+                return _checked(result, _used_results(node), self.symbols)
             except WgtorchError as error:
                 problem = error
         if operator in site.within or decomposition_of(operator) is None:
             raise problem
         try:
-            return _checked(self._expand(node, args, kwargs, site), _used_results(node))
+            return _checked(
+                self._expand(node, args, kwargs, site), _used_results(node), self.symbols
+            )
+        except _Unsound:
+            if name is None:
+                raise
+            raise problem from None
         except WgtorchError:
             raise problem from None
 
@@ -153,6 +172,8 @@ class _Lowering:
         for position, parameter in enumerate(OPERATORS[name].parameters[: len(converted)]):
             if parameter.kind == "Tensor" and isinstance(converted[position], int | float):
                 converted[position] = self._ref(torch.tensor(converted[position]), helper)
+            elif parameter.kind == "Tensor" and isinstance(size := converted[position], Size):
+                converted[position] = self._call(_SCALAR, size, source=helper, dtype="int64")
         declared = dtype_name(pytree.tree_leaves(traced)[0].dtype)
         if name == _CAST or not any(isinstance(a, Ref) for a in pytree.tree_leaves(converted)):
             return self._call(name, *converted, source=site.source, dtype=declared)
@@ -170,8 +191,8 @@ class _Lowering:
         """Lower a call by way of torch's decomposition of it."""
         leaves, layout = pytree.tree_flatten((args, kwargs))
         leaves = [working_copy(x) if isinstance(x, torch.Tensor) else x for x in leaves]
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Ref | torch.Tensor)]
-        graph = self._decomposed(node.target, leaves, layout)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Ref | torch.Tensor | Size)]
+        graph = self._decomposed(node, leaves, layout)
         bound = dict(zip(graph.find_nodes(op="placeholder"), tensors, strict=True))
         known = {n: value for n, value in bound.items() if isinstance(value, torch.Tensor)}
         for attribute in (n for n in graph.nodes if n.op == "get_attr"):
@@ -183,7 +204,7 @@ class _Lowering:
 
         # Only the call that yields the node's own value may bear its name.
         final = result if isinstance(result, Node) else None
-        while final in calls and _is_identity(final, [final.all_input_nodes[0].meta.get("val")]):
+        while final in calls and _is_identity(final, (), self.symbols):
             final = final.all_input_nodes[0]
         for call in calls:
             source = site.source if call is final else replace(site.source, nodes=())
@@ -191,14 +212,16 @@ class _Lowering:
             values[call] = self._lower(call, values, inner)
         return map_arg(result, values.__getitem__)
 
-    def _decomposed(self, operator: Any, leaves: list[Any], layout: pytree.TreeSpec) -> Graph:
-        rule = decomposition_of(operator)
+    def _decomposed(self, node: Node, leaves: list[Any], layout: pytree.TreeSpec) -> Graph:
+        rule = decomposition_of(node.target)
         assert rule is not None
-        types = {
-            position: (tuple(leaf.shape), getattr(torch, str(leaf.dtype).removeprefix("torch.")))
-            for position, leaf in enumerate(leaves)
-            if isinstance(leaf, Ref | torch.Tensor)
-        }
+        traced = pytree.tree_leaves(map_arg((node.args, node.kwargs), lambda n: n.meta.get("val")))
+        types: dict[int, Any] = {}
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Ref | torch.Tensor | Size):
+                sized = varies(*getattr(leaf, "shape", [leaf]))
+                require(not sized or len(traced) == len(leaves), _NO_KERNEL)
+                types[position] = _stand_in_for(leaf, traced[position] if sized else leaf)
 
         def call(*tensors: torch.Tensor) -> Any:
             filled = dict(zip(types, tensors, strict=True))
@@ -208,13 +231,20 @@ class _Lowering:
             require(result is not NotImplemented, _NO_KERNEL)
             return result if isinstance(result, torch.Tensor) else list(result)
 
-        key = repr((operator, [types.get(at, leaf) for at, leaf in enumerate(leaves)], layout))
+        key = repr((node.target, [types.get(at, leaf) for at, leaf in enumerate(leaves)], layout))
         if key not in self.expansions:
+            earlier = set(self.symbols.guards())
             try:
-                self.expansions[key] = trace_decomposition(call, list(types.values())).graph
+                graph = trace_decomposition(call, list(types.values())).graph
             except Exception as error:
                 raise WgtorchError(_NO_KERNEL) from error
-            restate_strides(self.expansions[key])
+            restate_strides(graph)
+            # The export check never runs this graph, so nothing would clear an assumption.
+            for _, point in self.symbols.broken(
+                g for g in self.symbols.guards() if g not in earlier
+            ):
+                raise _Unsound(f"torch's decomposition of it does not hold at {describe(point)}")
+            self.expansions[key] = graph
         return self.expansions[key]
 
     def _ref(self, value: Ref | torch.Tensor, source: Source) -> Ref:
@@ -239,20 +269,25 @@ class _Lowering:
         except WgtorchError as error:  # The report names the operator already.
             raise WgtorchError(str(error).removeprefix(f"{name}: ")) from error
 
-    def _input(self, name: str, traced: torch.Tensor) -> Ref:
-        return self.builder.input(name, tuple(traced.shape), dtype_name(traced.dtype))
-
     def _stand_in(self, name: str, traced: Any) -> Any:
         """Something in place of a refused call's result, so that the rest can be checked too."""
         if isinstance(traced, list | tuple):
             return [self._stand_in(f"{name} {at}", item) for at, item in enumerate(traced)]
+        if (shape := self.symbols.shape(traced)) is None:
+            return _UNKNOWN
         try:
-            return self._input(f"refused {name}", traced) if is_static(traced) else _UNKNOWN
+            return self.builder.input(f"refused {name}", shape, dtype_name(traced.dtype))
         except WgtorchError:
             return _UNKNOWN
 
 
-def _refuse_by_kind(node: Node, args: Sequence[Any]) -> None:
+def _stand_in_for(leaf: Any, traced: Any) -> Any:
+    if isinstance(leaf, Size):
+        return traced
+    return tuple(traced.shape), getattr(torch, str(leaf.dtype).removeprefix("torch."))
+
+
+def _refuse_by_kind(node: Node, args: Sequence[Any], symbols: Symbols) -> None:
     require(
         not is_random(node),
         "it draws random numbers. Call module.eval(), or pass the noise in as an input",
@@ -273,21 +308,24 @@ def _refuse_by_kind(node: Node, args: Sequence[Any]) -> None:
         dynamic = any(isinstance(index, Ref) and index.dtype == "bool" for index in args[1])
     else:
         tagged = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
-        dynamic = tagged and not all(map(is_static, pytree.tree_leaves(node.meta.get("val"))))
+        dynamic = tagged and None in map(symbols.shape, pytree.tree_leaves(node.meta.get("val")))
     require(
         not dynamic,
-        "its result has a data-dependent shape, and a program's shapes are fixed. Use "
+        "its result has a data-dependent shape, and shapes may follow only from the inputs'. Use "
         "torch.where or topk, or filter the results after the run",
     )
 
 
-def _is_identity(node: Node, args: Sequence[Any]) -> bool:
+def _is_identity(node: Node, args: Sequence[Any], symbols: Symbols) -> bool:
+    """Without `args`, the traced argument is looked at."""
     traced: Any = node.meta.get("val")
     if getattr(node.target, "overloadpacket", None) not in _IDENTITY_AT_SAME_TYPE:
         return False
-    if not is_static(traced) or tuple(args[0].shape) != tuple(traced.shape):
+    source: Any = args[0] if args else node.all_input_nodes[0].meta.get("val")
+    shape = source.shape if isinstance(source, Ref) else symbols.shape(source)
+    if shape is None or shape != symbols.shape(traced):
         return False
-    dtype = args[0].dtype
+    dtype = source.dtype
     return (dtype if isinstance(dtype, str) else dtype_name(dtype)) == dtype_name(traced.dtype)
 
 
@@ -308,23 +346,26 @@ def _used_results(node: Node) -> Any:
     return [item if at in used else None for at, item in enumerate(node.meta["val"])]
 
 
-def _checked(result: Any, traced: Any) -> Any:
+def _checked(result: Any, traced: Any, symbols: Symbols) -> Any:
     """The result, once it is known to have the shapes and dtypes that torch gives it."""
     if isinstance(traced, list | tuple):
         results = list(result) if isinstance(result, list | tuple) else [result]
         require(len(results) == len(traced), f"{len(results)} results, but torch has {len(traced)}")
-        return [_checked(*pair) for pair in zip(results, traced, strict=True)]
+        return [
+            _checked(ours, theirs, symbols) for ours, theirs in zip(results, traced, strict=True)
+        ]
     # An empty result is folded, so nothing reads it: batch norm's statistics, for one.
     if not isinstance(traced, torch.Tensor) or (is_static(traced) and traced.numel() == 0):
         return result
     require(isinstance(result, Ref | torch.Tensor), "several results, but torch has one")
     dtype = result.dtype if isinstance(result, Ref) else dtype_name(result.dtype)
-    lengths = zip(result.shape, traced.shape, strict=False)
-    same = all(ours == theirs for ours, theirs in lengths if isinstance(theirs, int))
+    shape = symbols.shape(traced) or traced.shape
+    lengths = zip(result.shape, shape, strict=False)
+    same = all(ours == theirs for ours, theirs in lengths if not isinstance(theirs, torch.SymInt))
     require(
         same and len(result.shape) == traced.dim() and dtype == dtype_name(traced.dtype),
         f"the kernel gives {dtype} {list(result.shape)}, "
-        f"but torch gives {dtype_name(traced.dtype)} {list(traced.shape)}",
+        f"but torch gives {dtype_name(traced.dtype)} {list(shape)}",
     )
     return result
 

@@ -10,7 +10,13 @@ from typing import Any
 from wgtorch.errors import require
 from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import capture, is_graph
-from wgtorch.exporter.check import observe_graph, observe_module, require_agreement
+from wgtorch.exporter.check import (
+    observe_graph,
+    observe_module,
+    require_agreement,
+    require_agreement_at_other_sizes,
+)
+from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
 from wgtorch.exporter.tracing import TRACING, flat_call
 from wgtorch.precision.float16 import to_float16
@@ -24,6 +30,7 @@ def export(
     args: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     precision: str = "fp32",
     calibration: Iterable[Any] | None = None,
     opset: str = "full",
@@ -33,13 +40,15 @@ def export(
     metadata: Mapping[str, Any] | None = None,
     check: bool = True,
 ) -> Program:
-    """Turn a model into a program for inputs of the examples' shapes. The model is not changed.
+    """Turn a model into a program. The model is not changed.
 
     Args:
         model: A module, a function of tensors, an `ExportedProgram`, an ExecuTorch edge or
             executable program, or the path of a `.pt2` or `.pte` file.
         args: Example arguments: a tuple, or one tensor. Exported programs need none.
         kwargs: Example keyword arguments. Whatever is not a tensor is fixed at its value.
+        dynamic_shapes: The axes that vary, as `torch.export.export` takes them. Every other
+            axis is fixed at the example's length.
         precision: `"fp32"` or `"fp16"`.
         calibration: Samples on which to measure fp16 ranges, in place of the examples. Each is
             a tensor, a tuple of them, or a dict by input name.
@@ -49,7 +58,7 @@ def export(
         budget: The relative L2 error that fp16 may add to the outputs.
         metadata: JSON facts to keep with the program, such as `labels`.
         check: Run the module and the exported graph in torch, on the examples and on other
-            inputs, and refuse a difference beyond rounding.
+            inputs and sizes, and refuse a difference beyond rounding.
     """
     require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
@@ -65,13 +74,26 @@ def export(
         observed = None
         if check and not is_graph(model):
             observed = observe_module(flat_call(model, args, kwargs, method))
-        captured = capture(model, args, kwargs, method)
-        graph = captured.digest if is_graph(model) else None
+        captured = capture(model, args, kwargs, method, dynamic_shapes)
+        symbols = captured.symbols
+        require(
+            opset == "full" or not symbols.sizes,
+            "the base operator set has fixed shapes: export for opset='full', and give "
+            "program.specialise(...) to `wgtorch convert --opset base`",
+        )
+        doubts = doubtful_sizes(symbols, testable=check and not is_graph(model))
+        graph = captured.digest if is_graph(model) or symbols.sizes else None
         origin = replace(captured.origin, method=method, graph=graph)
+        if observed and doubts:  # A range that the module itself rejects is the plainest cause.
+            require_agreement_at_other_sizes(observed, captured, doubts)
         # Lowering goes first, because it can name an operator that makes the two differ.
         program = lower(captured, {**(metadata or {}), **origin.as_metadata()})
         if check and captured.traced is not None:
-            require_agreement(observed or observe_graph(captured.traced), captured)
+            observed = observed or observe_graph(captured.traced)
+            require_agreement(observed, captured)
+            tried = [point for point, _ in doubts]
+            others = [(point, None) for point in other_sizes(symbols) if point not in tried]
+            require_agreement_at_other_sizes(observed, captured, others)
         for caution in captured.cautions:
             warnings.warn(caution, stacklevel=2)
     program = optimise(program)

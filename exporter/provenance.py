@@ -71,11 +71,15 @@ def module_path(traced: str) -> str:
     return re.sub(rf"^(L\['self'\]\.?)?({ROOT}\.?)?", "", traced)
 
 
-def _innermost(module: str, frames: Iterable[tuple[str, int, str]]) -> Place:
+def is_own(file: Path) -> bool:
+    """Whether code is torch's or ours, and so no part of the model."""
     own = (_TORCH, Path(__file__).parent, Path(importing.__file__), Path(contextlib.__file__))
+    made = str(file).startswith(("<eval", "<frozen", "<string>"))
+    return made or any(file.is_relative_to(place) for place in own)
+
+
+def _innermost(module: str, frames: Iterable[tuple[str, int, str]]) -> Place:
     for file, line, code in reversed(list(frames)):
-        if not file.startswith(("<eval", "<frozen", "<string>")) and not any(
-            Path(file).is_relative_to(p) for p in own
-        ):
+        if not is_own(Path(file)):
             return Place(module, file, line, code)
     return Place(module)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.provenance import place_of
@@ -31,17 +32,17 @@ def _restate(graph: Graph, node: Node) -> None:
         zip(("self", "size", "stride", "storage_offset"), node.args, strict=False), **node.kwargs
     )
     base, size, stride = arguments["self"], arguments["size"], arguments["stride"]
-    start = arguments.get("storage_offset")
+    lengths, steps, start = map_arg((size, stride, arguments.get("storage_offset")), _traced)
     if start is None:
         start = base.meta["val"].storage_offset()
-    end = start + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    end = start + sum((length - 1) * step for length, step in zip(lengths, steps, strict=True))
     while (order := _covering_order(base.meta["val"], start, end)) is None:
         if not getattr(base.target, "is_view", False):
             raise _refusal(node)
         base = base.args[0]
 
     value = base.meta["val"]
-    view = Strided(tuple(size), tuple(stride), start - value.storage_offset())
+    view = Strided(tuple(lengths), tuple(steps), start - value.storage_offset())
     if list(order) != sorted(order):
         with graph.inserting_before(node):
             base = graph.call_function(aten.permute.default, (base, list(order)))
@@ -49,8 +50,14 @@ def _restate(graph: Graph, node: Node) -> None:
     node.kwargs = {}
     if view.is_dense and view.size == value.numel():
         node.target, node.args = aten.view.default, (base, list(size))
+    elif isinstance(view.offset, torch.SymInt):
+        raise WgtorchError(f"{node.target} in {place_of(node)} starts at a place that varies")
     else:
         node.target, node.args = aten.as_strided_copy.default, (base, size, stride, view.offset)
+
+
+def _traced(node: Node) -> Any:
+    return node.meta["val"]
 
 
 def _covering_order(value: torch.Tensor, start: int, end: int) -> Sequence[int] | None:

@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.advice import advice, opaque_children_named
 from wgtorch.exporter.cautions import padding_noted
+from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.provenance import ROOT, place_of_caller
 from wgtorch.exporter.snapshots import save
 from wgtorch.exporter.state import (
@@ -78,6 +79,7 @@ class Trace:
     """Runs the module to see whether it remembers. Safe once it is known to mutate no tensor."""
     cautions: Sequence[str] = ()
     """What `export` warns of."""
+    symbols: Symbols = field(default_factory=lambda: Symbols({}))
 
 
 class _Repairs(TorchFunctionMode):
@@ -114,14 +116,20 @@ def flat_call(
     return FlatCall(function, owner, arguments, examples, origin, row_major)
 
 
-def trace(
-    model: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None, method: str | None
-) -> Trace:
-    """Export a module or function."""
-    return trace_call(flat_call(model, args, kwargs, method))
+def export_with(
+    symbols: Symbols, module: torch.nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
+) -> ExportedProgram:
+    """`torch.export.export`, with the axes that the symbols name left to vary."""
+    if not symbols.sizes:
+        return torch.export.export(module, *arguments, strict=False)
+    tensors, dynamic = symbols.prepare(name_inputs(lambda *_, **__: None, *arguments).values())
+    with oblivious():
+        given = substitute(arguments, iter(tensors))
+        return torch.export.export(module, *given, dynamic_shapes=dynamic, strict=False)
 
 
-def trace_call(call: FlatCall) -> Trace:
+def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
+    symbols = varying or Symbols({})
     writes, results = Writes(), []
     cautions: list[str] = []
     changed: set[str] = set()
@@ -137,6 +145,8 @@ def trace_call(call: FlatCall) -> Trace:
 
     class Flat(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            if symbols.sizes:
+                symbols.begin(tensors)
             with (
                 attributes_restored(self, writes),
                 _arguments_restored(call, writes, changed, generators=True),
@@ -157,7 +167,7 @@ def trace_call(call: FlatCall) -> Trace:
         _reparametrize_module(flat, _thawed(flat), tie_weights=True),
         padding_noted(call.owner, cautions),
     ):
-        program = torch.export.export(flat, examples, strict=False)
+        program = export_with(symbols, flat, (examples, {}))
     require(
         call.row_major or not any("as_strided" in str(node.target) for node in program.graph.nodes),
         "the module calls as_strided, which depends on how inputs lie in memory, and a "
@@ -170,7 +180,15 @@ def trace_call(call: FlatCall) -> Trace:
     ]
     names, structure = results[0]
     return Trace(
-        program, call.examples, names, structure, call.origin, writes, check_memory, cautions
+        program,
+        call.examples,
+        names,
+        structure,
+        call.origin,
+        writes,
+        check_memory,
+        cautions,
+        symbols,
     )
 
 

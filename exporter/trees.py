@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.snapshots import reachable
@@ -35,6 +36,14 @@ def name_inputs(
     for name, value in (*zip(names, args, strict=True), *kwargs.items()):
         _map_tensors(value, note, (name,))
     return dict(zip(_distinct(".".join(p) for p, _ in found), (t for _, t in found), strict=True))
+
+
+def user_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The traced tensor of each input of an exported program."""
+    names = program.graph_signature.user_inputs
+    nodes = (node for node in program.graph.find_nodes(op="placeholder") if node.name in names)
+    values = ((node.name, node.meta.get("val")) for node in nodes)
+    return {name: value for name, value in values if isinstance(value, torch.Tensor)}
 
 
 def substitute(tree: Any, tensors: Iterator[torch.Tensor]) -> Any:
@@ -102,7 +111,7 @@ def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, An
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             raise WgtorchError(
                 f"the module's {place} is a Python number that depends on the input. "
-                "Return it as a tensor: leave out .item()."
+                "Return it as a tensor: leave out .item(), or use torch.full((), n) for a length."
             )
         if _is_transformers_cache(value):
             warnings.warn(
@@ -111,7 +120,7 @@ def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, An
                 stacklevel=2,
             )
             return {"kind": "constant", "value": None}
-        children = _children(value)
+        children = children_of(value)
         if children is None or not all(_is_plain(key) for key, _ in children):
             raise WgtorchError(
                 f"the module's {place} is a {type(value).__name__}. Return tensors, numbers and "
@@ -179,7 +188,7 @@ def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path:
         return function(path, value)
     if _is_plain(value) or isinstance(value, torch.Size):
         return value
-    children = _children(value)
+    children = children_of(value)
     if children is None:
         # Tensors hidden in an object would become constants, and the program would ignore them.
         if any(isinstance(item, torch.Tensor) for item in _data_in(value)):
@@ -203,7 +212,7 @@ def _map_leaves(value: Any, function: Callable[[Path, Any], torch.Tensor], path:
     return type(value)(**mapped) if _is_record(value) else type(value)(mapped.values())
 
 
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
+def children_of(value: Any) -> list[tuple[Any, Any]] | None:
     # A transformers ModelOutput is both a mapping and a dataclass; the mapping skips unset fields.
     if isinstance(value, Mapping):
         return list(value.items())

@@ -16,7 +16,7 @@ from torch.fx import Graph
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.captured import Capture, decompose, describe, read_signature
 from wgtorch.exporter.evaluation import working_copy
-from wgtorch.exporter.tracing import quietly, trace
+from wgtorch.exporter.tracing import flat_call, quietly, trace_call
 from wgtorch.exporter.trees import name_inputs
 from wgtorch.program.messages import located
 
@@ -65,7 +65,7 @@ def _capture_bytes(
     given = list(name_inputs(lambda *_, **__: None, args or (), kwargs or {}).values())
     wanted, got = [list(port.shape) for port in method.ports], [list(t.shape) for t in given]
     require(not given or wanted == got, f"it was exported for inputs of {wanted}, not {got}")
-    captured = decompose(trace(method, pte.blank_inputs(method), None, None))
+    captured = decompose(trace_call(flat_call(method, pte.blank_inputs(method), None, None)))
     nodes = list(captured.inputs.values())
     names = ["input"] if len(nodes) == 1 else [f"input.{at}" for at in range(len(nodes))]
     examples = tuple(map(working_copy, given)) if given else None

@@ -254,9 +254,11 @@ def test_dynamic_shapes_are_fixed_by_example_inputs(matches):
     module, x = nn.Linear(4, 2), torch.randn(5, 4)
     batch = {"input": {0: torch.export.Dim("batch")}}
     exported = torch.export.export(module, (x[:2],), dynamic_shapes=batch)
-    with pytest.raises(WgtorchError, match=r"dynamic shape.*Give example inputs"):
-        wgtorch.export(exported)
-    matches(wgtorch.export(exported, x), module, x)
+    fixed = wgtorch.export(exported, x)
+    assert not fixed.sizes
+    matches(fixed, module, x)
+    with pytest.warns(UserWarning, match="has no max"):
+        matches(wgtorch.export(exported), module, x)
 
 
 def _smoothed(self, x):
