@@ -11,10 +11,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.sizes import example
 from wgtorch.precision.conversion import Conversion
 from wgtorch.precision.ranges import Range, measure
 from wgtorch.precision.rescaling import Rescaled, rescale
 from wgtorch.precision.simulation import Sample, rounding_error, sensitivities
+from wgtorch.precision.sized import FEW_WEIGHTS, computed_from_sizes
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program, Tensor
@@ -54,6 +56,10 @@ def to_float16(
     valid = budget is None or (isinstance(budget, int | float) and 0 <= budget < math.inf)
     require(valid, f"the budget must be 0 or more, not {budget!r}")
     validate(program)
+    require(
+        opset == "full" or not program.sizes,
+        "the base operator set has fixed shapes: convert program.specialise(...)",
+    )
     flow = Flow(program)
     inputs = calibration_inputs(flow, samples)
     listed = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
@@ -120,6 +126,8 @@ class _Storage:
             self._half -= {index for index in flow.producers if not flow.readers[index]}
         for index, pattern in pins.items():
             self._keep(index, f"it is pinned by '{pattern}'")
+        for index in sorted(computed_from_sizes(flow)):
+            self._keep(index, "it goes into arithmetic on the sizes, as positions and angles do")
         for index in sorted(self._half):
             known = self._ranges.get(index, Range())
             # With no float32 to turn to, only overflow is refused unseen: `meet` judges the rest.
@@ -200,11 +208,12 @@ class _Storage:
         if not (total := sum(shares.values())):
             return False
         weights = [index for index in self._owners if index in flow.constants]
-        # A few thousand weights cost nothing, even where they are most of a tiny model.
-        room = max(WIDE_WEIGHTS * sum(program.tensor(index).size for index in weights), 4096)
+        room = max(WIDE_WEIGHTS * sum(program.tensor(index).size for index in weights), FEW_WEIGHTS)
         room -= sum(program.tensor(index).size for index in weights if index not in self._half)
         chosen, left = [], total
-        for index in sorted(shares, key=lambda i: -shares[i] / program.tensor(i).size):
+        for index in sorted(
+            shares, key=lambda i: -shares[i] / max(example(program.tensor(i).size), 1)
+        ):
             if left <= total * (0.9 * aim / error) ** 2:
                 break
             size = program.tensor(index).size if index in flow.constants else 0

@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.sizes import describe, varies
 from wgtorch.precision.simulation import Sample, run
+from wgtorch.precision.sized import stretched
 from wgtorch.program.model import Call, Scalar
 from wgtorch.reference.distance import HALF_MAX, HALF_NORMAL, HEADROOM
 from wgtorch.reference.flow import Flow
@@ -74,28 +77,42 @@ class Range:
 
 
 def measure(flow: Flow, samples: Sequence[Sample]) -> tuple[dict[int, Range], list[Sample]]:
-    """The range of each float tensor over the samples, and each sample's outputs."""
+    """The range of each float tensor over the samples, and each sample's outputs.
+
+    Where sizes vary, the ranges also cover a sample repeated out to the largest.
+    """
     ranges: dict[int, Range] = {}
+    fixed = flow.fixed - flow.sized
 
     def note(index: int, tensor: torch.Tensor) -> torch.Tensor:
-        if index in ranges and index in flow.fixed:
+        if index in ranges and index in fixed:
             return tensor
-        known = ranges.get(index, Range(fixed=index in flow.fixed))
+        known = ranges.get(index, Range(fixed=index in fixed))
         peak = _peak(finite := tensor)
         if not math.isfinite(peak):
             peak = _peak(finite := tensor.nan_to_num(0, 0, 0))
         # Dividing first keeps the squares inside float32's range.
         level = peak * float((finite / peak).norm()) / math.sqrt(tensor.numel()) if peak else 0
         counts = 2048 < peak <= HALF_MAX and bool((finite == finite.round()).all())
+        if counts and not flow.program.sizes:  # Otherwise the next size may give the next number.
+            counts = not finite.half().float().equal(finite)
         ranges[index] = replace(
             known,
             peak=max(known.peak, peak),
             level=min(known.level, level or math.inf),
-            counts=known.counts or (counts and not finite.half().float().equal(finite)),
+            counts=known.counts or counts,
         )
         return tensor
 
     outputs: list[Sample] = [[out.numpy() for out in run(flow, s, note)] for s in samples]
+    for sample in stretched(flow, samples):
+        try:
+            run(flow, sample, note)
+        except WgtorchError as error:
+            raise WgtorchError(
+                f"a sample repeated out to {describe(flow.sizes_of(sample))} does not run: "
+                f"{error}\nGive a calibration sample of that size."
+            ) from error
     _trace_masks(flow, ranges)
     _trace_squares(flow, ranges)
     _trace_epsilons(flow, ranges)
@@ -120,7 +137,8 @@ def _trace_masks(flow: Flow, ranges: dict[int, Range]) -> None:
     def stand_in(index: int) -> float:
         entry = program.values[index]
         if isinstance(entry, Scalar) and not isinstance(entry.value, str):
-            return abs(entry.value) if HALF_MAX < abs(entry.value) < math.inf else 0.0
+            number = 0 if varies(entry.value) else abs(entry.value)
+            return number if HALF_MAX < number < math.inf else 0.0
         known = ranges.get(index, Range())
         if not known.fixed or known.mask:
             return known.mask

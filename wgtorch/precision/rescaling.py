@@ -16,6 +16,7 @@ from enum import Enum, auto
 import numpy as np
 
 from wgtorch.ops import convolution
+from wgtorch.ops.core.sizes import varies
 from wgtorch.precision.ranges import Range
 from wgtorch.program.contents import with_items
 from wgtorch.program.model import Call, Null, Program, Scalar, Tensor
@@ -108,7 +109,9 @@ class _Groups:
         source = next((call.args[s] for s, role in roles.items() if role is _Role.INPUT), None)
         for slot, argument in enumerate(call.args[:-1]):
             entry, role = program.values[argument], roles.get(slot)
-            if role and (isinstance(entry, Scalar) or self._constant(argument) is not None):
+            if role is _Role.SAME and isinstance(entry, Scalar) and varies(entry.value):
+                yield results[0]  # A size is a whole number, which cannot take a factor.
+            if role and self._is_fixed(argument):
                 is_weight = role is _Role.WEIGHT
                 self._uses.append(_Use(position, slot, results[0], source if is_weight else None))
                 continue
@@ -153,7 +156,9 @@ class _Groups:
         return {**roles, slots[source if larger == factors[0] else weight]: same}
 
     def _is_fixed(self, index: int) -> bool:
-        return isinstance(self._program.values[index], Scalar) or self._constant(index) is not None
+        if isinstance(entry := self._program.values[index], Scalar):
+            return not varies(entry.value)
+        return self._constant(index) is not None
 
     def _constant(self, index: int) -> int | None:
         """The float constant that a value is, directly or as the only use of a prepack."""

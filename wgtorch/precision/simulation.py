@@ -26,6 +26,7 @@ def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
 
     A constant is widened and visited each time that it is read, so no copy of the weights is held.
     """
+    flow = flow.at(sample)
     program = flow.program
 
     def visited(index: int, tensor: torch.Tensor) -> torch.Tensor:

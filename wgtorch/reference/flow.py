@@ -8,8 +8,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from wgtorch.ops.core.sizes import varies
+from wgtorch.program.contents import numbers_in
 from wgtorch.program.memory import lifetimes
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.sizing import Sizing, specialised
 
 Array = NDArray[Any]
 
@@ -27,7 +30,9 @@ class Flow:
         }
         self.has_half = any(isinstance(e, Tensor) and e.dtype == "float16" for e in program.values)
         self.fixed = set(self.constants)
-        """The constants, and what is computed from them alone."""
+        """The constants, and what is computed from them and the sizes alone."""
+        self.sized: set[int] = set()
+        """Those of `fixed` that change with the sizes. A fixed program has them as constants."""
         self.producers: dict[int, int] = {}
         self.readers: dict[int, list[int]] = defaultdict(list)
         for position, call in enumerate(program.chain):
@@ -36,10 +41,28 @@ class Flow:
             self.producers.update(dict.fromkeys(program.writes(call), position))
             if self.fixed.issuperset(program.reads(call)):
                 self.fixed.update(program.writes(call))
+                numbers = (n for index in call.args for n in numbers_in(program.values[index]))
+                if varies(*numbers) or not self.sized.isdisjoint(program.reads(call)):
+                    self.sized.update(program.writes(call))
         self.expiring: dict[int, list[int]] = defaultdict(list)
         """For each position, the inputs and results that nothing needs after it."""
         for index, (_, last) in lifetimes(program).items():
             self.expiring[last].append(index)
+        self._specialised: dict[tuple[int, ...], Flow] = {}
+
+    def sizes_of(self, inputs: Sequence[Array]) -> dict[str, int]:
+        """The value that these inputs give each of the program's sizes, if it has any."""
+        if not self.program.sizes:
+            return {}
+        return Sizing(self.program.input_shapes).solve([array.shape for array in inputs])
+
+    def at(self, inputs: Sequence[Array]) -> Flow:
+        """The flow to walk with these inputs: every length is a number, and no index has moved."""
+        if not (point := self.sizes_of(inputs)):
+            return self
+        if (key := tuple(point.values())) not in self._specialised:
+            self._specialised[key] = Flow(specialised(self.program, point))
+        return self._specialised[key]
 
     def ports(self) -> list[tuple[str, tuple[int, ...], str]]:
         """The name, shape and dtype of each tensor input."""

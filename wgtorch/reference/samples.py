@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import chosen_sizes, specialised
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import aten_name, traits
-from wgtorch.runtime.inputs import argument_name, check_inputs
+from wgtorch.runtime.inputs import argument_name, as_numbers, check_inputs, match_inputs
 
 MADE_UP = "The inputs were made up. Real ones can reach ranges that these do not."
 
@@ -51,7 +53,9 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
         paths = [name.removeprefix(root) for name in names]
         positional += map(leaves.get, paths if set(paths) == set(leaves) else leaves)
     named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
-    arrays = check_inputs(ports, positional, named)
+    given = zip(ports, match_inputs(ports, positional, named), strict=True)
+    arrays = [as_numbers(argument, f"input '{port.name}'") for port, argument in given]
+    arrays = check_inputs([_Port(*port) for port in flow.at(arrays).ports()], arrays, {})
     return [
         array if array.dtype.kind == "f" else array.astype(port.dtype)
         for array, port in zip(arrays, ports, strict=True)
@@ -95,13 +99,15 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(dict(zip(keys, value, strict=True)), path)
 
 
-def synthetic_inputs(program: Program, seed: int = 0) -> list[Array]:
+def synthetic_inputs(program: Program, seed: int = 0, sizes: Point | None = None) -> list[Array]:
     """Seeded inputs that any program accepts. They stand in for real ones, and not well.
 
     Floats are unit noise, over broad patches for images: noise alone averages out in the first
     layers, and leaves the rest far cooler than a photograph does. Token ids span their table,
     masks hide the end of each row, and other integers are ones, which index almost anything.
+    A size that is not given is the example's.
     """
+    program = specialised(program, chosen_sizes(program, sizes or {}))
     flow, generator = Flow(program), np.random.default_rng(seed)
     arrays = []
     for index, (name, shape, dtype) in zip(flow.inputs, flow.ports(), strict=True):
