@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.operators.variable import size
 from wgtorch import Builder
 
 
@@ -23,6 +24,23 @@ def lookup():
     table = b.constant(np.arange(6, dtype=np.float32).reshape(3, 2))
     rows = b.call("aten.embedding.default", table, ids)
     return b.build({"rows": rows, "sum": b.call("aten.add.Tensor", ids, shift)})
+
+
+def rows(dtype="float32", most=40):
+    """2 * x + y, and the sum of each row of that. They have 1 to 3 rows of 1 to `most`."""
+    b, shape = Builder(), (size("batch", 1, 3, 2), size("length", 1, most, 3))
+    doubled = b.call("aten.mul.Tensor", b.input("x", shape), b.constant(np.array([2], dtype)))
+    total = b.call("aten.add.Tensor", doubled, b.input("y", shape))
+    return b.build({"total": total, "sums": b.call("aten.sum.dim_IntList", total, [1])})
+
+
+def growing():
+    """`past` and `new` joined, and twice `past`, which may be empty. `none` always is."""
+    b = Builder()
+    past = b.input("past", (size("steps", 1, 9, 3) - 1,))
+    new, none = b.input("new", (2 * size("pairs", 1, 4, 1),)), b.input("none", (0,))
+    joined = b.call("aten.cat.default", [past, none, new])
+    return b.build({"joined": joined, "twice": b.call("aten.mul.Tensor", past, 2.0)})
 
 
 def mixer(weights, shape=(1, 3, 16, 16), then=None, dtype="float32", metadata=None):

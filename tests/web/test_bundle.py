@@ -27,7 +27,7 @@ def contents(path):
 
 def test_the_player_is_small_and_stands_alone():
     source = (STATIC / "wgtorch.js").read_bytes()
-    assert len(gzip.compress(source)) <= 10_000
+    assert len(gzip.compress(source)) <= 12_000
     assert b"\nimport " not in source
 
 

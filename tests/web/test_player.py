@@ -268,9 +268,9 @@ def altered(change):
         ("bundle.json", altered(lambda body: b"<html>"), "format", "is not a whole wgtorch bundle"),
         (
             "bundle.json",
-            altered(lambda body: body.replace(b'"version":1', b'"version":2')),
+            altered(lambda body: body.replace(b'"version":1', b'"version":3')),
             "format",
-            "has version 2, and this player reads 1",
+            "has version 3, and this player reads 1 and 2",
         ),
     ],
 )

@@ -10,12 +10,18 @@ const x = new Float32Array(model.inputs[0].length);
 const [array] = await model.run([x]);
 const [buffer] = await model.run({ x, mask: new BigInt64Array(4) }, { outputs: "gpu" });
 const [same] = await model.run([{ buffer, offset: 0 }], { outputs: [buffer] });
+const [short] = await model.run([{ data: x, shape: [1, 7] }, array]);
+await model.run({ x: { data: { buffer, offset: 0 }, shape: buffer.shape } });
 const { firstFailure } = await verify(model);
 array[0] satisfies number;
 same satisfies GPUBuffer;
+short.shape satisfies number[];
+model.inputs[0].varying?.[0].max satisfies number | undefined;
 firstFailure?.calls[0].module satisfies string | undefined;
 
 // @ts-expect-error: inputs come in an array or by name.
 await model.run(x);
+// @ts-expect-error: data comes with a shape.
+await model.run([{ data: x }]);
 // @ts-expect-error: there is no such precision.
 await load("./", { precision: "int8" });

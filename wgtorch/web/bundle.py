@@ -19,7 +19,6 @@ from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_js
 if TYPE_CHECKING:
     from wgtorch.verification.recorded import References
 
-VERSION = 1
 STATIC = Path(__file__).with_name("static")
 _LIBRARY = ("wgtorch.js", "wgtorch.d.ts", "verify.js", "verify.d.ts")
 
@@ -92,7 +91,7 @@ def bundle(
         listed.append({"precision": precision, "variants": entries})
         downloads[precision] = max(entry["bytes"] for entry in entries)
     manifest = {
-        "version": VERSION,
+        "version": max(_version(variants[0]) for variants in editions),
         "name": name,
         "labels": programs[0].metadata.get("labels") or [],
         "editions": listed,
@@ -112,7 +111,14 @@ def precision_of(program: Program) -> str:
 
 def _interface(variant: Variant) -> str:
     plan = variant.plan
-    return " -> ".join(str([list(p.shape) for p in ports]) for ports in (plan.inputs, plan.outputs))
+    shapes = (str([list(port.shape) for port in ports]) for ports in (plan.inputs, plan.outputs))
+    sizes = (f", {s.name} {s.min}..{s.max} ({s.example} in the example)" for s in plan.sizes)
+    return " -> ".join(shapes) + "".join(sizes)
+
+
+def _version(variant: Variant) -> int:
+    """The oldest that a player can have and not misread the plan."""
+    return 2 if variant.plan.sizes else 1
 
 
 def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:

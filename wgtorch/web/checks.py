@@ -14,6 +14,7 @@ from wgtorch.ops.core.layout import Strided
 from wgtorch.program.model import Program
 from wgtorch.reference.distance import magnitudes, mask_floor, ordinary_rms
 from wgtorch.runtime.compiler.plan import Observation, Plan
+from wgtorch.runtime.inputs import sizes_of_inputs
 from wgtorch.web.store import Json, Store
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def add_checks(
     store: Store, reader: Hashable, program: Program, plan: Plan, references: References
 ) -> Json:
     """The checks of one plan, but for where the store will put their reference tensors."""
+    plan = plan.at(sizes_of_inputs(program, references.inputs))
     sizes: list[int] = []
 
     def add(array: NDArray[Any]) -> int:
@@ -33,16 +35,12 @@ def add_checks(
         return len(sizes) - 1
 
     def observation_json(seen: Observation) -> Json:
-        # Only the part of the buffer that holds the value is read, in whole words.
-        (low, high), width = _addresses(seen), np.dtype(seen.storage).itemsize
-        start, end = low * width // 4 * 4, -(-(high + 1) * width // 4) * 4
-        *outer, last = seen.layout
-        last = dataclasses.replace(last, offset=last.offset - start // width)
+        start, size, layout = seen.window()
         return {
             "value": seen.value,
-            "read": [seen.buffer, start, end - start],
+            "read": [seen.buffer, start, size],
             "storage": seen.storage,
-            "layout": [dataclasses.asdict(level) for level in (*outer, last)],
+            "layout": [dataclasses.asdict(level) for level in layout],
             "reference": add(references.values[seen.value]),
             "tolerance": references.drift[seen.value],
             **_element_rule(references, seen.value),
@@ -69,7 +67,8 @@ def add_checks(
     observed = {seen.value for dispatch in plan.dispatches for seen in dispatch.observations}
     # A kernel may also leave results that nothing reads, such as a norm's mean.
     unjudged = len((observed & references.values.keys()) - references.drift.keys())
-    return {"sizes": sizes, "dispatches": dispatches, "unjudged": unjudged}
+    shapes = [port.shape for port in plan.inputs]
+    return {"shapes": shapes, "sizes": sizes, "dispatches": dispatches, "unjudged": unjudged}
 
 
 def _element_rule(references: References, value: int) -> Json:
@@ -104,13 +103,8 @@ def _worth_checking(observations: list[Observation], references: References) -> 
     distinct: dict[Hashable, Observation] = {}
     for seen in observations:
         if seen.value in references.drift and seen.layout[0].size:
-            distinct.setdefault((seen.buffer, seen.layout[0].size, _addresses(seen)), seen)
+            start, size, layout = seen.window()
+            # Two halves share a word, so the first element's place in it counts too.
+            place = seen.buffer, start, size, layout[-1].offset
+            distinct.setdefault((place, layout[0].size), seen)
     return list(distinct.values())
-
-
-def _addresses(seen: Observation) -> tuple[int, int]:
-    """The lowest and the highest, in elements."""
-    level = seen.layout[-1]
-    steps = [(n - 1) * stride for n, stride in zip(level.shape, level.strides, strict=True)]
-    low, high = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
-    return level.offset + low, level.offset + high

@@ -10,6 +10,7 @@ from wgtorch.ops.core.layout import Shape
 from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import example_sizes
 from wgtorch.runtime.compiler.plan import Plan, Port
 from wgtorch.web.store import Json, Store
 
@@ -27,6 +28,7 @@ def demo_json(
 ) -> Json | None:
     """None for a model that the page cannot show: it still gets the benchmark and verification."""
     require(view in (None, *_VIEWS), f"view must be one of {', '.join(_VIEWS)}, not {brief(view)}")
+    plan = plan.at(example_sizes(program))
     image = _image_json(plan.inputs[0]) if len(plan.inputs) == 1 and plan.outputs else None
     if image is not None:
         view = view or _guess_view(program, plan.outputs[0])

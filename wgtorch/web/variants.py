@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.compiler.plan import Plan
 from wgtorch.runtime.compiler.weights import pack
+from wgtorch.web.sizing import port_json, with_sizing
 from wgtorch.web.store import Json, Store
 
 _FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set[str]())
@@ -62,6 +62,11 @@ def plan_json(plan: Plan, weights: list[Json]) -> Json:
     document = plan.to_json()
     for part, keys in _PLAYED.items():
         document[part] = [{key: item[key] for key in keys} for item in document[part]]
-    for port in (*document["inputs"], *document["outputs"]):
-        port["length"] = math.prod(port["shape"])
-    return document | {"shaders": list(map(for_browser, plan.shaders)), "weights": weights}
+    del document["sizes"], document["smaller"]
+    document |= {
+        "shaders": list(map(for_browser, plan.shaders)),
+        "weights": weights,
+        "inputs": list(map(port_json, plan.inputs)),
+        "outputs": list(map(port_json, plan.outputs)),
+    }
+    return with_sizing(document, plan) if plan.sizes else document

@@ -1,4 +1,4 @@
-// The files of a version 1 bundle, and the player's insides. Neither is a public interface.
+// The files of a bundle, and the player's insides. Neither is a public interface.
 
 import type * as Api from "./wgtorch.js";
 
@@ -19,6 +19,7 @@ export interface Transfer {
 /** bundle.json */
 export interface Manifest {
   format: "wgtorch-bundle";
+  /** 2 if the plans have `sizing`, and otherwise 1. */
   version: number;
   name: string;
   labels: string[];
@@ -46,19 +47,62 @@ export interface Port extends Api.Port {
   buffer: number;
 }
 
+export interface Dispatch {
+  shader: number;
+  /** Each is [buffer, offset, size]. */
+  bindings: Triple[];
+  /** In a tier, the first is a row of the table. */
+  groups: Triple;
+}
+
 export interface Plan {
   shaders: string[];
-  buffers: { role: "input" | "output" | "weights" | "scratch" | "status"; size: number }[];
+  buffers: {
+    role: "input" | "output" | "weights" | "scratch" | "status" | "sizes";
+    size: number;
+  }[];
   /** Destinations are buffers. */
   weights: Transfer[];
-  /** A binding is [buffer, offset, size]. */
-  dispatches: { shader: number; bindings: Triple[]; groups: Triple }[];
+  /** A plan has these, or else `sizing`. */
+  dispatches?: Dispatch[];
+  sizing?: Sizing;
   inputs: Port[];
   outputs: Port[];
   faults: string[];
 }
 
+export type Operation = "+" | "*" | "//" | "min" | "max";
+
+/** A table of integers, worked out for each run, and where they go. */
+export interface Sizing {
+  /** The first rows, one for each named size. The input's axis is `scale * size + offset` long. */
+  measures: Record<"input" | "axis" | "scale" | "offset" | "min" | "max", number>[];
+  /** The other rows: a number, or an operation on two earlier rows. */
+  rows: (number | [Operation, number, number])[];
+  /** The row of each axis of each port. */
+  inputs: number[][];
+  outputs: number[][];
+  /** What each axis of each input must be, in words. Empty for one that is fixed. */
+  rules: string[][];
+  /** A run takes the first tier whose limit is at least this row. */
+  work: number;
+  tiers: Tier[];
+  /** The one that holds the uniforms. */
+  buffer: number;
+}
+
+export interface Tier {
+  limit: number;
+  dispatches: Dispatch[];
+  /** Of its uniforms. */
+  bytes: number;
+  /** Each is a position among those i32s, and the rows that go there and after. */
+  uniforms: [number, number[]][];
+}
+
 export interface Checks {
+  /** Of the reference inputs. Older bundles, whose shapes are all fixed, have none. */
+  shapes?: number[][];
   /** Bytes in each reference tensor. The first ones are the model's inputs. */
   sizes: number[];
   /** Destinations are reference tensors. */
@@ -106,6 +150,27 @@ export interface Image {
   cubic: boolean;
 }
 
+export interface Step {
+  pipeline: GPUComputePipeline;
+  group: GPUBindGroup;
+  groups: Triple;
+}
+
+/** A port with the shape and length that it has in one run. */
+export interface FittedPort extends Port {
+  /** Whether the shape comes from the caller, so that a buffer's size need not vouch for it. */
+  stated: boolean;
+}
+
+/** The numbers of one run. */
+export interface Fit {
+  /** Of the table's rows. */
+  values: number[];
+  tier: number;
+  inputs: FittedPort[];
+  outputs: FittedPort[];
+}
+
 export interface Engine {
   manifest: Manifest;
   variant: Variant;
@@ -114,8 +179,13 @@ export interface Engine {
   verifying: boolean;
   /** A file of the bundle, checked against its size and digest. */
   download(file: File, onBytes?: (count: number) => void): Promise<Uint8Array<ArrayBuffer>>;
-  /** Record the plan's dispatches from `start` up to `end`. */
-  dispatch(encoder: GPUCommandEncoder, start: number, end: number): void;
+  /** Throws if the plan does not take inputs of these shapes. `undefined` is the example's. */
+  fit(shapes: readonly (readonly number[] | undefined)[]): Fit;
+  /**
+   * Record a run's dispatches, or those from `start` up to `end`. The sizes go straight to the
+   * queue, so one submission can have only one fit.
+   */
+  dispatch(encoder: GPUCommandEncoder, fit: Fit, start?: number, end?: number): void;
   /** Submit what `record` records, then read back each [buffer, offset, size]. */
   submit(record: (encoder: GPUCommandEncoder) => void, reads: Triple[]): Promise<ArrayBuffer[]>;
 }

@@ -19,6 +19,7 @@ export const verify = async (model, { onProgress } = {}) => {
     const text = new TextDecoder().decode(await engine.download(engine.variant.checks));
     /** @type {Checks} */
     const script = JSON.parse(text);
+    const fit = engine.fit(script.shapes ?? []);
     const references = await downloadReferences(engine, script);
     await engine.submit(() => prime(engine, model.device.queue, references), []);
 
@@ -27,7 +28,9 @@ export const verify = async (model, { onProgress } = {}) => {
     const checks = [];
     for (const [dispatch, { kernel, calls, observations }] of script.dispatches.entries()) {
       const reads = observations.map(({ read }) => read);
-      const results = await engine.submit((e) => engine.dispatch(e, dispatch, dispatch + 1), reads);
+      /** @param {GPUCommandEncoder} encoder */
+      const record = (encoder) => engine.dispatch(encoder, fit, dispatch, dispatch + 1);
+      const results = await engine.submit(record, reads);
       for (const [index, observation] of observations.entries()) {
         const { value, layout, storage, reference } = observation;
         const expected = decode(references[reference].buffer, storage === "int32" ? storage : null);
@@ -65,7 +68,7 @@ async function downloadReferences(engine, { sizes, references }) {
  */
 function prime({ plan, buffers }, queue, references) {
   for (const [index, { role, size }] of plan.buffers.entries()) {
-    if (role === "scratch" || role === "output") {
+    if (role === "input" || role === "scratch" || role === "output") {
       queue.writeBuffer(buffers[index], 0, new Uint8Array(size).fill(255));
     }
   }

@@ -3,18 +3,37 @@
 /** A tensor input or output, dense and row-major. */
 export interface Port {
   readonly name: string;
+  /** Where it varies, the shape that it had in the example that the model was exported with. */
   readonly shape: readonly number[];
   /** What the program declares. Every float travels as an f32, and every other dtype as an i32. */
   readonly dtype: string;
-  /** The number of elements. */
+  /** The number of elements in `shape`. */
   readonly length: number;
+  /** The axes whose length may differ from run to run. Absent if there are none. */
+  readonly varying?: readonly VaryingAxis[];
+  /** With `varying`: a number of elements that is enough at any size. */
+  readonly maxLength?: number;
 }
+
+export interface VaryingAxis {
+  readonly axis: number;
+  /** A size's name, such as `"length"`, or an expression of names, such as `"2*height"`. */
+  readonly size: string;
+  readonly min: number;
+  readonly max: number;
+}
+
+/** A result, with the shape that it had in its run. A copy, as by `postMessage`, has none. */
+export type Shaped<T> = T & { shape: number[] };
 
 /** A buffer that holds just one tensor, or the place in a larger buffer where one starts. */
 export type GpuTensor = GPUBuffer | { buffer: GPUBuffer; offset: number };
 
 /** A typed array, a flat array, or a buffer with `COPY_SRC` usage. */
-export type Input = ArrayLike<number | bigint | boolean> | GpuTensor;
+export type Data = ArrayLike<number | bigint | boolean> | GpuTensor;
+
+/** Bare data has the port's `shape`, except that an earlier result keeps its own. */
+export type Input = Data | { data: Data; shape: readonly number[] };
 
 /** In the order of `Model.inputs`, or by name. */
 export type Inputs = readonly Input[] | Readonly<Record<string, Input>>;
@@ -59,11 +78,14 @@ export interface Model {
    * The work is on the device's queue when this returns, so inputs can be reused at once and
    * runs may overlap. The promise settles when the GPU has finished.
    */
-  run(inputs: Inputs, options?: { outputs?: "cpu" }): Promise<(Float32Array | Int32Array)[]>;
+  run(inputs: Inputs, options?: { outputs?: "cpu" }): Promise<Shaped<Float32Array | Int32Array>[]>;
   /** Leave the results on the GPU, in new buffers that the caller destroys. */
-  run(inputs: Inputs, options: { outputs: "gpu" }): Promise<GPUBuffer[]>;
-  /** Leave the results in the caller's buffers, which need `COPY_DST` usage. */
-  run<T extends GpuTensor>(inputs: Inputs, options: { outputs: readonly T[] }): Promise<T[]>;
+  run(inputs: Inputs, options: { outputs: "gpu" }): Promise<Shaped<GPUBuffer>[]>;
+  /** Leave the results in the caller's buffers, which need `COPY_DST` usage and gain a `shape`. */
+  run<T extends GpuTensor>(
+    inputs: Inputs,
+    options: { outputs: readonly T[] },
+  ): Promise<Shaped<T>[]>;
 
   /** Free every buffer, and the device if `load` made it. Runs in flight reject. */
   destroy(): void;

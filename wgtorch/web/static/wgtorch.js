@@ -3,13 +3,21 @@
 /** @import * as Api from "./wgtorch.js" */
 /** @import * as Format from "./format.js" */
 
-const VERSION = 1;
+const VERSIONS = [1, 2];
 /** @type {GPUFeatureName[]} */
 const FEATURES = ["shader-f16", "subgroups"];
 /** @type {GPUErrorFilter[]} */
 const ERROR_FILTERS = ["validation", "out-of-memory", "internal"];
 /** @type {Record<string, number[]>} */
 const RANGES = { bool: [0, 1], uint8: [0, 255], int8: [-128, 127] };
+/** @type {Record<Format.Operation, (a: number, b: number) => number>} */
+const OPERATIONS = {
+  "+": (a, b) => a + b,
+  "*": (a, b) => a * b,
+  "//": (a, b) => Math.floor(a / b),
+  min: Math.min,
+  max: Math.max,
+};
 /** Firefox looks for finished work only every 100 ms, and whenever something is submitted. */
 const NEEDS_NUDGING = globalThis.navigator?.userAgent?.includes("Firefox/");
 
@@ -65,7 +73,7 @@ export const load = async (folder = new URL(".", import.meta.url), options = {})
     precision: edition.precision,
     precisions: manifest.editions.map(({ precision }) => precision),
     features: engine.variant.features,
-    dispatchCount: plan.dispatches.length,
+    dispatchCount: tiersOf(plan)[0].dispatches.length,
     labels: manifest.labels,
     run: /** @type {Api.Model["run"]} */ (engine.run.bind(engine)),
     destroy: () => engine.destroy(),
@@ -83,7 +91,7 @@ class Engine {
   /** @type {GPUBuffer[]} */
   buffers = [];
   verifying = false;
-  /** @type {{pipeline: GPUComputePipeline, group: GPUBindGroup, groups: Format.Triple}[]} */
+  /** Each tier's dispatches. @type {Format.Step[][]} */
   #steps = [];
   /** @type {Set<GPUBuffer>} */
   #owned = new Set();
@@ -131,9 +139,14 @@ class Engine {
     };
     advance("loaded", 0);
 
-    const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    const { STORAGE, UNIFORM, COPY_SRC, COPY_DST } = GPUBufferUsage;
     await this.guard("Allocating the model's buffers", () => {
-      this.buffers = plan.buffers.map(({ size }) => this.#own(size, STORAGE | COPY_SRC | COPY_DST));
+      this.buffers = plan.buffers.map(({ role, size }) =>
+        this.#own(size, (role === "sizes" ? UNIFORM : STORAGE) | COPY_SRC | COPY_DST),
+      );
+      // With room to read the largest results back, no size needs a buffer of its own.
+      const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
+      this.#idle = [1, ...lengths].map((length) => this.#newStage(length * 4));
     });
     const uploads = plan.weights.map(async ({ file, copies }) => {
       const bytes = await this.download(file, (count) => advance("loaded", count));
@@ -161,16 +174,18 @@ class Engine {
       return pipeline;
     });
     const [pipelines] = await Promise.all([Promise.all(compilations), Promise.all(uploads)]);
+    /** @param {Format.Dispatch} dispatch */
+    const bind = ({ shader, bindings, groups }) => {
+      const pipeline = pipelines[shader];
+      const entries = bindings.map(([buffer, offset, size], binding) => ({
+        binding,
+        resource: { buffer: this.buffers[buffer], offset, size },
+      }));
+      const group = device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
+      return { pipeline, group, groups };
+    };
     await this.guard("Binding the model's buffers", () => {
-      this.#steps = plan.dispatches.map(({ shader, bindings, groups }) => {
-        const pipeline = pipelines[shader];
-        const entries = bindings.map(([buffer, offset, size], binding) => ({
-          binding,
-          resource: { buffer: this.buffers[buffer], offset, size },
-        }));
-        const group = device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
-        return { pipeline, group, groups };
-      });
+      this.#steps = tiersOf(plan).map(({ dispatches }) => dispatches.map(bind));
     });
     // A lost device accepts all of the above in silence. Only a read shows that it is alive.
     await this.submit(() => {}, []);
@@ -188,8 +203,9 @@ class Engine {
       // Reported below: many hosts answer a wrong path with a page of HTML.
     }
     need(manifest?.format === "wgtorch-bundle", "format", `${url} is not a whole wgtorch bundle.`);
-    const versions = `${url} has version ${manifest.version}, and this player reads ${VERSION}`;
-    need(manifest.version === VERSION, "format", `${versions}: use the bundle's own wgtorch.js.`);
+    const { version } = manifest;
+    const versions = `${url} has version ${version}, and this player reads ${VERSIONS.join(" and ")}`;
+    need(VERSIONS.includes(version), "format", `${versions}: use the bundle's own wgtorch.js.`);
     return manifest;
   }
 
@@ -241,53 +257,120 @@ class Engine {
     const { device, plan, buffers } = this;
     const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
     need(!this.verifying, "usage", "The model cannot run while it is being verified.");
-    const sources = arrange(inputs, plan.inputs).map((input, index) => {
-      const port = plan.inputs[index];
-      return isOnGpu(input) ? locate(input, port, "COPY_SRC") : convert(input, port);
+    const tensors = arrange(inputs, plan.inputs).map((input, i) => unpack(input, plan.inputs[i]));
+    const fit = this.fit(tensors.map(({ shape }) => shape));
+    const sources = tensors.map(({ data }, index) => {
+      const port = fit.inputs[index];
+      return isOnGpu(data) ? locate(data, port, "COPY_SRC") : convert(data, port);
     });
     const given = Array.isArray(outputs) && outputs.length === plan.outputs.length;
     const choices = `"cpu", "gpu" or an array of ${plan.outputs.length} GPU buffers`;
     const known = given || outputs === "cpu" || outputs === "gpu";
     need(known, "usage", `options.outputs must be ${choices}.`);
-    let targets = given ? plan.outputs.map((port, i) => locate(outputs[i], port, "COPY_DST")) : [];
+    let targets = given ? fit.outputs.map((port, i) => locate(outputs[i], port, "COPY_DST")) : [];
+    /** Not enumerable, so that a result is still just its elements. @param {object} result */
+    const shaped = (result, index = 0) => {
+      const value = [...fit.outputs[index].shape];
+      Reflect.defineProperty(result, "shape", { value, writable: true, configurable: true });
+      return result;
+    };
+    // At once, since the caller may pass these to the next run without waiting.
+    const filled = given ? outputs.map(shaped) : [];
 
     /** @param {GPUCommandEncoder} encoder */
     const record = (encoder) => {
       for (const [index, source] of sources.entries()) {
-        const { buffer, length } = plan.inputs[index];
+        const { buffer, length } = fit.inputs[index];
         if (ArrayBuffer.isView(source)) device.queue.writeBuffer(buffers[buffer], 0, source);
         else
           encoder.copyBufferToBuffer(source.buffer, source.offset, buffers[buffer], 0, length * 4);
       }
-      this.dispatch(encoder, 0, this.#steps.length);
+      this.dispatch(encoder, fit);
       if (outputs === "gpu") {
         const usage = STORAGE | COPY_SRC | COPY_DST;
         const create = (/** @type {number} */ size) => device.createBuffer({ size, usage });
-        targets = plan.outputs.map(({ length }) => ({ buffer: create(length * 4), offset: 0 }));
+        targets = fit.outputs.map(({ length }) => ({ buffer: create(length * 4), offset: 0 }));
       }
       for (const [index, target] of targets.entries()) {
-        const { buffer, length } = plan.outputs[index];
+        const { buffer, length } = fit.outputs[index];
         encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
       }
     };
-    const wanted = outputs === "cpu" ? plan.outputs : [];
+    const wanted = outputs === "cpu" ? fit.outputs : [];
     /** @type {Format.Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
     const results = await this.submit(record, reads).catch((error) => {
       if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
       throw error;
     });
-    if (outputs === "cpu") return results.map((bytes, i) => new (arrayOf(wanted[i]))(bytes));
-    return outputs === "gpu" ? targets.map(({ buffer }) => buffer) : [...outputs];
+    if (outputs === "gpu") return targets.map(({ buffer }, i) => shaped(buffer, i));
+    return given ? filled : results.map((bytes, i) => shaped(new (arrayOf(wanted[i]))(bytes), i));
+  }
+
+  /** @type {Format.Engine["fit"]} */
+  fit(given) {
+    const { inputs, outputs, sizing } = this.plan;
+    const shapes = inputs.map((port, index) => {
+      const shape = given[index];
+      if (shape === undefined) return port.shape;
+      const [rank, listed] = [port.shape.length, Array.isArray(shape)];
+      if (listed && shape.length === rank && shape.every(Number.isInteger)) return shape;
+      const got = listed ? `[${shape.join(", ")}]` : shape;
+      const problem = `needs an array of ${rank} integers as its shape, but got ${got}`;
+      throw new WgtorchError("usage", `Input ${title(port)} ${problem}.`);
+    });
+    /** @param {number} input @param {number} axis */
+    const refusal = (input, axis, length = "") => {
+      const whose = given[input] ? "shape" : "no shape, and so the example's";
+      const got = `Input "${inputs[input].name}" has ${whose} [${shapes[input].join(", ")}]`;
+      const wanted = [length, sizing?.rules[input][axis]].filter(Boolean).join(": ");
+      return new WgtorchError("usage", `${got}, but axis ${axis} must be ${wanted}.`);
+    };
+
+    const values = (sizing?.measures ?? []).map(({ input, axis, scale, offset, min, max }) => {
+      const value = (shapes[input][axis] - offset) / scale;
+      if (value % 1 || value < min || value > max) throw refusal(input, axis);
+      return value;
+    });
+    for (const row of sizing?.rows ?? []) {
+      values.push(Array.isArray(row) ? OPERATIONS[row[0]](values[row[1]], values[row[2]]) : row);
+    }
+    /** @param {Format.Port} port @param {number[] | undefined} rows @param {unknown} stated */
+    const fitted = (port, rows, stated) => {
+      const shape = rows?.map((row) => values[row]) ?? port.shape;
+      return { ...port, shape, length: shape.reduce((a, b) => a * b, 1), stated: !!stated };
+    };
+    const fit = {
+      values,
+      tier: sizing?.tiers.findIndex(({ limit }) => values[sizing.work] <= limit) ?? 0,
+      inputs: inputs.map((port, i) => fitted(port, sizing?.inputs[i], given[i])),
+      outputs: outputs.map((port, i) => fitted(port, sizing?.outputs[i], port.varying)),
+    };
+    for (const [input, { shape }] of fit.inputs.entries()) {
+      const axis = shape.findIndex((length, axis) => length !== shapes[input][axis]);
+      if (axis >= 0) throw refusal(input, axis, `${shape[axis]}`);
+    }
+    return fit;
   }
 
   /** @type {Format.Engine["dispatch"]} */
-  dispatch(encoder, start, end) {
+  dispatch(encoder, { values, tier }, start, end) {
+    const { sizing } = this.plan;
+    if (sizing) {
+      const { bytes, uniforms } = sizing.tiers[tier];
+      const words = new Int32Array(bytes / 4);
+      for (const [first, rows] of uniforms) {
+        for (const [index, row] of rows.entries()) words[first + index] = values[row];
+      }
+      this.device.queue.writeBuffer(this.buffers[sizing.buffer], 0, words);
+    }
     const pass = encoder.beginComputePass();
-    for (const { pipeline, group, groups } of this.#steps.slice(start, end)) {
+    for (const { pipeline, group, groups } of this.#steps[tier].slice(start, end)) {
+      const columns = sizing ? values[groups[0]] : groups[0];
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, group);
-      pass.dispatchWorkgroups(...groups);
+      // Chromium warns of an empty dispatch.
+      if (columns) pass.dispatchWorkgroups(columns, groups[1], groups[2]);
     }
     pass.end();
   }
@@ -312,10 +395,12 @@ class Engine {
           const stage = this.#stage(size);
           stages.push(stage);
           if (buffer >= 0) encoder.copyBufferToBuffer(buffers[buffer], offset, stage, 0, size);
-          else encoder.clearBuffer(stage);
+          else encoder.clearBuffer(stage, 0, size);
         }
         device.queue.submit([encoder.finish()]);
-        return Promise.all(stages.map((stage) => stage.mapAsync(GPUMapMode.READ)));
+        return Promise.all(
+          stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, ranges[i][2])),
+        );
       });
     } catch (error) {
       for (const stage of stages) this.#free(stage);
@@ -323,7 +408,7 @@ class Engine {
     } finally {
       clearInterval(nudging);
     }
-    const results = stages.map((stage) => stage.getMappedRange().slice(0));
+    const results = stages.map((stage, i) => stage.getMappedRange(0, ranges[i][2]).slice(0));
     for (const stage of stages) {
       stage.unmap();
       if (this.verifying) this.#free(stage);
@@ -356,10 +441,19 @@ class Engine {
     throw new WgtorchError("gpu", `${doing} failed: ${cause.message}`);
   }
 
-  /** @param {number} size */
+  /** The smallest idle one that is large enough, or a new one. @param {number} size */
   #stage(size) {
-    const index = this.#idle.findIndex((buffer) => buffer.size === size);
-    if (index >= 0) return this.#idle.splice(index, 1)[0];
+    if (this.verifying) return this.#newStage(size);
+    const { sizing } = this.plan;
+    const idle = this.#idle.sort((a, b) => a.size - b.size);
+    const index = idle.findIndex((stage) => (sizing ? stage.size >= size : stage.size === size));
+    if (index >= 0) return idle.splice(index, 1)[0];
+    // Only runs that overlap get here with a varying size. There may be hundreds, and all small.
+    return this.#newStage(sizing ? 2 ** Math.ceil(Math.log2(size)) : size);
+  }
+
+  /** @param {number} size */
+  #newStage(size) {
     return this.#own(size, GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST);
   }
 
@@ -387,6 +481,9 @@ class Engine {
 /** @param {Uint8Array} bytes */
 const parse = (bytes) => JSON.parse(new TextDecoder().decode(bytes));
 
+/** @param {Format.Plan} plan */
+const tiersOf = ({ sizing, dispatches = [] }) => sizing?.tiers ?? [{ dispatches }];
+
 /** @param {Api.Port} port */
 const arrayOf = (port) => (port.dtype.startsWith("float") ? Float32Array : Int32Array);
 
@@ -411,7 +508,16 @@ function arrange(inputs, ports) {
   return ports.map(({ name }) => inputs[name]);
 }
 
-/** An input as its buffer holds it. @param {any} input @param {Api.Port} port */
+/**
+ * An earlier result brings its own shape. A fixed input takes any that has as many elements.
+ * @param {any} input @param {Api.Port} port
+ */
+function unpack(input, port) {
+  if (input?.data && !isOnGpu(input)) return { data: input.data, shape: input.shape ?? null };
+  return { data: input, shape: port.varying && input?.shape };
+}
+
+/** An input as its buffer holds it. @param {any} input @param {Format.FittedPort} port */
 function convert(input, port) {
   const Wanted = arrayOf(port);
   const kind = input?.constructor?.name ?? String(input);
@@ -420,7 +526,9 @@ function convert(input, port) {
   need(listed, "usage", `${problem} a typed array or a GPUBuffer, but got ${kind}.`);
   const values = /** @type {ArrayLike<unknown>} */ (input);
   const { length } = values;
-  need(length === port.length, "usage", `${problem} ${port.length} elements, but got ${length}.`);
+  const hint = port.varying && !port.stated ? ": pass {data, shape} for another size" : "";
+  const count = `${problem} ${port.length} elements, but got ${length}${hint}.`;
+  need(length === port.length, "usage", count);
   const float = Wanted === Float32Array;
   if (float && input instanceof Float32Array) return input;
   // Raw pixels would run, and give nonsense.
@@ -447,7 +555,10 @@ function convert(input, port) {
   return result;
 }
 
-/** @param {Api.GpuTensor} tensor @param {Api.Port} port @param {"COPY_SRC" | "COPY_DST"} usage */
+/**
+ * @param {Api.GpuTensor} tensor @param {Format.FittedPort} port
+ * @param {"COPY_SRC" | "COPY_DST"} usage
+ */
 function locate(tensor, port, usage) {
   const problem = `The buffer for ${title(port)}`;
   need(isOnGpu(tensor), "usage", `${problem} is not a GPUBuffer.`);
@@ -457,8 +568,9 @@ function locate(tensor, port, usage) {
   const size = port.length * 4;
   const room = buffer.size - offset;
   need(room >= size, "usage", `${problem} needs ${size} bytes, but has ${room}.`);
-  // More than padding to spare usually means a tensor of another shape.
-  const hint = `pass {buffer, offset} to use ${size} of them`;
-  need(!whole || room < size + 256, "usage", `${problem} has ${room} bytes: ${hint}.`);
+  // More than padding to spare usually means a tensor of another shape. Where sizes vary, any may.
+  const snug = room <= size + (port.varying ? 0 : 255);
+  const hint = `pass ${port.varying ? "{data, shape}" : `{buffer, offset} to use ${size} of them`}`;
+  need(!whole || port.stated || snug, "usage", `${problem} has ${room} bytes: ${hint}.`);
   return { buffer, offset };
 }

@@ -16,12 +16,16 @@ export function describe(model, engine) {
   /** @param {readonly Port[]} ports */
   const list = (ports) =>
     ports.map(({ name, dtype, shape }) => `${name}: ${dtype} [${shape.join(", ")}]`).join("; ");
+  const ranges = model.inputs
+    .flatMap(({ varying }) => varying ?? [])
+    .map(({ size, min, max }) => `${size} from ${min} to ${max}`);
   const weights = plan.weights.reduce((sum, { file }) => sum + file.size, 0);
   const memory = plan.buffers.reduce((sum, buffer) => sum + buffer.size, 0);
   const features = model.features.join(" and ") || "no optional features";
   const facts = {
     Inputs: list(model.inputs),
     Outputs: list(model.outputs),
+    ...(ranges.length ? { "Also takes": [...new Set(ranges)].join(", ") } : {}),
     Size: `${size(weights)} of weights, ${size(memory)} on the GPU`,
     Kernels: `${plan.shaders.length} for ${variant.software ? "a CPU" : "a GPU"}, with ${features}`,
   };

@@ -1,0 +1,95 @@
+"""What the player needs to fit a Plan to a run's sizes, as data: it has no algebra of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from wgtorch.ops.core.sizes import Size, example, largest, smallest, symbols_of, varies
+from wgtorch.program.sizing import Measure, Sizing
+from wgtorch.runtime.compiler.plan import Plan, Port, Tier
+from wgtorch.runtime.compiler.size_table import SizeTable, lay_out_uniforms
+from wgtorch.web.store import Json
+
+
+def port_json(port: Port) -> Json:
+    """Its shape is the example's, so a page that knows nothing of sizes works all the same."""
+    shape = [example(length) for length in port.shape]
+    document = {"name": port.name, "shape": shape, "dtype": port.dtype, "buffer": port.buffer}
+    document["length"] = math.prod(shape)
+    if varies(*port.shape):
+        document["maxLength"] = largest(math.prod(port.shape))
+        document["varying"] = [
+            {"axis": axis, "size": repr(length), "min": smallest(length), "max": largest(length)}
+            for axis, length in enumerate(port.shape)
+            if varies(length)
+        ]
+    return document
+
+
+def with_sizing(document: Json, plan: Plan) -> Json:
+    """The document of a Plan whose sizes vary, with tiers in place of its dispatches.
+
+    The uniforms are one more buffer. Every run writes its own, so the tiers can share it.
+    """
+    measures = Sizing({port.name: port.shape for port in plan.inputs}).measures
+    table = SizeTable(measure.symbol for measure in measures)
+    tiers = [_tier_json(tier, table, len(plan.buffers)) for tier in plan.tiers]
+    uniforms = {"role": "sizes", "size": max(16, *(tier["bytes"] for tier in tiers))}
+    sizing = {
+        "measures": [_measure_json(measure) for measure in measures],
+        "inputs": [[table.row(length) for length in port.shape] for port in plan.inputs],
+        "outputs": [[table.row(length) for length in port.shape] for port in plan.outputs],
+        "rules": [_rules(plan.inputs, position, measures) for position in range(len(plan.inputs))],
+        "work": table.row(_work(plan)),
+        "tiers": tiers,
+        "buffer": len(plan.buffers),
+        "rows": table.rows,
+    }
+    kept = {part: content for part, content in document.items() if part != "dispatches"}
+    return kept | {"buffers": [*document["buffers"], uniforms], "sizing": sizing}
+
+
+def _work(plan: Plan) -> int:
+    """What `Plan.tier_at` holds against the tiers' limits."""
+    return math.prod(map(Size.of, plan.sizes))
+
+
+def _measure_json(measure: Measure) -> Json:
+    place = {"input": measure.input, "axis": measure.axis}
+    span = {"min": measure.symbol.min, "max": measure.symbol.max}
+    return place | span | {"scale": measure.scale, "offset": measure.offset}
+
+
+def _rules(inputs: Sequence[Port], position: int, measures: Sequence[Measure]) -> list[str]:
+    """For each axis of an input that varies, what it must be, in words."""
+
+    def rule(axis: int, length: int) -> str:
+        sources = [measure for measure in measures if measure.symbol in symbols_of(length)]
+        if [(measure.input, measure.axis) for measure in sources] == [(position, axis)]:
+            return f"{length!r}, {sources[0].span}"
+        reasons = " and ".join(
+            f'axis {m.axis} of "{inputs[m.input].name}" sets {m.symbol.name} '
+            f"(from {m.symbol.min} to {m.symbol.max})"
+            for m in sources
+        )
+        return f"{length!r}, where {reasons}" if sources else ""
+
+    return [rule(axis, length) for axis, length in enumerate(inputs[position].shape)]
+
+
+def _tier_json(tier: Tier, table: SizeTable, buffer: int) -> Json:
+    offsets, size = lay_out_uniforms(tier.dispatches)
+    dispatches = []
+    for each in tier.dispatches:
+        bindings = [binding[:3] for binding in each.bindings]
+        if each.sizes:
+            bindings.append((buffer, offsets[each.sizes], -(-len(each.sizes) // 4) * 16))
+        groups = [table.row(each.groups[0]), *each.groups[1:]]
+        dispatches.append({"shader": each.shader, "bindings": bindings, "groups": groups})
+    return {
+        "limit": tier.limit,
+        "dispatches": dispatches,
+        "bytes": size,
+        "uniforms": [[at // 4, list(map(table.row, sizes))] for sizes, at in offsets.items()],
+    }
