@@ -325,6 +325,8 @@ def _is_identity(node: Node, args: Sequence[Any], symbols: Symbols) -> bool:
     shape = source.shape if isinstance(source, Ref) else symbols.shape(source)
     if shape is None or shape != symbols.shape(traced):
         return False
+    if "squeeze" in str(node.target) and varies(*shape):  # It is none where a length is 1.
+        return False
     dtype = source.dtype
     return (dtype if isinstance(dtype, str) else dtype_name(dtype)) == dtype_name(traced.dtype)
 

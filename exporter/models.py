@@ -1,4 +1,4 @@
-"""The MODEL strings of the command line: Python objects, timm and Hugging Face names, and files."""
+"""What a MODEL string names: Python objects, timm and Hugging Face names, and files."""
 
 from __future__ import annotations
 
@@ -6,22 +6,27 @@ import contextlib
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch.export import ExportedProgram
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.capture import is_graph, load_exported
+from wgtorch.exporter.dynamic.declaring import Declared, declared_by
+from wgtorch.exporter.dynamic.defaults import token_limit, transformers_axes
 from wgtorch.exporter.provenance import place_of_error
 from wgtorch.exporter.tracing import function_of
+from wgtorch.exporter.trees import name_inputs, substitute, user_inputs
 from wgtorch.extras import explain_missing
 from wgtorch.importing import import_code
 
 FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
+HUBS = ("timm:", "hf:")
 _TOKENS = 128
 
 
@@ -38,6 +43,8 @@ class Model:
     kwargs: Mapping[str, Any] | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     real_examples: Any = None
+    default_axes: Callable[[Any, Mapping[str, torch.Tensor]], Declared] | None = None
+    """Given the module and its examples, the axes that vary unless the user says otherwise."""
 
     @property
     def is_exported(self) -> bool:
@@ -50,6 +57,52 @@ class Model:
             return []
         function = function_of(self.module, method)
         return list(inspect.signature(getattr(function, "forward", function)).parameters)
+
+    def examples(self, method: str | None = None) -> dict[str, torch.Tensor]:
+        """Its example tensors, by the names that the program's inputs will have."""
+        args, kwargs = self._call
+        if isinstance(self.module, ExportedProgram):
+            tensors = name_inputs(lambda *_, **__: None, args, kwargs).values()
+            return dict(zip(user_inputs(self.module), tensors, strict=False))
+        if self.is_exported or not (args or kwargs):
+            return {}
+        function = function_of(self.module, method)
+        return name_inputs(getattr(function, "forward", function), args, kwargs)
+
+    def axes(self, method: str | None = None) -> Declared:
+        """Those that vary unless the user says otherwise."""
+        if isinstance(self.module, ExportedProgram):
+            return declared_by(self.module)
+        if self.default_axes is None or method not in (None, "forward"):
+            return Declared()
+        return self.default_axes(self.module, self.examples())
+
+    def given(self, arrays: Sequence[tuple[str, Any]]) -> Model:
+        """With other examples. Those whose names are empty go by position."""
+        # Files often hold float64 where the model has float32.
+        arrays = [(n, a.astype("float32") if a.dtype == "float64" else a) for n, a in arrays]
+        args, kwargs = tuple(a for n, a in arrays if not n), {n: a for n, a in arrays if n}
+        model = replace(self, args=args, kwargs=kwargs, real_examples=None)
+        names = list(self.examples()) if self.is_exported else []
+        if len(args) <= len(names) and {*names[len(args) :]} == {*kwargs}:
+            # A graph takes each input only in the way that it was given at export.
+            ordered = (*args, *(kwargs[name] for name in names[len(args) :]))
+            args, kwargs = substitute(self._call, iter(ordered))
+            return replace(model, args=args, kwargs=kwargs)
+        return model
+
+    def holding(self, tensors: Iterable[torch.Tensor]) -> Model:
+        """With these in the places of its examples, from which they were made."""
+        tensors = tuple(tensors)
+        args, kwargs = substitute(self._call, iter(tensors))
+        real = None if self.real_examples is None else tensors
+        return replace(self, args=args, kwargs=kwargs, real_examples=real)
+
+    @property
+    def _call(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        saved = self.module.example_inputs if isinstance(self.module, ExportedProgram) else None
+        own = tuple(self.args or ()), dict(self.kwargs or {})
+        return saved if saved and not any(own) else own
 
 
 def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Model:
@@ -74,7 +127,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Mode
     except WgtorchError:
         raise
     except Exception as error:
-        quote = "" if spec.startswith(("timm:", "hf:")) else place_of_error(error).quote
+        quote = "" if spec.startswith(HUBS) else place_of_error(error).quote
         at = f"\n  at {quote}" if quote else ""
         raise WgtorchError(f"cannot load {spec}: {type(error).__name__}: {error}{at}") from error
     if weights is not None:
@@ -91,7 +144,7 @@ def _from_python(where: str, name: str) -> Model:
     for part in name.split("."):
         require(hasattr(found, part), f"{where} has nothing called {name!r}")
         found = getattr(found, part)
-    if callable(found) and not isinstance(found, torch.nn.Module | torch.export.ExportedProgram):
+    if callable(found) and not isinstance(found, torch.nn.Module | ExportedProgram):
         _require_no_arguments(found, name)
         found = found()
     model = Model(found)
@@ -158,14 +211,14 @@ def _from_transformers(name: str, *, pretrained: bool) -> Model:
         module = architecture.from_pretrained(name, config=config, dtype=torch.float32)
     else:
         module = getattr(architecture, "from_config", architecture)(config)
-    model = Model(module, kwargs=_transformers_inputs(module, config))
     metadata: dict[str, Any] = {}
     labels = [config.id2label[index] for index in sorted(config.id2label or {})]
     if labels and labels[0] != "LABEL_0":
         metadata["labels"] = labels
     if module.main_input_name == "pixel_values":
         metadata.update(_image_settings(transformers, name))
-    return replace(model, metadata=metadata)
+    inputs = _transformers_inputs(module, config)
+    return Model(module, kwargs=inputs, metadata=metadata, default_axes=transformers_axes)
 
 
 def _transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
@@ -176,7 +229,7 @@ def _transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | 
 
     match module.main_input_name:
         case "input_ids":
-            count = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS))
+            count = min(_TOKENS, token_limit(module))
             inputs = {"input_ids": tokens(count), "attention_mask": torch.ones(1, count).long()}
         case "pixel_values":
             size = getattr(config, "image_size", 224)
@@ -191,7 +244,7 @@ def _transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | 
             return None
     parameters = inspect.signature(module.forward).parameters
     if "decoder_input_ids" in parameters:
-        inputs["decoder_input_ids"] = tokens(_TOKENS // 4)
+        inputs["decoder_input_ids"] = tokens(min(_TOKENS // 4, token_limit(module)))
     return {name: tensor for name, tensor in inputs.items() if name in parameters}
 
 

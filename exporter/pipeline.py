@@ -5,19 +5,23 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import capture, is_graph
+from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.check import (
     observe_graph,
     observe_module,
     require_agreement,
     require_agreement_at_other_sizes,
 )
+from wgtorch.exporter.dynamic.defaults import varying_what_can
 from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
+from wgtorch.exporter.models import HUBS, load_model
 from wgtorch.exporter.tracing import TRACING, flat_call
 from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program
@@ -44,11 +48,13 @@ def export(
 
     Args:
         model: A module, a function of tensors, an `ExportedProgram`, an ExecuTorch edge or
-            executable program, or the path of a `.pt2` or `.pte` file.
-        args: Example arguments: a tuple, or one tensor. Exported programs need none.
+            executable program, the path of a `.pt2` or `.pte` file, `timm:NAME` or `hf:NAME`.
+        args: Example arguments: a tuple, or one tensor. Exported programs and named models
+            need none.
         kwargs: Example keyword arguments. Whatever is not a tensor is fixed at its value.
         dynamic_shapes: The axes that vary, as `torch.export.export` takes them. Every other
-            axis is fixed at the example's length.
+            axis is fixed at the example's length. By default only those of an exported program
+            vary, and the batch and length of an `hf:` text or audio model.
         precision: `"fp32"` or `"fp16"`.
         calibration: Samples on which to measure fp16 ranges, in place of the examples. Each is
             a tensor, a tuple of them, or a dict by input name.
@@ -70,6 +76,40 @@ def export(
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
+    made_up = False
+    if isinstance(model, str) and model.startswith(HUBS):
+        named, made_up = load_model(model), args is None and not kwargs
+        if not made_up:
+            named = replace(named, args=args, kwargs=kwargs)
+        if dynamic_shapes is None and opset == "full":
+            dynamic_shapes = named.axes(method) or None
+        model, args, kwargs = named.module, named.args, named.kwargs
+        metadata = {**named.metadata, **(metadata or {})}
+
+    attempt = partial(_lowered, model, args, kwargs, method, opset, metadata, check)
+    program, captured = varying_what_can(dynamic_shapes, attempt)
+    for caution in captured.cautions:
+        warnings.warn(caution, stacklevel=2)
+    program = optimise(program)
+    if opset == "base":
+        program = to_base(program)
+    if precision == "fp32":
+        return program
+    if calibration is None:
+        calibration = [(not made_up and captured.examples) or made_up_sample(program)]
+    return to_float16(program, calibration, keep_float32=keep_float32, budget=budget, opset=opset)
+
+
+def _lowered(
+    model: Any,
+    args: Sequence[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+    method: str | None,
+    opset: str,
+    metadata: Mapping[str, Any] | None,
+    check: bool,
+    dynamic_shapes: Any,
+) -> tuple[Program, Capture]:
     with TRACING:
         observed = None
         if check and not is_graph(model):
@@ -78,8 +118,8 @@ def export(
         symbols = captured.symbols
         require(
             opset == "full" or not symbols.sizes,
-            "the base operator set has fixed shapes: export for opset='full', and give "
-            "program.specialise(...) to `wgtorch convert --opset base`",
+            "the base operator set has fixed shapes: give example inputs of the size that you "
+            "will run, or export for opset='full' and convert program.specialise(...)",
         )
         doubts = doubtful_sizes(symbols, testable=check and not is_graph(model))
         graph = captured.digest if is_graph(model) or symbols.sizes else None
@@ -94,16 +134,7 @@ def export(
             tried = [point for point, _ in doubts]
             others = [(point, None) for point in other_sizes(symbols) if point not in tried]
             require_agreement_at_other_sizes(observed, captured, others)
-        for caution in captured.cautions:
-            warnings.warn(caution, stacklevel=2)
-    program = optimise(program)
-    if opset == "base":
-        program = to_base(program)
-    if precision == "fp32":
-        return program
-    if calibration is None:
-        calibration = [captured.examples or made_up_sample(program)]
-    return to_float16(program, calibration, keep_float32=keep_float32, budget=budget, opset=opset)
+    return program, captured
 
 
 def made_up_sample(program: Program) -> Sequence[Any]:

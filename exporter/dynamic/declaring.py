@@ -36,15 +36,21 @@ class Axis:
     def is_settled(self) -> bool:
         return None not in (self.name, self.min, self.max) and not self.fitted
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it varies although the user did not ask for that."""
+        return self.fitted and self.optional
+
 
 class Declared(dict[tuple[str, int], Axis]):
     """By the input's name and the axis."""
 
     def with_ranges(self, ranges: Mapping[str, tuple[int, int]]) -> Declared:
-        names = ", ".join(dict.fromkeys(str(axis.name) for axis in self.values())) or "none"
+        names = ", ".join(dict.fromkeys(axis.name for axis in self.values() if axis.name))
+        advice = f"the sizes are {names}" if names else "name it in --input, as in 1xlength"
         for name in ranges:
             known = any(axis.name == name for axis in self.values())
-            require(known, f"there is no size {name!r} to give a range: the sizes are {names}")
+            require(known, f"there is no size {name!r} to give a range: {advice}")
 
         def ranged(axis: Axis) -> Axis:
             if axis.name is None or axis.name not in ranges:
@@ -53,6 +59,9 @@ class Declared(dict[tuple[str, int], Axis]):
             return replace(axis, min=low, max=high, fitted=False, optional=False)
 
         return Declared({place: ranged(axis) for place, axis in self.items()})
+
+    def without_defaults(self) -> Declared:
+        return Declared({place: axis for place, axis in self.items() if not axis.is_default})
 
 
 class Settled(dict[str, tuple[int, ...]]):

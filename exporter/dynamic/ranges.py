@@ -57,14 +57,11 @@ def settle(
         if not guard.excludes_one and type(guard.expression).__name__ != "Unequality"
     ]
     search = _Search(symbols, guards, sizes)
-    sizes = search.fit_memory(search.find_ranges(), graph)
-    for size in sizes:
-        if size.declared.max is None and size.min < size.max:
-            warnings.warn(
-                f"size '{size.name}' has no max, so it takes {size.min} to {size.max}. "
-                "Give its Dim a max, or use --size, to choose.",
-                stacklevel=4,
-            )
+    found = search.find_ranges()
+    sizes = search.fit_memory(found, graph)
+    for size, wider in zip(sizes, found, strict=True):
+        if remark := search.remark(size, wider):
+            warnings.warn(f"size '{size.name}' {remark}", stacklevel=7)
     return search.with_derived(_shapes(sizes, examples))
 
 
@@ -128,14 +125,29 @@ class _Search:
                 size
                 for size in sizes
                 if (size.declared.fitted or size.declared.max is None)
-                and size.max > max(size.example, size.min + 1)
+                and size.max > max(size.example, size.min + (not size.declared.is_default))
             ]
             most = 4 * max((value_at(count, point) for count in counts), default=0)
             if most <= Target.binding_bytes or not free:
                 return sizes
+            # A size stops varying only when nothing else can give way.
+            free = [size for size in free if size.max > size.min + 1] or free
             chosen = max(free, key=lambda size: (_is_batch(size), size.max / size.example))
-            lower = replace(chosen, max=max(chosen.max // 2, chosen.example, chosen.min + 1))
+            least = max(chosen.example, min(chosen.min + 1, chosen.max - 1))
+            lower = replace(chosen, max=max(chosen.max // 2, least))
             sizes = [lower if size is chosen else size for size in sizes]
+
+    def remark(self, size: _Size, wider: _Size) -> str:
+        """What the user is to know of a range that export chose. `wider` ignores memory."""
+        span = f"takes {size.min} to {size.max}" if size.min < size.max else f"is {size.min}"
+        if size.declared.max is None and size.min < size.max:
+            return f"has no max, so it {span}. Give its Dim a max, or use --size, to choose."
+        if size.max < wider.max:
+            room = f"{Target.binding_bytes >> 20} MiB that a browser binds"
+            return f"{span}, so that each tensor fits the {room}. Use --size or a Dim to choose."
+        if size.declared.is_default and size.min == size.max:
+            return f"is fixed at {size.min}{_because(self._symbols, self._fixing(size))}"
+        return ""
 
     def with_derived(self, shapes: Shapes) -> Shapes:
         """An axis that torch found to be a function of others becomes that function."""
@@ -202,7 +214,7 @@ class _Search:
         if not gaps.any():
             if declared.optional:
                 return replace(size, min=size.example, max=size.example)
-            raise self._fixed(size)
+            raise fixed_size(size.name, self._symbols, self._fixing(size))
         step = int(gaps[gaps > 0].min())
         low = start - step * (_run(valid[start::-step]) - 1)
         high = start + step * (_run(valid[start::step]) - 1)
@@ -223,20 +235,23 @@ class _Search:
         step, offset = self._steps.get(size.name, (1, 0))
         return size.max * step + offset
 
-    def _fixed(self, size: _Size) -> WgtorchError:
+    def _fixing(self, size: _Size) -> Guard | None:
         point = self._point({size.name: self._traced[size.name] + 1})
         broken = [guard for guard in self._guards if not self._symbols.holds(guard, point)]
-        return fixed_size(size.name, self._symbols, broken[0] if broken else None)
+        return broken[0] if broken else None
 
 
 def fixed_size(name: str, symbols: Symbols, guard: Guard | None) -> WgtorchError:
-    at = f"\n  at {guard.place.quote}" if guard and guard.place.quote else ""
-    needs = f": it needs {symbols.describe(guard)}" if guard else ""
     return WgtorchError(
-        f"the model fixes size '{name}'{needs}{at}\n"
+        f"the model fixes size '{name}'{_because(symbols, guard)}\n"
         "int(), len(), range() and loops over a tensor freeze a length, and so does a weight that "
         "must match it. Use x.shape[i] as it is, or leave this axis fixed."
     )
+
+
+def _because(symbols: Symbols, guard: Guard | None) -> str:
+    at = f"\n  at {guard.place.quote}" if guard and guard.place.quote else ""
+    return f": it needs {symbols.describe(guard)}{at}" if guard else ""
 
 
 def _run(flags: Any) -> int:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from wgtorch.cli.common import (
@@ -23,15 +20,10 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
-from wgtorch.cli.files import Port, input_ports, is_image, named_file, read_arrays, read_inputs
-from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.core.value import DTYPES
-from wgtorch.program.inference import check_type
-from wgtorch.program.messages import located
+from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.shapes import parse_ranges
+from wgtorch.errors import require
 from wgtorch.program.model import Tensor
-
-if TYPE_CHECKING:
-    from wgtorch.exporter.models import Model
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:
@@ -54,7 +46,15 @@ def export(
         typer.Option(
             "--input",
             metavar="[NAME=]SHAPE[:DTYPE]",
-            help="One for each input, such as 1x3x224x224 or input_ids=1x128:int64.",
+            help="One for each input, such as 1x3x224x224 or input_ids=1xlength:int64.",
+        ),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--size",
+            metavar="NAME=MIN..MAX[@EXAMPLE]",
+            help="The range of a size that --input or the model names. One number fixes it.",
         ),
     ] = None,
     files: InputsOption = None,
@@ -93,25 +93,29 @@ def export(
         "--calibration, --keep-float32 and --budget need --fp16",
     )
     require(not output.is_file() or output.suffix == ".json", f"{output} is a file, not a folder")
-    declared = [_parse_port(text) for text in shapes or ()]
+    ranges = parse_ranges(sizes or ())
     with step(f"Loading {model}"):
         from wgtorch import exporter
+        from wgtorch.cli.examples import shaped
         from wgtorch.exporter.models import load_model
         from wgtorch.exporter.pipeline import made_up_sample
         from wgtorch.precision.float16 import describe, to_float16
 
         loaded = load_model(model, weights)
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
-    args, kwargs = _examples(loaded, declared, files or [], method)
+    loaded, axes = shaped(loaded, shapes or (), ranges, files or (), method)
+    if opset is Opset.base:
+        axes = axes.without_defaults()
     require(
-        args or kwargs or loaded.is_exported,
+        loaded.args or loaded.kwargs or loaded.is_exported,
         f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
     )
     with step("Exporting"):
         program = exporter.export(
             loaded.module,
-            args,
-            kwargs=kwargs,
+            loaded.args,
+            kwargs=loaded.kwargs,
+            dynamic_shapes=axes or None,
             opset=opset.value,
             method=method,
             metadata=metadata,
@@ -123,7 +127,7 @@ def export(
         from wgtorch.cli.calibration import read_calibration
 
         samples: list[Any] = read_calibration(calibration, program) if calibration else given
-        if not samples and not declared and loaded.real_examples is not None:
+        if not samples and loaded.real_examples is not None:
             samples = [loaded.real_examples]
         with step("Converting to fp16"):
             program = to_float16(
@@ -137,57 +141,17 @@ def export(
 
     for line in describe(program):
         console.print(plain(line))
-    for name, shape, dtype in input_ports(program):
-        console.print(plain(f"input {name}: {dtype} {list(shape)}"))
-    for name, index in zip(program.output_names, program.output_ids, strict=True):
-        tensor = program.tensor(index)
-        console.print(plain(f"output {name}: {tensor.dtype} {list(tensor.shape)}"))
+    for kind, names, ids in (
+        ("input", program.input_names, program.input_ids),
+        ("output", program.output_names, program.output_ids),
+    ):
+        for name, index in zip(names, ids, strict=True):
+            if isinstance(tensor := program.values[index], Tensor):
+                console.print(plain(f"{kind} {name}: {tensor.dtype} {list(tensor.shape)}"))
+    for name, each in program.sizes.items():
+        console.print(plain(f"size {name}: {each.min} to {each.max}, example {each.example}"))
     size = sum(
         e.data.nbytes for e in program.values if isinstance(e, Tensor) and e.data is not None
     )
     summary = f"Wrote {path}: {len(program.chain)} calls, {format_bytes(size)} of weights."
     console.print(plain(summary), soft_wrap=True)
-
-
-def _parse_port(text: str) -> Port:
-    """`[NAME=]SHAPE[:DTYPE]`. A name or dtype that is left out is empty."""
-    match = re.fullmatch(r"(?:(\w+)=)?(\d+(?:[x,]\d+)*|scalar)(?::(\w+))?", text, re.ASCII)
-    if match is None:
-        raise WgtorchError(
-            f"--input takes a shape such as 1x3x224x224 or ids=1x128:int64, not {text!r}. "
-            "For a file, use -i."
-        )
-    shape = tuple(int(length) for length in re.findall(r"\d+", match[2]))
-    with located(f"--input {text}"):
-        check_type(shape, match[3] or "float32")
-    return match[1] or "", shape, match[3] or ""
-
-
-def _examples(
-    model: Model, declared: Sequence[Port], files: Sequence[Path], method: str | None
-) -> tuple[tuple[Any, ...] | None, Mapping[str, Any] | None]:
-    """Inputs to trace with. Their shapes come from --input, or else files, or else the model."""
-    parameters = model.parameters(method)
-    defaults = {**dict(zip(parameters, model.args or (), strict=False)), **(model.kwargs or {})}
-    examples: list[tuple[str, Any]] = []
-    for position, (name, shape, dtype) in enumerate(declared):
-        # Token ids need no ":int64" where the model says what it takes.
-        default = defaults.get(name or "".join(parameters[position : position + 1]))
-        usual = str(getattr(default, "dtype", "float32")).removeprefix("torch.")
-        examples.append((name, np.ones(shape, dtype or (usual if usual in DTYPES else "float32"))))
-    if not declared and not isinstance(model.module, Path):
-        paths = [named_file(path) for path in files]
-        if any(is_image(path) for _, path in paths):
-            require(
-                defaults or model.is_exported,
-                "an image has to be resized: give --input 1x3x224x224 as well",
-            )
-        else:
-            for name, path in paths:
-                arrays = read_arrays(path).items()
-                examples += [(name or (key if key in parameters else ""), a) for key, a in arrays]
-    if not examples:
-        return model.args, model.kwargs
-    # Files often hold float64 where the model has float32.
-    examples = [(n, a.astype("float32") if a.dtype == "float64" else a) for n, a in examples]
-    return tuple(a for n, a in examples if not n), {n: a for n, a in examples if n}
