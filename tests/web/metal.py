@@ -33,7 +33,7 @@ def as_cpp(name, msl):
     entry = re.search(r"threadgroup\((\d+)\)\]\] kernel void main_\((.*?)\n\) {", msl, re.DOTALL)
     statics, arguments, bound = [], ["id", "lane"], 0
     for space, kind, variable in REFERENCE.findall(entry[2]):
-        if space == "device":
+        if space == "device" or variable == "sizes":
             arguments.append(f"*({kind}*)bindings[{bound}]")
             bound += 1
         else:
@@ -77,7 +77,7 @@ class FastMaths:
         self._functions = {shader: loaded[name] for shader, name in names.items()}
 
     def run(self, plan, program, inputs):
-        """The outputs of a float32 plan whose shaders are among these."""
+        """The outputs of a float32 plan, at given sizes, whose shaders are among these."""
         buffers = [np.zeros(buffer.size, np.uint8) for buffer in plan.buffers]
 
         def elements(port):
@@ -91,7 +91,8 @@ class FastMaths:
             elements(port)[:] = np.ravel(array)
         for dispatch in plan.dispatches:
             addresses = [buffers[b.buffer].ctypes.data + b.offset for b in dispatch.bindings]
-            bindings = (ctypes.c_void_p * len(addresses))(*addresses)
+            sizes = np.array(dispatch.sizes, np.int32)
+            bindings = (ctypes.c_void_p * (len(addresses) + 1))(*addresses, sizes.ctypes.data)
             self._functions[plan.shaders[dispatch.shader]](bindings, *dispatch.groups)
         assert not (plan.faults and buffers[-1].any()), "a kernel reported a fault"
         return [elements(port).reshape(port.shape).astype(port.dtype) for port in plan.outputs]

@@ -1,6 +1,7 @@
 """Metal's compiler may take every float to be finite. Masks, infinities and NaN must survive it."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 import wgtorch
 from tests.operators.harness import all_cases, assert_close, kernel_choices
 from tests.operators.traps import ARITHMETIC
+from tests.operators.variable import size
 from tests.web.metal import FastMaths
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.inputs import sizes_of_inputs
 
 INF, LOWEST = float("inf"), torch.finfo(torch.float32).min
 
@@ -33,10 +36,10 @@ def masks(q, k, v, allowed):
     )
 
 
-def masked():
-    allowed = torch.ones(6, 6, dtype=torch.bool).triu()
+def masked(length=6):
+    allowed = torch.ones(length, length, dtype=torch.bool).triu()
     allowed[2] = False
-    return masks, (*torch.randn(3, 1, 2, 6, 8), allowed)
+    return masks, (*torch.randn(3, 1, 2, length, 8), allowed)
 
 
 @dataclasses.dataclass
@@ -53,12 +56,13 @@ class Job:
         return Job(repr(case), program, inputs, case.expected(arguments), case.floor)
 
     @staticmethod
-    def of_module(name, make):
+    def of_module(name, make, program=None):
         torch.manual_seed(0)
         module, inputs = make()
         with torch.no_grad():
             expected = [y.numpy() for y in torch.utils._pytree.tree_leaves(module(*inputs))]
-        return Job(name, wgtorch.export(module, inputs), [x.numpy() for x in inputs], expected)
+        program = program or wgtorch.export(module, inputs)
+        return Job(name, program, [x.numpy() for x in inputs], expected)
 
 
 def failures(jobs, folder, *, every_kernel=False, edit=lambda shader: shader):
@@ -66,6 +70,7 @@ def failures(jobs, folder, *, every_kernel=False, edit=lambda shader: shader):
     for job in jobs:
         for choices in kernel_choices(job.program, Target()) if every_kernel else [{}]:
             plan = compile_program(job.program, Target(choices=choices))
+            plan = plan.at(sizes_of_inputs(job.program, job.inputs))
             runs.append((job, dataclasses.replace(plan, shaders=tuple(map(edit, plan.shaders)))))
     compiled = FastMaths([shader for _, plan in runs for shader in plan.shaders], folder)
     found = []
@@ -97,6 +102,26 @@ def masking():
 
 def test_masks_survive(masking, tmp_path):
     assert failures([masking], tmp_path) == []
+
+
+def test_attention_reads_its_length_from_a_uniform(tmp_path):
+    b, length = wgtorch.Builder(), size("length", 3, 11)
+    operands = [b.input(name, (1, 2, length, 8)) for name in "qkv"]
+    allowed = b.input("allowed", (length, length), "bool")
+    program = b.build([b.call("aten.scaled_dot_product_attention.default", *operands, allowed)])
+
+    def job(n):
+        return Job.of_module(n, lambda: (F.scaled_dot_product_attention, masked(n)[1]), program)
+
+    assert failures(map(job, (11, 3, 7)), tmp_path) == []
+
+
+@pytest.mark.slow
+def test_masks_survive_at_any_length(tmp_path):
+    length = torch.export.Dim("length", min=3, max=11)
+    program = wgtorch.export(*masked(), dynamic_shapes=(*[{2: length}] * 3, [length] * 2))
+    jobs = [Job.of_module(f"length {n}", partial(masked, n), program) for n in (11, 3, 7)]
+    assert failures(jobs, tmp_path) == []
 
 
 def test_an_infinity_that_the_compiler_can_see_loses_the_mask(masking, tmp_path):

@@ -1,5 +1,6 @@
 """Every variant meets the compilers that users have: Tint, and naga's writers of MSL and HLSL."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -7,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.operators.harness import plans
+from tests.operators.harness import all_cases, kernel_choices, plans
+from tests.operators.test_varying_cases import cases_of, most_varied
 from tests.web.metal import translate
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch.ops.core.target import Target
+from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.web.variants import for_browser
 
 HERE = Path(__file__).parent
@@ -22,11 +25,45 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(scope="module", params=VARIANTS)
+def varying_plans(cases, target, precision):
+    """As `plans`, for those of the cases whose lengths can vary."""
+    for case in cases:
+        if precision in case.precisions and (program := most_varied(case.build(precision)[0])):
+            for choices in kernel_choices(program, target):
+                yield case, compile_program(program, dataclasses.replace(target, choices=choices))
+
+
+def some_varying_plans(target, precision):
+    """Most of these have barriers, and a browser must see that sizes keep those uniform."""
+    products = ("convolution", "bmm", "scaled_dot_product_attention")
+    for name in (*products, "_softmax", "native_layer_norm", "mean", "cumsum", "sort", "embedding"):
+        yield next(varying_plans(cases_of(name), target, precision))
+
+
+SWEEPS = {
+    "fixed": plans,
+    "some varying": some_varying_plans,
+    "varying": lambda *variant: varying_plans(all_cases(), *variant),
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(("fixed", variant) for variant in VARIANTS),
+        ("some varying", "fp32"),
+        *(pytest.param(("varying", variant), marks=pytest.mark.slow) for variant in VARIANTS),
+    ],
+    ids=" ".join,
+)
 def shaders(request):
     """Each distinct shader of the operator cases and their candidates, and a case that has it."""
-    cases = plans(*VARIANTS[request.param])
-    return {shader: repr(case) for case, plan in cases for shader in plan.shaders}
+    sweep, variant = request.param
+    cases = SWEEPS[sweep](*VARIANTS[variant])
+    found = {shader: repr(case) for case, plan in cases for shader in plan.shaders}
+    assert len(found) > (10 if sweep == "some varying" else 100)
+    assert any("var<uniform> sizes" in shader for shader in found) == (sweep != "fixed")
+    return found
 
 
 def complaints(shaders, messages):
@@ -60,7 +97,6 @@ def test_tint_is_really_asked(tint):
 
 
 def test_every_kernel_variant_compiles_in_chromium(tint, shaders):
-    assert len(shaders) > 100
     assert tint(shaders) == []
 
 
