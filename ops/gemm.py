@@ -15,13 +15,25 @@ from wgtorch.ops.core.value import Value
 
 @dataclass(frozen=True)
 class Problem:
-    """`gathers` says that each load of A has a convolution's index arithmetic before it."""
+    """`gathers` says that each load of A has a convolution's index arithmetic before it.
+
+    With `row_bits`, B is a weight that has a row for each column, in elements of that many bits.
+    """
 
     batch: int
     m: int
     n: int
     k: int
     gathers: bool = False
+    row_bits: int = 0
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.row_bits in (4, 8)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"M": self.m, "K": self.k, "QUADS": self.quads, "VECTORS": self.vectors}
 
     @property
     def quads(self) -> int:
@@ -41,7 +53,7 @@ class Tile:
     """How a workgroup shares out its part of the result; kernels/gemm.wgsl explains the terms.
 
     `depth` is the quads that an invocation multiplies in one step, and `memory` the bytes of
-    workgroup memory that the device has.
+    workgroup memory that the device has. With `b_rows`, B is staged in rows along K, as A is.
     """
 
     staged: bool
@@ -52,6 +64,7 @@ class Tile:
     slices: int = 1
     depth: int = 1
     memory: int = 16_384
+    b_rows: bool = False
 
     @property
     def name(self) -> str:
@@ -77,8 +90,8 @@ class Tile:
 
     @property
     def staging(self) -> int:
-        step = self.height * self.pitch + 4 * self.slices * self.depth * self.width
-        return step if self.staged else 0
+        b_pitch = self.pitch if self.b_rows else self.slices * self.depth
+        return self.height * self.pitch + 4 * self.width * b_pitch if self.staged else 0
 
     @property
     def rows_at_once(self) -> int:
@@ -99,7 +112,8 @@ class Tile:
         down = min(self.down * (self.across // across), ceil_div(problem.m, rows))
         slices = min(self.slices, problem.quads)
         depth = min(self.depth, ceil_div(problem.quads, slices))
-        return Tile(self.staged, rows, vectors, down, across, slices, depth, memory)
+        b_rows = bool(problem.row_bits)
+        return Tile(self.staged, rows, vectors, down, across, slices, depth, memory, b_rows)
 
     def groups(self, problem: Problem) -> int:
         tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
@@ -113,7 +127,7 @@ class Tile:
 
 
 TILES = (
-    # K split many ways, for small results. The first is also the matrix-vector kernel.
+    # K split many ways, for small results. The first suits one row.
     Tile(False, 1, 1, 1, 4, slices=64, depth=2),
     Tile(False, 2, 1, 2, 4, slices=32, depth=4),
     Tile(False, 2, 1, 2, 8, slices=8, depth=4),
@@ -136,6 +150,13 @@ TILES = (
     Tile(False, 4, 2, 8, 4),
     Tile(False, 8, 2, 4, 4),
 )
+ROW_TILES = (
+    *(tile for tile in TILES if tile.staged),
+    # Tall tiles unpack each quantised weight fewer times.
+    Tile(True, 8, 1, 8, 8, slices=2, depth=2),
+    Tile(True, 8, 2, 16, 8, depth=4),
+)
+"""For a B in rows. Where a direct tile would do, `matvec` has better."""
 
 
 def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:
@@ -150,7 +171,8 @@ def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:
     if tile.staged:
         a_loads = ceil_div(tile.height * step_quads, tile.threads)
         b_loads = ceil_div(4 * step_quads * tile.width, tile.threads)
-        fetching = (steps + 1) * (a_loads * (22 + 13 * problem.gathers) + b_loads * 23 + 34)
+        a_load, b_load = 22 + 13 * problem.gathers, 23 + 22 * problem.is_quantized
+        fetching = (steps + 1) * (a_loads * a_load + b_loads * b_load + 34)
         loading = quads * (tile.rows + 4 * tile.vectors) + fetching
     else:
         loading = quads * (tile.rows * 9.7 * (1 + problem.gathers) + 4 * tile.vectors * 8.3)
@@ -182,15 +204,19 @@ def _software_cost(tile: Tile, problem: Problem) -> float:
     return drift * (threads * work + 2e6 * size * tile.depth)
 
 
+def cost(tile: Tile, problem: Problem, software: bool, cores: int) -> float:
+    return _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
+
+
 @functools.lru_cache(maxsize=1024)
-def _ranked(
+def ranked(
     problem: Problem, software: bool, cores: int, memory: int
 ) -> tuple[tuple[str, Tile], ...]:
     def rank(tile: Tile) -> tuple[bool, float]:
-        cost = _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
-        return tile.trips(problem) > LOOP_BUDGET, cost
+        return tile.trips(problem) > LOOP_BUDGET, cost(tile, problem, software, cores)
 
-    fitted = [(tile.name, tile.fitted(problem, memory)) for tile in TILES]
+    tiles = ROW_TILES if problem.row_bits else TILES
+    fitted = [(tile.name, tile.fitted(problem, memory)) for tile in tiles]
     usable = [(name, tile) for name, tile in fitted if 16 * tile.scratch <= memory]
     usable.sort(key=lambda pair: rank(pair[1]))
     distinct: dict[Tile, str] = {}
@@ -202,13 +228,12 @@ def _ranked(
 def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> Candidates:
     """Every tile that fits the device, likeliest first."""
     target = graph.target
-    constants |= {"M": problem.m, "K": problem.k, "QUADS": problem.quads}
-    constants["VECTORS"] = problem.vectors
+    constants |= problem.constants
 
-    def ranked() -> list[Kernel]:
+    def kernels() -> list[Kernel]:
         batch, m, n, k = map(graph.typical, (problem.batch, problem.m, problem.n, problem.k))
         typical = Problem(batch, m, n, k, problem.gathers)
-        tiles = _ranked(typical, target.software, target.cores, target.workgroup_bytes)
+        tiles = ranked(typical, target.software, target.cores, target.workgroup_bytes)
         return [
             Kernel(
                 name,
@@ -221,7 +246,7 @@ def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) 
             for name, tile in tiles
         ]
 
-    return ranked
+    return kernels
 
 
 def padded(graph: Graph, value: Value, *axes: int, shared: bool = False) -> Value:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, each
@@ -37,7 +38,9 @@ def take(graph: Graph, x: Value, index: Value, *, negative: bool = False) -> Val
     """`x[a, index[m], b]` of a flattened index, which counts from the end if `negative`."""
     require_indices(index, x.shape[1])
     if x.is_constant and x.size and not graph.constants.fits(x):
-        return _take_in_pieces(graph, x, index, negative)
+        runs = graph.constants.cut(x, 1)
+        pieces = [(run.shape[1], partial(_take, graph, run, negative=False)) for run in runs]
+        return take_from_pieces(graph, pieces, index, negative)
     return _take(graph, x, index, negative)
 
 
@@ -50,20 +53,28 @@ def _take(graph: Graph, x: Value, index: Value, negative: bool) -> Value:
     return graph.launch("take", [kernel], inputs, shape, x.dtype, fault=out_of_range(length))
 
 
-def _take_in_pieces(graph: Graph, x: Value, index: Value, negative: bool) -> Value:
-    """Each run of rows answers every index with its nearest row, and the right answer is kept."""
-    rows = flat_index(graph, [x.shape[1]], [index.reshape([1, index.size, 1])], negative=negative)
+def take_from_pieces(
+    graph: Graph,
+    pieces: Sequence[tuple[int, Callable[[Value], Value]]],
+    index: Value,
+    negative: bool = False,
+) -> Value:
+    """`take` from runs of rows, each given by its length and a function that takes from it.
+
+    Each run answers every index with its nearest row, and the right answer is kept.
+    """
+    total = sum(length for length, _ in pieces)
+    rows = flat_index(graph, [total], [index.reshape([1, index.size, 1])], negative=negative)
     answers: list[Value] = []
     start = 0
-    for piece in graph.constants.cut(x, 1):
-        operands = (rows, start, piece.shape[1] - 1)
-        nearest = graph.pointwise("index", "max(min(a - b, c), 0)", operands, "int32")
-        taken = _take(graph, piece, nearest, False)
+    for length, take_rows in pieces:
+        operands = (rows, start, length - 1)
+        taken = take_rows(graph.pointwise("index", "max(min(a - b, c), 0)", operands, "int32"))
         if answers:
             choice = (rows, start, answers[-1], taken)
-            taken = graph.pointwise("where", "select(c, d, a >= b)", choice, x.dtype)
+            taken = graph.pointwise("where", "select(c, d, a >= b)", choice, taken.dtype)
         answers.append(taken)
-        start += piece.shape[1]
+        start += length
     return answers[-1]
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops import gemm
+from wgtorch.ops import gemm, matvec
 from wgtorch.ops.core.graph import Graph, Number
+from wgtorch.ops.core.layout import is_vectorisable
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import example
+from wgtorch.ops.core.sizes import example, smallest
 from wgtorch.ops.core.value import Value
 
 
@@ -34,13 +35,19 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
 
 def _launch(graph: Graph, a: Value, b: Value) -> Value:
     problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
-    inputs = {"a": _operand(graph, a, problem.n), "b": _operand(graph, b, problem.m)}
+    a = operand(graph, a, problem.n)
+    if b.is_constant and problem.batch == 1 and smallest(problem.m) <= matvec.FEW_ROWS:
+        rows = b.reshape(b.shape[1:]).permute((1, 0))
+        if not (is_vectorisable(rows.layout) and graph.constants.fits(rows)):
+            rows = gemm.padded(graph, rows, 1, shared=True)
+        return matvec.launch(graph, a, {"b": rows}, problem.n)
+    inputs = {"a": a, "b": operand(graph, b, problem.m)}
     kernels = gemm.candidates(graph, "matmul.wgsl", problem)
     shape = (problem.batch, problem.m, problem.n)
     return graph.launch("matmul", kernels, inputs, shape, flops=problem.flops)
 
 
-def _operand(graph: Graph, value: Value, uses: int) -> Value:
+def operand(graph: Graph, value: Value, uses: int) -> Value:
     """Rows should be contiguous. A large operand that is read often is worth a transposing copy."""
     if value.is_constant:
         return gemm.padded(graph, value, 2, shared=True)

@@ -9,6 +9,9 @@ Each invocation keeps tile.rows x tile.vectors vec4 sums in registers, and takes
 (a "quad"). SLICES invocations share each sum and split K between them, which is what fills a GPU
 when the result is small. A staged tile passes its operands through workgroup memory, fetching the
 next step's while it multiplies this one's; a direct tile leaves reuse to the cache.
+
+B is [K, N], read by load4_b. With tile.b_rows it is a weight of [N, K], perhaps quantised, which
+weight_rows.wgsl reads: it is staged as A is, and turned round in registers.
 #}
 {% set rows, vectors = range(tile.rows), range(tile.vectors) %}
 {% set team = tile.across * tile.down %}
@@ -26,6 +29,9 @@ var<workgroup> scratch: array<vec4<f32>, {{ tile.scratch }}>;
 
 {% block operands %}{% endblock %}
 
+{% if tile.b_rows %}
+{% include "weight_rows.wgsl" %}
+{% else %}
 fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% if K % 4 %}
   return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
@@ -33,6 +39,7 @@ fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
   return load4_b(batch, k, n);
 {% endif %}
 }
+{% endif %}
 
 {# Rows and columns past the edge repeat the last one, and are never stored. #}
 {% macro row(m) %}locate(batch, {{ "min(%s, M - 1)" % m if M % tile.height else m }}){% endmacro %}
@@ -69,6 +76,13 @@ fn stage_a(batch: i32, row: vec4<i32>, quad: i32) -> vec4<f32> {
 {% endif %}
 }
 
+{% if tile.b_rows %}
+// Staged rows run over the vectors and then their four lanes, which keeps readers in different banks.
+fn staged_column(first_vector: i32, slot: u32) -> i32 {
+  let row = slot / u32(STEP_QUADS);
+  return min(4 * (first_vector + i32(row % u32(TILE_VECTORS))) + i32(row / u32(TILE_VECTORS)), N - 1);
+}
+{% else %}
 fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% if K % (4 * step_quads) %}
   return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
@@ -77,13 +91,19 @@ fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% endif %}
 }
 {% endif %}
+{% endif %}
 
 {% macro fetch_step(step, a_loads, b_loads) %}
 {% for i in a_loads %}
     let next_a{{ i }} = stage_a(batch, row{{ i }}, {{ step }} * STEP_QUADS + i32(slot_a{{ i }} % STEP_QUADS_U));
 {% endfor %}
 {% for i in b_loads %}
+{% if tile.b_rows %}
+    let quad{{ i }} = {{ step }} * STEP_QUADS + i32(slot_b{{ i }} % STEP_QUADS_U);
+    let next_b{{ i }} = fetch_quad(column{{ i }}, {{ ("min(quad%d, QUADS - 1)" if QUADS % step_quads else "quad%d") % i }});
+{% else %}
     let next_b{{ i }} = stage_b(batch, {{ step }} * 4 * STEP_QUADS + i32(slot_b{{ i }} / TILE_VECTORS_U), column{{ i }});
+{% endif %}
 {% endfor %}
 {% endmacro %}
 
@@ -92,7 +112,13 @@ fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
     {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_a{{ i }} % STEP_QUADS_U)] = next_a{{ i }}; }
 {% endfor %}
 {% for i in b_loads %}
-    {{ "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count }}{ scratch[B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
+{% set guard = "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count else "" %}
+{% if tile.b_rows %}
+{% set unpacked = "unpack_quad(next_b%d, quad%d)" % (i, i) %}
+    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_b{{ i }} % STEP_QUADS_U)] = {{ "select(vec4(0.0), %s, quad%d < QUADS)" % (unpacked, i) if QUADS % step_quads else unpacked }}; }
+{% else %}
+    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
+{% endif %}
 {% endfor %}
     workgroupBarrier();
 {% endmacro %}
@@ -119,7 +145,7 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
 {% for i in b_loads %}
   let slot_b{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, b_count - 1) if (i + 1) * THREADS > b_count else "lane + %d" % (i * THREADS) }});
-  let column{{ i }} = {{ column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
+  let column{{ i }} = {{ "staged_column(first_vector, slot_b%d)" % i if tile.b_rows else column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
 {% endfor %}
   {
 {{ fetch_step(0, a_loads, b_loads) }}
@@ -134,8 +160,15 @@ fn kernel(group: i32, lane: i32) {
 {% for r in rows %}
     let a{{ d }}_{{ r }} = scratch[(y + {{ r }} * DOWN) * A_PITCH + slice + {{ d }} * SLICES];
 {% endfor %}
+{% for v in vectors if tile.b_rows %}{% for c in range(4) %}
+    let w{{ d }}_{{ c }}_{{ v }} = scratch[B_START + ({{ c }} * TILE_VECTORS + x + {{ v }} * ACROSS) * A_PITCH + slice + {{ d }} * SLICES];
+{% endfor %}{% endfor %}
 {% for k in range(4) %}{% for v in vectors %}
+{% if tile.b_rows %}
+    let b{{ d }}_{{ k }}_{{ v }} = vec4({% for c in range(4) %}w{{ d }}_{{ c }}_{{ v }}.{{ "xyzw"[k] }}{{ ", " if not loop.last }}{% endfor %});
+{% else %}
     let b{{ d }}_{{ k }}_{{ v }} = scratch[B_START + (4 * (slice + {{ d }} * SLICES) + {{ k }}) * TILE_VECTORS + x + {{ v }} * ACROSS];
+{% endif %}
 {% endfor %}{% endfor %}
 {{ multiply(d) }}
 {% endfor %}

@@ -219,7 +219,7 @@ def test_statistics_are_not_rounded_before_their_own_call_uses_them(device):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 3, 200_000), (197, 768, 3072), (50_176, 24, 432)])
 def test_every_tile_offered_fits_the_default_limits(shape, cores):
     """wgpu does not enforce the limit on workgroup memory."""
-    ranked = gemm._ranked(gemm.Problem(1, *shape), False, cores, 16_384)
+    ranked = gemm.ranked(gemm.Problem(1, *shape), False, cores, 16_384)
     assert ranked
     assert all(tile.threads <= 256 and 16 * tile.scratch <= 16_384 for _, tile in ranked)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wgtorch.errors import require
+from wgtorch.ops import quantized
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import chosen_sizes, specialised
@@ -146,7 +147,7 @@ def _table_rows(flow: Flow, index: int) -> int | None:
     while pending:
         for position in flow.readers[pending.pop()]:
             call = program.chain[position]
-            if aten_name(call) == "embedding":
+            if aten_name(call) == "embedding" or call.name == quantized.EMBEDDING:
                 rows.append(program.tensor(call.args[0]).shape[0])
             elif traits(call).view:
                 pending += program.writes(call)

@@ -2,7 +2,7 @@
 
 import math
 
-from tests.operators.harness import Case, floats, given, image, weights
+from tests.operators.harness import Case, floats, given, image, integers, weights
 
 SINGLE = {"precisions": ("float32",)}
 USUAL = {"every_kernel": False}
@@ -16,6 +16,23 @@ def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, extra=
     settings = [listed(stride), listed(padding), listed(dilation)]
     settings += [extra is not None, listed(extra or 0), groups]
     return Case("convolution", x, weight, bias, *settings, **options)
+
+
+def quantized(rows, groups, bits, group=32):
+    """Words and scales. Every level occurs, and scales have either sign."""
+    bounds = {"low": -(2**31), "high": 2**31, "dtype": "int32", "constant": True}
+    return integers(rows, groups * group * bits // 32, **bounds), weights(rows, groups, scale=0.01)
+
+
+def quantized_linear(x, n, bits, bias=None, group=32, **options):
+    weight = quantized(n, -(-x.shape[-1] // group), bits, group)
+    return Case("wgtorch.quantized_linear", x, *weight, bias, bits, **options)
+
+
+def quantized_embedding(index, groups, bits, width=None, **options):
+    return Case(
+        "wgtorch.quantized_embedding", *quantized(7, groups, bits), index, bits, width, **options
+    )
 
 
 CASES = [
@@ -32,6 +49,15 @@ CASES = [
     Case("addmm", given([math.nan]), floats(3, 7), floats(7, 5), 0, 2, **ONCE),
     Case("linear", floats(1, 1031), weights(13, 1031), None, **SINGLE),
     Case("linear", floats(7), weights(7), None, **ONCE),
+    Case("addmm", weights(67), floats(3, 136), weights(136, 67), precisions=("float16",), **USUAL),
+    quantized_linear(floats(1, 2848), 37, 4, weights(37), precisions=("float16",)),
+    quantized_linear(floats(67, 107), 71, 4, **ONCE),
+    quantized_linear(floats(3, 1, 165), 13, 8, weights(13), group=64, **USUAL),
+    quantized_linear(floats(37, 96, order=(1, 0)), 44, 8, **ONCE),
+    quantized_linear(floats(0, 32), 3, 4, **ONCE),
+    quantized_embedding(integers(2, 5, low=0, high=7), 3, 4),
+    quantized_embedding(integers(5, low=0, high=7, dtype="int32"), 2, 8, 37),
+    quantized_embedding(integers(low=0, high=7), 1, 4, 30, **SINGLE),
     conv(
         image(2, 12, 13, 11), weights(37, 12, 3, 3), weights(37), padding=1, precisions=("float16",)
     ),
