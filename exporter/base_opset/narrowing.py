@@ -17,6 +17,7 @@ from wgtorch.program.inference import with_defaults
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Call, Program, Source, Tensor
 from wgtorch.program.passes import remove_dead_code
+from wgtorch.reference.folding import folded
 
 
 def _adjacent(x: Ref, dims: Sequence[int] | None, *_: Any) -> bool:
@@ -77,6 +78,11 @@ class _BaseWriter(Writer):
 
 def to_base(program: Program) -> Program:
     """The same function in base operators, or one error naming each call with no such form."""
+    require(
+        not program.sizes,
+        f"the base operator set has fixed shapes: give --size for {', '.join(program.sizes)}",
+    )
+    program = folded(program)
     builder, refusals = Builder(), []
     writer, refs = _BaseWriter(builder), dict[int, Ref]()
     for name, index in zip(program.input_names, program.input_ids, strict=True):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
-from wgtorch.program.sizing import example_sizes
+from wgtorch.program.sizing import chosen_sizes
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu.device import DeviceChoice, open_device
 from wgtorch.runtime.gpu.resident import GpuTensor
@@ -99,12 +99,12 @@ def benchmark(
     runs: int,
     sizes: Point | None = None,
 ) -> Benchmark:
-    """Without arrays, on made-up inputs of these sizes, or else of the example's."""
+    """Without arrays, on made-up inputs of these sizes. One that is not given is the example's."""
     opened = open_device(device)
     start = time.perf_counter()
     with Runner(program, opened) as runner:
         load_ms = 1e3 * (time.perf_counter() - start)
-        point = sizes_of_inputs(program, arrays) if arrays else sizes or example_sizes(program)
+        point = sizes_of_inputs(program, arrays) if arrays else chosen_sizes(program, sizes or {})
         plan = runner.plan.at(point)
         inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)

@@ -189,7 +189,7 @@ class Runner:
         """Run a dispatch at a time, yielding each with the program's values that it completes.
 
         With `poison`, scratch and output memory is first filled with NaN, so that reading what
-        was never written shows.
+        was never written shows. So is the room that inputs have for larger sizes.
         """
         given, fit = self._fitted(match_inputs(self.plan.inputs, args, {}))
         plan, loaded = self.plan.at(fit.point if fit else {}), self._loaded
@@ -201,7 +201,8 @@ class Runner:
                 loaded.write_sizes(fit)
             loaded.execute(before=loaded.clear_status)
             for index, buffer in enumerate(plan.buffers):
-                if poison and buffer.role in ("scratch", "output"):
+                spare = buffer.role in ("scratch", "output") or (fit and buffer.role == "input")
+                if poison and spare:
                     loaded.write(index, np.full(buffer.size // 4, POISON, np.uint32))
             for port, array in zip(plan.inputs, arrays, strict=True):
                 loaded.write(port.buffer, array)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import chosen_sizes
 from wgtorch.runtime.compiler.compilation import Compilation
 from wgtorch.runtime.compiler.plan import Dispatch, Plan
 from wgtorch.runtime.gpu import native
@@ -44,18 +45,22 @@ def tune(
     device: Device,
     arrays: Sequence[Any] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    sizes: Point | None = None,
 ) -> list[Tuned]:
     """Walk through one run, trying the candidates of each distinct problem on its real data.
 
     Where sizes vary there is a run for each tier, and the arrays serve the one that they fall in.
+    With `sizes` there is only one, at those or the arrays'.
     """
     compilation = Compilation(program, device.target, fuse=True, on_shader=device.prepare)
     plan = compilation.plan()
     runs: list[tuple[Point, Sequence[Any] | None]] = [
         (point, None) for _, point in compilation.tiers
     ]
-    if arrays:
-        point = sizes_of_inputs(program, arrays)
+    point = sizes_of_inputs(program, arrays) if arrays else chosen_sizes(program, sizes or {})
+    if sizes:
+        runs = [(point, arrays)]
+    elif arrays:
         runs[plan.tier_at(point)] = point, arrays
     results: dict[str, Tuned] = {}
     steps = (

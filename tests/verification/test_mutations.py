@@ -12,7 +12,7 @@ from wgtorch.exporter.capture import capture
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import runner
-from wgtorch.verification import module_check as original
+from wgtorch.verification import calling
 
 pytestmark = pytest.mark.parametrize("precision", ["fp32", "fp16"])
 
@@ -26,7 +26,7 @@ def traced(module, inputs):
 def _trace_each_module_once(monkeypatch):
     """Tracing takes far longer than the checks, and no fault here is in the module."""
     inputs = {subject(name).module: subject(name).inputs for name in ("cnn", "transformer")}
-    monkeypatch.setattr(original, "capture", lambda module, *_: traced(module, inputs[module]))
+    monkeypatch.setattr(calling, "capture", lambda module, *_: traced(module, inputs[module]))
 
 
 def check(model, device, program=None):

@@ -16,14 +16,17 @@ from wgtorch.cli.common import (
     InputsOption,
     JsonOption,
     ProgramArgument,
+    SizesOption,
     console,
     format_bytes,
+    given_sizes,
     plain,
     print_json,
     step,
 )
-from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.files import program_inputs
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import Point, describe
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.writing import write_file
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 def bench(
     program: ProgramArgument,
     inputs: InputsOption = None,
+    sizes: SizesOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 50,
     top: Annotated[
         int, typer.Option(min=0, help="How many of the slowest dispatches to list.")
@@ -49,8 +53,9 @@ def bench(
     from wgtorch.runtime.gpu.profiling import benchmark, chrome_trace
 
     loaded = load(program)
+    point = given_sizes(loaded, sizes)
     with step("Measuring"):
-        result = benchmark(loaded, _arrays(loaded, inputs), device, runs)
+        result = benchmark(loaded, _arrays(loaded, inputs, point), device, runs, point)
     if trace is not None:
         require(result.dispatch_count, "the program has no dispatches, so there is no trace")
         require(result.dispatches, f"{result.adapter} gave no timestamps, so there is no trace")
@@ -64,6 +69,7 @@ def bench(
 def tune(
     program: ProgramArgument,
     inputs: InputsOption = None,
+    sizes: SizesOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -72,8 +78,9 @@ def tune(
     from wgtorch.runtime.gpu.device import open_device
 
     loaded, opened = load(program), open_device(device)
+    point = given_sizes(loaded, sizes)
     with step("Tuning") as progress:
-        results = tuning.tune(loaded, opened, _arrays(loaded, inputs), progress)
+        results = tuning.tune(loaded, opened, _arrays(loaded, inputs, point), progress, point)
     file = tuning_file.update(opened.info, {result.key: result.choice for result in results})
     before = sum(r.uses * r.microseconds[r.default] for r in results) / 1e3
     after = sum(r.uses * r.microseconds[r.choice] for r in results) / 1e3
@@ -94,8 +101,8 @@ def tune(
         raise typer.Exit(1)
 
 
-def _arrays(program: Program, paths: list[Path] | None) -> list[Any] | None:
-    return read_inputs(paths, input_ports(program), program.metadata) if paths else None
+def _arrays(program: Program, paths: list[Path] | None, sizes: Point) -> list[Any] | None:
+    return program_inputs(program, paths, program.metadata, sizes) if paths else None
 
 
 def _print_benchmark(result: Benchmark, top: int) -> None:
@@ -104,6 +111,7 @@ def _print_benchmark(result: Benchmark, top: int) -> None:
     summary = Table.grid(padding=(0, 2))
     for label, text in (
         ("adapter", result.adapter),
+        *([("sizes", describe(result.sizes))] if result.sizes else []),
         ("latency", f"{latency} ms, over {result.runs} runs".replace("p0 ", "best ")),
         ("resident", f"{result.resident_ms:.3f} ms a run, with inputs and outputs on the GPU"),
         ("load", f"{result.load_ms:.0f} ms, then {result.first_run_ms:.1f} ms for the first run"),

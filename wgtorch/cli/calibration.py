@@ -12,6 +12,7 @@ from PIL import Image
 
 from wgtorch.cli.files import input_ports, is_image, read_inputs
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import smallest
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 
@@ -22,8 +23,10 @@ def read_calibration(
     """Samples of inputs, one from each file. A folder stands for the images and arrays in it.
 
     Images fill the program's batch in turn, and the last batch is topped up from the first ones.
+    A batch that varies is as small as may be, so that each image keeps its own size.
     """
-    from wgtorch.runtime.inputs import check_inputs
+    from wgtorch.reference.flow import Flow
+    from wgtorch.reference.samples import flatten_inputs
 
     files = []
     for path in paths:
@@ -35,9 +38,9 @@ def read_calibration(
             warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
         require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
         files += found
-    ports = input_ports(program)
+    ports, flow = input_ports(program), Flow(program)
     images = [file for file in files if is_image(file)]
-    batch = max(ports[0].shape[0], 1) if ports and len(ports[0].shape) == 4 else 1
+    batch = max(smallest(ports[0].shape[0]), 1) if ports and len(ports[0].shape) == 4 else 1
     groups = [[file] for file in files if not is_image(file)]
     for start in range(0, len(images), batch):
         groups.append([images[(start + offset) % len(images)] for offset in range(batch)])
@@ -47,7 +50,7 @@ def read_calibration(
             read_inputs(group, ports, program.metadata if metadata is None else metadata)
         )
         with located(group[0]):
-            check_inputs(ports, samples[-1], {})
+            flatten_inputs(flow, samples[-1])
     return samples
 
 

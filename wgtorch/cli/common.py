@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
@@ -16,7 +16,9 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program.model import Program
+from wgtorch.program.sizing import chosen_sizes
 
 console = Console(highlight=False, emoji=False)
 """For results. Wrap text from a file or a model in `plain`, or it is read as markup."""
@@ -43,7 +45,23 @@ DeviceOption = Annotated[
         help="Part of an adapter's name, high-performance or low-power. Default: $WGTORCH_DEVICE.",
     ),
 ]
+SizesOption = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=N...", help="The value of a size that varies."),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def given_sizes(program: Program, texts: Sequence[str] | None) -> dict[str, int]:
+    """The sizes that `--size` names, each within its range."""
+    sizes: dict[str, int] = {}
+    for text in texts or ():
+        if (match := re.fullmatch(r"(\w+)=(-?\d{1,18})", text, re.ASCII)) is None:
+            raise WgtorchError(f"--size takes a name and a number, as in length=128, not {text!r}")
+        require(match[1] not in sizes, f"--size gives '{match[1]}' twice")
+        sizes[match[1]] = int(match[2])
+    chosen_sizes(program, sizes)
+    return sizes
 
 
 def _image_option(help: str, metavar: str) -> Any:

@@ -16,18 +16,22 @@ from wgtorch.cli.common import (
     MeanOption,
     Opset,
     ProgramArgument,
+    SizesOption,
     StdOption,
     console,
     format_bytes,
+    given_sizes,
     plain,
     step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.files import program_inputs
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import describe as describe_sizes
 from wgtorch.program.files import ProgramFiles
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.sizing import chosen_sizes
 
 _MADE_UP_SAMPLES = 3
 
@@ -41,6 +45,7 @@ def convert(
     opset: Annotated[
         Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
     ] = Opset.full,
+    sizes: SizesOption = None,
     inputs: InputsOption = None,
     calibration: Annotated[
         list[Path] | None,
@@ -57,31 +62,40 @@ def convert(
     crop: CropOption = None,
     interpolation: InterpolationOption = None,
 ) -> None:
-    """Convert any program to fp16 safely, or to the base operator set."""
-    require(fp16 or opset is Opset.base, "say what to convert to: --fp16, --opset base, or both")
+    """Convert any program to fp16 safely, to fixed shapes, or to the base operator set."""
+    require(
+        fp16 or opset is Opset.base or sizes,
+        "say what to convert to: --fp16, --opset base, --size NAME=N, or several",
+    )
     require(
         fp16 or not (inputs or calibration or keep_float32 or budget is not None),
         "-i, --calibration, --keep-float32 and --budget need --fp16",
     )
     with step("Loading"):
         original = converted = load(program)
-        from wgtorch.precision.float16 import describe, to_float16
-        from wgtorch.reference.samples import synthetic_inputs
     destination = ProgramFiles.destination(output).json
+    kind = "fp16" if fp16 else "base" if opset is Opset.base else "fixed"
     require(
         destination.resolve() != ProgramFiles.existing(program).json.resolve(),
         f"that would replace the original, {destination}. To keep both in one folder, give "
-        f"-o {destination.with_name('program-fp16.json' if fp16 else 'program-base.json')}",
+        f"-o {destination.with_name(f'program-{kind}.json')}",
     )
+    point = chosen_sizes(original, given_sizes(original, sizes))
+    if sizes:
+        original = converted = original.specialise(**point)
     if opset is Opset.base:
         from wgtorch.exporter.base_opset.narrowing import to_base
 
         converted = to_base(converted)
+    decisions: list[str] = []
     if fp16:
+        from wgtorch.precision.float16 import describe, to_float16
+        from wgtorch.reference.samples import synthetic_inputs
+
         metadata = with_image_options(original.metadata, mean, std, crop, interpolation)
         samples = read_calibration(calibration, original, metadata) if calibration else []
         if inputs:
-            samples.append(read_inputs(inputs, input_ports(original), metadata))
+            samples.append(program_inputs(original, inputs, metadata, {}))
         if not samples:
             advice = "Real ones are safer: give --calibration."
             warnings.warn(f"fp16 ranges are measured on made-up inputs. {advice}", stacklevel=1)
@@ -90,8 +104,11 @@ def convert(
             converted = to_float16(
                 converted, samples, keep_float32=keep_float32 or (), budget=budget, opset=opset
             )
+        decisions = describe(converted)
     path = converted.save(output)
-    for line in describe(converted):
+    if sizes:
+        console.print(plain(f"The shapes are fixed at {describe_sizes(point)}."), soft_wrap=True)
+    for line in decisions:
         console.print(plain(line), soft_wrap=True)
     before, after = (format_bytes(_weight_bytes(each)) for each in (original, converted))
     console.print(plain(f"Wrote {path}: {after} of weights, from {before}."), soft_wrap=True)

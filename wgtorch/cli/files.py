@@ -15,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
 from wgtorch.program import limits
 from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program, Tensor
@@ -41,6 +42,23 @@ def input_ports(program: Program) -> list[InputPort]:
     return [InputPort(name, e.shape, e.dtype) for name, e in entries if isinstance(e, Tensor)]
 
 
+def program_inputs(
+    program: Program, paths: Sequence[Path] | None, metadata: Mapping[str, Any], sizes: Point
+) -> list[NDArray[Any]]:
+    """A checked array for each input. Images are brought to `sizes`, and arrays must have them."""
+    from wgtorch.reference.flow import Flow
+    from wgtorch.reference.samples import flatten_inputs, require_sizes
+
+    def fixed(length: int) -> int:
+        given = all(symbol.name in sizes for symbol in symbols_of(length))
+        return value_at(length, sizes) if given else length  # type: ignore[no-any-return]
+
+    ports = [port._replace(shape=tuple(map(fixed, port.shape))) for port in input_ports(program)]
+    arrays = flatten_inputs(flow := Flow(program), read_inputs(paths, ports, metadata))
+    require_sizes(flow, arrays, sizes)
+    return arrays
+
+
 def is_image(path: Path) -> bool:
     require(
         path.suffix.lower() not in (".pt", ".pth", ".pkl"),
@@ -63,7 +81,7 @@ def read_inputs(
     """One array for each port, or with `ports=None` every array that the files hold.
 
     `NAME=FILE` and an archive's keys fill ports by name; other files fill the rest in order.
-    Several images make up a batch. Shapes and dtypes are for the Runner to check.
+    Several images make up a batch, of the first one's size. Shapes and dtypes are not checked.
     """
     if ports is None:
         return [array for path in paths or () for array in read_arrays(path).values()]
@@ -97,7 +115,12 @@ def read_inputs(
         name, shape, _ = port
         require(name in given or queue, f"no file for the input {name}. Give -i for: {wanted}")
         items = [given[name] if name in given else queue.pop(0)]
-        while len(shape) == 4 and len(items) < shape[0] and queue and isinstance(items[0], Path):
+        batch = largest(shape[0]) if len(shape) == 4 else 1
+        if len(shape) == 4 and varies(shape[0]):  # The inputs that remain share the images.
+            sharing = [s for n, s, _ in ports[len(inputs) :] if n not in given and len(s) == 4]
+            images = sum(isinstance(item, Path) for item in (*items, *queue))
+            batch = min(batch, images // max(len(sharing), 1))
+        while len(items) < batch and queue and isinstance(items[0], Path):
             if name in given or not isinstance(queue[0], Path):
                 break
             items.append(queue.pop(0))
@@ -118,9 +141,14 @@ def _read_port(
         return next(iter(arrays.values()))
     if len(shape) != 4:
         return load_image(first, shape, metadata, dtype)
-    problem = f"the input {name} is a batch of {shape[0]} images, but {len(items)} came"
-    require(len(items) == shape[0], problem)
-    return np.stack([load_image(str(path), shape[1:], metadata, dtype) for path in items])
+    least, most = smallest(shape[0]), largest(shape[0])
+    count = f"{least} to {most}" if least < most else most
+    problem = f"the input {name} is a batch of {count} images, but {len(items)} came"
+    require(least <= len(items) <= most, problem)
+    lead = load_image(first, shape[1:], metadata, dtype)
+    return np.stack(
+        [lead, *(load_image(str(path), lead.shape, metadata, dtype) for path in items[1:])]
+    )
 
 
 def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, NDArray[Any]]:
@@ -172,7 +200,7 @@ def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any
     # A small archive can unpack to anything, so it gets only the room that the inputs could need.
     room = limits.TENSOR_BYTES
     if ports is not None:
-        room = 2**26 + sum(8 * math.prod(shape) for _, shape, _ in ports)
+        room = 2**26 + sum(8 * math.prod(map(largest, shape)) for _, shape, _ in ports)
     arrays = {}
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}

@@ -13,17 +13,21 @@ from rich.table import Table
 from wgtorch.cli.common import (
     DeviceOption,
     JsonOption,
+    SizesOption,
     console,
     format_bytes,
+    given_sizes,
     plain,
     print_json,
     step,
 )
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import OPERATORS
+from wgtorch.ops.core.sizes import Point, shape_at, varies
 from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Program, Source, Tensor
+from wgtorch.program.sizing import chosen_sizes
 
 
 def inspect(
@@ -35,6 +39,7 @@ def inspect(
     operators: Annotated[
         bool, typer.Option("--operators", help="List the supported operators instead.")
     ] = False,
+    sizes: SizesOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,10 +50,11 @@ def inspect(
         return
     with step("Loading"):
         loaded = load(program)
+    point = chosen_sizes(loaded, given_sizes(loaded, sizes))
     with step("Compiling"):
-        report = {**_contents(loaded), "device": _on_device(loaded, device)}
+        report = {**_contents(loaded, point), "device": _on_device(loaded, device)}
     if calls:
-        report["chain"] = _chain(loaded)
+        report["chain"] = _chain(loaded, point)
     (print_json if as_json else _print_report)(report)
 
 
@@ -63,14 +69,17 @@ def _list_operators(as_json: bool) -> None:
         print("\n".join(f"{name}({', '.join(items)})" for name, items in signatures.items()))
 
 
-def _value(program: Program, index: int) -> dict[str, Any]:
+def _value(program: Program, index: int, point: Point) -> dict[str, Any]:
+    """`shape` is always numbers. `axes` has the expression of each that varies."""
     entry = program.values[index]
     if isinstance(entry, Tensor):
-        return {"shape": list(entry.shape), "dtype": entry.dtype}
+        axes = {str(axis): repr(n) for axis, n in enumerate(entry.shape) if varies(n)}
+        value = {"shape": list(shape_at(entry.shape, point)), "dtype": entry.dtype}
+        return value | {"axes": axes} if axes else value
     return {"shape": [], "dtype": "fixed scalar"}
 
 
-def _contents(program: Program) -> dict[str, Any]:
+def _contents(program: Program, point: Point) -> dict[str, Any]:
     weights: Counter[str] = Counter()
     for entry in program.values:
         if isinstance(entry, Tensor) and entry.data is not None:
@@ -78,8 +87,12 @@ def _contents(program: Program) -> dict[str, Any]:
     inputs = zip(program.input_names, program.input_ids, strict=True)
     outputs = zip(program.output_names, program.output_ids, strict=True)
     return {
-        "inputs": [{"name": name, **_value(program, index)} for name, index in inputs],
-        "outputs": [{"name": name, **_value(program, index)} for name, index in outputs],
+        "inputs": [{"name": name, **_value(program, index, point)} for name, index in inputs],
+        "outputs": [{"name": name, **_value(program, index, point)} for name, index in outputs],
+        "sizes": {
+            name: {"min": s.min, "max": s.max, "example": s.example, "shown": point[name]}
+            for name, s in program.sizes.items()
+        },
         "calls": len(program.chain),
         "operators": dict(Counter(call.name for call in program.chain).most_common()),
         "weightBytes": dict(weights.most_common()),
@@ -88,12 +101,12 @@ def _contents(program: Program) -> dict[str, Any]:
     }
 
 
-def _chain(program: Program) -> list[dict[str, Any]]:
+def _chain(program: Program, point: Point) -> list[dict[str, Any]]:
     return [
         {
             "name": call.name,
             **vars(call.source or Source()),
-            "results": [_value(program, index) for index in program.writes(call)],
+            "results": [_value(program, index, point) for index in program.writes(call)],
         }
         for call in program.chain
     ]
@@ -122,7 +135,9 @@ def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
 
 
 def _type(value: Mapping[str, Any]) -> str:
-    return f"{value['dtype']} {value['shape']}"
+    axes = value.get("axes", {})
+    lengths = ", ".join(axes.get(str(axis), str(n)) for axis, n in enumerate(value["shape"]))
+    return f"{value['dtype']} [{lengths}]" + f" = {value['shape']}" * bool(axes)
 
 
 def _print_report(report: Mapping[str, Any]) -> None:
@@ -136,6 +151,10 @@ def _print_report(report: Mapping[str, Any]) -> None:
         console.print(chain, "")
     weights = [f"{format_bytes(size)} {dtype}" for dtype, size in report["weightBytes"].items()]
     rows = {
+        "Sizes": [
+            f"{name}: {size['min']} to {size['max']}, shown at {size['shown']}"
+            for name, size in report["sizes"].items()
+        ],
         "Inputs": [f"{port['name']}: {_type(port)}" for port in report["inputs"]],
         "Outputs": [f"{port['name']}: {_type(port)}" for port in report["outputs"]],
         "Weights": [", ".join(weights) or "none"],

@@ -20,14 +20,17 @@ from wgtorch.cli.common import (
     JsonOption,
     MeanOption,
     ProgramArgument,
+    SizesOption,
     StdOption,
     console,
+    given_sizes,
     plain,
     print_json,
     step,
     with_image_options,
 )
-from wgtorch.cli.files import check_destination, input_ports, read_inputs, write_arrays
+from wgtorch.cli.files import check_destination, program_inputs, write_arrays
+from wgtorch.ops.core.sizes import describe
 from wgtorch.program.loading import load
 
 _LABELLED_ROWS = 16
@@ -40,6 +43,7 @@ def run(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A .npy, .npz or .safetensors."),
     ] = None,
+    sizes: SizesOption = None,
     top: Annotated[int, typer.Option(min=0, help="How many of a classifier's labels to show.")] = 5,
     device: DeviceOption = None,
     mean: MeanOption = None,
@@ -50,15 +54,14 @@ def run(
 ) -> None:
     """Run a program on arrays or images."""
     from wgtorch.runtime.gpu.runner import Runner
-    from wgtorch.runtime.inputs import check_inputs
+    from wgtorch.runtime.inputs import sizes_of_inputs
 
     with step("Loading"):
         loaded = load(program)
     if output is not None:
         check_destination(output, len(loaded.output_ids))
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
-    ports = input_ports(loaded)
-    arrays = check_inputs(ports, read_inputs(inputs, ports, metadata), {})
+    arrays = program_inputs(loaded, inputs, metadata, given_sizes(loaded, sizes))
     with step("Compiling and running"), Runner(loaded, device) as runner:
         results = dict(zip(loaded.output_names, runner.run(*arrays), strict=True))
         adapter = runner.device.name
@@ -68,6 +71,7 @@ def run(
     report = {
         "adapter": adapter,
         "file": None if output is None else str(output),
+        "sizes": sizes_of_inputs(loaded, arrays),
         "outputs": [
             {"name": name, **_summary(array), "top": _top_labels(array, labels, top)}
             for name, array in results.items()
@@ -132,4 +136,5 @@ def _print_report(report: Mapping[str, Any]) -> None:
         if len(output["top"]) > _LABELLED_ROWS:
             console.print(f"  --json has the labels of all {len(output['top'])} items.")
     written = f" Wrote {report['file']}." if report["file"] else ""
-    console.print(plain(f"Ran on {report['adapter']}.{written}", "dim"), soft_wrap=True)
+    at = f" at {describe(report['sizes'])}" if report["sizes"] else ""
+    console.print(plain(f"Ran{at} on {report['adapter']}.{written}", "dim"), soft_wrap=True)

@@ -20,15 +20,17 @@ from wgtorch.cli.common import (
     InterpolationOption,
     MeanOption,
     ProgramArgument,
+    SizesOption,
     StdOption,
     console,
+    given_sizes,
     messages,
     plain,
     print_json,
     step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.files import input_ports, program_inputs
 from wgtorch.errors import require
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
@@ -59,6 +61,7 @@ def verify(
         Path | None, typer.Option(metavar="FILE", help="A .safetensors file for the module.")
     ] = None,
     inputs: InputsOption = None,
+    sizes: SizesOption = None,
     device: DeviceOption = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of the plan, to expose races.")] = 2,
     everything: Annotated[bool, typer.Option("--all", help="Print every call's row.")] = False,
@@ -102,18 +105,20 @@ def verify(
             original = load_model(model, weights)
         loaded = load(program)
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
-        arrays = read_inputs(inputs, input_ports(loaded), metadata) if inputs else None
+        point = given_sizes(loaded, sizes)
+        arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
         given, made_up = (
             _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
         )
     if save_references:
         with step("Recording references"):
-            record_references(loaded, **given).save(save_references)
+            record_references(loaded, **given, sizes=point).save(save_references)
         _wrote(save_references)
     with step("Verifying") as progress:
         report = verification.verify(
             loaded,
             **given,
+            sizes=point,
             references=references,
             device=device,
             tolerance=tolerance,
@@ -151,6 +156,8 @@ def _module_call(
     from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
     from wgtorch.verification.calling import method_of
 
+    if arrays is None and program.sizes:  # Then `verify` makes inputs up, for several sizes.
+        return {"module": model.module}, False
     args, kwargs = model.args or (), dict(model.kwargs or {})
     examples = {}
     if args or kwargs:
@@ -187,11 +194,14 @@ def _print_report(report: Report, everything: bool) -> None:
         console.print(_table(rows, console.width))
     if len(rows) < len(report.rows):
         which = "largest own errors" if report.ok else "first failures"
-        legend = f"The {which}, of {len(report.rows)} calls. --all prints every row."
+        at = f" at {report.where}" if report.sizes else ""
+        legend = f"The {which}, of {len(report.rows)} calls{at}. --all prints every row."
         console.print(legend, style="dim", soft_wrap=True)
     console.print(plain(f"Checked on {report.device}.", "dim"), soft_wrap=True)
     for output in report.outputs:
-        console.print(plain(output.describe(), "" if output.ok else "red"), soft_wrap=True)
+        console.print(plain(report.describe(output), "" if output.ok else "red"), soft_wrap=True)
+    for other, line in zip(report.others, report.elsewhere, strict=True):
+        console.print(plain(line, "" if other.ok else "red"), soft_wrap=True)
     for note in report.notes:
         console.print(plain(note, "yellow"), soft_wrap=True)
     colour = "red" if not report.ok else "yellow" if report.blank_outputs else "green"

@@ -126,7 +126,7 @@ class _Storage:
             self._half -= {index for index in flow.producers if not flow.readers[index]}
         for index, pattern in pins.items():
             self._keep(index, f"it is pinned by '{pattern}'")
-        for index in sorted(computed_from_sizes(flow)):
+        for index in sorted(computed_from_sizes(flow)) if self._mixed else ():
             self._keep(index, "it goes into arithmetic on the sizes, as positions and angles do")
         for index in sorted(self._half):
             known = self._ranges.get(index, Range())

@@ -11,7 +11,7 @@ from wgtorch.ops.core.sizes import shape_at, symbols_of
 from wgtorch.precision.simulation import Sample
 from wgtorch.program.model import Scalar
 from wgtorch.reference.flow import Flow
-from wgtorch.reference.traits import traits
+from wgtorch.reference.traits import aten_name, traits
 
 FEW_WEIGHTS = 4096
 """So many cost nothing in float32, even where they are most of a tiny model."""
@@ -23,10 +23,13 @@ def computed_from_sizes(flow: Flow) -> set[int]:
     An angle of 500 is off by 0.1 in float16, and no short sample shows it. Slicing a table is no
     arithmetic, so the table is left out. So is a large weight that the inputs meet too.
     """
-    program, found = flow.program, set()
+    program, counted, found = flow.program, set(flow.sized), set[int]()
+    for call in program.chain:  # A specialised program has no sizes left, but still counts.
+        if aten_name(call) == "arange" or counted.intersection(program.reads(call)):
+            counted.update(flow.fixed.intersection(program.writes(call)))
     for call in reversed(program.chain):
         written = set(program.writes(call))
-        if written & found or (written & flow.sized and not traits(call).moves):
+        if written & found or (written & counted and not traits(call).moves):
             found.update(written, (i for i in program.reads(call) if not _is_shared(flow, i)))
     return found
 

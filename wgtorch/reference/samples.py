@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,14 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
         array if array.dtype.kind == "f" else array.astype(port.dtype)
         for array, port in zip(arrays, ports, strict=True)
     ]
+
+
+def require_sizes(flow: Flow, inputs: Sequence[Array], sizes: Point | None) -> None:
+    """Refuse inputs that are not of the sizes that were asked for."""
+    found = flow.sizes_of(inputs)
+    for name, value in chosen_sizes(flow.program, found | {**(sizes or {})}).items():
+        problem = f"size '{name}' is given as {value}, but the inputs make it {found[name]}"
+        require(value == found[name], problem)
 
 
 def calibration_inputs(flow: Flow, samples: Iterable[Any]) -> list[list[Array]]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.sizes import largest, smallest, symbols_of, value_at, varies
 from wgtorch.program.messages import located
 from wgtorch.program.metadata import ImageSettings
 
@@ -29,7 +32,8 @@ def load_image(
     """A file or a PIL image as one tensor of `shape`, prepared as `metadata["image"]` says.
 
     The shape is `[1, C, H, W]` or `[1, H, W, C]`, with or without the 1, for 1, 3 or 4 channels.
-    A float input gets float32, and a uint8 input gets the pixels as they are.
+    A float input gets float32, and a uint8 input gets the pixels as they are. In a shape from
+    `program.input_shapes`, a side that varies is the picture's own, as far as its range allows.
     """
     from PIL.Image import Image
 
@@ -40,7 +44,8 @@ def load_image(
     )
     with located(path if named else "the image"):
         settings = ImageSettings.from_metadata(metadata)
-        sides = tuple(shape[1:] if len(shape) == 4 and shape[0] == 1 else shape)
+        batched = len(shape) == 4 and smallest(shape[0]) <= 1 <= largest(shape[0])
+        sides = tuple(shape[batched:])
         fits = len(sides) == 3 and 0 not in sides and {sides[0], sides[2]} & {1, 3, 4}
         if not fits or not (dtype == "uint8" or dtype.startswith("float")):
             raise WgtorchError(
@@ -58,7 +63,8 @@ def load_image(
                 require(len(numbers) in (1, channels), problem)
             mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
             pixels = (pixels - mean) / std
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1) if planar else pixels).reshape(shape)
+    tensor = np.ascontiguousarray(pixels.transpose(2, 0, 1) if planar else pixels)
+    return tensor[None] if batched else tensor
 
 
 def _pixels(
@@ -71,16 +77,40 @@ def _pixels(
     from wgtorch.tasks.image_files import decode
 
     images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
+    require(images[0].width and images[0].height, "it has no pixels")
+    if varies(*size):
+        own, free = images[0].size, all(map(varies, size))
+        size = _nearest_size(own, size)
+        # A margin is cropped to fill a fixed frame well, and this frame is the picture's own.
+        settings = replace(settings, crop=settings.crop and 1.0)
+        if free and size != own:
+            name = source if isinstance(source, str | os.PathLike) else "the image"
+            problem = f"{name} is {own[0]} x {own[1]}, which the program does not take"
+            warnings.warn(f"{problem}: it is resized to {size[0]} x {size[1]}", stacklevel=3)
     first, *alpha = (np.asarray(_fit(image, size, settings), np.float32) for image in images)
     if images[0].mode == "F":
         return np.stack([first] * min(channels, 3) + alpha, axis=-1).clip(0, 1)
     return first.reshape(size[1], size[0], channels) / 255
 
 
+def _nearest_size(own: tuple[int, int], allowed: tuple[int, int]) -> tuple[int, int]:
+    """The picture's proportions are kept where the ranges allow, and so is its scale."""
+    pairs = list(zip(own, allowed, strict=True))
+    scale = max(1, *(smallest(length) / side for side, length in pairs))
+    scale = min(scale, *(largest(length) / side for side, length in pairs))
+    point: dict[str, int] = {}
+    for side, length in sorted(pairs, key=lambda pair: pair[0]):  # A square takes the shorter.
+        for symbol in (each for each in symbols_of(length) if each.name not in point):
+            rest = {each.name: each.example for each in symbols_of(length)} | point
+            values = np.arange(max(symbol.min, 1), symbol.max + 1)
+            misses = abs(value_at(length, rest | {symbol.name: values}) - side * scale)
+            point[symbol.name] = int(values[misses.argmin()])
+    return value_at(allowed[0], point), value_at(allowed[1], point)
+
+
 def _fit(image: Image, size: tuple[int, int], settings: ImageSettings) -> Image:
     from PIL.Image import Resampling
 
-    require(image.width and image.height, "it has no pixels")
     resized = size
     if settings.crop is not None:
         width, height = (max(math.floor(side / settings.crop), 1) for side in size)

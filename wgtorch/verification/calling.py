@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.capture import capture, final_outputs, is_graph
+from wgtorch.exporter.captured import Capture
+from wgtorch.exporter.dynamic.declaring import Settled
 from wgtorch.exporter.evaluation import working_copy, working_dtype
 from wgtorch.exporter.state import Writes, attributes_restored
-from wgtorch.exporter.tracing import function_of, owner_of, weight_dtype
+from wgtorch.exporter.tracing import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
@@ -51,25 +54,56 @@ def method_of(program: Program, module: Any) -> str | None:
     return None if stands_in else method
 
 
-@without_autocast()
-def module_outputs(
-    program: Program, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Array]:
-    """What the module returns in float32 on the CPU, in the order of the program's outputs.
+class Original:
+    """The model that a program came from. It is traced at most once, for any number of sizes."""
 
-    The module itself is called wherever it can be, so that tracing is checked too.
-    """
-    method, tensors = method_of(program, module), None
-    if not is_graph(module):
-        tensors = _called_in_float32(function_of(module, method), *copied(args, kwargs))
-    if tensors is None:
-        captured = capture(module, *copied(args, kwargs), method)
-        tensors = dict(zip(captured.outputs, final_outputs(captured, (), {}, None), strict=True))
-    outputs = [working_copy(tensors[name]).numpy() for name in paired(program, list(tensors))]
-    theirs = [list(output.shape) for output in outputs]
-    ours = [list(program.tensor(index).shape) for index in program.output_ids]
-    require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
-    return outputs
+    def __init__(self, flow: Flow, module: Any) -> None:
+        self.module, self._flow = module, flow
+        self._method = method_of(flow.program, module)
+        self._captured: Capture | None = None
+
+    @without_autocast()
+    def graph(self, arguments: Arguments) -> Capture:
+        """As export traced it, so that its nodes have the same names, with these as examples."""
+        args, kwargs = copied(*arguments)
+        program, shapes, examples = self._flow.program, None, None
+        if program.sizes and is_graph(self.module):
+            shapes = Settled(program.input_shapes)
+            examples = tuple(map(torch.tensor, flatten_inputs(self._flow, args, kwargs)))
+        elif program.sizes:
+            named = flat_call(self.module, args, kwargs, self._method).examples
+            shapes, examples = _settled(program, list(named)), tuple(named.values())
+        if self._captured is None:
+            self._captured = capture(self.module, args, kwargs, self._method, shapes)
+        return replace(self._captured, examples=examples or self._captured.examples)
+
+    @without_autocast()
+    def outputs(self, arguments: Arguments) -> list[Array]:
+        """What the module returns in float32 on the CPU, in the order of the program's outputs.
+
+        The module itself is called wherever it can be, so that tracing is checked too.
+        """
+        program, tensors = self._flow.at(flatten_inputs(self._flow, *arguments)).program, None
+        if not is_graph(self.module):
+            function = function_of(self.module, self._method)
+            tensors = _called_in_float32(function, *copied(*arguments))
+        if tensors is None:
+            graph = self.graph(arguments)
+            tensors = dict(zip(graph.outputs, final_outputs(graph, (), {}, None), strict=True))
+        outputs = [working_copy(tensors[name]).numpy() for name in paired(program, list(tensors))]
+        theirs = [list(output.shape) for output in outputs]
+        ours = [list(program.tensor(index).shape) for index in program.output_ids]
+        require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
+        return outputs
+
+
+def _settled(program: Program, names: Sequence[str]) -> Settled:
+    """The program's shapes, in the order in which a call gives its tensors."""
+    shapes = program.input_shapes
+    if sorted(names) == sorted(shapes):
+        return Settled({name: shapes[name] for name in names})
+    require(len(names) == len(shapes), f"the module takes {names}, the program {list(shapes)}")
+    return Settled(zip(names, shapes.values(), strict=True))
 
 
 def paired(program: Program, names: Sequence[str]) -> Sequence[str]:

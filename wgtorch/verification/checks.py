@@ -12,9 +12,17 @@ import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.extras import explain_missing
+from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import odd_sizes
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import MADE_UP, flatten_inputs, split_arguments, synthetic_inputs
+from wgtorch.reference.samples import (
+    MADE_UP,
+    flatten_inputs,
+    require_sizes,
+    split_arguments,
+    synthetic_inputs,
+)
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
@@ -28,6 +36,7 @@ from wgtorch.verification.single_calls import SingleCalls
 from wgtorch.verification.tolerance import Tolerance
 
 if TYPE_CHECKING:
+    from wgtorch.verification.calling import Arguments, Original
     from wgtorch.verification.module_check import ModuleCheck
 
 
@@ -37,6 +46,7 @@ def verify(
     *,
     module: Any = None,
     kwargs: Mapping[str, Any] | None = None,
+    sizes: Point | None = None,
     references: References | str | os.PathLike[str] | None = None,
     device: DeviceChoice = None,
     tolerance: Tolerance | None = None,
@@ -45,15 +55,17 @@ def verify(
 ) -> Report:
     """Check a program on a device, call by call, and name the first call that is wrong.
 
-    `inputs` and `kwargs` are as for `export`; without them, seeded ones are made up. With
-    `module`, each call is also compared with the module's own value. With `references` from
-    `record_references`, those supply the inputs and the answers, and torch is not needed.
+    `inputs` and `kwargs` are as for `export`; without them, seeded ones are made up: at
+    `sizes`, or else at the largest sizes, odd ones and the smallest. With `module`, each call is
+    also compared with the module's own value. With `references` from `record_references`, those
+    supply the inputs and the answers, and torch is not needed.
     The Plan is run `repeats` times to expose races. `progress` is told (calls done, calls).
     """
     require(isinstance(repeats, int) and repeats >= 1, f"repeats must be 1 or more, not {repeats}")
     require(isinstance(tolerance, Tolerance | None), "tolerance must be a wgtorch.Tolerance")
     with Runner(program, device) as runner:
-        flow, notes = Flow(program), []
+        flow, tolerance = Flow(program), tolerance or Tolerance()
+        made_up = references is None and inputs is None and not kwargs
         if references is not None:
             alone = inputs is None and module is None and not kwargs
             require(alone, "saved references bring their own inputs and answers: give only them")
@@ -61,39 +73,56 @@ def verify(
                 references = load_references(references, program)
             references.require_match(program)
             inputs = references.inputs
-        elif inputs is None and not kwargs:
-            inputs = synthetic_inputs(program)
-            notes.append(MADE_UP)
-        arguments = split_arguments(inputs, kwargs)
+        original = None
         if module is not None:
-            from wgtorch.verification.calling import module_arguments
+            from wgtorch.verification.calling import Original, module_arguments
 
-            arguments = module_arguments(flow, module, arguments)
-        with closing(SingleCalls(flow, runner.device)) as device_call:
-            walk = _Walk(flow, runner, device_call, arguments, references, tolerance or Tolerance())
-            walk.findings.notes += notes
-            if module is not None:
-                walk.compare_with(module, arguments)
-            for position in range(len(program.chain)):
-                walk.step(position)
-                if progress:
-                    progress(position + 1, len(program.chain))
-            return walk.finish(repeats)
+            original = Original(flow, module)
+        points = _trial_sizes(program) if made_up and not sizes else [sizes]
+        reports: list[Report] = []
+        # The largest goes first, so that whatever is kept from one run is wrong in the next.
+        for point in points:
+            given = synthetic_inputs(program, sizes=point) if made_up else inputs
+            arguments = split_arguments(given, kwargs)
+            if original:
+                arguments = module_arguments(flow, module, arguments)
+            arrays = flatten_inputs(flow, *arguments)
+            require_sizes(flow, arrays, point)
+            with closing(SingleCalls(flow.at(arrays), runner.device)) as device_call:
+                walk = _Walk(flow, runner, device_call, arrays, references, tolerance)
+                walk.findings.notes += [MADE_UP] * made_up
+                if original:
+                    walk.compare_with(original, arguments)
+                for position in range(calls := len(program.chain)):
+                    walk.step(position)
+                    if progress:
+                        progress(len(reports) * calls + position + 1, len(points) * calls)
+                reports.append(walk.finish(repeats))
+        return Report.worst_of(reports[::-1])
+
+
+def _trial_sizes(program: Program) -> list[Point | None]:
+    """The largest, an odd one and the smallest, if they differ."""
+    symbols = program.sizes.values()
+    points = {s.name: s.max for s in symbols}, odd_sizes(symbols), {s.name: s.min for s in symbols}
+    return [point for number, point in enumerate(points) if point not in points[:number]]
 
 
 class _Walk:
+    """One run's checks. The Plan is the runner's own, and all else is at the inputs' sizes."""
+
     def __init__(
         self,
-        flow: Flow,
+        whole: Flow,
         runner: Runner,
         alone: SingleCalls,
-        arguments: tuple[Sequence[Any], Mapping[str, Any]],
+        inputs: Sequence[Array],
         saved: References | None,
         tolerance: Tolerance,
     ) -> None:
-        self._flow, self._runner, self._alone = flow, runner, alone
+        self._flow = flow = whole.at(inputs)
+        self._runner, self._alone, self._inputs = runner, alone, inputs
         self._saved, self._tolerance = saved, tolerance
-        self._inputs = inputs = flatten_inputs(flow, *arguments)
         # Without torch, a dispatch is compared with its calls run alone, which are checked first.
         self._evaluate: Evaluator = alone if saved else _eager(flow.program)
         self._reference = Replay("alone", flow, inputs, self._evaluate, tolerance)
@@ -101,12 +130,12 @@ class _Walk:
         self._original: ModuleCheck | None = None
         self._diverged: set[int] = set()
         """Values that follow a decision, such as a near tie, which fell two ways."""
-        self.findings = Findings(flow, self._execution.dispatch_of())
+        self.findings = Findings(whole, inputs, self._execution.dispatch_of())
 
-    def compare_with(self, module: Any, arguments: tuple[Sequence[Any], Mapping[str, Any]]) -> None:
+    def compare_with(self, original: Original, arguments: Arguments) -> None:
         from wgtorch.verification.module_check import ModuleCheck
 
-        self._original = ModuleCheck(self._flow, module, arguments, self._inputs, self._tolerance)
+        self._original = ModuleCheck(self._flow, original, arguments, self._inputs, self._tolerance)
 
     def step(self, position: int) -> None:
         self._check_alone(position)

@@ -20,9 +20,12 @@ PICTURES = 6
 
 
 class Findings:
-    def __init__(self, flow: Flow, dispatch_of: Mapping[int, int]) -> None:
+    def __init__(
+        self, whole: Flow, inputs: Sequence[Array], dispatch_of: Mapping[int, int]
+    ) -> None:
         self.notes: list[str] = []
-        self._flow, self._dispatch_of = flow, dispatch_of
+        self._whole, self._sizes = whole, whole.sizes_of(inputs)
+        self._flow, self._dispatch_of = whole.at(inputs), dispatch_of
         self._rows: list[Row] = []
         self._pending: dict[Check, Outcome] = {}
         self._pictures: list[Picture] = []
@@ -42,8 +45,11 @@ class Findings:
         self.add_bare(outcome)
         if not outcome.ok and self._first is None:
             position, segment = len(self._rows), replay.segment(index)
-            part, inputs = extract(self._flow, segment.positions, segment.leaves, [index])
+            # Only the Plan runs kernels whose sizes vary, and a fault of theirs needs those.
+            flow = self._whole if outcome.check == "plan" else self._flow
+            part, inputs = extract(flow, segment.positions, segment.leaves, [index])
             arrays = [segment.leaves[leaf] for leaf in inputs]
+            arrays += [np.zeros(self._sizes[name], np.float32) for name in flow.program.sizes]
             self._first = position, Reproduction(part, arrays, expected)
             self._draw(f"Call {position}, the first to fail", actual, expected)
 
@@ -134,6 +140,7 @@ class Findings:
             notes=tuple(self.notes),
             pictures=tuple(self._pictures),
             reproduction=self._first[1] if self._first and self._first[0] == first else None,
+            sizes=self._sizes or None,
         )
 
     def _draw(self, title: str, actual: Array, expected: Array) -> None:

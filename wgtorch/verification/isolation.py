@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import renumbered, with_items
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Entry, Program, Tensor
@@ -24,7 +25,8 @@ def extract(
     """A program of just these calls, and the indices in the original of its inputs.
 
     What depends on no input stays a constant, so that weights are packed as they really are.
-    Inputs and results are float32, so that nothing is rounded on the way in or out.
+    Inputs and results are float32, so that nothing is rounded on the way in or out. Where sizes
+    vary, an input that nothing reads follows for each, as the others may not show its value.
     """
     program = flow.program
     calls = [program.chain[position] for position in positions]
@@ -45,7 +47,7 @@ def extract(
             wide = Tensor(entry.shape, "float32" if flow.is_float(index) else entry.dtype)
             if index in written:
                 entry = wide if index in results else entry
-            elif index in flow.fixed:
+            elif index in flow.fixed and index not in flow.sized:
                 entry = _constant(tensors[index], entry.dtype)
             else:
                 entry = wide
@@ -54,12 +56,16 @@ def extract(
         values.append(entry)
 
     chain = tuple(replace(call, args=tuple(map(place, call.args))) for call in calls)
+    rulers = [Tensor((Size.of(symbol),), "float32") for symbol in program.sizes.values()]
     part = Program(
         chain,
-        tuple(values),
-        input_ids=tuple(moved[index] for index in inputs),
+        (*values, *rulers),
+        input_ids=(*map(moved.__getitem__, inputs), *range(len(values), len(values) + len(rulers))),
         output_ids=tuple(moved[index] for index in results),
-        input_names=tuple(f"input{n}" for n in range(len(inputs))),
+        input_names=(
+            *(f"input{n}" for n in range(len(inputs))),
+            *(f"size.{s}" for s in program.sizes),
+        ),
         output_names=tuple(f"output{n}" for n in range(len(results))),
     )
     return plan_memory(part), inputs

@@ -6,7 +6,7 @@ Both sides run in torch, so a failure here is the exporter's or the weights', ne
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from wgtorch.exporter.capture import capture, intermediates, is_graph
+from wgtorch.exporter.capture import intermediates, is_graph
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.provenance import module_path
@@ -22,7 +22,7 @@ from wgtorch.precision.conversion import Conversion
 from wgtorch.program.origin import Origin
 from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.verification.calling import copied, method_of, module_outputs, paired
+from wgtorch.verification.calling import Arguments, Original, paired
 from wgtorch.verification.replay import Replay
 from wgtorch.verification.report import Layer, Outcome
 from wgtorch.verification.tolerance import Tolerance
@@ -34,13 +34,13 @@ class ModuleCheck:
     def __init__(
         self,
         flow: Flow,
-        module: Any,
-        arguments: tuple[Sequence[Any], Mapping[str, Any]],
+        original: Original,
+        arguments: Arguments,
         inputs: Sequence[Array],
         tolerance: Tolerance,
     ) -> None:
-        program = flow.program
-        self._flow, self._module, self._arguments = flow, module, arguments
+        program, module = flow.program, original.module
+        self._flow, self._original, self._arguments = flow, original, arguments
         # When one node became several calls, only the last of them holds its value.
         last = {
             c.source.nodes[-1]: p
@@ -106,7 +106,7 @@ class ModuleCheck:
         return self.replay.judge(index, actual, expected)
 
     def outputs(self) -> list[Array]:
-        return module_outputs(self._flow.program, self._module, *self._arguments)
+        return self._original.outputs(self._arguments)
 
     @without_autocast()
     def traced_output(self, number: int) -> Array | None:
@@ -143,9 +143,7 @@ class ModuleCheck:
 
     @cached_property
     def _captured(self) -> Capture:
-        method = method_of(self._flow.program, self._module)
-        with without_autocast():
-            return capture(self._module, *copied(*self._arguments), method)
+        return self._original.graph(self._arguments)
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         outputs = {node.name for node in self._captured.outputs.values()}

@@ -15,6 +15,7 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.compiler.plan import Observation
 from wgtorch.runtime.gpu.runner import Runner
+from wgtorch.runtime.inputs import sizes_of_inputs
 from wgtorch.verification.replay import Evaluator, Replay
 from wgtorch.verification.report import Outcome
 from wgtorch.verification.tolerance import Tolerance, half_allowance
@@ -32,10 +33,11 @@ class PlanCheck:
         tolerance: Tolerance,
     ) -> None:
         self._flow, self._runner, self._inputs = flow, runner, inputs
+        self._plan = runner.plan.at(sizes_of_inputs(runner.program, inputs))
         wanted = {index for p in range(len(flow.program.chain)) for index in flow.results(p)}
         self._places = {
             seen.value: (at, seen)
-            for at, dispatch in enumerate(runner.plan.dispatches)
+            for at, dispatch in enumerate(self._plan.dispatches)
             for seen in dispatch.observations
             if seen.value in wanted
         }
@@ -103,7 +105,7 @@ class PlanCheck:
 
     def dispatch_of(self) -> dict[int, int]:
         """For each call that any dispatch covers, the last that does."""
-        dispatches = enumerate(self._runner.plan.dispatches)
+        dispatches = enumerate(self._plan.dispatches)
         return {position: at for at, dispatch in dispatches for position in dispatch.calls}
 
     def _observe(self) -> Iterator[tuple[int, Array]]:
@@ -142,7 +144,7 @@ class PlanCheck:
         return None
 
     def _meet(self, first: Observation, second: Observation) -> bool:
-        size = self._runner.plan.buffers[first.buffer].size
+        size = self._plan.buffers[first.buffer].size
         words = [
             gather(np.arange(0, size, np.dtype(seen.storage).itemsize) // 4, seen.layout)
             for seen in (first, second)

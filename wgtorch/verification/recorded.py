@@ -13,10 +13,16 @@ from typing import Any
 import safetensors
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.program.validation import validate
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
+from wgtorch.reference.samples import (
+    flatten_inputs,
+    require_sizes,
+    split_arguments,
+    synthetic_inputs,
+)
 from wgtorch.verification.isolation import save_tensors
 
 VERSION = "1"
@@ -62,23 +68,26 @@ def record_references(
     *,
     module: Any = None,
     kwargs: Mapping[str, Any] | None = None,
+    sizes: Point | None = None,
 ) -> References:
     """Run the program in eager torch and keep every result. This needs torch, but no GPU.
 
     With `module`, its outputs are kept as well, and are what the program's are compared with.
+    References hold one size: that of the inputs, or else `sizes`, or else the example's.
     """
-    from wgtorch.verification.calling import module_arguments, module_outputs
+    from wgtorch.verification.calling import Original, module_arguments
     from wgtorch.verification.drift import record
 
     validate(program)
     flow = Flow(program)
-    given = synthetic_inputs(program) if inputs is None and not kwargs else inputs
+    given = synthetic_inputs(program, sizes=sizes) if inputs is None and not kwargs else inputs
     arguments = split_arguments(given, kwargs)
     if module is not None:
         arguments = module_arguments(flow, module, arguments)
     arrays = [array.copy() for array in flatten_inputs(flow, *arguments)]
-    outputs = None if module is None else module_outputs(program, module, *arguments)
-    values, drift, element_drift = record(flow, arrays)
+    require_sizes(flow, arrays, sizes)
+    outputs = None if module is None else Original(flow, module).outputs(arguments)
+    values, drift, element_drift = record(flow.at(arrays), arrays)
     return References(fingerprint(program), arrays, values, drift, outputs, element_drift)
 
 
@@ -96,6 +105,8 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         values = _Stored(file, _kept(flow))
         references = References(metadata["fingerprint"], [], values, drift)
         references.require_match(program)
+        inputs = [values[index] for index in flow.inputs]
+        program = flow.at(inputs).program
         shapes = {f"value.{index}": program.tensor(index).shape for index in values}
         if "output.0" in file.keys():  # noqa: SIM118 (it is no mapping)
             shapes |= {
@@ -115,7 +126,6 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         ValueError,
     ) as error:
         raise WgtorchError(f"{path}: cannot read it as references: {error}") from None
-    inputs = [values[index] for index in flow.inputs]
     return References(references.fingerprint, inputs, values, drift, outputs or None, elements)
 
 
@@ -128,7 +138,7 @@ def fingerprint(program: Program) -> str:
     flow = Flow(program)
     tensors = [(i, program.tensor(i).shape, program.tensor(i).dtype) for i in _kept(flow)]
     calls = [call.name for call in program.chain]
-    return hashlib.sha256(json.dumps([calls, tensors]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([calls, tensors], default=repr).encode()).hexdigest()
 
 
 def _kept(flow: Flow) -> list[int]:

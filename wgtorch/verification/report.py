@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import describe
 from wgtorch.program.model import Source
 from wgtorch.reference.distance import HALF_MAX, Distance
 from wgtorch.reference.flow import Array
@@ -181,7 +184,11 @@ class Picture:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A row for each call of the chain, and a verdict. `print` it for the short version."""
+    """A row for each call of the chain, and a verdict. `print` it for the short version.
+
+    Where sizes vary, the rows and outputs are those at `sizes`. `others` are the reports at any
+    other sizes that were tried, and none of them fails unless this one does.
+    """
 
     rows: tuple[Row, ...]
     outputs: tuple[Output, ...]
@@ -191,6 +198,23 @@ class Report:
     notes: tuple[str, ...] = ()
     pictures: tuple[Picture, ...] = field(default=(), compare=False)
     reproduction: Reproduction | None = field(default=None, compare=False)
+    sizes: Mapping[str, int] | None = field(default=None, hash=False)
+    others: tuple[Report, ...] = ()
+
+    @staticmethod
+    def worst_of(reports: Sequence[Report]) -> Report:
+        """Of reports from the smallest size up, the first to fail or be blank, or else the last."""
+        failed, blank = (r for r in reports if not r.ok), (r for r in reports if r.blank_outputs)
+        worst = next(itertools.chain(failed, blank), reports[-1])
+        others = tuple(report for report in reports if report is not worst)
+        notes = (
+            f"At {r.where}: {note}" for r in others for note in r.notes if note not in worst.notes
+        )
+        return replace(worst, others=others, notes=(*worst.notes, *notes))
+
+    @property
+    def where(self) -> str:
+        return describe(self.sizes or {})
 
     @property
     def ok(self) -> bool:
@@ -211,18 +235,45 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        at = f"at {self.where}, " if self.sizes else ""
         if first := self.first_failure:
             more = len(self.failures) - 1
-            return f"FAILED: {first.describe()}" + (f" Later calls that fail: {more}." * (more > 0))
+            # Alone, a call is compiled for one size, so only the Plan shows a stale one.
+            stale = at and first.result == "fails plan" and not first.near_overflow
+            return (
+                f"FAILED: {at}{first.describe()}"
+                + " With fixed shapes it is right, so suspect a stale size too." * bool(stale)
+                + f" Later calls that fail: {more}." * (more > 0)
+            )
         if wrong := [output for output in self.outputs if not output.ok]:
-            return f"FAILED: output '{wrong[0].name}' differs from the {wrong[0].against}."
+            return f"FAILED: {at}output '{wrong[0].name}' differs from the {wrong[0].against}."
         if blank := ", ".join(f"'{output.name}'" for output in self.blank_outputs):
             return (
-                f"INCONCLUSIVE: no call fails, but nothing was compared in output {blank}: it is "
-                "all NaN or infinite on both sides."
+                f"INCONCLUSIVE: {at}no call fails, but nothing was compared in output {blank}: "
+                "it is all NaN or infinite on both sides."
             )
         against = "eager torch and the module" if "module" in self.checks else "eager torch"
+        tried = "; ".join(report.where for report in (*self.others, self))
+        against += f" at {tried}" if self.sizes else ""
         return f"OK: {len(self.rows)} calls in {self.dispatches} dispatches match {against}."
+
+    @property
+    def elsewhere(self) -> list[str]:
+        """A line for each of the other sizes."""
+        lines = []
+        for other in self.others:
+            error = max((output.error.relative for output in other.outputs), default=0.0)
+            found = "nothing was compared" if other.blank_outputs else "no call fails"
+            if not other.ok:
+                first = other.first_failure
+                found = f"call {first.index} {first.result}" if first else "an output differs"
+            measured = f", and the outputs' relative L2 error is {error:.1e}" * bool(other.outputs)
+            lines.append(f"At {other.where}, {found}{measured}.")
+        return lines
+
+    def describe(self, output: Output) -> str:
+        text = output.describe()
+        return f"At {self.where}, {text[0].lower()}{text[1:]}" if self.sizes else text
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the pictures, as strict JSON data. An infinite error is "inf"."""
@@ -246,6 +297,8 @@ class Report:
                 "device": self.device,
                 "checks": self.checks,
                 "dispatches": self.dispatches,
+                "sizes": dict(self.sizes or {}),
+                "others": [other.to_json() for other in self.others],
                 "notes": self.notes,
                 "outputs": [dataclasses.asdict(output) for output in self.outputs],
                 "rows": rows,
@@ -271,8 +324,8 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        outputs = [output.describe() for output in self.outputs]
-        return "\n".join([self.verdict, *outputs, *self.notes])
+        outputs = [self.describe(output) for output in self.outputs]
+        return "\n".join([self.verdict, *outputs, *self.elsewhere, *self.notes])
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}>"

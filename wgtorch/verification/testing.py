@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from wgtorch.exporter import export
@@ -24,13 +25,16 @@ def assert_verifies(
 ) -> Report:
     """Export a module and verify it, or raise an AssertionError that names the guilty call.
 
-    `options` are those of `export`, such as `precision="fp16"`.
+    `options` are those of `export`, such as `precision="fp16"`. With `dynamic_shapes`, made-up
+    inputs of the largest, odd and smallest sizes follow the examples.
     """
     __tracebackhide__ = True
     program = export(module, args, kwargs=kwargs, **options)
-    report = verify(program, args, kwargs=kwargs, module=module, device=device, tolerance=tolerance)
-    if not report.ok:
-        raise AssertionError(str(report))
-    if report.blank_outputs:
-        warnings.warn(report.verdict, stacklevel=2)
-    return report
+    check = partial(verify, program, module=module, device=device, tolerance=tolerance)
+    reports = [check(args, kwargs=kwargs), *([check()] if program.sizes else [])]
+    for report in reports:
+        if not report.ok:
+            raise AssertionError(str(report))
+        if report.blank_outputs:
+            warnings.warn(report.verdict, stacklevel=2)
+    return reports[0]
