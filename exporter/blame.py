@@ -122,7 +122,7 @@ def _first_to_differ(call: FlatCall, inputs: Sequence[torch.Tensor], symbols: Sy
     probe = _Probe(call, varying=bool(symbols.sizes))
     trial = module_subject(probe.call).run(inputs)
     visits = probe.finished
-    traced = replace(trace_call(probe.call, symbols), check_memory=lambda: None)
+    traced = replace(trace_call(probe.call, symbols), check_memory=lambda state: None)
     wrong = differences(decompose(traced), trial).keys()
     visit = next((visit for visit in visits if wrong & visit.outputs), None)
     while visit is not None and wrong & visit.inputs:

@@ -117,11 +117,20 @@ def final_outputs(
 
 
 def graph_outputs(
-    captured: Capture, inputs: Sequence[torch.Tensor] | None, compute: Evaluate = evaluate
+    captured: Capture,
+    inputs: Sequence[torch.Tensor] | None,
+    compute: Evaluate = evaluate,
+    steps: int = 1,
 ) -> dict[str, torch.Tensor]:
-    wanted = set(captured.outputs.values())
+    """Those of the last of several runs on the same inputs, starting from the initial state."""
+    wanted = {*captured.outputs.values(), *(each.write for each in captured.state.values())}
     with torch.random.fork_rng(devices=[]):  # A graph may hold a draw that nothing reads.
-        values = {node: value for node, value in _run(captured, inputs, compute) if node in wanted}
+        for _ in range(steps):
+            values = {n: value for n, value in _run(captured, inputs, compute) if n in wanted}
+            state = {
+                name: replace(s, initial=values[s.write]) for name, s in captured.state.items()
+            }
+            captured = replace(captured, state=state)
     return {name: values[node] for name, node in captured.outputs.items()}
 
 
@@ -131,6 +140,7 @@ def _run(
     require(inputs is not None, "give inputs to run the model on")
     examples = map(eager_copy, inputs or ())
     values = {**captured.constants, **dict(zip(captured.inputs.values(), examples, strict=True))}
+    values |= {each.read: each.initial for each in captured.state.values()}
     yield from list(values.items())
     for node in captured.graph.find_nodes(op="placeholder"):
         values.setdefault(node, torch.empty(0))  # A token orders effects, and holds nothing.

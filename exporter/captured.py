@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,9 +29,21 @@ from wgtorch.exporter.tracing import Trace, explained
 from wgtorch.exporter.trees import flatten_result, name_inputs, user_inputs
 from wgtorch.program.origin import Origin
 
+aten = torch.ops.aten
+
+_COPIES = (aten.copy.default, aten.clone.default, aten.alias.default, aten._to_copy.default)
 _OWN_GENERATOR = (
     "the module draws random numbers from a torch.Generator. Pass the noise in as an input."
 )
+
+
+@dataclass(frozen=True)
+class Mutated:
+    """A buffer or parameter that a run changes: its node before the run, and after."""
+
+    read: Node
+    write: Node
+    initial: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class Capture:
     cautions: Sequence[str] = ()
     traced: Trace | None = None
     """What it was decomposed from. ExecuTorch's forms come decomposed."""
+    state: Mapping[str, Mutated] = field(default_factory=dict)
+    """By the tensor's path in the module."""
 
     @property
     def symbols(self) -> Symbols:
@@ -72,7 +86,7 @@ def decompose(traced: Trace) -> Capture:
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         program = traced.program.run_decompositions(core_table())
     captured = read_signature(program, program.graph, traced)
-    traced.check_memory()
+    traced.check_memory(captured.state)
     return replace(captured, traced=traced)
 
 
@@ -90,6 +104,10 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     constants: dict[Node, Any] = {}
     converted: dict[int, torch.Tensor] = {}
     inputs: list[Node] = []
+    results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
+    changes = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    written = {spec.target: node for node, spec in results if spec.kind in changes}
+    state: dict[str, Mutated] = {}
     placeholders = graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
         if spec.kind == InputKind.USER_INPUT:
@@ -97,7 +115,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
                 inputs.append(node)
             else:
                 constants[node] = node.meta.get("val")
-        elif node.users and spec.kind != InputKind.TOKEN:
+        elif (node.users or spec.target in written) and spec.kind != InputKind.TOKEN:
             tensor, name = stored[str(spec.target)], module_path(str(spec.target))
             if spec.target in traced.writes.tensors:
                 raise state_refusal([name])
@@ -105,14 +123,16 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
             usable = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
             require(usable, f"'{name}' is not a dense tensor")
             require(not tensor.is_meta, f"'{name}' is on the meta device. Load the weights first.")
+            write = written.get(spec.target)
+            if write and _matters(node, write, replaced=spec.target in traced.writes.replaced):
+                if spec.kind == InputKind.CONSTANT_TENSOR:
+                    raise state_refusal([name])
+                state[name] = Mutated(node, write, eager_copy(tensor).clone())
+                continue
             if id(tensor) not in converted:
                 converted[id(tensor)] = eager_copy(tensor)
             constants[node] = converted[id(tensor)]
 
-    results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
-    state = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    if mutated := [module_path(str(spec.target)) for _, spec in results if spec.kind in state]:
-        raise state_refusal(mutated)
     names = dict(zip((node.name for node in inputs), traced.examples, strict=True))
     for _, spec in results:
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
@@ -138,7 +158,16 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         traced.origin,
         None if any(example.is_meta for example in examples) else examples,
         traced.cautions,
+        state=state,
     )
+
+
+def _matters(read: Node, write: Node, *, replaced: bool) -> bool:
+    """Modules often assign a buffer to itself, or keep a copy in one that they never read."""
+    while write.target in _COPIES and write.meta["val"].dtype == read.meta["val"].dtype:
+        write = write.all_input_nodes[-1]
+    overwritten = [user.target is aten.copy.default and user.args[1] != read for user in read.users]
+    return write is not read and not (replaced and all(overwritten))
 
 
 def describe(

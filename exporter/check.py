@@ -15,6 +15,7 @@ from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.dynamic.symbols import Guard
 from wgtorch.exporter.dynamic.trials import outside
 from wgtorch.exporter.rounding import Trial, differences
+from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.subjects import Subject, module_subject, recorded_subject
 from wgtorch.exporter.tracing import FlatCall, Trace
 from wgtorch.exporter.variations import Inputs, variations
@@ -23,6 +24,11 @@ from wgtorch.ops.core.sizes import describe
 _FROZEN = (
     "it is right at the example's size, so the trace has frozen a length. Look for a table or "
     "mask that is kept from an earlier run, or for numpy or Python arithmetic on a shape."
+)
+_STEPS = (2, 3)
+_UNRECORDED = (
+    "The likely cause: it changes a buffer in a way that torch.export does not record, such as "
+    "its shape, its dtype or its .data. Write to it with copy_()."
 )
 
 
@@ -68,6 +74,25 @@ def require_agreement(observed: Observations, captured: Capture) -> None:
             return
         if problem:
             raise _disagreement(inputs, problem, explain(observed.call, captured, trial))
+
+
+def require_agreement_over_steps(observed: Observations, captured: Capture) -> None:
+    """A change to the module that the trace missed shows only in a later run."""
+    traced = captured.traced
+    if not (observed.trials and traced and (captured.state or traced.writes.rebindings)):
+        return
+    subject = module_subject(observed.call) if observed.call else recorded_subject(traced)
+    words, first = observed.trials[-1]
+    for steps in _STEPS:
+        try:
+            trial = subject.run(first.inputs, steps)
+        except Exception as error:  # A cache may be full by now.
+            _warn_unchecked(f"the module fails within {steps} runs in a row: {_summary(error)}")
+            return
+        if problem := _first_difference(captured, trial):
+            if traced.writes.attributes:
+                raise state_refusal(sorted(traced.writes.attributes))
+            raise _disagreement(f"{words}, in run {steps} of a row", problem, _UNRECORDED)
 
 
 def require_agreement_at_other_sizes(

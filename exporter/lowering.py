@@ -29,6 +29,7 @@ from wgtorch.exporter.strides import restate_strides
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import Size, describe, varies
 from wgtorch.program.builder import Builder, Ref
+from wgtorch.program.messages import located
 from wgtorch.program.model import Program, Source
 
 aten = torch.ops.aten
@@ -78,7 +79,8 @@ class _Lowering:
         self.expansions: dict[str, Graph] = {}
 
     def run(self, captured: Capture, metadata: Mapping[str, Any] | None) -> Program:
-        values, calls = fold(captured.graph, captured.constants, captured.outputs.values())
+        results = [*captured.outputs.values(), *(each.write for each in captured.state.values())]
+        values, calls = fold(captured.graph, captured.constants, results)
         folded = (value for node, value in values.items() if node not in captured.constants)
         self.computed = {id(value) for value in folded}
         shapes = list(self.symbols.shapes.values()) if self.symbols.sizes else []
@@ -89,6 +91,11 @@ class _Lowering:
                 values[node] = self.builder.input(name, shape, dtype_name(traced.dtype))
             except WgtorchError as error:
                 raise WgtorchError(f"input '{name}': {error}") from None
+        for name, each in captured.state.items():
+            with located(f"buffer '{name}'"):
+                dtype_name(each.initial.dtype)
+                initial = compact(working_copy(each.initial).numpy())
+                values[each.read] = self.builder.state(name, initial, each.initial.shape)
         for node in calls:
             place = place_of(node)
             try:
@@ -107,7 +114,18 @@ class _Lowering:
             name: self._ref(values[node], place_of(node).source())
             for name, node in captured.outputs.items()
         }
+        for each in captured.state.values():
+            self._update(values[each.read], values[each.write], place_of(each.write).source())
         return self.builder.build(outputs, structure=captured.structure, metadata=metadata)
+
+    def _update(self, state: Ref, value: Ref | torch.Tensor, source: Source) -> None:
+        """torch leaves it to the final `copy_` to cast and broadcast a buffer's new value."""
+        new, source = self._ref(value, source), replace(source, nodes=())
+        if new.dtype != state.dtype:
+            new = self._call(_CAST, new, source=source, dtype=state.dtype)
+        if new.shape != state.shape:
+            new = self._call("aten.expand_copy.default", new, list(state.shape), source=source)
+        self.builder.update(state, new)
 
     def _lower(self, node: Node, values: Mapping[Node, Any], site: _Site) -> Any:
         operator: Any = node.target

@@ -17,6 +17,7 @@ from wgtorch.exporter.check import (
     observe_module,
     require_agreement,
     require_agreement_at_other_sizes,
+    require_agreement_over_steps,
 )
 from wgtorch.exporter.dynamic.defaults import varying_what_can
 from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
@@ -131,6 +132,7 @@ def _lowered(
         if check and captured.traced is not None:
             observed = observed or observe_graph(captured.traced)
             require_agreement(observed, captured)
+            require_agreement_over_steps(observed, captured)
             tried = [point for point, _ in doubts]
             others = [(point, None) for point in other_sizes(symbols) if point not in tried]
             require_agreement_at_other_sizes(observed, captured, others)

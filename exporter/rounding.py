@@ -41,11 +41,13 @@ class Trial:
     outputs: Mapping[str, torch.Tensor]
     dtypes: frozenset[torch.dtype] = frozenset()
     off_cpu: bool = False
+    steps: int = 1
+    """How often it ran on them in a row. The outputs are the last run's."""
 
 
 def differences(captured: Capture, trial: Trial) -> dict[str, str]:
     """How each output that both have differs, for those that do, in the trial's order."""
-    actual = graph_outputs(captured, trial.inputs)
+    actual = graph_outputs(captured, trial.inputs, steps=trial.steps)
     expected = {name: value for name, value in trial.outputs.items() if name in actual}
     found, gaps = {}, {}
     for name, wanted in expected.items():
@@ -105,7 +107,7 @@ def _worst(gap: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> s
 def _rounded_otherwise(captured: Capture, trial: Trial) -> Iterator[dict[str, torch.Tensor]]:
     traced = {dtype for node in captured.graph.nodes for dtype in _dtypes(node)}
     if traced & _BITS.keys():
-        yield graph_outputs(captured, trial.inputs, _as_traced)
+        yield graph_outputs(captured, trial.inputs, _as_traced, trial.steps)
     # Autocast leaves no mark on some graphs, and a GPU may use TF32, which has float16's bits.
     unmarked = (trial.dtypes - traced) | ({torch.float16} if trial.off_cpu else set())
     bits = min((_BITS.get(dtype, _MOST_BITS) for dtype in unmarked), default=_MOST_BITS)
@@ -114,7 +116,7 @@ def _rounded_otherwise(captured: Capture, trial: Trial) -> Iterator[dict[str, to
         for opposite in (False, True):
             rounding = _RandomRounding(seed, opposite, bits)
             inputs = [rounding.rounded(x.cpu(), x.dtype) for x in trial.inputs]
-            yield graph_outputs(captured, inputs, rounding.evaluate)
+            yield graph_outputs(captured, inputs, rounding.evaluate, trial.steps)
 
 
 def _dtypes(node: Node) -> list[Any]:

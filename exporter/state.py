@@ -27,6 +27,8 @@ class Writes:
 
     attributes: set[str] = field(default_factory=set)
     tensors: set[str] = field(default_factory=set)
+    replaced: set[str] = field(default_factory=set)
+    """The buffers to which it assigned another tensor of the same type."""
     draws: bool = False
     rebindings: list[Place] = field(default_factory=list)
     """Where it assigned to a tensor's `.data`."""
@@ -59,6 +61,46 @@ def attributes_restored(root: torch.nn.Module, writes: Writes) -> Iterator[None]
                     writes.attributes.add(f"{path}.{key}")
 
 
+def with_assignments_recorded(
+    root: torch.nn.Module, writes: Writes, forward: Callable[[], Sequence[torch.Tensor]]
+) -> tuple[torch.Tensor, ...]:
+    """Run a forward pass that is being traced, and end it by copying into each replaced buffer.
+
+    torch.export does that only for the outermost module's buffers, and loses other assignments.
+    """
+    before = [
+        (f"{path}.{key}", tensors, key, tensor)
+        for path, module in root.named_modules()
+        for tensors in (module._buffers, module._parameters)
+        for key, tensor in tensors.items()
+    ]
+    outputs, copies = forward(), []
+    for name, tensors, key, old in before:
+        if (new := tensors.get(key)) is old:
+            continue
+        tensors[key] = old  # type: ignore[assignment]
+        if (
+            old is None
+            or new is None
+            or isinstance(old, torch.nn.Parameter)
+            or not _alike(old, new)
+        ):
+            writes.attributes.add(name)
+        else:
+            writes.replaced.add(name)
+            copies.append((old, new.clone()))
+    results = tuple(output.clone() if copies else output for output in outputs)
+    for old, new in copies:
+        old.copy_(new)
+    return results
+
+
+def _alike(old: torch.Tensor, new: torch.Tensor) -> bool:
+    fixed = all(isinstance(length, int) for length in new.shape)
+    same = fixed and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return same and not isinstance(old, torch.nn.Parameter)
+
+
 def restore(saved: Iterable[Saved], writes: Writes) -> bool:
     """Undo changes and note draws. Says whether anything but a generator had changed."""
     changed = [item for item in saved if item.restore()]
@@ -76,19 +118,35 @@ def draws_noted(writes: Writes) -> Iterator[None]:
         restore(saved, writes)
 
 
+@contextlib.contextmanager
+def tensors_restored(root: torch.nn.Module, paths: Iterable[str]) -> Iterator[None]:
+    """Put these buffers and parameters back, whether they are changed in place or replaced."""
+    places = [(root.get_submodule(p.rpartition(".")[0]), p.rpartition(".")[2]) for p in paths]
+    saved = [(tensor := getattr(*place), tensor.clone()) for place in places]
+    yield
+    for place, (tensor, contents) in zip(places, saved, strict=True):
+        setattr(*place, tensor)
+        tensor.copy_(contents)
+
+
 def refuse_if_unrepeatable(
-    objects: object, run: Run, examples: Sequence[torch.Tensor], writes: Writes
+    objects: object,
+    run: Run,
+    examples: Sequence[torch.Tensor],
+    writes: Writes,
+    rewound: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> None:
     """Tell a hidden state from a cache or a probe: only a state changes a later answer.
 
     A running average is unmoved by the same input twice, so another input goes first as well.
+    `rewound` undoes what a run does to the state that the program does keep.
     """
 
     def answers(*history: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         results = []
         with undisturbed(objects):
             for inputs in history:
-                with torch.random.fork_rng(devices=[]):
+                with torch.random.fork_rng(devices=[]), rewound():
                     results.append([output.clone() for output in run(map(torch.clone, inputs))])
         return results
 
@@ -125,7 +183,8 @@ def _agree(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> boo
 def state_refusal(attributes: Sequence[str]) -> WgtorchError:
     names = [f"'{module_path(name)}'" for name in attributes]
     return WgtorchError(
-        f"the module mutates its own state ({', '.join(names[:5])}{', ...' if names[5:] else ''}), "
-        "and a program keeps none between runs. Take the state as an input and return its new "
-        "value as an output. If the module does this only in training, call module.eval()."
+        f"the module mutates its own state ({', '.join(names[:5])}{', ...' if names[5:] else ''}) "
+        "in a way that a program cannot keep. Hold it in a tensor of fixed shape and dtype, "
+        "made with register_buffer, or take it as an input and return its new value. If the "
+        "module does this only in training, call module.eval()."
     )

@@ -24,16 +24,17 @@ class Subject:
     function: Callable[[Sequence[torch.Tensor]], Mapping[str, torch.Tensor]]
     objects: Any = None
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> Trial:
+    def run(self, inputs: Sequence[torch.Tensor], steps: int = 1) -> Trial:
         """Run it in eager torch, with no effect on anything."""
         with undisturbed(self.objects) as journal:
-            results = self.function([tensor.clone() for tensor in inputs])
+            for _ in range(steps):
+                results = self.function([tensor.clone() for tensor in inputs])
             outputs = {name: t.detach().to("cpu", copy=True) for name, t in results.items()}
         require(
             not any(isinstance(t, torch._subclasses.FakeTensor) for t in outputs.values()),
             "it returns a fake tensor, which an earlier trace left in some cache",
         )
-        return Trial(inputs, outputs, frozenset(journal.dtypes), journal.off_cpu)
+        return Trial(inputs, outputs, frozenset(journal.dtypes), journal.off_cpu, steps)
 
 
 def module_subject(call: FlatCall) -> Subject:

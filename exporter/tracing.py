@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import logging
@@ -31,6 +32,8 @@ from wgtorch.exporter.state import (
     draws_noted,
     refuse_if_unrepeatable,
     restore,
+    tensors_restored,
+    with_assignments_recorded,
 )
 from wgtorch.exporter.trees import (
     flatten_result,
@@ -75,8 +78,8 @@ class Trace:
     structure: Any
     origin: Origin = field(default_factory=Origin)
     writes: Writes = field(default_factory=Writes)
-    check_memory: Callable[[], None] = lambda: None
-    """Runs the module to see whether it remembers. Safe once it is known to mutate no tensor."""
+    check_memory: Callable[[Iterable[str]], None] = lambda state: None
+    """Runs the module to see whether it remembers anything but the state of these names."""
     cautions: Sequence[str] = ()
     """What `export` warns of."""
     symbols: Symbols = field(default_factory=lambda: Symbols({}))
@@ -153,11 +156,12 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
                 draws_noted(writes),
                 _Repairs(writes),
             ):
-                return run(tensors)
+                return with_assignments_recorded(self, writes, lambda: run(tensors))
 
-    def check_memory() -> None:
+    def check_memory(state: Iterable[str]) -> None:
+        rewound = functools.partial(tensors_restored, call.owner, state)
         with explained():
-            refuse_if_unrepeatable((flat, call.arguments), run_afresh, examples, writes)
+            refuse_if_unrepeatable((flat, call.arguments), run_afresh, examples, writes, rewound)
 
     flat, examples = Flat(), tuple(call.examples.values())
     flat.add_module(ROOT, call.owner)

@@ -68,12 +68,6 @@ def put(
     return launch(x.shape, False, x=x)
 
 
-def _splice(graph: Graph, x: Value, part: Value, axis: int, start: int) -> Value:
-    end = start + part.shape[axis]
-    pieces = [x.narrow(axis, 0, start), part, x.narrow(axis, end, x.shape[axis] - end)]
-    return graph.concatenate(pieces, axis)
-
-
 def _scatter(
     graph: Graph,
     x: Value,
@@ -93,7 +87,7 @@ def _scatter(
     part = lines.unfold(put(graph, lines.fold(part), keys, writes, combine, include_self))
     # Where the index is smaller than x, the rest of x is joined on again, an axis at a time.
     for other in range(whole.rank):
-        part = _splice(graph, corner(whole, part.shape, other), part, other, 0)
+        part = graph.splice(corner(whole, part.shape, other), part, other, 0)
     return part.reshape(x.shape)
 
 
@@ -201,7 +195,7 @@ def slice_scatter(
     shape = x.narrow(axis, first, count, step).shape
     require(source.shape == shape, f"expected {list(shape)} to write, not {list(source.shape)}")
     if step == 1:
-        return _splice(graph, x, cast(graph, source, x.dtype), axis, first)
+        return graph.splice(x, cast(graph, source, x.dtype), axis, first)
     lines = Lines.of(x, axis)
     keys = positions((1, x.shape[axis], 1)).narrow(1, first, count, step)
     return lines.unfold(put(graph, lines.fold(x), keys, lines.fold(source)))
@@ -214,7 +208,7 @@ def select_scatter(graph: Graph, x: Value, source: Value, dim: int, index: int) 
     shape = views.select(graph, x, dim, index).shape
     require(source.shape == shape, f"expected {list(shape)} to write, not {list(source.shape)}")
     part, axis = views.unsqueeze(graph, cast(graph, source, x.dtype), dim), x.axis(dim)
-    return _splice(graph, x, part, axis, index + x.shape[axis] if index < 0 else index)
+    return graph.splice(x, part, axis, index + x.shape[axis] if index < 0 else index)
 
 
 @operator(

@@ -14,7 +14,7 @@ from wgtorch.ops.core.value import FLOATS
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
 from wgtorch.program.sizing import Sizing
-from wgtorch.runtime.compiler.plan import Storage
+from wgtorch.runtime.compiler.plan import StatePort, Storage
 from wgtorch.runtime.compiler.weights import narrow
 
 TOKENIZER_NOTES = ("offset_mapping", "special_tokens_mask", "overflow_to_sample_mapping")
@@ -96,6 +96,23 @@ def match_inputs(
     return [given[name] for name in names]
 
 
+def check_state(ports: Sequence[StatePort], state: Mapping[str, Any]) -> list[NDArray[Any]]:
+    """One array for each port, as it is stored."""
+    require(isinstance(state, Mapping), "a state must be a dict, as runner.state() gives")
+    names = [port.name for port in ports]
+    for name in state:
+        require(name in names, f"the program keeps no state named {name!r}")
+    arrays = []
+    for port in ports:
+        require(port.name in state, f"the state lacks '{port.name}'")
+        wide = as_array(port, state[port.name], what=f"state '{port.name}'")
+        with np.errstate(over="ignore"):
+            arrays.append(wide.astype(port.storage, copy=False))
+        fits = np.array_equal(np.isinf(arrays[-1]), np.isinf(wide))
+        require(fits, f"state '{port.name}' is stored as float16, and holds values beyond it")
+    return arrays
+
+
 def sizes_of_inputs(program: Program, inputs: Sequence[Any]) -> dict[str, int]:
     """The value that these inputs give each of the program's sizes, if it has any."""
     if not program.sizes:
@@ -122,10 +139,12 @@ def as_numbers(argument: Any, what: str) -> NDArray[Any]:
     return array
 
 
-def as_array(port: Expected, argument: Any, *, keep_half: bool = False) -> NDArray[Any]:
-    what = f"input '{port.name}'"
+def as_array(
+    port: Expected, argument: Any, *, keep_half: bool = False, what: str = ""
+) -> NDArray[Any]:
+    what = what or f"input '{port.name}'"
     array = as_numbers(argument, what)
-    check_shape(port, array.shape)
+    check_shape(port, array.shape, what)
     if port.dtype in FLOATS:
         if array.dtype == np.uint8:
             raise WgtorchError(
@@ -141,7 +160,7 @@ def as_array(port: Expected, argument: Any, *, keep_half: bool = False) -> NDArr
     return narrow(array, "float16" if half else storage_of(port.dtype), what)
 
 
-def check_shape(port: Expected, shape: Sequence[int]) -> None:
+def check_shape(port: Expected, shape: Sequence[int], what: str = "") -> None:
     got, wanted = list(shape), list(port.shape)
     if got == wanted:
         return
@@ -154,7 +173,8 @@ def check_shape(port: Expected, shape: Sequence[int]) -> None:
         hints.append(" The batch dimension is missing: use x[None].")
     if len(got) == len(wanted) > 1 and got[1:] == wanted[1:]:
         hints.append(" The batch size is fixed when a program is exported.")
-    raise WgtorchError(f"input '{port.name}' must have shape {wanted}, not {got}.{''.join(hints)}")
+    what = what or f"input '{port.name}'"
+    raise WgtorchError(f"{what} must have shape {wanted}, not {got}.{''.join(hints)}")
 
 
 def result_dtype(dtype: str) -> str:

@@ -102,8 +102,8 @@ def _function(operator: OpOverload) -> Callable[..., Any] | None:
         return _COMPOSED.get(name) or DIM_ORDER_OPERATORS[name]
     require(
         name != "aten::copy_",
-        "the model mutates its own state or an input, and a program keeps nothing between runs. "
-        "Export it again with that state as an input and an output",
+        "the model mutates its own state or an input, and this file does not say how that starts. "
+        "Export the module or its edge program, whose buffers a program keeps between runs",
     )
     # Only operators that compute a tensor: ATen also has some that read files or print.
     for overload in operator.overloadpacket.overloads():

@@ -121,6 +121,8 @@ class Graph:
         """The dtype that the program declares for this call's first result: what casts cast to."""
         self.expected: Point = {}
         """The sizes that candidates are being ranked for."""
+        self.overwritable: dict[Block, list[Block]] = {}
+        """The newest version of each state that may change in place, with all its versions."""
 
     def typical(self, length: int) -> int:
         """A number to rank candidates by. Each of them must still be right at every size."""
@@ -259,6 +261,18 @@ class Graph:
             start += value.shape[axis]
         self.assemble(whole, pieces)
         return result
+
+    def splice(self, x: Value, part: Value, axis: int, start: int) -> Value:
+        """`x` with `part` in place of a run along an axis. In a state, only `part` is written."""
+        count = part.shape[axis]
+        if not (x.is_whole and x.block in self.overwritable and part.size):
+            rest = x.narrow(axis, start + count, x.shape[axis] - start - count)
+            return self.concatenate([x.narrow(axis, 0, start), part, rest], axis)
+        newer = Block(x.shape, x.dtype, home=x.located(), parts=[x.block] * bool(x.block.parts))
+        self.assemble(newer, [(part, newer.whole.narrow(axis, start, count))])
+        self.overwritable[newer] = versions = self.overwritable.pop(x.block)
+        versions.append(newer)
+        return newer.whole
 
     def _transpose(self, value: Value, fastest: int) -> Value:
         shape = value.shape

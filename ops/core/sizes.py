@@ -177,6 +177,23 @@ def value_at(length: Any, point: Mapping[str, Any]) -> Any:
     return polynomials.evaluate(length.terms, point) if isinstance(length, Size) else length
 
 
+def substituted(size: Size, point: Point) -> int:
+    """A size with some of its symbols, or all, replaced by numbers."""
+
+    def total(terms: Terms) -> int:
+        return sum(math.prod(map(value, product), start=scale) for product, scale in terms)
+
+    def value(factor: polynomials.Factor) -> int:
+        if factor.kind == "symbol":
+            return point[factor.text] if factor.text in point else Size.of(*factor.symbols)
+        left, right = map(total, factor.operands)
+        if factor.kind == "//":
+            return left // right
+        return (minimum if factor.kind == "min" else maximum)(left, right)
+
+    return total(size.terms)
+
+
 def shape_at(shape: tuple[int, ...], point: Point) -> tuple[int, ...]:
     return tuple([value_at(length, point) for length in shape])
 

@@ -19,6 +19,8 @@ class Slot:
     packed: bool
     writable: bool = False
     vector: bool = False
+    guarded: bool = False
+    """Written only while the run has had no fault."""
 
     @property
     def element(self) -> str:
@@ -69,6 +71,8 @@ def writers(name: str, slot: Slot, layout: Layout) -> dict[str, str]:
     """`write_<name>`, and `write4_<name>` for four elements that are all in range."""
     rank = len(layout[0].shape)
     assignment = f"{slot.name}[address] = {slot.stored}(value);"
+    if slot.guarded:
+        assignment = f"if (earlier_status == 0u) {{ {assignment} }}"
     if slot.vector:
         many = [*_address(layout, 4), assignment]
     else:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable
-
-import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core import size_text
@@ -18,12 +15,20 @@ from wgtorch.ops.core.value import Block
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program
 from wgtorch.program.validation import validate
-from wgtorch.runtime.compiler import fusion, memory, shader
+from wgtorch.runtime.compiler import memory, shader
+from wgtorch.runtime.compiler.arrangement import arrange
+from wgtorch.runtime.compiler.attribution import work_of
 from wgtorch.runtime.compiler.fusion import Group
-from wgtorch.runtime.compiler.lowering import Lowered, lower
-from wgtorch.runtime.compiler.memory import Region
-from wgtorch.runtime.compiler.plan import Binding, Buffer, Dispatch, Observation, Plan, Port, Tier
-from wgtorch.runtime.compiler.tiers import tiers_of
+from wgtorch.runtime.compiler.plan import (
+    Binding,
+    Buffer,
+    Dispatch,
+    Plan,
+    Port,
+    StatePort,
+    Tier,
+)
+from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
 
 STATUS_BYTES = 16
 
@@ -50,46 +55,51 @@ class Compilation:
     ) -> None:
         validate(program)
         self._program, self._target, self._on_shader = program, target, on_shader
-        self._lowered = lowered = lower(program, target, fuse=fuse)
-        inputs = [lowered.values[index].block for index in lowered.inputs]
-        nodes = fusion.place(lowered.nodes, inputs) if fuse else lowered.nodes
-        self._groups = fusion.group(nodes, target.storage_buffers, fuse=fuse)
-        self._buffers, self._regions = memory.allocate(
-            self._groups, inputs, lowered.outputs, target, self._describe
-        )
-        self._observations = _observations(program, lowered, self._groups, self._regions)
-        self._calls = _covered_calls(program, self._groups, self._observations)
+        single = single_step(program)
+        self._arrangement = arranged = arrange(program, target, [single] * bool(single), fuse=fuse)
+        self._lowered = arranged.lowered
+        self._buffers, self._regions = memory.allocate(program, arranged, target, self._describe)
         self._shaders: dict[str, int] = {}
         self._faults: dict[str, int] = {}
         self._features: set[str] = set()
-        self._written: list[list[tuple[Kernel | None, shader.Shader]]] = [[] for _ in self._groups]
+        self._written: dict[Group, list[tuple[Kernel | None, shader.Shader]]] = defaultdict(list)
         self._read_size = size_text.reader(program.sizes.values())
         self.tiers = tiers_of(program, target)
+        general, *special = (
+            work_of(schedule, arranged.held + own, self._regions)
+            for schedule, own in zip(self._lowered.schedules, arranged.own, strict=True)
+        )
+        self._work = [*special, *[general] * (len(self.tiers) - len(special))]
 
     def plan(self) -> Plan:
         program, lowered = self._program, self._lowered
         tiers = [
-            Tier(limit, tuple(self.dispatch(n, tier=tier) for n in range(len(self._groups))))
+            Tier(limit, tuple(self.dispatch(n, tier=tier) for n in range(len(self._work[tier]))))
             for tier, (limit, _) in enumerate(self.tiers)
         ]
+
+        def port(name: str, index: int, block: Block) -> Port:
+            return Port(name, block.shape, program.tensor(index).dtype, self._regions[block].buffer)
+
         names = dict(zip(program.input_ids, program.input_names, strict=True))
-        named = [(names[index], index, lowered.values[index].block) for index in lowered.inputs]
-        named += zip(program.output_names, program.output_ids, lowered.outputs, strict=True)
-        ports = [
-            Port(name, block.shape, program.tensor(index).dtype, self._regions[block].buffer)
-            for name, index, block in named
-        ]
+        outputs = lowered.schedules[0].outputs
         status = [Buffer("status", STATUS_BYTES)] if self._faults else []
         return Plan(
             shaders=self.shaders,
             buffers=(*self._buffers, *status),
             dispatches=tiers[-1].dispatches,
-            inputs=tuple(ports[: len(lowered.inputs)]),
-            outputs=tuple(ports[len(lowered.inputs) :]),
+            inputs=tuple(port(names[i], i, block) for i, block in lowered.inputs.items()),
+            outputs=tuple(map(port, program.output_names, program.output_ids, outputs)),
             faults=tuple(self._faults),
             features=frozenset(self._features),
             sizes=tuple(program.sizes.values()),
             smaller=tuple(tiers[:-1]),
+            load=tuple(symbol.name for symbol in load_of(program)),
+            state=tuple(
+                StatePort(**vars(port(s.name, s.read, block)), storage=self._regions[block].storage)
+                for s, block in zip(program.state, lowered.state, strict=True)
+            ),
+            held=len(self._arrangement.held),
         )
 
     @property
@@ -100,7 +110,7 @@ class Compilation:
     def dispatch(self, position: int, candidate: str | None = None, tier: int = -1) -> Dispatch:
         """One dispatch, on the named candidate or else the target's choice."""
         self._lowered.graph.expected = self.tiers[tier][1]
-        group = self._groups[position]
+        group, calls, observations = self._work[tier][position]
         launch = group.launch
         key = self._key(launch) if launch else ""
         try:
@@ -108,7 +118,7 @@ class Compilation:
             choices = self._target.choices
             wanted = [candidate, choices.get(key), choices.get(launch.family) if launch else None]
             kernel = next((candidates[n] for n in [*wanted, *candidates] if n in candidates), None)
-            written = self._write(position, kernel)
+            written = self._write(group, kernel)
         except WgtorchError as error:
             where = describe_call(self._program, group.nodes[0].call)
             raise WgtorchError(f"{where}: {error}") from None
@@ -120,23 +130,24 @@ class Compilation:
             kernel=kernel.name if kernel else "pointwise",
             candidates=tuple(candidates),
             key=key,
-            calls=self._calls[position],
-            observations=tuple(self._observations[position]),
+            calls=calls,
+            observations=observations,
             flops=launch.flops if launch else 0,
             bytes=self._traffic(group),
             sizes=tuple(map(self._read_size, written.sizes)),
         )
 
-    def _write(self, position: int, kernel: Kernel | None) -> shader.Shader:
+    def _write(self, group: Group, kernel: Kernel | None) -> shader.Shader:
         """Most kernels are the same in every tier."""
-        for earlier, written in self._written[position]:
+        for earlier, written in self._written[group]:
             if earlier == kernel:
                 return written
-        group = self._groups[position]
-        written = shader.write(group, kernel, self._regions, self._target, self._fault_code)
+        written = shader.write(
+            group, kernel, self._regions, self._target, self._fault_code, self._arrangement.guarded
+        )
         count, limit = len(written.bindings), self._target.storage_buffers
         require(count <= limit, f"needs {count} buffers at once, and this device binds {limit}")
-        self._written[position].append((kernel, written))
+        self._written[group].append((kernel, written))
         self._on_shader(written.source)
         self._features |= written.features
         return written
@@ -182,60 +193,18 @@ class Compilation:
         return total
 
     def _describe(self, block: Block) -> str:
-        for index, value in self._lowered.values.items():
+        schedule = self._lowered.schedules[0]
+        for each, own in zip(self._program.state, self._lowered.state, strict=True):
+            if own is block:
+                return f"state '{each.name}' of shape {list(block.shape)}"
+        for index, value in schedule.values.items():
             if value.block is block:
                 return f"tensor {index} of shape {list(value.shape)}"
-        for name, output in zip(self._program.output_names, self._lowered.outputs, strict=True):
+        for name, output in zip(self._program.output_names, schedule.outputs, strict=True):
             if output is block:
                 return f"output '{name}' of shape {list(block.shape)}"
-        for node in self._lowered.nodes:
+        for node in (*self._lowered.held, *schedule.nodes):
             if node.result is block or any(value.block is block for value in node.reads):
                 call = describe_call(self._program, node.call)
                 return f"a tensor of shape {list(block.shape)} in {call}"
         return f"a tensor of shape {list(block.shape)}"
-
-
-def _observations(
-    program: Program, lowered: Lowered, groups: list[Group], regions: dict[Block, Region]
-) -> list[list[Observation]]:
-    """For each dispatch, the program's values that it completes."""
-    blocks = [value.block for value in lowered.values.values()] + lowered.outputs
-    after = fusion.completion(groups, blocks)
-    values = {index: value for index, value in lowered.values.items() if value.block in after}
-    computed = {index for call in program.chain for index in program.writes(call)}
-    for index, output in zip(program.output_ids, lowered.outputs, strict=True):
-        if index in computed and output in after:
-            values.setdefault(index, output.whole)
-    observations: list[list[Observation]] = [[] for _ in groups]
-    for index, value in values.items():
-        located = value.located()
-        region = regions[located.block]
-        *levels, last = located.layout
-        start = region.offset // np.dtype(region.storage).itemsize
-        layout = (*levels, dataclasses.replace(last, offset=last.offset + start))
-        observation = Observation(index, region.buffer, region.storage, layout)
-        observations[after[value.block]].append(observation)
-    return observations
-
-
-def _covered_calls(
-    program: Program, groups: list[Group], observations: list[list[Observation]]
-) -> list[tuple[int, ...]]:
-    """A call with no node of its own (a view, a folded pad) goes with its result or its reader."""
-    doers: dict[int, set[int]] = defaultdict(set)
-    for position, group in enumerate(groups):
-        for node in group.nodes:
-            doers[node.call].add(position)
-    seen_after = {seen.value: at for at, listed in enumerate(observations) for seen in listed}
-    first_reader: dict[int, int] = {}
-    calls: list[list[int]] = [[] for _ in groups]
-    for position in reversed(range(len(program.chain))):
-        call = program.chain[position]
-        results = program.writes(call)
-        dispatches = doers[position] | {seen_after[i] for i in results if i in seen_after}
-        dispatches = dispatches or {first_reader[i] for i in results if i in first_reader}
-        for dispatch in dispatches:
-            calls[dispatch].append(position)
-        for index in program.reads(call) if dispatches else ():
-            first_reader[index] = min(*dispatches, first_reader.get(index, len(groups)))
-    return [tuple(reversed(positions)) for positions in calls]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from wgtorch.ops.core.graph import Launch, Node, Pointwise
@@ -34,9 +35,9 @@ class Group:
         return _outside_reads(self.nodes)
 
 
-def place(nodes: list[Node], inputs: Iterable[Block]) -> list[Node]:
+def place(nodes: list[Node], immovable: Iterable[Block]) -> list[Node]:
     """Drop copies into concatenations and outputs, by making their sources live there."""
-    fixed = set(inputs)
+    fixed = set(immovable)
     kept = []
     for node in nodes:
         if isinstance(node, Pointwise) and node.name == "copy" and _can_move(node, fixed):
@@ -59,10 +60,15 @@ def _can_move(copy: Pointwise, fixed: set[Block]) -> bool:
     return source.is_whole and source.shape == block.shape and contiguous and not loses_precision
 
 
-def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
-    """Join each pointwise node to the dispatch that makes its newest operand, where it can."""
+def group(
+    phases: Sequence[list[Node]], bindings: int, guarded: Collection[Block], *, fuse: bool
+) -> list[list[Group]]:
+    """Join each pointwise node to the dispatch that makes its newest operand, where it can.
+
+    No dispatch spans two phases. One that writes a `guarded` block also binds the status.
+    """
     readers: dict[Block, list[Node]] = defaultdict(list)
-    for node in nodes:
+    for node in itertools.chain(*phases):
         for value in node.reads:
             readers[value.block].append(node)
     groups: list[Group] = []
@@ -80,9 +86,9 @@ def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
 
     def fits(members: list[Node]) -> bool:
         touched = _outside_reads(members) + [block.whole for block in stored(members)]
-        count = len({value.located().block for value in touched})
-        faults = any(member.fault for member in members)
-        return len(members) <= MAX_NODES and count + faults <= bindings
+        blocks = {value.located().block for value in touched}
+        status = any(member.fault for member in members) or not blocks.isdisjoint(guarded)
+        return len(members) <= MAX_NODES and len(blocks) + status <= bindings
 
     def reads_in_step(node: Node, position: int) -> bool:
         """Whether the node needs, from that dispatch, only the element being stored."""
@@ -94,8 +100,8 @@ def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
             if ready_after(value.block) == position
         )
 
-    for node in nodes:
-        sources = sorted({ready_after(value.block) for value in node.reads} - {-1})
+    def add(node: Node, start: int) -> None:
+        sources = sorted({at for v in node.reads if (at := ready_after(v.block)) >= start})
         position = len(groups)
         joins = fuse and isinstance(node, Pointwise) and sources
         if joins and reads_in_step(node, sources[-1]) and fits([*groups[sources[-1]].nodes, node]):
@@ -106,7 +112,7 @@ def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
         members.append(node)
         made_in[node.result] = position
         if not fuse or isinstance(node, Launch):
-            continue
+            return
         # An earlier pointwise dispatch that feeds only this node moves in too: a * b + c * d.
         for source in sources:
             feeder = groups[source]
@@ -116,7 +122,15 @@ def group(nodes: list[Node], bindings: int, *, fuse: bool) -> list[Group]:
                 made_in.update((moved.result, position) for moved in feeder.nodes)
                 members[:], feeder.nodes = merged, []
 
-    return [Group(each.nodes, stored(each.nodes)) for each in groups if each.nodes]
+    starts = []
+    for phase in phases:
+        starts.append(len(groups))
+        for node in phase:
+            add(node, starts[-1])
+    return [
+        [Group(each.nodes, stored(each.nodes)) for each in groups[start:end] if each.nodes]
+        for start, end in itertools.pairwise([*starts, len(groups)])
+    ]
 
 
 def completion(groups: list[Group], blocks: Iterable[Block]) -> dict[Block, int]:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.constants import stored
 from wgtorch.ops.core.graph import Graph, Node
+from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.registry import find
+from wgtorch.ops.core.sizes import Point, symbols_of
 from wgtorch.ops.core.target import Target
-from wgtorch.ops.core.value import Block, Source, Value
+from wgtorch.ops.core.value import Block, Source, Value, working_dtype
+from wgtorch.program.contents import numbers_in
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Call, Program, Tensor, TensorList
+from wgtorch.program.sizing import specialised
 from wgtorch.runtime.compiler.passes import PASSES
 from wgtorch.runtime.compiler.passes.chain import Chain
 
@@ -21,30 +25,135 @@ MAX_LEVELS = 3
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """The work of one run, after that on held inputs. `values` is keyed by index in the program.
+
+    `commits` end the run by copying new values into the state. `versions` are, for each state
+    that is written in place instead, the blocks that stand for it before and after each write.
+    """
+
+    program: Program
+    values: dict[int, Value]
+    nodes: list[Node]
+    outputs: list[Block]
+    commits: list[Node]
+    versions: dict[int, list[Block]]
+
+
+@dataclass(frozen=True)
 class Lowered:
-    """`values` is keyed by index in the program; `inputs` lists the tensor inputs among them."""
+    """The schedules share their inputs, outputs, state and weights. The first suits any sizes."""
 
     graph: Graph
-    nodes: list[Node]
-    values: dict[int, Value]
-    inputs: list[int]
-    outputs: list[Block]
+    inputs: dict[int, Block]
+    state: list[Block]
+    held: list[Node]
+    schedules: list[Schedule]
 
 
-def lower(program: Program, target: Target, *, fuse: bool) -> Lowered:
+def lower(
+    program: Program,
+    target: Target,
+    *,
+    fuse: bool,
+    points: Sequence[Point] = (),
+    in_place: Collection[int] = (),
+) -> Lowered:
+    """Each of the `points` fixes some sizes for a further schedule. `in_place` numbers states."""
     graph = Graph(target, fuse=fuse)
-    values: dict[int, Value] = {}
+    shared: dict[int, Value] = {}
     for index, entry in enumerate(program.values):
         if isinstance(entry, Tensor) and entry.data is not None:
-            values[index] = stored(Source(entry.data.view, index), entry.shape, entry.dtype)
-    inputs = [index for index in program.input_ids if isinstance(program.values[index], Tensor)]
-    for index in inputs:
-        values[index] = graph.input(program.tensor(index).shape, program.tensor(index).dtype)
+            shared[index] = stored(Source(entry.data.view, index), entry.shape, entry.dtype)
+    inputs = {i: _block(program, i) for i in program.input_ids if _is_tensor(program, i)}
+    outputs = [_block(program, index) for index in program.output_ids]
+    state = [_block(program, each.read) for each in program.state]
+    for each, block in zip(program.state, state, strict=True):
+        block.half = program.tensor(each.read).dtype == "float16"
 
-    chain = Chain(program, target)
-    done: dict[Hashable, list[Value]] = {}
+    first, rest = _order(program)
+    shared |= {index: block.whole for index, block in inputs.items()}
+    _lower_calls(graph, program, first, shared)
+    held = graph.nodes
+
+    def schedule(fixed: Program) -> Schedule:
+        def within(block: Block, index: int) -> Block:
+            shape = fixed.tensor(index).shape
+            return Block(shape, block.dtype, home=Value(block, (Strided.dense(shape),)))
+
+        graph.nodes, values, results = [], dict(shared), outputs
+        if fixed is not program:
+            values |= {index: within(block, index).whole for index, block in inputs.items()}
+            results = list(map(within, outputs, program.output_ids))
+        found = [within(b, each.read) for b, each in zip(state, program.state, strict=True)]
+        values |= {each.read: b.whole for b, each in zip(found, program.state, strict=True)}
+        versions = {number: [found[number]] for number in in_place}
+        graph.overwritable = {chain[0]: chain for chain in versions.values()}
+        _lower_calls(graph, fixed, rest, values)
+
+        graph.call = -1
+        for index, block in zip(program.output_ids, results, strict=True):
+            graph.assemble(block, [(values[index], block.whole)])
+        newest = [versions.get(number, [block])[-1] for number, block in enumerate(found)]
+        changes = {
+            block: value
+            for block, each in zip(newest, program.state, strict=True)
+            if not ((value := values[each.write]).block is block and value.is_whole)
+        }
+        for block, value in changes.items():
+            changes[block] = graph.copy(value) if value.block in changes else value
+        nodes, graph.nodes = graph.nodes, []
+        for block, value in changes.items():
+            graph.assemble(Block(block.shape, block.dtype), [(value, block.whole)])
+        wanted = [*results, *newest, *(node.result for node in graph.nodes)]
+        needed.update(_needed([*held, *nodes, *graph.nodes], wanted))
+        return Schedule(
+            fixed, values, [n for n in nodes if n in needed], results, graph.nodes, versions
+        )
+
+    needed: set[Node] = set()
+    schedules = [schedule(program), *(schedule(specialised(program, at)) for at in points)]
+    return Lowered(graph, inputs, state, [node for node in held if node in needed], schedules)
+
+
+def _is_tensor(program: Program, index: int) -> bool:
+    return isinstance(program.values[index], Tensor)
+
+
+def _block(program: Program, index: int) -> Block:
+    return Block(program.tensor(index).shape, working_dtype(program.tensor(index).dtype))
+
+
+def _order(program: Program) -> tuple[list[int], list[int]]:
+    """The positions of the calls that need only held inputs, and of the others.
+
+    With state, calls that need only sizes lead the others. Some can fault, such as a look-up by
+    position, and no state is written in place before the last that can.
+    """
+    if not (program.state or program.held_ids):
+        return [], list(range(len(program.chain)))
+    held, sized, changing = range(3)
+    steady = {*symbols_of(*(n for i in program.held_ids for n in numbers_in(program.values[i])))}
+    kinds = {index: held if index in program.held_ids else changing for index in program.given_ids}
+    positions: list[list[int]] = [[], [], []]
     for position, call in enumerate(program.chain):
-        key = _identity(program, call, values) if fuse else position
+        named = (*call.args, *program.reads(call), *program.writes(call))
+        symbols = symbols_of(*(n for index in named for n in numbers_in(program.values[index])))
+        least = held if program.held_ids and steady.issuperset(symbols) else sized
+        kind = max(least, *(kinds.get(index, held) for index in named))
+        kinds |= dict.fromkeys(program.writes(call), kind)
+        positions[kind].append(position)
+    return positions[held], positions[sized] + positions[changing]
+
+
+def _lower_calls(
+    graph: Graph, program: Program, positions: Sequence[int], values: dict[int, Value]
+) -> None:
+    chain = Chain(program, graph.target)
+    done: dict[Hashable, list[Value]] = {}
+    for position in positions:
+        call = program.chain[position]
+        key = _identity(program, call, values) if graph.fuse else position
         if key not in done:
             graph.call = position
             try:
@@ -52,13 +161,6 @@ def lower(program: Program, target: Target, *, fuse: bool) -> Lowered:
             except WgtorchError as error:
                 raise WgtorchError(f"{describe_call(program, position)}: {error}") from None
         values.update(zip(program.writes(call), done[key], strict=True))
-
-    graph.call = -1
-    outputs = []
-    for index in program.output_ids:
-        outputs.append(Block(values[index].shape, values[index].dtype))
-        graph.assemble(outputs[-1], [(values[index], outputs[-1].whole)])
-    return Lowered(graph, _needed(graph.nodes, outputs), values, inputs, outputs)
 
 
 def _lower_call(graph: Graph, chain: Chain, call: Call, values: dict[int, Value]) -> list[Value]:
@@ -77,6 +179,7 @@ def _lower_call(graph: Graph, chain: Chain, call: Call, values: dict[int, Value]
     # A result that the call itself builds on, such as a norm's mean, must not be rounded first.
     built_on = {value.block for node in graph.nodes[first_node:] for value in node.reads}
     for value, tensor in zip(results, declared, strict=True):
+        require(value.shape == tensor.shape, f"it gives {list(value.shape)} at some sizes")
         block = value.located().block
         if block.serial > newest_before and block.recipe is None and block not in built_on:
             block.half = value.is_float and tensor.dtype == "float16"

@@ -1,4 +1,4 @@
-"""Gives every block a place: inputs own a buffer, weights share a few, and the rest reuse pools."""
+"""Gives every block a place: inputs and state own a buffer, weights share a few, others pools."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block
-from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.arrangement import Arrangement
 from wgtorch.runtime.compiler.plan import Buffer, Storage, Weight, item_bytes
-from wgtorch.runtime.compiler.weights import weight_of
+from wgtorch.runtime.compiler.weights import initial_weights, weight_of
 
 ALIGNMENT = 256
 POOLS_TRIED = 64
@@ -102,13 +103,11 @@ class _Pool:
 
 
 def allocate(
-    groups: list[Group],
-    inputs: list[Block],
-    outputs: list[Block],
-    target: Target,
-    describe: Callable[[Block], str],
+    program: Program, arrangement: Arrangement, target: Target, describe: Callable[[Block], str]
 ) -> tuple[list[Buffer], dict[Block, Region]]:
     """The buffers, and the region of each block that has memory of its own."""
+    lowered, groups = arrangement.lowered, arrangement.timeline
+    outputs = lowered.schedules[0].outputs
     buffers: list[Buffer] = []
     regions: dict[Block, Region] = {}
 
@@ -121,8 +120,11 @@ def allocate(
         regions[block] = Region(len(buffers), offset, size, _storage(block, target))
         return size
 
-    for block in inputs:
+    for block in lowered.inputs.values():
         buffers.append(Buffer("input", assign(block)))
+    for each, block in zip(program.state, lowered.state, strict=True):
+        initial = initial_weights(program, each, _storage(block, target))
+        buffers.append(Buffer("state", assign(block), initial))
 
     uses: dict[Block, _Use] = defaultdict(_Use)
     for position, group in enumerate(groups):
@@ -130,7 +132,7 @@ def allocate(
             uses[value.located().block].reads.append(position)
         for block in group.stored:
             uses[block.whole.located().block].writes.append(position)
-    for block in outputs:
+    for block in (*outputs, *arrangement.held_results):
         uses[block].reads.append(len(groups))
 
     constants = [block for block in uses if block.recipe is not None][::-1]

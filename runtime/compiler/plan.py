@@ -47,10 +47,11 @@ class Buffer:
     """`size` is a positive multiple of 16.
 
     Scratch and output buffers are reused within a run, at several offsets, so an output's
-    buffer may be larger than the output. Inputs are never overwritten.
+    buffer may be larger than the output. Inputs are never overwritten. A state buffer starts
+    with its `weights`, or as zeros, and a reset makes it so again.
     """
 
-    role: Literal["input", "output", "weights", "scratch", "status"]
+    role: Literal["input", "output", "weights", "scratch", "state", "status"]
     size: int
     weights: tuple[Weight, ...] = ()
 
@@ -67,6 +68,13 @@ class Port:
     shape: tuple[Length, ...]
     dtype: str
     buffer: int
+
+
+@dataclass(frozen=True)
+class StatePort(Port):
+    """Unlike an input or output, it may be stored in half precision."""
+
+    storage: Storage
 
 
 class Binding(NamedTuple):
@@ -138,7 +146,7 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class Tier:
-    """The dispatches for runs whose sizes multiply to at most `limit`."""
+    """The dispatches for runs whose load is at most `limit`."""
 
     limit: int
     dispatches: tuple[Dispatch, ...]
@@ -155,6 +163,10 @@ class Plan:
 
     Where `sizes` vary, the buffers have room for the largest, and `dispatches` are right at any.
     Each of the `smaller` tiers does the same work with kernels that are faster for its sizes.
+    A run's load is the product of the sizes that `load` names.
+
+    The first `held` dispatches of every tier depend only on the program's held inputs. Their
+    results are kept, so a host that has not changed those inputs since may skip them.
     """
 
     shaders: tuple[str, ...]
@@ -166,14 +178,17 @@ class Plan:
     features: frozenset[str]
     sizes: tuple[Symbol, ...] = ()
     smaller: tuple[Tier, ...] = ()
+    load: tuple[str, ...] = ()
+    state: tuple[StatePort, ...] = ()
+    held: int = 0
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
-        most = math.prod(symbol.max for symbol in self.sizes)
+        most = math.prod(symbol.max for symbol in self.sizes if symbol.name in self.load)
         return (*self.smaller, Tier(most, self.dispatches))
 
     def tier_at(self, point: Point) -> int:
-        product = math.prod(point.values())
+        product = math.prod(point[name] for name in self.load)
         return sum(tier.limit < product for tier in self.smaller)
 
     def at(self, point: Point) -> Plan:
@@ -190,6 +205,7 @@ class Plan:
             outputs=tuple(replace(p, shape=shape_at(p.shape, point)) for p in self.outputs),
             sizes=(),
             smaller=(),
+            load=(),
         )
 
     def bytes_of(self, *roles: str) -> int:

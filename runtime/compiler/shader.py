@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from wgtorch.ops.core.graph import Kernel, Node, Operand, Pointwise, each
@@ -43,6 +43,7 @@ def write(
     regions: Mapping[Block, Region],
     target: Target,
     fault_code: Callable[[Node], int],
+    guarded: Collection[Block],
 ) -> Shader:
     """`kernel` is the chosen candidate of the group's launch, if it has one."""
     steps = [node for node in group.nodes if isinstance(node, Pointwise)]
@@ -63,6 +64,8 @@ def write(
     whole_vectors = not ragged and "store" not in templates.words(body)
 
     slots = _slots(loads, stores, regions, target, whole_vectors)
+    for block in slots.keys() & guarded:
+        slots[block].guarded = True
     definitions |= templates.library()
     for name, value in loads.items():
         definitions |= accessors.loaders(name, slots[value.block], value.layout)
@@ -83,6 +86,7 @@ def write(
         "fault": _FAULT,
         "fault_code": "var<private> fault_code: u32;",
         "status": "",
+        "earlier_status": "",
         "unseen_zero": "var<private> unseen_zero: u32;",
         **{slot.name: "" for slot in slots.values()},
     }
@@ -93,6 +97,10 @@ def write(
     bindings: list[tuple[Block | None, bool]] = [(b, slot.writable) for b, slot in bound.items()]
     # A dispatch is one workgroup deep. Negated, that zero has no bit that a compiler could know.
     opening = ["unseen_zero = 0u - id.z;"] if "unseen_zero" in used else []
+    if "earlier_status" in used:
+        variable = "var<storage, read> earlier_status: u32;"
+        declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
+        bindings.append((None, False))
     if "status" in used:
         variable = "var<storage, read_write> status: atomic<u32>;"
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")

@@ -9,36 +9,61 @@ from collections.abc import Sequence
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Point, symbols_of
 from wgtorch.ops.core.target import Target
-from wgtorch.program.contents import Contents
+from wgtorch.program.contents import Contents, Tensor
 
 MAX_TIERS = 5
 """Each adds shaders, all of which are compiled before the first run."""
 GROWTH = 4
 
 
+def load_of(program: Contents) -> list[Symbol]:
+    """The sizes that say how much a run takes in: not those of empty or held inputs alone."""
+    fresh = (program.values[index] for index in program.input_ids if index not in program.held_ids)
+    shapes = (entry.shape for entry in fresh if isinstance(entry, Tensor) and entry.size)
+    return symbols_of(*itertools.chain(*shapes))
+
+
+def single_step(program: Contents) -> Point:
+    """The sizes at which a program with state takes one item, if it can.
+
+    That is how such programs mostly run, and one row calls for other operators' kernels and other
+    views than many do. So it is lowered on its own, as the first tier.
+    """
+    load = load_of(program)
+    can = program.state and all(symbol.min == 1 for symbol in load)
+    return {symbol.name: 1 for symbol in load} if can else {}
+
+
 def tiers_of(program: Contents, target: Target) -> list[tuple[int, Point]]:
-    """Each tier's greatest product of sizes, and the sizes to choose its kernels for. Ascending."""
-    symbols = program.sizes.values()
+    """Each tier's greatest load, and the sizes to choose its kernels for. Ascending."""
+    symbols = load_of(program)
     example = {symbol.name: symbol.example for symbol in symbols}
     least, most = math.prod(s.min for s in symbols), math.prod(s.max for s in symbols)
     # A software adapter is slow with any tile, and slow to compile.
     limits = [most // GROWTH**n for n in reversed(range(1, 1 if target.software else MAX_TIERS))]
     limits = [*(limit for limit in limits if limit >= 2 * least), most]
+    limits = [1, *limits] if single_step(program) else limits
     tiers: list[tuple[int, Point]] = []
     for below, limit in itertools.pairwise([0, *limits]):
-        middle, _ = with_product(program, limit / math.sqrt(GROWTH))
-        tiers.append((limit, example if below < math.prod(example.values()) <= limit else middle))
+        middle, _ = with_load(program, limit / math.sqrt(GROWTH))
+        usual = below < math.prod(example.values()) <= limit
+        tiers.append((limit, {**middle, **example} if usual else middle))
     return tiers
 
 
-def with_product(program: Contents, product: float) -> tuple[Point, Point]:
-    """Sizes that multiply to about this: first with batches as small as may be, then as large."""
-    batches = symbols_of(*(shape[0] for shape in program.input_shapes.values() if len(shape) > 1))
-    others = [symbol for symbol in program.sizes.values() if symbol not in batches]
-    return _grown(product, others, batches), _grown(product, batches, others)
+def with_load(program: Contents, load: float) -> tuple[Point, Point]:
+    """Sizes of about this load: first with batches as small as may be, then as large.
+
+    Sizes that are no part of the load are at their largest.
+    """
+    symbols, rest = load_of(program), {s.name: s.max for s in program.sizes.values()}
+    leading = symbols_of(*(shape[0] for shape in program.input_shapes.values() if len(shape) > 1))
+    batches = [symbol for symbol in leading if symbol in symbols]
+    others = [symbol for symbol in symbols if symbol not in batches]
+    return rest | _grown(load, others, batches), rest | _grown(load, batches, others)
 
 
-def _grown(product: float, *turns: Sequence[Symbol]) -> Point:
+def _grown(product: float, *turns: Sequence[Symbol]) -> dict[str, int]:
     point = {symbol.name: symbol.min for growing in turns for symbol in growing}
     for growing in turns:
         room = sum(math.log(symbol.max / symbol.min) for symbol in growing)

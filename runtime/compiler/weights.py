@@ -11,6 +11,7 @@ from wgtorch.errors import require
 from wgtorch.ops.core.constants import pad
 from wgtorch.ops.core.layout import gather
 from wgtorch.ops.core.value import Block
+from wgtorch.program.contents import State
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Storage, Weight
 
@@ -22,6 +23,15 @@ def weight_of(block: Block, offset: int, storage: Storage) -> Weight:
         return Weight(offset, storage, block.shape, layout, source.value)
     table = narrow(source.make(), storage, "a constant").tobytes()
     return Weight(offset, storage, block.shape, layout, table)
+
+
+def initial_weights(program: Program, state: State, storage: Storage) -> tuple[Weight, ...]:
+    """What a state's buffer starts with. Zeros need no recipe."""
+    initial, shape = program.tensor(state.initial), program.tensor(state.read).shape
+    if not any(np.asarray(initial.data).tobytes()):
+        return ()
+    spread = Block(initial.shape, initial.dtype).whole.expand(shape)
+    return (Weight(0, storage, shape, spread.layout, state.initial),)
 
 
 def pack(weight: Weight, program: Program) -> NDArray[Any]:

@@ -19,7 +19,7 @@ import wgpu
 
 from wgtorch.ops.core.sizes import varies
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
-from wgtorch.runtime.compiler.tiers import GROWTH, with_product
+from wgtorch.runtime.compiler.tiers import GROWTH, with_load
 from wgtorch.runtime.gpu import native, workers
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.fitting import Fit
@@ -99,7 +99,7 @@ class SizedCommands:
     def _rung(self, tier: int, product: float) -> Fit:
         """Sizes of one product round up to tiles differently, hence the margin."""
         loaded = self._loaded
-        fits = [loaded.fitter.fit(point, tier) for point in with_product(loaded.program, product)]
+        fits = [loaded.fitter.fit(point, tier) for point in with_load(loaded.program, product)]
         groups = np.max([fit.groups for fit in fits], axis=0)
         guarded = [varies(each.groups[0]) for each in loaded.plan.tiers[tier].dispatches]
         groups = np.where(guarded, np.minimum(groups * 9 // 8 + 8, MAX_GROUPS), groups)

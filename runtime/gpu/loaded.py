@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class LoadedPlan:
         """Goes before every run, so that none inherits an earlier one's fault."""
         if self.status:
             self.clear_status.append((self.own_buffer(4), 0, self.status, 0, 4))
-        self._upload_weights()
+        self._upload_weights(range(len(plan.buffers)))
         compiled = device.pipelines(plan.shaders)
         if not plan.sizes:
             self.steps = [self.bind(each, compiled[each.shader]) for each in plan.dispatches]
@@ -57,6 +57,8 @@ class LoadedPlan:
             places = ((self.sizes, start + offsets.get(each.sizes, 0)) for each in tier.dispatches)
             pairs = zip(tier.dispatches, places, strict=True)
             self._tiers.append([self.bind(each, compiled[each.shader], at) for each, at in pairs])
+            # Closing runs spare commands, even of a tier that no run has used.
+            self.write_sizes(fitter.fit({s.name: s.min for s in plan.sizes}, len(self._tiers) - 1))
 
     def steps_for(self, fit: Fit | None) -> list[native.Step]:
         """The dispatches of a run, which has a fit if its sizes vary."""
@@ -76,9 +78,9 @@ class LoadedPlan:
         self._owned.append(made)
         return self._owned[-1]
 
-    def _upload_weights(self) -> None:
+    def _upload_weights(self, indices: Iterable[int]) -> None:
         """Pack each buffer's weights on every core, into one reused staging buffer."""
-        pairs = zip(self.plan.buffers, self.buffers, strict=True)
+        pairs = ((self.plan.buffers[index], self.buffers[index]) for index in indices)
         targets = [(buffer, destination) for buffer, destination in pairs if buffer.weights]
         if not targets:
             return
@@ -98,6 +100,14 @@ class LoadedPlan:
             staging.unmap()
             self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
         staging.destroy()
+
+    def reset_state(self) -> None:
+        gpu, indices = self.device.gpu, [port.buffer for port in self.plan.state]
+        encoder = gpu.create_command_encoder()
+        for index in indices:
+            encoder.clear_buffer(self.buffers[index])
+        native.submit(gpu, [encoder.finish()])
+        self._upload_weights(indices)
 
     def bind(
         self,
@@ -134,7 +144,8 @@ class LoadedPlan:
 
     def write(self, buffer: int, array: NDArray[Any]) -> None:
         if array.size:
-            self.device.gpu.queue.write_buffer(self.buffers[buffer], 0, array.reshape(-1))
+            words = np.pad(array.reshape(-1), (0, 1)) if array.nbytes % 4 else array.reshape(-1)
+            self.device.gpu.queue.write_buffer(self.buffers[buffer], 0, words)
 
     def read(self, buffer: int, dtype: str) -> NDArray[Any]:
         source = self.buffers[buffer]

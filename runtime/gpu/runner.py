@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import queue
 import threading
 import weakref
@@ -34,8 +35,10 @@ from wgtorch.runtime.inputs import (
     as_numbers,
     check_inputs,
     check_shape,
+    check_state,
     inputs_of_call,
     match_inputs,
+    result_dtype,
     storage_of,
 )
 
@@ -182,6 +185,25 @@ class Runner:
         with self._turn():
             native.wait(self.device.gpu)
             self._faults.check()
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Copies of what the program keeps between runs, by name."""
+        with self._turn():
+            return {
+                port.name: self._loaded.read(port.buffer, port.storage)[: math.prod(port.shape)]
+                .reshape(port.shape)
+                .astype(result_dtype(port.dtype))
+                for port in self.plan.state
+            }
+
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Go back to the initial state, or to one that `state()` gave."""
+        arrays = [] if state is None else check_state(self.plan.state, state)
+        with self._turn():
+            if state is None:
+                self._loaded.reset_state()
+            for port, array in zip(self.plan.state, arrays, strict=False):
+                self._loaded.write(port.buffer, array)
 
     def trace(
         self, /, *args: Any, poison: bool = True

@@ -10,19 +10,22 @@ from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import example
 from wgtorch.precision.conversion import Conversion
 from wgtorch.precision.ranges import Range, measure
 from wgtorch.precision.rescaling import Rescaled, rescale
-from wgtorch.precision.simulation import Sample, rounding_error, sensitivities
+from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, sensitivities
 from wgtorch.precision.sized import FEW_WEIGHTS, computed_from_sizes
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program, Tensor
 from wgtorch.program.passes import remove_dead_code
+from wgtorch.program.state import closed, opened
 from wgtorch.program.validation import validate
-from wgtorch.reference.distance import HALF_OUTPUTS
+from wgtorch.reference.distance import HALF_MAX, HALF_OUTPUTS
 from wgtorch.reference.evaluation import to_torch
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.samples import calibration_inputs
@@ -34,6 +37,7 @@ WIDE_WEIGHTS = 0.08
 """The share of the weights that may stay in float32 to reach it: 54% of their size in all."""
 
 _DESCRIBED = 10
+_SPLICES = ("aten.slice_scatter.default", "aten.select_scatter.default")
 _log = logging.getLogger("wgtorch")
 
 
@@ -60,8 +64,11 @@ def to_float16(
         opset == "full" or not program.sizes,
         "the base operator set has fixed shapes: convert program.specialise(...)",
     )
-    flow = Flow(program)
-    inputs = calibration_inputs(flow, samples)
+    require(opset == "full" or not program.state, "the base operator set keeps no state")
+    flow = Flow(opened(program))
+    inputs = calibration_inputs(Flow(program), samples)
+    if program.state:  # One run would show only the initial state.
+        inputs = list(in_a_row(program, inputs if inputs[1:] else inputs * 2))
     listed = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
     patterns: list[Any] = list(keep_float32) if listed else [keep_float32]
     require(all(isinstance(p, str) for p in patterns), "keep_float32 takes paths, such as 'head'")
@@ -70,7 +77,7 @@ def to_float16(
 
     ranges, expected = measure(flow, inputs)
     rescaled = rescale(flow, ranges, {index for index in pins if index in flow.producers})
-    storage = _Storage(rescaled, mixed=opset == "full")
+    storage = _Storage(rescaled, mixed=opset == "full", caches=_caches(program))
     storage.keep_unfit(pins)
     error = storage.meet(budget, inputs, expected)
 
@@ -78,7 +85,7 @@ def to_float16(
     # JSON has no infinity.
     facts = asdict(Conversion(min(error, 1e30), len(inputs), decisions, _scales(rescaled)))
     result = replace(storage.narrowed(), metadata={**program.metadata, "float16": facts})
-    result = plan_memory(remove_dead_code(result))
+    result = plan_memory(remove_dead_code(closed(result, program)))
     for line in describe(result):
         _log.info("%s", line)
     if budget is None and error > HALF_OUTPUTS:
@@ -104,12 +111,14 @@ def describe(program: Program) -> list[str]:
 class _Storage:
     """Chooses the tensors that stay in float32. A view is stored as whatever it is a view of."""
 
-    def __init__(self, rescaled: Rescaled, *, mixed: bool) -> None:
+    def __init__(self, rescaled: Rescaled, *, mixed: bool, caches: Sequence[list[int]]) -> None:
         self._program = program = rescaled.program
         self._flow = flow = Flow(program)
         self._ranges, self._mixed = rescaled.ranges, mixed
         used = {*flow.inputs, *flow.producers, *program.output_ids, *flow.readers}
         self._owners = {index: index for index in sorted(used) if self._is_float(index)}
+        self._caches = {index: versions[-1] for versions in caches for index in versions}
+        self._owners.update(self._caches)
         for call in program.chain:
             if traits(call).view and call.args[0] in self._owners:
                 self._owners.update(dict.fromkeys(program.writes(call), self._owners[call.args[0]]))
@@ -121,9 +130,12 @@ class _Storage:
         if self._mixed:
             # These cross the boundary as float32 anyway, so narrowing them would save nothing.
             ports = {*flow.inputs, *program.output_ids} & self._owners.keys()
+            ports = {index for index in ports if self._owners[index] not in self._caches}
             self._half -= {self._owners[index] for index in ports}
             # Nor would narrowing a result that nothing reads, such as a norm's statistics.
-            self._half -= {index for index in flow.producers if not flow.readers[index]}
+            self._half -= {index for index in flow.producers if not flow.readers[index]} - {
+                *self._caches
+            }
         for index, pattern in pins.items():
             self._keep(index, f"it is pinned by '{pattern}'")
         for index in sorted(computed_from_sizes(flow)) if self._mixed else ():
@@ -243,6 +255,23 @@ class _Storage:
             return f"input '{program.input_names[program.input_ids.index(index)]}'"
         readers = [describe_call(program, position) for position in flow.readers[index]]
         return f"a weight of {readers[0]}" if readers else "a constant output"
+
+
+def _caches(program: Program) -> list[list[int]]:
+    """The versions of each state whose elements are only ever replaced, so rounded just once.
+
+    Any other state stays in float32, since its errors could add up from run to run.
+    """
+    makers = {call.args[-1]: call for call in program.chain if call.name in _SPLICES}
+    caches = []
+    for each in program.state:
+        versions, initial = [each.write], np.asarray(program.tensor(each.initial).data)
+        while versions[0] in makers:
+            versions.insert(0, makers[versions[0]].args[0])
+        small = initial.dtype.kind == "f" and (np.abs(initial) <= HALF_MAX).all()
+        if small and versions[1:] and versions[0] == each.read:
+            caches.append(versions)
+    return caches
 
 
 def _pins(program: Program, patterns: Sequence[str]) -> dict[int, str]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
+from wgtorch.program.model import Program
+from wgtorch.program.state import initial_state, opened
 from wgtorch.reference.distance import distance
 from wgtorch.reference.evaluation import apply, blaming, to_torch
 from wgtorch.reference.flow import Array, Flow
@@ -48,6 +50,16 @@ def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
         for index in flow.expiring[position]:
             del live[index]
     return [read(index) for index in program.output_ids]
+
+
+def in_a_row(program: Program, samples: Sequence[Sample]) -> Iterator[list[Array]]:
+    """Inputs for `opened(program)`: each sample, and the state that those before it leave."""
+    flow, state = Flow(opened(program)), [a.copy() for a in initial_state(program).values()]
+    for position, sample in enumerate(samples, 1):
+        yield (inputs := [*sample, *state])
+        if state and position < len(samples):
+            results = run(flow, inputs, lambda index, tensor: tensor)
+            state = [result.numpy() for result in results[len(program.output_ids) :]]
 
 
 def rounding_error(

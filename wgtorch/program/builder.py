@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import TensorType
 from wgtorch.ops.core.sizes import Size
 from wgtorch.ops.core.value import FLOATS
+from wgtorch.program.contents import State
 from wgtorch.program.inference import check_type, infer, interchangeable, with_defaults
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import brief, located
@@ -55,6 +56,7 @@ class Builder:
         self._table = Table()
         self._chain: list[Call] = []
         self._inputs: dict[str, int] = {}
+        self._state: dict[int, State] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Ref:
         with located(f"input {brief(name)}"):
@@ -72,6 +74,19 @@ class Builder:
         data = np.array(data, data.dtype.name, order="C", copy=data.flags.writeable or None)
         data.flags.writeable = False
         return self._tensor(Tensor(data.shape, data.dtype.name, data))
+
+    def state(self, name: str, initial: ArrayLike, shape: Sequence[int] | None = None) -> Ref:
+        """A tensor that lasts between runs, as a run finds it. `initial` broadcasts to `shape`."""
+        first = self.constant(initial)
+        with located(f"state {brief(name)}"):
+            read = self._tensor(Tensor(first.shape if shape is None else (*shape,), first.dtype))
+        self._state[read.index] = State(name, read.index, read.index, first.index)
+        return read
+
+    def update(self, state: Ref, value: Ref) -> None:
+        """Have the next run find `value` as this state. Calls in this run still see the old one."""
+        require(self._own(state).index in self._state, "only what state() returns can be updated")
+        self._state[state.index] = replace(self._state[state.index], write=self._own(value).index)
 
     def call(
         self, name: str, *args: Any, source: Source | None = None, dtype: DTypeLike | None = None
@@ -115,6 +130,7 @@ class Builder:
             output_names=tuple(outputs),
             structure=copy.deepcopy(structure),
             metadata=copy.deepcopy(dict(metadata or {})),
+            state=tuple(self._state.values()),
         )
         program = plan_memory(program)
         validate(program)

@@ -102,13 +102,28 @@ class Call:
     source: Source | None = None
 
 
+@dataclass(frozen=True)
+class State:
+    """A tensor that lasts from run to run. Each field but the name is an index of the values.
+
+    A run finds it as `read`, and leaves `write` in its place. Before the first run it is the
+    constant `initial`, broadcast to its shape.
+    """
+
+    name: str
+    read: int
+    write: int
+    initial: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Contents:
     """A chain of ATen-level calls over a table of values.
 
     `input_names` and `output_names` run parallel to the ids. `pools` maps a pool's id to its
     size in bytes. `structure` describes the module's result, and `metadata` holds optional JSON
-    facts such as image preprocessing and labels; docs/format.md has both.
+    facts such as image preprocessing and labels; docs/format.md has both. `held_ids` are inputs
+    that tend to stay the same for many runs, so that work on them alone need not be repeated.
     """
 
     chain: tuple[Call, ...]
@@ -120,6 +135,18 @@ class Contents:
     pools: Mapping[int, int] = field(default_factory=dict)
     structure: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    state: tuple[State, ...] = ()
+    held_ids: tuple[int, ...] = ()
+
+    @property
+    def given_ids(self) -> tuple[int, ...]:
+        """What a run starts with, besides constants: its inputs, then its state."""
+        return (*self.input_ids, *(each.read for each in self.state))
+
+    @property
+    def kept_ids(self) -> tuple[int, ...]:
+        """What must outlast the chain: the outputs, and the new and initial state."""
+        return (*self.output_ids, *(i for each in self.state for i in (each.write, each.initial)))
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -19,14 +19,14 @@ def byte_size(tensor: Tensor) -> int:
 def lifetimes(program: Contents) -> dict[int, tuple[int, int]]:
     """The first and last chain position of each input and result, in order of definition.
 
-    Inputs start at -1, and outputs last until after the final call.
+    Inputs and state start at -1. Outputs and new state last until after the final call.
     """
-    first = {i: -1 for i in program.input_ids if isinstance(program.values[i], Tensor)}
+    first = {i: -1 for i in program.given_ids if isinstance(program.values[i], Tensor)}
     last = {}
     for position, call in enumerate(program.chain):
         last.update(dict.fromkeys(program.reads(call), position))
         first.update(dict.fromkeys(program.writes(call), position))
-    last.update(dict.fromkeys(program.output_ids, len(program.chain)))
+    last.update(dict.fromkeys(program.kept_ids, len(program.chain)))
     return {index: (start, last.get(index, start)) for index, start in first.items()}
 
 

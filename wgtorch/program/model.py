@@ -49,4 +49,6 @@ class Program(Contents):
         inputs = ports(self.input_names, self.input_ids)
         outputs = ports(self.output_names, self.output_ids)
         ranges = "".join(f", {s.name} {s.min}..{s.max}" for s in self.sizes.values())
-        return f"<Program ({inputs}) -> ({outputs}){ranges}, {len(self.chain)} calls>"
+        count = len(self.state)
+        state = f", state of {count} tensor{'s' * (count > 1)}" * bool(count)
+        return f"<Program ({inputs}) -> ({outputs}){ranges}{state}, {len(self.chain)} calls>"

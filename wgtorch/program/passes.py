@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.program.contents import renumbered, with_items
+from wgtorch.program.contents import State, renumbered, with_items
 from wgtorch.program.inference import with_defaults
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Call, Entry, Program, Scalar, Source, Tensor
@@ -31,13 +31,13 @@ Fusion = Callable[[Program, Table, Call, Call], tuple[str, Sequence[int]] | None
 
 
 def remove_dead_code(program: Program) -> Program:
-    """Drop the calls that no output depends on, and the values that nothing mentions."""
-    needed, chain = {*program.output_ids}, []
+    """Drop the calls that no output or state depends on, and the values that nothing mentions."""
+    needed, chain = {*program.kept_ids}, []
     for call in reversed(program.chain):
         if needed.intersection(program.writes(call)):
             needed.update(program.reads(call))
             chain.append(call)
-    named = {*program.input_ids, *program.output_ids, *(i for call in chain for i in call.args)}
+    named = {*program.given_ids, *program.kept_ids, *(i for call in chain for i in call.args)}
     kept = {each for index in named for each in with_items(program.values, index)}
     moved = {old: new for new, old in enumerate(sorted(kept))}
     values = [renumbered(program.values[index], moved) for index in moved]
@@ -48,7 +48,7 @@ def remove_dead_code(program: Program) -> Program:
 def merge_duplicates(program: Program) -> Program:
     """Store equal constants once, and make each repeated call once."""
     table, moved = Table(), {}
-    for index in program.input_ids:
+    for index in program.given_ids:
         moved[index] = len(table.entries)
         table.entries.append(program.values[index])
 
@@ -71,7 +71,7 @@ def merge_duplicates(program: Program) -> Program:
         else:
             seen[key] = (len(chain), tuple(map(place, written)))
             chain.append(replace(call, args=(*arguments, place(call.args[-1]))))
-    for index in program.output_ids:
+    for index in program.kept_ids:
         place(index)
     return _rewritten(program, chain, table.entries, moved)
 
@@ -107,7 +107,7 @@ def optimise(program: Program) -> Program:
 
 def _fuse(program: Program, readers: Sequence[str], fusion: Fusion) -> Program:
     uses = Counter(index for call in program.chain for index in program.reads(call))
-    uses.update(program.output_ids)
+    uses.update(program.kept_ids)
     table, producers = Table(program.values), dict[int, int]()
     # This view grows with the table: a producer may use what an earlier fusion added.
     current = replace(program, values=cast(Any, table.entries))
@@ -213,4 +213,8 @@ def _rewritten(
         values=tuple(values),
         input_ids=tuple(moved[index] for index in program.input_ids),
         output_ids=tuple(moved[index] for index in program.output_ids),
+        state=tuple(
+            State(s.name, moved[s.read], moved[s.write], moved[s.initial]) for s in program.state
+        ),
+        held_ids=tuple(moved[index] for index in program.held_ids),
     )

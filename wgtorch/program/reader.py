@@ -17,7 +17,7 @@ from wgtorch.ops.core import size_text
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import varies
 from wgtorch.program import limits
-from wgtorch.program.contents import VERSIONS
+from wgtorch.program.contents import VERSIONS, State
 from wgtorch.program.inference import check_type
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size
@@ -95,6 +95,8 @@ def read_outline(text: bytes) -> Outline:
         pools=pools,
         structure=document.get("structure"),
         metadata=_optional(document, "metadata", dict) or {},
+        state=_state(document) if document["version"] != "1" else (),
+        held_ids=() if document.get("heldIds") is None else _items(document, "heldIds", int),
     )
     return Outline(program, ranges, _optional(document, "weightsSha256", str))
 
@@ -181,6 +183,16 @@ def _symbols(document: dict[str, Any]) -> list[Symbol]:
         symbols.append(Symbol(name, low, high, example))
         size_text.check_symbol(symbols[-1])
     return symbols
+
+
+def _state(document: dict[str, Any]) -> tuple[State, ...]:
+    state = []
+    for position, node in enumerate(_list(document, "state") if document.get("state") else ()):
+        with located(f"state[{position}]"):
+            fields = _typed(node, dict, "a state")
+            ids = (_field(fields, key, int) for key in ("readId", "writeId", "initialId"))
+            state.append(State(_field(fields, "name", str), *ids))
+    return tuple(state)
 
 
 def _entry(node: Any, read_size: Callable[[str], int] | None) -> Entry:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isqrt
 from numbers import Integral
+from typing import Any
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.polynomials import Symbol
-from wgtorch.ops.core.sizes import Point, Size, shape_at, symbols_of, value_at
+from wgtorch.ops.core.sizes import Point, Size, substituted, symbols_of, value_at
 from wgtorch.program.contents import AnyProgram, Contents, Entry, List, Scalar, Tensor
 from wgtorch.program.memory import plan_memory
 
@@ -128,16 +130,20 @@ def chosen_sizes(program: Contents, given: Mapping[str, object]) -> dict[str, in
 
 
 def specialised(program: AnyProgram, point: Point) -> AnyProgram:
-    """The program at these sizes. Calls and values keep their places."""
+    """The program with these sizes fixed. Calls and values keep their places."""
+    at = functools.cache(lambda size: substituted(size, point))
+
+    def number(item: Any) -> Any:
+        return at(item) if isinstance(item, Size) else item
 
     def fixed(entry: Entry) -> Entry:
         match entry:
             case Tensor(shape):
-                return replace(entry, shape=shape_at(shape, point))
+                return replace(entry, shape=tuple(map(number, shape)))
             case Scalar(value):
-                return Scalar(value_at(value, point))
+                return Scalar(number(value))
             case List(items):
-                return List(tuple(value_at(item, point) for item in items))
+                return List(tuple(map(number, items)))
         return entry
 
     if not program.sizes:

@@ -53,6 +53,7 @@ def validate(program: Contents) -> None:
     _check_values(program)
     _check_total_bytes(program)
     _check_interface(program)
+    _check_state(program)
     _check_sizes(program)
     _check_arguments(program)
     _check_definitions(program)
@@ -129,8 +130,35 @@ def _check_interface(program: Contents) -> None:
         _check_indices(program, program.output_ids)
         for index in program.output_ids:
             require(isinstance(program.values[index], Tensor), f"values[{index}] is not a tensor")
+    require({*program.held_ids} <= {*program.input_ids}, "heldIds: each must be one of inputIds")
     _check_names("inputNames", program.input_names, len(program.input_ids))
     _check_names("outputNames", program.output_names, len(program.output_ids))
+
+
+def _check_state(program: Contents) -> None:
+    _check_names("state", [each.name for each in program.state], len(program.state))
+    for each in program.state:
+        with located(f"state '{each.name}'"):
+            _check_indices(program, indices := (each.read, each.write, each.initial))
+            tensors = all(isinstance(program.values[index], Tensor) for index in indices)
+            require(tensors, "its three values must be tensors")
+            read, write, initial = map(program.tensor, indices)
+            require(read.data is None, f"values[{each.read}] cannot be a constant")
+            require(not varies(*read.shape), "its shape cannot vary")
+            require(
+                (write.shape, write.dtype) == (read.shape, read.dtype),
+                f"it is {read.dtype} {list(read.shape)}, "
+                f"and cannot become {write.dtype} {list(write.shape)}",
+            )
+            lengths = zip(initial.shape[::-1], read.shape[::-1], strict=False)
+            fits = len(initial.shape) <= len(read.shape) and all(a in (1, b) for a, b in lengths)
+            require(
+                fits and initial.data is not None and initial.dtype == read.dtype,
+                f"values[{each.initial}] must be a {read.dtype} constant "
+                f"that broadcasts to {list(read.shape)}",
+            )
+    distinct = len({*program.given_ids}) == len(program.given_ids)
+    require(distinct, "state: a readId is also an input or another state")
 
 
 def _check_names(place: str, names: Sequence[str], count: int) -> None:
@@ -168,7 +196,7 @@ def _check_arguments(program: Contents) -> None:
 
 
 def _check_definitions(program: Contents) -> None:
-    defined = {*program.input_ids}
+    defined = {*program.given_ids}
     defined.update(
         index
         for index, entry in enumerate(program.values)
@@ -183,6 +211,8 @@ def _check_definitions(program: Contents) -> None:
                 defined.add(index)
     for index in program.output_ids:
         require(index in defined, f"outputIds: nothing defines values[{index}]")
+    for each in program.state:
+        require(each.write in defined, f"state '{each.name}': nothing defines values[{each.write}]")
 
 
 def _check_operators(program: Contents) -> None:
@@ -203,7 +233,7 @@ def _check_operators(program: Contents) -> None:
         if isinstance(entry, Tensor)
     }
     read = {index for call in program.chain for index in program.reads(call)}
-    read.update(program.output_ids)
+    read.update(program.kept_ids)
     for position, call in enumerate(program.chain):
         with located(describe_call(program, position)):
             _check_results(program, call, types, read)

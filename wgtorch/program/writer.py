@@ -40,13 +40,19 @@ def write_program(program: Contents, weights: BinaryIO) -> bytes:
             end += len(padding) + data.nbytes
     is_quantized = any(call.name in quantized.NAMES for call in program.chain)
     document = {
-        "version": VERSIONS[bool(program.sizes) or is_quantized],
+        "version": VERSIONS[bool(program.sizes or program.state) or is_quantized],
         "weightsSha256": digest.hexdigest(),
         "sizes": {name: _range(symbol) for name, symbol in program.sizes.items()} or None,
         "inputIds": program.input_ids,
         "inputNames": program.input_names,
         "outputIds": program.output_ids,
         "outputNames": program.output_names,
+        "heldIds": program.held_ids or None,
+        "state": [
+            {"name": s.name, "readId": s.read, "writeId": s.write, "initialId": s.initial}
+            for s in program.state
+        ]
+        or None,
         "structure": program.structure,
         "chain": [_call(call) for call in program.chain],
         "values": values,

@@ -62,6 +62,7 @@ def bundle(
         recorded.require_match(program)
     require(demo or not (view or sample), "a view or a sample needs the demo page")
 
+    require(not any(p.state for p in programs), "the player keeps no state between runs")
     store = Store()
     editions = [compile_variants(program) for program in programs]
     interfaces = [_interface(variants[0]) for variants in editions]

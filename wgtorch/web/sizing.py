@@ -52,7 +52,7 @@ def with_sizing(document: Json, plan: Plan) -> Json:
 
 def _work(plan: Plan) -> int:
     """What `Plan.tier_at` holds against the tiers' limits."""
-    return math.prod(map(Size.of, plan.sizes))
+    return math.prod(Size.of(symbol) for symbol in plan.sizes if symbol.name in plan.load)
 
 
 def _measure_json(measure: Measure) -> Json:

@@ -1,0 +1,94 @@
+"""Puts a program's nodes into dispatches, and settles which state is written in place."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from wgtorch.ops.core.sizes import Point
+from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.value import Block
+from wgtorch.program.model import Program
+from wgtorch.runtime.compiler import fusion
+from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.lowering import Lowered, Schedule, lower
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A run is the `held` dispatches, then the `own` of one of the lowered schedules.
+
+    A `guarded` block is written only while the run has had no fault, so that a run which fails
+    leaves the state as it was.
+    """
+
+    lowered: Lowered
+    held: list[Group]
+    own: list[list[Group]]
+    guarded: frozenset[Block]
+
+    @property
+    def timeline(self) -> list[Group]:
+        return [*self.held, *itertools.chain(*self.own)]
+
+    @property
+    def held_results(self) -> list[Block]:
+        """What the held dispatches leave for the others, and so for later runs."""
+        made = {block.whole.located().block for group in self.held for block in group.stored}
+        read = (v.located().block for group in itertools.chain(*self.own) for v in group.reads)
+        return [block for block in dict.fromkeys(read) if block in made]
+
+
+def arrange(
+    program: Program, target: Target, points: Sequence[Point], *, fuse: bool
+) -> Arrangement:
+    """Tries every state in place, and then again without those for which that was unsafe."""
+    in_place = set(range(len(program.state)) if fuse else ())
+    while True:
+        lowered = lower(program, target, fuse=fuse, points=points, in_place=in_place)
+        arrangement = _grouped(lowered, target, fuse=fuse)
+        pairs = zip(lowered.schedules, arrangement.own, strict=True)
+        if not (unsafe := {number for pair in pairs for number in _unsafe_in_place(*pair)}):
+            return arrangement
+        in_place -= unsafe
+
+
+def _grouped(lowered: Lowered, target: Target, *, fuse: bool) -> Arrangement:
+    inputs = list(lowered.inputs.values())
+    phases = [fusion.place(lowered.held, inputs) if fuse else lowered.held]
+    newest = max((node.result.serial for node in lowered.held), default=-1)
+    for each in lowered.schedules:
+        earlier = (v.block for node in each.nodes for v in node.reads if v.block.serial <= newest)
+        phases += [fusion.place(each.nodes, [*inputs, *earlier]) if fuse else each.nodes]
+        phases += [each.commits]
+    can_fault = any(node.fault for node in itertools.chain(*phases))
+    guarded = frozenset(lowered.state if can_fault else ())
+    held, *rest = fusion.group(phases, target.storage_buffers, guarded, fuse=fuse)
+    own = [work + commits for work, commits in zip(rest[::2], rest[1::2], strict=True)]
+    return Arrangement(lowered, held, own, guarded)
+
+
+def _unsafe_in_place(schedule: Schedule, groups: list[Group]) -> Iterator[int]:
+    """The states that are overwritten while an older version is in use, or a fault may follow."""
+    chains = {number: chain for number, chain in schedule.versions.items() if len(chain) > 1}
+    versions = {block: (number, n) for number in chains for n, block in enumerate(chains[number])}
+    for number, chain in chains.items():
+        result = schedule.values[schedule.program.state[number].write]
+        if result.block is not chain[-1] or not result.is_whole:
+            yield number
+    written: dict[int, int] = {}
+    for group in groups if chains else ():
+        writes = [found for block in group.stored if (found := _version(block, versions))]
+        reads = [found for value in group.reads if (found := _version(value.block, versions))]
+        for number, n in writes:
+            written[number] = max(n, written.get(number, 0))
+        yield from (number for number, n in (*reads, *writes) if n < written.get(number, 0))
+        if any(node.fault for node in group.nodes):
+            yield from written
+
+
+def _version(block: Block, versions: Mapping[Block, tuple[int, int]]) -> tuple[int, int] | None:
+    while block not in versions and block.home is not None:
+        block = block.home.block
+    return versions.get(block)
