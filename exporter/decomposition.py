@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from wgtorch.exporter.dynamic.symbols import oblivious
+from wgtorch.exporter.dynamic.unfreezing import affine_grid
 from wgtorch.ops.core.registry import OPERATORS
 
 aten = torch.ops.aten
@@ -42,7 +43,8 @@ def core_table() -> dict[Any, Decomposition]:
 
 def decomposition_of(operator: Any) -> Decomposition | None:
     """A way to compute a call that the registry lacks or refuses, from torch's wider tables."""
-    if not isinstance(operator, OpOverload):
+    # torch's rule for squeeze takes it that a length which varies is never 1, and leaves no guard.
+    if not isinstance(operator, OpOverload) or operator in (aten.squeeze.dim, aten.squeeze.dims):
         return None
     if operator in _OURS:
         return _OURS[operator]
@@ -100,16 +102,7 @@ def _affine_grid(
     rule: Decomposition, theta: torch.Tensor, size: Sequence[int], align_corners: bool
 ) -> Any:
     """torch's rule cannot be traced for a side of one pixel, whose coordinate is 0."""
-    sides = list(size[2:])
-    if 1 not in sides:
-        return rule(theta, size, align_corners)
-    grid = theta[:, :, -1].reshape(len(theta), *[1] * len(sides), -1)
-    for axis, side in enumerate(sides):
-        steps = 2 * torch.arange(side, dtype=theta.dtype, device=theta.device) - (side - 1)
-        coordinates = steps / (max(side - 1, 1) if align_corners else side)
-        column = theta[:, :, len(sides) - 1 - axis].reshape(len(theta), *[1] * len(sides), -1)
-        grid = grid + column * coordinates.reshape(side, *[1] * (len(sides) - axis))
-    return grid
+    return (affine_grid if 1 in size[2:] else rule)(theta, size, align_corners)
 
 
 def _masked_assignment(

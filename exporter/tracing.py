@@ -24,6 +24,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.advice import advice, opaque_children_named
 from wgtorch.exporter.cautions import padding_noted
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
+from wgtorch.exporter.dynamic.unfreezing import Unfreezing
 from wgtorch.exporter.provenance import ROOT, place_of_caller
 from wgtorch.exporter.snapshots import save
 from wgtorch.exporter.state import (
@@ -155,6 +156,7 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
                 _arguments_restored(call, writes, changed, generators=True),
                 draws_noted(writes),
                 _Repairs(writes),
+                Unfreezing() if symbols.sizes else contextlib.nullcontext(),
             ):
                 return with_assignments_recorded(self, writes, lambda: run(tensors))
 

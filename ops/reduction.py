@@ -11,7 +11,7 @@ from wgtorch.ops.core.dtypes import OVERFLOW, cast
 from wgtorch.ops.core.graph import Graph, Kernel, Number
 from wgtorch.ops.core.lines import fold
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import ceil_div, example, largest
+from wgtorch.ops.core.sizes import ceil_div, example, largest, smallest
 from wgtorch.ops.core.value import Value
 
 _FLOAT_FOLDS: dict[str, tuple[str, Number]] = {
@@ -51,6 +51,9 @@ def reduce(graph: Graph, x: Value, axes: Sequence[int], kind: str, keepdim: bool
     outer = [axis for axis in x.order if axis not in inner + middle]
     order = outer + middle + inner
     source = fold(x.permute(order), len(outer), len(outer) + len(middle))
+    if smallest(length) == 0 and kind not in ("max", "min"):  # A kernel needs something to read.
+        neutral = graph.full((source.shape[0], 1, source.shape[2]), int(kind == "prod"), x.dtype)
+        source = graph.concatenate([source, neutral], 1)
     result = _fold(graph, source, "sum" if kind == "mean" else kind)
     if kind == "mean":
         result = graph.pointwise("div", "a / f32(b)", [result, length])

@@ -26,6 +26,8 @@ FURTHEST = 2**20
 DEFAULT_GROWTH, DEFAULT_LEAST = 4, 32
 """A size with no max, of its own or the model's, may reach the larger of these."""
 
+SHARE = "Give axes that vary together one size, as in n = Dim('n') with 2 * n or n + 1."
+
 Place = tuple[str, int]
 
 
@@ -242,10 +244,12 @@ class _Search:
 
 
 def fixed_size(name: str, symbols: Symbols, guard: Guard | None) -> WgtorchError:
+    if guard and guard.ties_lengths:
+        return WgtorchError(f"size '{name}' cannot vary alone{_because(symbols, guard)}\n{SHARE}")
     return WgtorchError(
         f"the model fixes size '{name}'{_because(symbols, guard)}\n"
-        "int(), len(), range() and loops over a tensor freeze a length, and so does a weight that "
-        "must match it. Use x.shape[i] as it is, or leave this axis fixed."
+        "int(), len(), range(), math.sqrt(), loops and recurrent layers freeze a length, and so "
+        "does a weight that must match it. Use x.shape[i] as it is, or leave this axis fixed."
     )
 
 

@@ -7,6 +7,8 @@ sizes themselves.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +22,8 @@ from torch.fx.experimental import _config
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.dynamic.expressions import numbers, size_of
-from wgtorch.exporter.provenance import Place, is_own, place_of_caller
+from wgtorch.exporter.dynamic.unfreezing import even_pooling
+from wgtorch.exporter.provenance import Place, is_own
 from wgtorch.ops.core.sizes import (
     Point,
     largest,
@@ -36,6 +39,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 """Each input's shape, by name. Some lengths are sizes."""
 
 _ASKING = ("symbolic_shapes", "sym_node", "recording", "symbols")
+_TORCH_ROOT = ("torch", "__init__.py")
+_LAYERS = Path(torch.nn.modules.__file__).parent
 
 
 @dataclass(frozen=True)
@@ -55,15 +60,22 @@ class Guard:
         return any(side.is_Symbol for side in sides) and any(side.is_Number for side in sides)
 
     @property
+    def ties_lengths(self) -> bool:
+        sides = self.expression.args if type(self.expression).__name__ == "Equality" else ()
+        return bool(sides) and all(side.free_symbols for side in sides)
+
+    @property
     def excludes_one(self) -> bool:
         """Whether it only says that a length is not 1, which is mostly asked for speed's sake."""
         kinds = ("Unequality", "StrictGreaterThan", "StrictLessThan")
         return type(self.expression).__name__ in kinds and 1 in self.expression.args
 
 
-def oblivious() -> Any:
+@contextlib.contextmanager
+def oblivious() -> Iterator[None]:
     """While tracing. Otherwise torch takes every length for 2 or more, and keeps no note of it."""
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with _config.patch(backed_size_oblivious=True), even_pooling():  # type: ignore[attr-defined]
+        yield
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -122,7 +134,7 @@ class Symbols:
 
         class Noting(list[Any]):
             def append(self, guard: Any) -> None:
-                noted.setdefault(guard.expr, Guard(guard.expr, place_of_caller(), _is_branch()))
+                noted.setdefault(guard.expr, Guard(guard.expr, _place(), _is_branch()))
                 super().append(guard)
 
         self._environment.guards = Noting(self._environment.guards)
@@ -189,12 +201,23 @@ class Symbols:
                 torch._check((theirs - measure.offset) % measure.scale == 0)
 
 
+def _place() -> Place:
+    """The innermost line of the model, or else of torch's layers. None is outside the trace."""
+    frames = traceback.extract_stack()[::-1]
+    inside = list(itertools.takewhile(lambda frame: not _is_tracer(Path(frame.filename)), frames))
+    users = (frame for frame in inside if not is_own(Path(frame.filename)))
+    layers = (frame for frame in inside if _LAYERS in Path(frame.filename).parents)
+    frame = next(itertools.chain(users, layers), None)
+    return Place("", frame.filename, frame.lineno or 0, frame.line or "") if frame else Place()
+
+
+def _is_tracer(file: Path) -> bool:
+    return file.parent == Path(torch.export.__file__).parent
+
+
 def _is_branch() -> bool:
     for frame, _ in traceback.walk_stack(None):
         file = Path(frame.f_code.co_filename)
         if not (is_own(file) and (file.stem in _ASKING or file.parts[-2:] == _TORCH_ROOT)):
             return not is_own(file)
     return False
-
-
-_TORCH_ROOT = ("torch", "__init__.py")
