@@ -83,7 +83,6 @@ def to_base(program: Program) -> Program:
         f"the base operator set has fixed shapes: give --size for {', '.join(program.sizes)}",
     )
     program = folded(program)
-    )
     require(
         not program.state,
         "the base operator set keeps no state: take it as an input, and return its new value",
