@@ -12,12 +12,14 @@ from torch import nn
 from torch.export import Dim
 
 import wgtorch
+from tests.exporter.varying_models import MODELS, build
 from tests.operators.variable import size
 from tests.runtime.programs import Net, noise
 from tests.verification.models import Subject, with_argument
 from wgtorch import WgtorchError
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import example, largest
+from wgtorch.reference.samples import MADE_UP
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.verification import calling
 
@@ -153,3 +155,15 @@ def test_assert_verifies_goes_beyond_the_example(device):
         wgtorch.assert_verifies(
             Frozen(), (torch.randn(3),), dynamic_shapes=shapes, device=device, check=False
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models_raise_no_false_alarm(name, device):
+    subject = build(name, "tiny")
+    program = subject.export()
+    for each in (program, wgtorch.to_float16(program, [subject.example])):
+        report = wgtorch.verify(each, module=subject.module, device=device)
+        assert report.verdict.startswith("OK"), report
+        assert len(report.others) == 2
+        assert report.notes == (MADE_UP,)
