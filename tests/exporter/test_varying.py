@@ -88,7 +88,7 @@ def test_a_length_that_tracing_froze_is_found_at_a_second_size():
     def remembering(x):
         return x / (6 if torch.compiler.is_compiling() else x.shape[0])
 
-    with pytest.raises(WgtorchError, match="differs from the module. On inputs of n=7"):
+    with pytest.raises(WgtorchError, match=r"differs from the module\. On inputs of n=7"):
         exported(remembering, ("n", 8))
 
 
@@ -98,7 +98,7 @@ def ranges(program):
 
 def test_unnamed_axes_are_joined_derived_or_left_fixed(matches):
     def function(x, mask, doubled):
-        return (x @ TABLE[:8]) * mask[:, None] + doubled.view(-1, 2).sum(1, keepdim=True)
+        return ((x @ TABLE[:8]) * mask[:, None]).repeat(2, 1) + doubled[:, None]
 
     dynamic = (Dim.DYNAMIC(max=20), Dim.AUTO), (Dim.AUTO,), (Dim.AUTO,)
     program = wgtorch.export(function, drawn([(5, 8), (5,), (10,)], {}), dynamic_shapes=dynamic)
@@ -110,7 +110,7 @@ def test_unnamed_axes_are_joined_derived_or_left_fixed(matches):
 @pytest.mark.parametrize(
     ("function", "dim", "expected"),
     [
-        (torch.sin, Dim("n"), {"n": (1, 48)}),
+        (lambda x: x.sin(), Dim("n"), {"n": (1, 48)}),
         (lambda x: x + TABLE[: x.shape[0]], Dim("n"), {"n": (1, 70)}),
         (lambda x: x.unfold(0, 5, 1), Dim.DYNAMIC, {"x_0": (5, 48)}),
         (lambda x: x.view(-1, 32), Dim.AUTO, {"x_0": (1, 12)}),
@@ -118,10 +118,17 @@ def test_unnamed_axes_are_joined_derived_or_left_fixed(matches):
 )
 def test_a_missing_bound_is_the_models_own_or_a_stated_default(function, dim, expected):
     with pytest.warns(UserWarning, match=r"size '\w+' has no max, so it takes \d+ to \d+"):
-        program = wgtorch.export(
-            lambda x: function(x), torch.ones(12, 8), dynamic_shapes=[{0: dim}]
-        )
+        program = wgtorch.export(function, torch.ones(12, 8), dynamic_shapes=[{0: dim}])
     assert ranges(program) == expected
+
+
+def test_axes_that_must_agree_have_to_share_a_size():
+    with pytest.raises(WgtorchError, match=r"Eq\([nm], [nm]\)(?s:.*)vary together one size"):
+        wgtorch.export(
+            lambda x, y: x @ y,
+            (torch.ones(4), torch.ones(4)),
+            dynamic_shapes=[[Dim(name, min=2, max=9)] for name in "nm"],
+        )
 
 
 def test_an_example_of_one_does_not_fix_the_size(matches):
