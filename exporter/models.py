@@ -217,11 +217,11 @@ def _from_transformers(name: str, *, pretrained: bool) -> Model:
         metadata["labels"] = labels
     if module.main_input_name == "pixel_values":
         metadata.update(_image_settings(transformers, name))
-    inputs = _transformers_inputs(module, config)
+    inputs = transformers_inputs(module, config)
     return Model(module, kwargs=inputs, metadata=metadata, default_axes=transformers_axes)
 
 
-def _transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
+def transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
     generator = torch.Generator().manual_seed(0)
 
     def tokens(count: int) -> torch.Tensor:

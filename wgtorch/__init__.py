@@ -12,6 +12,7 @@ from wgtorch.extras import explain_missing
 
 if TYPE_CHECKING:
     from wgtorch.exporter import export
+    from wgtorch.exporter.generation.exporting import export_generator
     from wgtorch.precision.float16 import to_float16
     from wgtorch.program.builder import Builder
     from wgtorch.program.loading import load
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import open_device
     from wgtorch.runtime.gpu.resident import GpuTensor
     from wgtorch.runtime.gpu.runner import Runner
+    from wgtorch.tasks.generation import Generator
     from wgtorch.tasks.images import load_image
     from wgtorch.verification.checks import verify
     from wgtorch.verification.recorded import record_references
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Builder",
+    "Generator",
     "GpuTensor",
     "Program",
     "Report",
@@ -39,6 +42,7 @@ __all__ = [
     "assert_verifies",
     "bundle",
     "export",
+    "export_generator",
     "load",
     "load_image",
     "open_device",
@@ -49,6 +53,7 @@ __all__ = [
 
 _HOMES = {
     "Builder": "wgtorch.program.builder",
+    "Generator": "wgtorch.tasks.generation",
     "GpuTensor": "wgtorch.runtime.gpu.resident",
     "Program": "wgtorch.program.model",
     "Report": "wgtorch.verification.report",
@@ -57,6 +62,7 @@ _HOMES = {
     "assert_verifies": "wgtorch.verification.testing",
     "bundle": "wgtorch.web.bundle",
     "export": "wgtorch.exporter",
+    "export_generator": "wgtorch.exporter.generation.exporting",
     "load": "wgtorch.program.loading",
     "load_image": "wgtorch.tasks.images",
     "open_device": "wgtorch.runtime.gpu.device",

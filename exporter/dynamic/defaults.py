@@ -50,16 +50,21 @@ def transformers_axes(module: Any, examples: Mapping[str, torch.Tensor]) -> Decl
 
 
 def token_limit(module: Any) -> int:
-    """The longest text. A table of positions is indexed by data, so no trace shows its end."""
+    """The longest text that a program takes unasked."""
+    return min(stated_token_limit(module) or UNSTATED_TOKENS, TOKENS)
+
+
+def stated_token_limit(module: Any) -> int | None:
+    """A table of positions is indexed by data, so no trace shows its end."""
     config = module.config.get_text_config()
     names = ("max_target_positions", "max_position_embeddings", "n_positions")
     stated = (getattr(config, name, None) or 0 for name in names)
-    limit = next((count for count in stated if count > 0), UNSTATED_TOKENS)
+    limits: list[int] = [count for count in stated if count > 0][:1]
     for path, table in module.named_modules():
         # RoBERTa and its kin count positions from just past the padding's.
         if path.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            limit = min(limit, len(table.weight) - table.padding_idx - 1)
-    return min(limit, TOKENS)
+            limits.append(len(table.weight) - table.padding_idx - 1)
+    return min(limits, default=None)
 
 
 def varying_what_can(dynamic_shapes: Any, export: Callable[[Any], _T]) -> _T:

@@ -70,8 +70,9 @@ class SizedCommands:
     wgpu checks each such dispatch with another.
     """
 
-    def __init__(self, loaded: LoadedPlan, before: Sequence[native.Copy]) -> None:
-        self._loaded, self._before = loaded, before
+    def __init__(self, loaded: LoadedPlan, before: Sequence[native.Copy], skip: int = 0) -> None:
+        """The first `skip` dispatches are left out."""
+        self._loaded, self._before, self._skip = loaded, before, skip
         self._ladders: list[list[tuple[Fit, Commands]]] = []
         for position, tier in enumerate(loaded.plan.tiers):
             steps = () if loaded.device.software else reversed(range(RUNGS))
@@ -106,4 +107,5 @@ class SizedCommands:
         return dataclasses.replace(fits[0], groups=groups)
 
     def _recording(self, fit: Fit) -> native.Recording:
-        return native.Recording(self._loaded.device.gpu, self._before, self._loaded.steps_for(fit))
+        steps = self._loaded.steps_for(fit)[self._skip :]
+        return native.Recording(self._loaded.device.gpu, self._before, steps)

@@ -94,7 +94,7 @@ class Runner:
         """That of the last run, if the sizes vary."""
         if self.plan.sizes:
             self._fit = loaded.fitter.fit(example_sizes(program))
-            self._resident = SizedCommands(loaded, loaded.clear_status)
+            self._resident = self._sized_commands()
         else:
             recording = native.Recording(self.device.gpu, loaded.clear_status, loaded.steps)
             self._resident = Commands(self.device, recording)
@@ -267,6 +267,9 @@ class Runner:
         with self._lock, self.device.reporting("run the program"):
             require(not self._closed, "this Runner is closed")
             yield
+
+    def _sized_commands(self) -> SizedCommands:
+        return SizedCommands(self._loaded, self._loaded.clear_status)
 
     def _fitted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Fit | None]:
         """The inputs as things with shapes, and the numbers that follow from those."""

@@ -68,6 +68,13 @@ def identity(program: Program) -> bytes | None:
     return _IDENTITIES.get(program)
 
 
+def derived(program: Program, source: Program, how: str) -> Program:
+    """Note that code of this package, named by `how`, made a program from another alone."""
+    if (known := identity(source)) is not None:
+        _IDENTITIES[program] = known + how.encode()
+    return program
+
+
 def _is_built_in(name: str) -> bool:
     return name in BUILT_IN and OPERATORS.get(name) is BUILT_IN[name]
 

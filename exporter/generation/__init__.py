@@ -1,0 +1,1 @@
+"""Exporting transformers' language models as programs that generate."""

@@ -1,0 +1,131 @@
+"""`export_generator`: a language model as one program that reads tokens and keeps a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.advice import advice
+from wgtorch.exporter.dynamic.declaring import Axis, Declared
+from wgtorch.exporter.dynamic.defaults import TOKENS as USUAL_CONTEXT
+from wgtorch.exporter.dynamic.defaults import stated_token_limit, transformers_axes
+from wgtorch.exporter.generation.facts import facts_of
+from wgtorch.exporter.generation.fidelity import require_same_logits
+from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
+from wgtorch.exporter.models import transformers_inputs
+from wgtorch.exporter.pipeline import export
+from wgtorch.exporter.tracing import TRACING
+from wgtorch.program.generation import SOURCE, START, TOKENS, Generation
+from wgtorch.program.model import Program
+
+CHUNK = 512
+DECODER_CHUNK = 16
+"""A decoder that has an encoder reads only a few tokens at once."""
+_EXAMPLE_SOURCE = 12
+_CHECKED_TOKENS = 7
+
+
+def export_generator(
+    model: Any,
+    *,
+    context: int | None = None,
+    tokenizer: Any = None,
+    precision: str = "fp32",
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    keep_float32: Sequence[str] = (),
+    chunk: int | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    check: bool = True,
+) -> Program:
+    """Turn a causal or encoder-decoder model of transformers into a program for `Generator`.
+
+    Args:
+        model: One that has `generate`. It is not changed.
+        context: The most tokens of prompt and reply together. By default the model's own limit,
+            up to 2,048.
+        tokenizer: Kept in the program, with its chat template. Without one, it takes only ids.
+        precision: `"fp32"` or `"fp16"`.
+        quantize: `"int8"` or `"int4"`, for the weights of linear layers and embeddings.
+        calibration: Prompts, as texts or lists of ids, or an encoder's inputs.
+        keep_float32: Module paths, or globs of them, to leave in float32.
+        chunk: The most tokens of a prompt that are read at once. Memory grows with it.
+        metadata: JSON facts to keep with the program.
+        check: Compare the logits with those of the model's own `generate`, and the exported
+            graph with the model.
+    """
+    require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    name = type(model).__name__
+    require(
+        isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)(),
+        f"expected a transformers model that has generate(), not {name}: load it with "
+        "AutoModelForCausalLM, AutoModelForSeq2SeqLM or AutoModelForSpeechSeq2Seq",
+    )
+    require(not model.training, "the model is in training mode: call model.eval() first")
+    context, chunk = _lengths(model, context, chunk)
+    facts = facts_of(model, context, tokenizer)
+    with TRACING, eager_attention(model):
+        program = _exported(model, facts, chunk, metadata, check)
+    return program
+
+
+def _lengths(model: Any, context: int | None, chunk: int | None) -> tuple[int, int]:
+    for name, number, least in (("context", context, 8), ("chunk", chunk, 2)):
+        sound = number is None or (isinstance(number, Integral) and number >= least)
+        require(sound, f"{name} must be a whole number from {least} up, not {number!r}")
+    limit = stated_token_limit(model)
+    usual = DECODER_CHUNK if model.config.is_encoder_decoder else CHUNK
+    chunk = min(chunk or usual, context or limit or USUAL_CONTEXT)
+    if limit and not positions_argument(model):
+        # It counts positions itself, and they must exist for a chunk that starts at the very end.
+        chunk = min(chunk, max(limit - (context or 0) + 1, 2), max(limit // 8, 2))
+        limit -= chunk - 1
+    context = context or min(limit or USUAL_CONTEXT, USUAL_CONTEXT)
+    require(
+        context <= (limit or context),
+        f"the model has positions for a context of {limit:,}" if limit else "",
+    )
+    return int(context), int(chunk)
+
+
+def _exported(
+    model: Any, facts: Generation, chunk: int, metadata: Mapping[str, Any] | None, check: bool
+) -> Program:
+    source, axes = _encoder_input(model) if model.config.is_encoder_decoder else (None, Declared())
+    axes[TOKENS, 1], axes[START, 0] = Axis("length", 1, chunk), Axis(START, 1, facts.context)
+    vocabulary = len(model.get_input_embeddings().weight)
+    seeded = torch.Generator().manual_seed(0)
+    count = min(_CHECKED_TOKENS, facts.context - 4)
+    prompt = torch.randint(vocabulary, (1, count), generator=seeded).to(model.device)
+    try:
+        step = Step(model, facts.context, chunk, source).eval()
+        if check:
+            require_same_logits(step, prompt, min(chunk, 3), source)
+    except WgtorchError:
+        raise
+    except Exception as error:
+        raise WgtorchError(
+            f"{type(model).__name__} cannot be run a step at a time. {advice(error)}"
+        ) from error
+    # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
+    examples = prompt[:, : min(chunk, 3)], torch.empty(6, 0), *([] if source is None else [source])
+    metadata = {**(metadata or {}), **facts.as_metadata()}
+    program = export(step, examples, dynamic_shapes=axes, metadata=metadata, check=check)
+    return replace(program, held_ids=program.input_ids[2:], structure=None)
+
+
+def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:
+    name = model.main_input_name
+    example = (transformers_inputs(model, model.config) or {}).get(name)
+    require(example is not None, f"the encoder takes '{name}', whose shape is not known here")
+    assert example is not None
+    example = example[:, :_EXAMPLE_SOURCE] if name == "input_ids" else example
+    axes = transformers_axes(model, {name: example}).items()
+    varied = {(SOURCE, n): replace(axis, name=SOURCE) for (_, n), axis in axes if n}
+    dtype = model.dtype if example.is_floating_point() else example.dtype
+    return example.to(model.device, dtype), Declared(varied)

@@ -1,0 +1,175 @@
+"""Programs that generate: what their metadata says, and the sampler that is added to run them.
+
+Such a program takes `tokens` and `start`, and an encoder's `source` if it has one. It gives the
+logits after the last token. `start` is empty, and its first axis is the place of the first token,
+counted from 1: a size, unlike a number in a tensor, can set how much work attention does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.sampling import NEXT_TOKEN, Ban, Choice
+from wgtorch.program.builder import Builder
+from wgtorch.program.contents import State, renumbered
+from wgtorch.program.loading import derived
+from wgtorch.program.memory import plan_memory
+from wgtorch.program.model import Program
+
+TOKENS, START, SOURCE, LOGITS, SETTINGS = "tokens", "start", "source", "logits", "settings"
+KEY = "generation"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How tokens are chosen. The names are transformers', and a temperature of 0 is greedy."""
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    min_length: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+
+    def __post_init__(self) -> None:
+        for name, number in vars(self).items():
+            least, most = 0, 1 if name.endswith("_p") else math.inf
+            span = "from 0 to 1" if most == 1 else "0 or more"
+            sound = number is None or (least <= number <= most and math.isfinite(number))
+            require(sound, f"{name} must be {span}, not {number}")
+        require(self.repetition_penalty > 0, "repetition_penalty must be above 0: 1 is none")
+
+    def changed(self, changes: Mapping[str, Any]) -> Settings:
+        for name in changes:
+            known = ", ".join(vars(self))
+            require(name in vars(self), f"there is no setting {name!r}: there are {known}")
+        given = {k: np.asarray(v).tolist() for k, v in changes.items() if v is not None}
+        return _converted(vars(self) | given, Settings, "a setting is wrong")
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """`definition` is the text of a tokenizer.json. The template also sees the `special_tokens`."""
+
+    definition: str
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`opening` is what a decoder reads first. A null in it stands for one of the `languages`.
+
+    `forced_first` follows a prompt of one token, and `forced_last` ends a text that is cut off.
+    """
+
+    context: int
+    settings: Settings = field(default_factory=Settings)
+    end_tokens: tuple[int, ...] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    opening: tuple[int | None, ...] = ()
+    languages: dict[str, int] = field(default_factory=dict)
+    forced_first: int | None = None
+    forced_last: int | None = None
+    tokenizer: Tokenizing | None = None
+
+    @staticmethod
+    def of(program: Program) -> Generation:
+        problem = f"expected a Program, not {type(program).__name__}: wgtorch.load reads one"
+        require(isinstance(program, Program), problem)
+        require(
+            KEY in program.metadata,
+            "this program does not generate: export the model with wgtorch.export_generator, or "
+            "`wgtorch export --generate`",
+        )
+        facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
+        shapes = list(program.input_shapes.values())
+        require(
+            program.input_names in ((TOKENS, START), (TOKENS, START, SOURCE))
+            and program.output_names == (LOGITS,)
+            and [len(shape) for shape in shapes[:2]] == [2, 2]
+            and {"length", START} <= program.sizes.keys()
+            and 1 < facts.context <= program.sizes[START].max,
+            f"metadata.{KEY} does not fit the program's inputs and outputs",
+        )
+        return facts
+
+    def as_metadata(self) -> dict[str, Any]:
+        return {KEY: msgspec.json.decode(msgspec.json.encode(self))}
+
+
+def vocabulary_of(program: Program) -> int:
+    return program.tensor(program.output_ids[0]).size
+
+
+def with_sampler(program: Program) -> Program:
+    """The program with one more input, a `Choice`, and the next token as its only output."""
+    facts, count, builder = Generation.of(program), vocabulary_of(program), Builder()
+    tokens = builder.input(TOKENS, program.input_shapes[TOKENS], "int64")
+    past = builder.input(START, program.input_shapes[START]).shape[0] - 1
+    scores = program.tensor(program.output_ids[0])
+    logits = builder.input(LOGITS, scores.shape, scores.dtype)
+    settings = builder.input(SETTINGS, (len(Choice._fields),))
+
+    room, end = sum(program.sizes[name].max for name in (START, "length")), past + tokens.shape[1]
+    history = builder.state("history", np.int64(0), (1, room))
+    newer = builder.call("aten.slice_scatter.default", history, tokens, 1, past, end)
+    builder.update(history, newer)
+    known = builder.call("aten.slice_copy.Tensor", newer, 1, 0, end)
+    token = builder.call(NEXT_TOKEN, logits, known, builder.constant(_bans(facts, count)), settings)
+    return derived(_followed_by(program, builder.build({"token": token})), program, "sampler")
+
+
+def _bans(facts: Generation, count: int) -> Any:
+    everyone = np.arange(count)
+    return np.uint8(
+        Ban.ALWAYS * np.isin(everyone, facts.suppressed)
+        + Ban.AT_FIRST * np.isin(everyone, facts.suppressed_first)
+        + Ban.UNTIL_LONG_ENOUGH * np.isin(everyone, facts.end_tokens)
+        + Ban.AS_A_LANGUAGE * ~np.isin(everyone, list(facts.languages.values()))
+    )
+
+
+def _followed_by(first: Program, second: Program) -> Program:
+    """The second program's inputs are the first's inputs and outputs of the same names, or new."""
+    names, ids = first.input_names + first.output_names, first.input_ids + first.output_ids
+    ports, moved = dict(zip(names, ids, strict=True)), {}
+    wanted = dict(zip(second.input_ids, second.input_names, strict=True))
+    values = list(first.values)
+    for index, entry in enumerate(second.values):
+        if (place := ports.get(wanted.get(index, ""))) is None:
+            values.append(renumbered(entry, moved))
+        moved[index] = len(values) - 1 if place is None else place
+    new = {name: moved[index] for index, name in wanted.items() if name not in ports}
+    calls = (replace(call, args=tuple(moved[i] for i in call.args)) for call in second.chain)
+    state = (State(s.name, moved[s.read], moved[s.write], moved[s.initial]) for s in second.state)
+    joined = replace(
+        first,
+        chain=(*first.chain, *calls),
+        values=tuple(values),
+        input_ids=(*first.input_ids, *new.values()),
+        input_names=(*first.input_names, *new),
+        output_ids=tuple(moved[index] for index in second.output_ids),
+        output_names=second.output_names,
+        structure=None,
+        state=(*first.state, *state),
+    )
+    return plan_memory(joined)
+
+
+def _converted(document: Any, kind: type, what: str) -> Any:
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise WgtorchError(f"{what}: {error}") from None
