@@ -7,6 +7,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 from transformers import AutoModel, AutoTokenizer
 
 import wgtorch
@@ -29,14 +30,20 @@ class Embedder(torch.nn.Module):
         return F.normalize((tokens * attention_mask[..., None]).sum(1))
 
 
-query = sys.argv[1] if sys.argv[1:] else "How do I keep bread fresh?"
-# A program's shapes are fixed, so every text is padded or cut to one length.
-batch = AutoTokenizer.from_pretrained(NAME)(
-    [query, *SENTENCES], padding="max_length", max_length=32, truncation=True, return_tensors="pt"
-)
-inputs = batch.input_ids, batch.attention_mask
+tokenizer = AutoTokenizer.from_pretrained(NAME)
 
-with wgtorch.Runner(wgtorch.export(Embedder().eval(), inputs)) as runner:
-    vectors = runner(*inputs)
-for score, sentence in sorted(zip(vectors[1:] @ vectors[0], SENTENCES, strict=True), reverse=True):
+
+def tokens(texts: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=512, return_tensors="pt")
+    return batch.input_ids, batch.attention_mask
+
+
+# One program takes any batch and length in these ranges, and does only the work that they need.
+axes = {0: Dim("batch", min=1, max=32), 1: Dim("length", min=1, max=512)}
+program = wgtorch.export(Embedder().eval(), tokens(SENTENCES), dynamic_shapes=(axes, axes))
+
+query = sys.argv[1] if sys.argv[1:] else "How do I keep bread fresh?"
+with wgtorch.Runner(program) as runner:
+    scores = runner(*tokens(SENTENCES)) @ runner(*tokens([query]))[0]
+for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
     print(f"{score:5.2f}  {sentence}")

@@ -45,6 +45,14 @@ VARY_IN_EVERY_MODEL = [
     "flip",
     "pixel_shuffle",
 ]
+NO_ORACLE_WHEN_SHORT = (
+    # A dilated window lies wholly in the padding, and torch's index for it is arbitrary.
+    "aten.max_pool2d_with_indices.default(T[5,11,9]",
+    # For an image one pixel wide, torch repeats the first row.
+    "aten._upsample_bicubic2d_aa.vec(T[1,5,17,13],None",
+    # Of one element the result is 0, and torch's is its rounding error.
+    "aten._native_batch_norm_legit.no_stats(T[2,5,7]",
+)
 
 
 def rebuilt(fixed, sizes):
@@ -109,9 +117,16 @@ def check(case, device, choose):
                     expected = results_in_torch(at, inputs)
                 except (RuntimeError, IndexError):
                     continue  # The case's indices do not fit this size.
+                if min(point.values()) < 3 and repr(case).startswith(NO_ORACLE_WHEN_SHORT):
+                    continue
                 poison(runner)
+                if any(x.dtype == np.int64 and (x != x.astype(np.int32)).any() for x in expected):
+                    with pytest.raises(WgtorchError, match="does not fit the 32 bits"):
+                        runner.run(*inputs)
+                    continue
+                precision = "float16" if case.dtype == "float16" else "float32"
                 for got, wanted in zip(runner.run(*inputs), expected, strict=True):
-                    assert_close(got, wanted, "float32", case.floor, f"{case} {point} {choices}")
+                    assert_close(got, wanted, precision, case.floor, f"{case} {point} {choices}")
                 compared += 1
     return compared
 
