@@ -1,0 +1,64 @@
+"""Tiny seeded language models, and what transformers makes of them."""
+
+import tokenizers
+import torch
+import transformers
+
+TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "{{ bos_token }}{{ message.role }}:"
+    "{% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ bos_token }}assistant:{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """A token for each byte, so that most characters span several."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: n for n, token in enumerate(["<s>", "</s>", *alphabet])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def decoder():
+    """With grouped queries, biases and a sliding window."""
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(
+        vocab_size=258,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        use_sliding_window=True,
+        sliding_window=9,
+        max_window_layers=1,
+        initializer_range=0.3,
+        eos_token_id=1,
+    )
+    return transformers.Qwen2ForCausalLM(config).eval()
+
+
+def encoder_decoder():
+    torch.manual_seed(0)
+    config = transformers.T5Config(
+        vocab_size=258,
+        d_model=16,
+        d_kv=8,
+        d_ff=32,
+        num_layers=1,
+        num_heads=2,
+        initializer_factor=3.0,
+        decoder_start_token_id=0,
+    )
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def greedy(model, prompt, **settings):
+    (ids,) = model.generate(torch.tensor([prompt]), do_sample=False, **settings).tolist()
+    return ids[1 if model.config.is_encoder_decoder else len(prompt) :]
