@@ -1,18 +1,18 @@
-"""Attention as one kernel that never stores the scores."""
+"""Attention that never stores the scores."""
 
 from __future__ import annotations
 
+import functools
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops.core.graph import Graph, Kernel
+from wgtorch.ops.attention_kernels import Problem, candidates
+from wgtorch.ops.core.graph import Graph, each
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import ceil_div, largest, varies
+from wgtorch.ops.core.sizes import ceil_div, varies
 from wgtorch.ops.core.value import Value, broadcast_shape
 from wgtorch.ops.matmul import require_floats
 
-BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
-"""Queries and invocations in a workgroup."""
 MAX_HEAD_SIZE = 2048
 """One query must fit in workgroup memory, with room left for scores."""
 
@@ -83,42 +83,45 @@ def attend(
     hidden_row: float,
 ) -> Value:
     """Operands are [batch, heads, length, features]. A query with no key gives `hidden_row`."""
+    k, v = _unrepeated(k), _unrepeated(v)
     (batch, heads, queries, features), (keys, width) = q.shape, v.shape[2:]
-    key_vectors, value_vectors = ceil_div(features, 4), ceil_div(width, 4)
+    problem = Problem(batch * heads, queries, keys, ceil_div(features, 4), ceil_div(width, 4))
+    span = problem.span(graph.target, causal)
+    splits = ceil_div(keys, span) if span else 1
     constants = {
         "HEADS": heads,
         "QUERIES": queries,
         "KEYS": keys,
-        "KEY_VECTORS": key_vectors,
-        "VALUE_VECTORS": value_vectors,
+        "KEY_VECTORS": problem.key_vectors,
+        "VALUE_VECTORS": problem.value_vectors,
         "KEY_SHARING": heads // k.shape[1],
         "VALUE_SHARING": heads // v.shape[1],
+        "SPLITS": splits,
+        "SPAN": span,
         "mask": mask and mask.dtype,
         "causal": causal,
         "scale": scale,
         "hidden_row": hidden_row,
     }
-
-    def kernel(block: int, threads: int) -> Kernel | None:
-        room = min(graph.target.workgroup_bytes, 24_576) - 16 * block * key_vectors - 4 * threads
-        chunk, wanted = (room - 32) // (4 * block) - 1, largest(keys)
-        if varies(keys):  # Room for scores that seldom come would cost occupancy.
-            wanted = min(wanted, ceil_div(2 * graph.typical(keys), threads) * threads)
-        chunk = wanted if wanted <= chunk else chunk // threads * threads or chunk
-        if chunk < min(wanted, 32) or value_vectors > 8 * threads // block:
-            return None
-        steps = ceil_div(chunk, threads) * (key_vectors + 2) + 3 * chunk + threads // block + 8
-        groups = batch * heads * ceil_div(queries, block)
-        settings = {**constants, "BLOCK": block, "CHUNK": chunk}
-        trips = ceil_div(keys, chunk) * steps + key_vectors
-        return Kernel(f"block-{block}", "attention.wgsl", groups, threads, settings, trips)
-
-    def kernels() -> list[Kernel]:
-        ranked = sorted(BLOCKS, key=lambda pair: pair[0] > 2 * graph.typical(queries))
-        return [fitting for pair in ranked if (fitting := kernel(*pair))]
-
+    kernels = functools.partial(candidates, graph, problem, span, constants)
     inputs = {"q": q, "k": k, "v": v} | ({"mask": mask} if mask else {})
     flops = 2 * batch * heads * queries * keys * (features + width)
     # Heads lie inside queries, which is what the projection that usually follows wants.
-    result = graph.launch("attention", kernels, inputs, (batch, queries, heads, width), flops=flops)
-    return result.permute((0, 2, 1, 3))
+    shape = (batch, queries, heads, width)
+    if not span:
+        return graph.launch("attention", kernels, inputs, shape, flops=flops).permute((0, 2, 1, 3))
+    partial = (*shape[:3], splits, 4 * problem.value_vectors + 4)
+    parts = graph.launch("attention", kernels, inputs, partial, flops=flops)
+    joining = each("spans", "attention_join.wgsl", shape, splits, vector=True, **constants)
+    return graph.launch("join", [joining], {"parts": parts}, shape).permute((0, 2, 1, 3))
+
+
+def _unrepeated(value: Value) -> Value:
+    """Heads that were repeated for grouped queries, each just once. It spares divisions."""
+    batch, heads, *rest = value.shape
+    for copies in range(2, heads) if value.layout[1:] and not varies(heads) else ():
+        if heads % copies == 0:
+            grouped = value.reshape((batch, heads // copies, copies, *rest))
+            if not grouped.layout[1:] and grouped.layout[0].strides[2] == 0:
+                return grouped.narrow(2, 0, 1).reshape((batch, heads // copies, *rest))
+    return value

@@ -13,18 +13,7 @@ var<workgroup> queries: array<vec4<f32>, BLOCK * KEY_VECTORS>;
 var<workgroup> scores: array<f32, BLOCK * PITCH>;
 var<workgroup> peaks: array<f32, THREADS>;
 
-fn masked(score: f32, batch: i32, head: i32, query: i32, key: i32) -> f32 {
-  var result = score * {{ literal(scale) }};
-{% if mask == "bool" %}
-  result += select(-infinity(), 0.0, load_mask(batch, head, min(query, QUERIES - 1), key) != 0);
-{% elif mask %}
-  result += load_mask(batch, head, min(query, QUERIES - 1), key);
-{% endif %}
-{% if causal %}
-  result = select(-infinity(), result, key <= query);
-{% endif %}
-  return result;
-}
+{% include "attention_common.wgsl" %}
 
 fn kernel(group: i32, lane: i32) {
   let blocks = (QUERIES + BLOCK - 1) / BLOCK;
@@ -60,7 +49,7 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
       }
 {% for q in range(BLOCK) %}
-      scores[{{ q }} * PITCH + key] = masked(score{{ q }}, batch, head, first + {{ q }}, start + key);
+      scores[{{ q }} * PITCH + key] = masked(score{{ q }}, bias(batch, head, first + {{ q }}, start + key));
 {% endfor %}
     }
     workgroupBarrier();
@@ -74,8 +63,7 @@ fn kernel(group: i32, lane: i32) {
     for (var other = 0; other < TEAM; other++) {
       top = max(top, peaks[own * TEAM + other]);
     }
-    // While every key so far is hidden, there is no peak to measure from.
-    let origin = select(top, 0.0, is_minus_infinity(top));
+    let origin = origin_of(top);
     for (var key = member; key < count; key += TEAM) {
       scores[own * PITCH + key] = exp(scores[own * PITCH + key] - origin);
     }
@@ -96,11 +84,9 @@ fn kernel(group: i32, lane: i32) {
     }
   }
 
-  let hidden = bitcast<u32>(total) == 0u;
-  let scale = select(1.0 / total, {{ literal(hidden_row) }}, hidden);
 {% for c in columns %}
   if (first + own < QUERIES && member + {{ c }} * TEAM < VALUE_VECTORS) {
-    store4(batch, first + own, head, column{{ c }}, {{ "select(sum%d * scale, vec4(scale), hidden)" % c if hidden_row else "sum%d * scale" % c }});
+    store4(batch, first + own, head, column{{ c }}, averaged(sum{{ c }}, total));
   }
 {% endfor %}
 }

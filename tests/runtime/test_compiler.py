@@ -124,6 +124,35 @@ def padding_that_is_then_transposed_kept(net):
     return [net.conv(net.op("permute_copy", padded, [0, 1, 3, 2]), 4, 3)]
 
 
+def rms_norm(net, x, axis=-1, of=None):
+    squares = net.op("mean.dim", net.op("pow.Tensor_Scalar", of or x, 2), [axis], True)
+    scale = net.op("rsqrt", net.op("add.Tensor", squares, 1e-2))
+    return [net.op("mul.Tensor", net.weight(8), net.op("mul.Tensor", x, scale))]
+
+
+SPELLED_OUT = ["pointwise", "reduce", "pointwise"]
+GRAPHS["rms_norm"] = lambda net: rms_norm(net, net.input("x", (3, 8))), ["rows"]
+GRAPHS["rms_of_columns"] = lambda net: rms_norm(net, net.input("x", (8, 8)), 0), SPELLED_OUT
+GRAPHS["rms_of_another"] = (
+    lambda net: rms_norm(net, net.input("x", (3, 8)), of=net.input("y", (3, 8))),
+    SPELLED_OUT,
+)
+
+
+def rotary(net, interleaved):
+    x = net.op("permute_copy", net.input("x", (3, 2, 8)), [1, 0, 2])
+    spans = [(0, 8, 2), (1, 8, 2)] if interleaved else [(0, 4, 1), (4, 8, 1)]
+    first, second = (net.op("slice_copy.Tensor", x, 2, *span) for span in spans)
+    halves = [net.op("neg", second), first]
+    halves = [net.op("unsqueeze_copy", half, 3) if interleaved else half for half in halves]
+    turned = net.op("view_copy", net.op("cat", halves, -1), [2, 3, 8])
+    return [net.op("mul.Tensor", turned, net.weight(3, 8))]
+
+
+GRAPHS["rotated_halves"] = lambda net: rotary(net, False), ["pointwise"]
+GRAPHS["rotated_pairs"] = lambda net: rotary(net, True), ["pointwise"]
+
+
 def built(name):
     net = Net()
     program = net.build(GRAPHS[name][0](net))

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from wgtorch.runtime.compiler.passes.attention import fuse_attention
 from wgtorch.runtime.compiler.passes.chain import Pass
+from wgtorch.runtime.compiler.passes.normalisation import fuse_rms_norm
 from wgtorch.runtime.compiler.passes.padding import absorb_padding
+from wgtorch.runtime.compiler.passes.rotation import view_rotated_halves
 
-PASSES: tuple[Pass, ...] = (fuse_attention, absorb_padding)
+PASSES: tuple[Pass, ...] = (fuse_attention, fuse_rms_norm, view_rotated_halves, absorb_padding)
 """The first that makes an offer for a call has it."""

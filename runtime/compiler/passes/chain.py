@@ -39,6 +39,11 @@ class Chain:
         tensor = self.program.tensor(index)
         return Traced(index, call, Value(Block(tensor.shape, tensor.dtype), layout))
 
+    def maker(self, index: int, *names: str) -> Call | None:
+        """The call that makes a value, if it is one of these."""
+        call = self._makers.get(index)
+        return call if call and call.name in names else None
+
     def options(self, call: Call) -> list[Any]:
         """A call's arguments with their defaults, each tensor as its entry."""
         entries = {index: self.program.values[index] for index in self.program.reads(call)}

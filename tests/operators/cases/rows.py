@@ -10,6 +10,10 @@ ONCE = {"precisions": ("float32",)}
 INF, NAN = math.inf, math.nan
 SPECIAL = given([[1e4, 9999, -INF], [-INF, -INF, -INF], [1, NAN, 2], [INF, 0, 1]])
 HIDDEN_ROW = np.tril(np.ones((5, 5), bool)) & (np.arange(5) != 2)[:, None]
+BAND = np.abs(np.arange(150) - 4 * np.arange(45)[:, None]) < 9
+"""Whole tiles are hidden, and so is every key from the last queries."""
+LOWEST_OFF_THE_BAND = np.where(BAND, 0, np.finfo(np.float32).min)
+LATE = np.where(np.arange(701) < 300, -INF, np.linspace(0, 3, 701))
 ATTENTION = "scaled_dot_product_attention"
 
 CASES = [
@@ -58,6 +62,17 @@ CASES = [
     Case(ATTENTION, floats(19, 7), floats(1103, 7), floats(1103, 5), floats(1, 1103), **ONCE),
     Case(ATTENTION, floats(1, 531, 4), floats(1, 523, 4), floats(1, 523, 4), None, 0, True, **ONCE),
     Case(ATTENTION, *[floats(1, 2, 5, 8)] * 3, given(HIDDEN_ROW), **ONCE),
+    Case(ATTENTION, floats(2, 45, 44), floats(2, 150, 44), floats(2, 150, 20), given(BAND), **ONCE),
+    Case(ATTENTION, floats(45, 8), *[floats(150, 8)] * 2, given(LOWEST_OFF_THE_BAND), **ONCE),
+    Case(
+        ATTENTION,
+        floats(2, 3, 1, 22),
+        floats(2, 3, 67, 22),
+        floats(2, 3, 67, 9),
+        bools(2, 1, 1, 67),
+    ),
+    Case(ATTENTION, floats(4, 1, 64), *[floats(2, 701, 64)] * 2, given(LATE), 0, False, None, True),
+    Case(ATTENTION, floats(1, 200), *[floats(77, 200)] * 2, given(np.zeros(77, bool)), **ONCE),
     Case(
         ATTENTION,
         floats(2, 6, 3, 8),

@@ -1,0 +1,159 @@
+{#
+Attention as two matrix products around an online softmax. A team of invocations has four queries,
+which are the four lanes of each vector of scores, peaks and totals. For the first product each
+member has tile.keys of a chunk's keys. The team then swaps weights through workgroup memory, and for
+the second each member has some columns of the values, which it reads where they lie.
+
+An invocation skips a product whose every term the masks hide.
+#}
+{% set keys = range(tile.keys) %}
+{% set columns = range((VALUE_VECTORS + tile.members - 1) // tile.members) %}
+{% set lanes = ["x", "y", "z", "w"] %}
+{% set ragged = KEYS % tile.chunk or SPAN % tile.chunk %}
+const TEAMS = {{ tile.teams }};
+const MEMBERS = {{ tile.members }};
+const CHUNK = {{ tile.chunk }};
+// Odd, so that neighbouring keys fall in different banks.
+const KEY_PITCH = {{ DEPTH + 1 - DEPTH % 2 }};
+const WEIGHT_PITCH = {{ tile.teams + 1 - tile.teams % 2 }};
+
+var<workgroup> queries: array<vec4<f32>, 4 * KEY_VECTORS * TEAMS>;
+var<workgroup> stage: array<vec4<f32>, STAGE>;
+var<workgroup> shares: array<vec4<f32>, THREADS>;
+
+{% include "attention_common.wgsl" %}
+
+{% include "attention_finish.wgsl" %}
+
+fn biases(batch: i32, head: i32, query: i32, key: i32) -> vec4<f32> {
+  return vec4({% for r in range(4) %}bias(batch, head, query + {{ r }}, key){{ ", " if not loop.last }}{% endfor %});
+}
+
+// So low that adding a score would change nothing. NaN is not.
+fn are_hidden(added: vec4<f32>) -> bool {
+  return all(bitcast<vec4<u32>>(added) - 0xfe000000u <= vec4(0x01800000u));
+}
+
+fn kernel(group: i32, lane: i32) {
+  let tiles = (QUERIES + 4 * TEAMS - 1) / (4 * TEAMS);
+  // Under a causal mask the last queries have the most work, so they start first.
+  let first = (tiles - 1 - group % tiles) * 4 * TEAMS;
+  let split = group / tiles % SPLITS;
+  let head = group / (tiles * SPLITS) % HEADS;
+  let batch = group / (tiles * SPLITS * HEADS);
+  let team = i32(u32(lane) / u32(MEMBERS));
+  let member = i32(u32(lane) % u32(MEMBERS));
+  let query = first + 4 * team;
+
+  for (var d = member; d < KEY_VECTORS; d += MEMBERS) {
+{% for r in range(4) %}
+    let q{{ r }} = load4_q(batch, head, min(query + {{ r }}, QUERIES - 1), 4 * d);
+{% endfor %}
+{% for l in lanes %}
+    queries[(4 * d + {{ loop.index0 }}) * TEAMS + team] = vec4(q0.{{ l }}, q1.{{ l }}, q2.{{ l }}, q3.{{ l }});
+{% endfor %}
+  }
+
+  var peak = vec4(-infinity());
+  var total = vec4(0.0);
+{% for c in columns %}
+  let column{{ c }} = 4 * min(member + {{ c }} * MEMBERS, VALUE_VECTORS - 1);
+{% for l in lanes %}
+  var sum{{ c }}{{ l }} = vec4(0.0);
+{% endfor %}
+{% endfor %}
+  let end = {{ "min(KEYS, first + 4 * TEAMS)" if causal else "min(KEYS, (split + 1) * SPAN)" if SPAN else "KEYS" }};
+  for (var start = split * SPAN; start < end; start += CHUNK) {
+    let count = {{ "min(CHUNK, end - start)" if ragged or causal else "CHUNK" }};
+{% for n in keys %}
+    var score{{ n }} = vec4(0.0);
+    let added{{ n }} = biases(batch, head, query, start + min(member + {{ n }} * MEMBERS, count - 1));
+{% endfor %}
+    let is_needed = {% if mask %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
+    for (var base = 0; base < KEY_VECTORS; base += DEPTH) {
+      let depth = {{ "min(DEPTH, KEY_VECTORS - base)" if KEY_VECTORS % DEPTH else "DEPTH" }};
+      workgroupBarrier();
+{% for n in range((tile.chunk * DEPTH + THREADS - 1) // THREADS) %}
+      {
+        let key = i32(u32(lane + {{ n * THREADS }}) / u32(DEPTH));
+        let d = i32(u32(lane + {{ n * THREADS }}) % u32(DEPTH));
+        if ({{ "key < CHUNK" if (n + 1) * THREADS > tile.chunk * DEPTH else "true" }}) {
+          stage[key * KEY_PITCH + d] = load4_k(batch, head / KEY_SHARING, start + min(key, count - 1), 4 * (base + min(d, depth - 1)));
+        }
+      }
+{% endfor %}
+      workgroupBarrier();
+      if (is_needed) {
+        for (var d = 0; d < depth; d++) {
+{% for l in lanes %}
+          let q{{ l }} = queries[(4 * (base + d) + {{ loop.index0 }}) * TEAMS + team];
+{% endfor %}
+{% for n in keys %}
+          let k{{ n }} = stage[(member + {{ n }} * MEMBERS) * KEY_PITCH + d];
+          score{{ n }} = fma(qw, k{{ n }}.wwww, fma(qz, k{{ n }}.zzzz, fma(qy, k{{ n }}.yyyy, fma(qx, k{{ n }}.xxxx, score{{ n }}))));
+{% endfor %}
+        }
+      }
+    }
+
+    var top = vec4(-infinity());
+{% for n in keys %}
+    score{{ n }} = vec4({% for l in lanes %}masked(score{{ n }}.{{ l }}, added{{ n }}.{{ l }}){{ ", " if not loop.last }}{% endfor %});
+    score{{ n }} = select(vec4(-infinity()), score{{ n }}, member + {{ n }} * MEMBERS < count);
+    top = max(top, score{{ n }});
+{% endfor %}
+    shares[lane] = top;
+    workgroupBarrier();
+    for (var other = 0; other < MEMBERS; other++) {
+      top = max(top, shares[team * MEMBERS + other]);
+    }
+    let highest = max(peak, top);
+    let origin = vec4({% for l in lanes %}origin_of(highest.{{ l }}){{ ", " if not loop.last }}{% endfor %});
+    let fade = exp(peak - origin);
+    peak = highest;
+    total *= fade;
+{% for n in keys %}
+    let weight{{ n }} = exp(score{{ n }} - origin);
+    total += weight{{ n }};
+    stage[(member + {{ n }} * MEMBERS) * WEIGHT_PITCH + team] = weight{{ n }};
+{% endfor %}
+{% for c in columns %}{% for l in lanes %}
+    sum{{ c }}{{ l }} *= fade.{{ l }};
+{% endfor %}{% endfor %}
+    workgroupBarrier();
+
+{% macro add_value(key) %}
+      {
+        let weights = stage[({{ key }}) * WEIGHT_PITCH + team];
+{% for c in columns %}
+        let v{{ c }} = load4_v(batch, head / VALUE_SHARING, start + {{ key }}, column{{ c }});
+{% for l in lanes %}
+        sum{{ c }}{{ l }} = fma(weights.{{ l * 4 }}, v{{ c }}, sum{{ c }}{{ l }});
+{% endfor %}
+{% endfor %}
+      }
+{%- endmacro %}
+    let taken = {{ "select(count, 0, all(bitcast<vec4<u32>>(exp(top - origin)) == vec4(0u)))" if mask else "count" }};
+    var key = 0;
+    for (; key + 8 <= taken; key += 8) {
+{% for n in range(8) %}
+{{ add_value("key + %d" % n) }}
+{% endfor %}
+    }
+    for (; key < taken; key++) {
+{{ add_value("key") }}
+    }
+  }
+
+  shares[lane] = total;
+  workgroupBarrier();
+  total = vec4(0.0);
+  for (var other = 0; other < MEMBERS; other++) {
+    total += shares[team * MEMBERS + other];
+  }
+{% for c in columns %}{% for l in lanes %}
+  if (query + {{ loop.index0 }} < QUERIES && member + {{ c }} * MEMBERS < VALUE_VECTORS) {
+    finish(batch, query + {{ loop.index0 }}, head, split, member + {{ c }} * MEMBERS, sum{{ c }}{{ l }}, peak.{{ l }}, total.{{ l }});
+  }
+{% endfor %}{% endfor %}
+}
