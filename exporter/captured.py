@@ -20,6 +20,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.cautions import merged_inputs
 from wgtorch.exporter.decomposition import core_table
+from wgtorch.exporter.dynamic.discarded import spare_discarded_casts
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.evaluation import eager_copy
 from wgtorch.exporter.provenance import module_path, place_of
@@ -99,6 +100,8 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     restate_strides(graph)
     keep_roundings(graph)
     state_epsilons(graph)
+    if traced.symbols.sizes:
+        spare_discarded_casts(graph)
 
     stored = {**program.state_dict, **program.constants}
     constants: dict[Node, Any] = {}

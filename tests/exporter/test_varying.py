@@ -40,7 +40,7 @@ def assert_matches(program, function, shapes, device):
                 assert np.linalg.norm(got - wanted) <= 1e-5 * np.linalg.norm(wanted), point
 
 
-QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "empty_sum", "picked")
+QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "empty_sum", "bucketed_bias")
 
 
 @pytest.mark.filterwarnings("error:the export was not checked")
@@ -90,6 +90,14 @@ def test_a_length_that_tracing_froze_is_found_at_a_second_size():
 
     with pytest.raises(WgtorchError, match=r"differs from the module\. On inputs of n=7"):
         exported(remembering, ("n", 8))
+
+
+def test_a_cast_that_is_kept_still_raises(device):
+    program = exported(lambda x: torch.where(x > 0, (1 / x).long(), 7), ("n",))
+    with wgtorch.Runner(program, device) as runner:
+        assert runner.run(np.float32([0, 0.25, -1e-20]))[0].tolist() == [7, 4, 7]
+        with pytest.raises(WgtorchError, match="too large for 32 bits"):
+            runner.run(np.float32([1e-20]))
 
 
 def ranges(program):

@@ -69,6 +69,15 @@ def relative_bias(x):
     return TABLE[(at[None] - at[:, None]).clamp(-9, 9) + 9] * x[:, None]
 
 
+def bucketed_bias(x):
+    """As T5 buckets distances. The logarithm of 0 is cast, and then discarded."""
+    at = torch.arange(x.shape[1])
+    distance = (at[None] - at[:, None]).abs()
+    far = 4 + (torch.log(distance.float() / 4) / math.log(11) * 4).long()
+    far = torch.min(far, torch.full_like(far, 7))
+    return TABLE[torch.where(distance < 4, distance, far)] * x[:, None]
+
+
 def windows(x):
     b, c, h, w = x.shape
     x = F.pad(x, (0, -w % 4, 0, -h % 4)).roll((-2, -2), (2, 3))
@@ -208,6 +217,7 @@ with torch.random.fork_rng(devices=[]):
         "last_positions": (lambda x: x + TABLE[-x.shape[1] :], TEXT),
         "relative_shift": (relative_shift, TEXT),
         "relative_bias": (relative_bias, TEXT),
+        "bucketed_bias": (bucketed_bias, TEXT),
         "triangle": (lambda x: (x @ x.mT).triu(1) + torch.eye(x.shape[1]), TEXT),
         "einsum": (lambda x, y: torch.einsum("bnc,bmc->bnm", x, y).diagonal(0, 1, 2), TEXT, OTHER),
         "distances": (torch.cdist, TEXT, OTHER),
