@@ -26,11 +26,11 @@ def lookup():
     return b.build({"rows": rows, "sum": b.call("aten.add.Tensor", ids, shift)})
 
 
-def rows(dtype="float32", most=40):
-    """2 * x + y, and the sum of each row of that. They have 1 to 3 rows of 1 to `most`."""
+def rows(dtype="float32", most=40, scale=2):
+    """scale * x + y, and the sum of each row of that. They have 1 to 3 rows of 1 to `most`."""
     b, shape = Builder(), (size("batch", 1, 3, 2), size("length", 1, most, 3))
-    doubled = b.call("aten.mul.Tensor", b.input("x", shape), b.constant(np.array([2], dtype)))
-    total = b.call("aten.add.Tensor", doubled, b.input("y", shape))
+    scaled = b.call("aten.mul.Tensor", b.input("x", shape), b.constant(np.array([scale], dtype)))
+    total = b.call("aten.add.Tensor", scaled, b.input("y", shape))
     return b.build({"total": total, "sums": b.call("aten.sum.dim_IntList", total, [1])})
 
 

@@ -145,6 +145,7 @@ def test_a_full_disk_leaves_the_earlier_bundle_whole(tmp_path, monkeypatch):
         (lambda: "out", {}, "takes a Program"),
         (lambda: [programs.affine()] * 2, {}, "one program of each precision"),
         (lambda: [programs.affine(), programs.affine(2, "f2", 5)], {}, "not the same model"),
+        (lambda: [programs.rows(), programs.rows("f2", 9)], {}, r"1\.\.40.* against .*1\.\.9"),
         (programs.affine, {"view": "mask"}, "needs one image input"),
         (programs.classifier, {"view": "boxes"}, "boxes view needs a first output"),
         (programs.classifier, {"view": "poses"}, "view must be one of"),

@@ -9,9 +9,11 @@ import skimage.data
 from PIL import Image
 from playwright.sync_api import expect
 
+from tests.operators.variable import size
 from tests.web import programs
 from tests.web.firefox import in_every_browser
 from wgtorch import Builder, load_image
+from wgtorch.cli import main
 from wgtorch.runtime.compiler.templates import needed
 
 HOSTILE = '<img src=x onerror="window.hacked=1"></script>&amp;'
@@ -265,3 +267,21 @@ def test_the_gpu_prepares_a_picture_as_pillow_does(page, site, tmp_path, shape, 
     # Pillow rounds to 8 bits after each of its two passes.
     level = 1 if dtype == "uint8" else 1 / 255 / min(image.get("std", [1]))
     assert np.abs(page.evaluate("output") - expected.ravel()).max() <= 1.5 * level
+
+
+def test_a_model_whose_sizes_vary_is_shown_at_the_examples(page, site, tmp_path):
+    """The page's references are of the picture's own size."""
+    shape = (1, 3, size("height", 4, 40, 16), size("width", 4, 70, 24))
+    programs.mixer([[1000, 0, 0]], shape).save(tmp_path / "model")
+    (tmp_path / "a.png").write_bytes(halves((100, 0, 0), (120, 0, 0)))
+    options = ["-o", site.root / "varying", "-i", tmp_path / "a.png", "--verify"]
+    assert main(["bundle", str(tmp_path / "model"), *map(str, options)]) == 0
+    visit(page, f"{site.url}varying/")
+    assert "[1, 3, 16, 24]" in page.text_content("#facts")
+    assert "height from 4 to 40, width from 4 to 70" in page.text_content("#facts")
+    page.click("#verify")
+    assert "results match PyTorch" in page.wait_for_selector("#verdict").text_content()
+    choose(page, halves((120, 0, 0), (100, 0, 0)))
+    highest, lowest = sides(page)
+    assert lowest == pytest.approx([5, 5, 26], abs=2)
+    assert highest == pytest.approx([252, 250, 191], abs=2)

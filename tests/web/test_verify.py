@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import wgtorch
+from tests.web import programs
 from wgtorch import Builder
 
 VERIFY = """async (url) => {
@@ -61,3 +62,20 @@ def test_a_norm_is_no_near_tie(report):
     program = wgtorch.export(norms, torch.randn(1, 4, 5, 5))
     found = report(program, wgtorch.record_references(program))
     assert (found["ok"], found["unjudged"]) == (True, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_shapes_that_vary_are_checked_at_the_references_size(report, dtype):
+    right, wrong = programs.rows(dtype), programs.rows(dtype, scale=2.1)
+    references = wgtorch.record_references(right, sizes={"batch": 3, "length": 37})
+    found = report(right, references)
+    assert found["ok"]
+    assert {tuple(check["shape"]) for check in found["checks"]} == {(3, 37), (3,)}
+    assert report(wrong, references)["firstFailure"]["dispatch"] == 0
+
+
+def test_inputs_of_length_zero(report):
+    program = programs.growing()
+    found = report(program, wgtorch.record_references(program, sizes={"steps": 1, "pairs": 3}))
+    assert found["ok"]
+    assert found["checks"][-1]["shape"] == [6]
