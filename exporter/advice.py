@@ -15,7 +15,7 @@ from wgtorch.errors import require
 from wgtorch.exporter.provenance import place_in_text, place_of_error
 from wgtorch.exporter.state import state_refusal
 
-_QUANTISED = "Export the float model that it was made from."
+_QUANTISED = "Export the float model that it was made from. quantize= packs its weights."
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
 from wgtorch.exporter.models import HUBS, load_model
 from wgtorch.exporter.tracing import TRACING, flat_call
+from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program
 from wgtorch.program.passes import optimise
@@ -37,6 +38,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     precision: str = "fp32",
+    quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
     opset: str = "full",
     method: str | None = None,
@@ -57,8 +59,9 @@ def export(
             axis is fixed at the example's length. By default only those of an exported program
             vary, and the batch and length of an `hf:` text or audio model.
         precision: `"fp32"` or `"fp16"`.
-        calibration: Samples on which to measure fp16 ranges, in place of the examples. Each is
-            a tensor, a tuple of them, or a dict by input name.
+        quantize: `"int8"` or `"int4"`, for the weights of linear layers and embeddings.
+        calibration: Samples on which to measure fp16 ranges, in place of the examples, and to
+            which quantising is fitted. Each is a tensor, a tuple of them, or a dict by input name.
         opset: `"full"`, or `"base"` for the 24 operators of the TypeScript engine.
         method: Which method to export, of a module or an ExecuTorch program. `forward` by default.
         keep_float32: Module paths, or globs of them, to leave in float32.
@@ -70,9 +73,13 @@ def export(
     require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
     require(
-        precision == "fp16" or (calibration is None and not keep_float32 and budget is None),
-        "calibration, keep_float32 and budget apply only to precision='fp16'",
+        precision == "fp16" or quantize or (calibration is None and not keep_float32),
+        "calibration and keep_float32 apply only to precision='fp16' and to quantize=",
     )
+    require(precision == "fp16" or budget is None, "a budget applies only to precision='fp16'")
+    if quantize is not None:
+        quantization.bits_of(quantize)
+        require(opset == "full", "the base operator set has no quantised weights")
     require(isinstance(metadata, Mapping | None), "metadata must be a dict")
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
@@ -94,10 +101,17 @@ def export(
     program = optimise(program)
     if opset == "base":
         program = to_base(program)
+    examples = [captured.examples] if captured.examples and not made_up else None
+    if quantize is not None:
+        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+        measured = examples if calibration is None else None
+        program = quantization.quantize(
+            program, quantize, calibration, examples=measured, keep_float32=keep_float32
+        )
     if precision == "fp32":
         return program
     if calibration is None:
-        calibration = [(not made_up and captured.examples) or made_up_sample(program)]
+        calibration = examples or [made_up_sample(program)]
     return to_float16(program, calibration, keep_float32=keep_float32, budget=budget, opset=opset)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wgtorch.exporter import export
     from wgtorch.exporter.generation.exporting import export_generator
     from wgtorch.precision.float16 import to_float16
+    from wgtorch.precision.quantization import quantize
     from wgtorch.program.builder import Builder
     from wgtorch.program.loading import load
     from wgtorch.program.model import Program
@@ -46,6 +47,7 @@ __all__ = [
     "load",
     "load_image",
     "open_device",
+    "quantize",
     "record_references",
     "to_float16",
     "verify",
@@ -66,6 +68,7 @@ _HOMES = {
     "load": "wgtorch.program.loading",
     "load_image": "wgtorch.tasks.images",
     "open_device": "wgtorch.runtime.gpu.device",
+    "quantize": "wgtorch.precision.quantization",
     "record_references": "wgtorch.verification.recorded",
     "to_float16": "wgtorch.precision.float16",
     "verify": "wgtorch.verification.checks",

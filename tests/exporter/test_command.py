@@ -162,7 +162,7 @@ def test_a_transformers_model_brings_its_inputs_and_labels(matches):
         ("my_models.py:image --input 3by4", "takes a shape such as"),
         ("my_models.py:image --input 3x4:float8", "float8"),
         ("my_models.py:image --input 1x5x8x8", "could not trace"),
-        ("my_models.py:image --budget 0.1", "need --fp16"),
+        ("my_models.py:image --budget 0.1", "needs --fp16"),
         ("my_models.py:image --weights neighbour.py", r"takes a \.safetensors file.*\n.*save_file"),
         ("my_models.py:image --weights bias.safetensors", r"1 missing \(weight\) and 1 unexpected"),
         ("my_models.py:Net --weights table.safetensors", "size mismatch for table.weight"),

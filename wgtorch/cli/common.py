@@ -145,6 +145,16 @@ def step(text: str) -> Iterator[Callable[[int, int], None]]:
         messages.print(plain(f"{label}: {seconds:.1f} s", "dim"), soft_wrap=True)
 
 
+class Scheme(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
+QuantizeOption = Annotated[
+    Scheme | None, typer.Option(help="Pack the weights of linear layers and embeddings.")
+]
+
+
 class Opset(StrEnum):
     full = "full"
     base = "base"

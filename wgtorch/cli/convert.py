@@ -16,6 +16,7 @@ from wgtorch.cli.common import (
     MeanOption,
     Opset,
     ProgramArgument,
+    QuantizeOption,
     SizesOption,
     StdOption,
     console,
@@ -26,6 +27,7 @@ from wgtorch.cli.common import (
     with_image_options,
 )
 from wgtorch.cli.files import program_inputs
+from wgtorch.cli.quantizing import describe_quantizing, quantized, require_full_opset
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import describe as describe_sizes
 from wgtorch.program.files import ProgramFiles
@@ -42,6 +44,7 @@ def convert(
         Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the program.")
     ],
     fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
+    quantize: QuantizeOption = None,
     opset: Annotated[
         Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
     ] = Opset.full,
@@ -49,32 +52,34 @@ def convert(
     inputs: InputsOption = None,
     calibration: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH...", help="Samples to measure ranges on: files, or a folder."),
+        typer.Option(metavar="PATH...", help="Typical inputs: files, or a folder."),
     ] = None,
     keep_float32: Annotated[
         list[str] | None, typer.Option(metavar="MODULE", help="A path or glob to leave in fp32.")
     ] = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="ERROR", help="The relative L2 error to stay within.")
+        float | None, typer.Option(metavar="ERROR", help="The relative L2 error for fp16.")
     ] = None,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,
     interpolation: InterpolationOption = None,
 ) -> None:
-    """Convert any program to fp16 safely, to fixed shapes, or to the base operator set."""
+    """Convert any program to fp16, quantised weights, fixed shapes or the base operator set."""
     require(
-        fp16 or opset is Opset.base or sizes,
-        "say what to convert to: --fp16, --opset base, --size NAME=N, or several",
+        fp16 or quantize or opset is Opset.base or sizes,
+        "say what to convert to: --fp16, --quantize, --opset base, --size NAME=N, or several",
     )
     require(
-        fp16 or not (inputs or calibration or keep_float32 or budget is not None),
-        "-i, --calibration, --keep-float32 and --budget need --fp16",
+        fp16 or quantize or not (inputs or calibration or keep_float32),
+        "-i, --calibration and --keep-float32 need --fp16 or --quantize",
     )
+    require(fp16 or budget is None, "--budget needs --fp16")
+    require_full_opset(quantize, opset)
     with step("Loading"):
         original = converted = load(program)
     destination = ProgramFiles.destination(output).json
-    kind = "fp16" if fp16 else "base" if opset is Opset.base else "fixed"
+    kind = quantize or ("fp16" if fp16 else "base" if opset is Opset.base else "fixed")
     require(
         destination.resolve() != ProgramFiles.existing(program).json.resolve(),
         f"that would replace the original, {destination}. To keep both in one folder, give "
@@ -88,14 +93,17 @@ def convert(
 
         converted = to_base(converted)
     decisions: list[str] = []
+    metadata = with_image_options(original.metadata, mean, std, crop, interpolation)
+    samples = read_calibration(calibration, original, metadata) if calibration else []
+    given = [program_inputs(original, inputs, metadata, {})] if inputs else []
+    if quantize:
+        converted = quantized(converted, quantize, samples, given, keep_float32 or ())
+        decisions += describe_quantizing(converted)
     if fp16:
         from wgtorch.precision.float16 import describe, to_float16
         from wgtorch.reference.samples import synthetic_inputs
 
-        metadata = with_image_options(original.metadata, mean, std, crop, interpolation)
-        samples = read_calibration(calibration, original, metadata) if calibration else []
-        if inputs:
-            samples.append(program_inputs(original, inputs, metadata, {}))
+        samples += given
         if not samples:
             advice = "Real ones are safer: give --calibration."
             warnings.warn(f"fp16 ranges are measured on made-up inputs. {advice}", stacklevel=1)
@@ -104,7 +112,7 @@ def convert(
             converted = to_float16(
                 converted, samples, keep_float32=keep_float32 or (), budget=budget, opset=opset
             )
-        decisions = describe(converted)
+        decisions += describe(converted)
     path = converted.save(output)
     if sizes:
         console.print(plain(f"The shapes are fixed at {describe_sizes(point)}."), soft_wrap=True)

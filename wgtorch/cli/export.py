@@ -13,6 +13,7 @@ from wgtorch.cli.common import (
     InterpolationOption,
     MeanOption,
     Opset,
+    QuantizeOption,
     StdOption,
     console,
     format_bytes,
@@ -21,13 +22,16 @@ from wgtorch.cli.common import (
     with_image_options,
 )
 from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.quantizing import describe_quantizing, quantized, require_full_opset
 from wgtorch.cli.shapes import parse_ranges
 from wgtorch.errors import require
 from wgtorch.program.model import Tensor
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="With --fp16")
+    return typer.Option(
+        name, help=help, metavar=metavar, rich_help_panel="With --fp16 or --quantize"
+    )
 
 
 def export(
@@ -71,16 +75,17 @@ def export(
         bool, typer.Option("--no-check", help="Do not compare the exported graph with the module.")
     ] = False,
     fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
+    quantize: QuantizeOption = None,
     calibration: Annotated[
         list[Path] | None,
-        _fp16_option("--calibration", "Samples to measure ranges on, or a folder.", "PATH"),
+        _fp16_option("--calibration", "Typical inputs: files, or a folder.", "PATH"),
     ] = None,
     keep_float32: Annotated[
         list[str] | None,
         _fp16_option("--keep-float32", "A module path or glob to leave in fp32.", "MODULE"),
     ] = None,
     budget: Annotated[
-        float | None, _fp16_option("--budget", "The relative L2 error to stay within.", "ERROR")
+        float | None, _fp16_option("--budget", "The relative L2 error for fp16.", "ERROR")
     ] = None,
     mean: MeanOption = None,
     std: StdOption = None,
@@ -89,13 +94,16 @@ def export(
 ) -> None:
     """Export a PyTorch or ExecuTorch model as a program."""
     require(
-        fp16 or not (calibration or keep_float32 or budget is not None),
-        "--calibration, --keep-float32 and --budget need --fp16",
+        fp16 or quantize or not (calibration or keep_float32),
+        "--calibration and --keep-float32 need --fp16 or --quantize",
     )
+    require(fp16 or budget is None, "--budget needs --fp16")
+    require_full_opset(quantize, opset)
     require(not output.is_file() or output.suffix == ".json", f"{output} is a file, not a folder")
     ranges = parse_ranges(sizes or ())
     with step(f"Loading {model}"):
         from wgtorch import exporter
+        from wgtorch.cli.calibration import read_calibration
         from wgtorch.cli.examples import shaped
         from wgtorch.exporter.models import load_model
         from wgtorch.exporter.pipeline import made_up_sample
@@ -123,23 +131,22 @@ def export(
         )
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []
+    examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]
+    samples = read_calibration(calibration, program) if calibration else []
+    if quantize:
+        program = quantized(program, quantize, samples, examples, keep_float32 or ())
     if fp16:
-        from wgtorch.cli.calibration import read_calibration
-
-        samples: list[Any] = read_calibration(calibration, program) if calibration else given
-        if not samples and loaded.real_examples is not None:
-            samples = [loaded.real_examples]
         with step("Converting to fp16"):
             program = to_float16(
                 program,
-                samples or [made_up_sample(program)],
+                samples or examples or [made_up_sample(program)],
                 keep_float32=keep_float32 or (),
                 budget=budget,
                 opset=opset.value,
             )
     path = program.save(output)
 
-    for line in describe(program):
+    for line in (*describe_quantizing(program), *describe(program)):
         console.print(plain(line))
     for kind, names, ids in (
         ("input", program.input_names, program.input_ids),

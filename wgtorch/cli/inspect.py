@@ -188,4 +188,7 @@ def _metadata_rows(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
     match metadata:
         case {"float16": {"decisions": [*decisions]}}:
             rows["fp16"] = [str(decision) for decision in decisions]
+    match metadata:
+        case {"quantization": {"scheme": scheme, "decisions": [*decisions]}}:
+            rows["Quantised"] = [str(line) for line in (scheme, *decisions)]
     return rows

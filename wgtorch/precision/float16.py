@@ -69,11 +69,8 @@ def to_float16(
     inputs = calibration_inputs(Flow(program), samples)
     if program.state:  # One run would show only the initial state.
         inputs = list(in_a_row(program, inputs if inputs[1:] else inputs * 2))
-    listed = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
-    patterns: list[Any] = list(keep_float32) if listed else [keep_float32]
-    require(all(isinstance(p, str) for p in patterns), "keep_float32 takes paths, such as 'head'")
-    require(opset == "full" or not patterns, "the base opset cannot keep any module in float32")
-    pins = _pins(program, patterns)
+    require(opset == "full" or not keep_float32, "the base opset cannot keep any module in float32")
+    pins = pinned(program, keep_float32)
 
     ranges, expected = measure(flow, inputs)
     rescaled = rescale(flow, ranges, {index for index in pins if index in flow.producers})
@@ -274,8 +271,11 @@ def _caches(program: Program) -> list[list[int]]:
     return caches
 
 
-def _pins(program: Program, patterns: Sequence[str]) -> dict[int, str]:
+def pinned(program: Program, keep_float32: Iterable[str]) -> dict[int, str]:
     """The results and weights of the modules that the user wants in float32."""
+    listed = isinstance(keep_float32, Iterable) and not isinstance(keep_float32, str)
+    patterns: list[Any] = list(keep_float32) if listed else [keep_float32]
+    require(all(isinstance(p, str) for p in patterns), "keep_float32 takes paths, such as 'head'")
     pins = {}
     modules = [call.source.module if call.source else None for call in program.chain]
     for pattern in patterns:

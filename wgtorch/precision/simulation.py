@@ -7,7 +7,7 @@ error found here is on the high side.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
@@ -21,10 +21,17 @@ from wgtorch.reference.traits import aten_name
 
 Sample = Sequence[Array]
 Visitor = Callable[[int, torch.Tensor], torch.Tensor]
+Listener = Callable[[torch.Tensor], None]
 
 
 def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
-    """The outputs, when each float tensor is replaced by what `visit` makes of it.
+    """The outputs, when each float tensor is replaced by what `visit` makes of it."""
+    (read,) = deque(steps(flow, sample, visit), maxlen=1)
+    return [read(index) for index in flow.program.output_ids]
+
+
+def steps(flow: Flow, sample: Sample, visit: Visitor) -> Iterator[Callable[[int], torch.Tensor]]:
+    """Pauses before each call and after the last, with a function that reads the live tensors.
 
     A constant is widened and visited each time that it is read, so no copy of the weights is held.
     """
@@ -39,6 +46,7 @@ def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
 
     live = {i: visited(i, to_torch(array)) for i, array in zip(flow.inputs, sample, strict=True)}
     for position, call in enumerate(program.chain):
+        yield read
         written = program.writes(call)
         arguments = program.arguments(call, {index: read(index) for index in program.reads(call)})
         if "batch_norm" in aten_name(call):  # Autograd refuses to differentiate by the statistics.
@@ -49,7 +57,7 @@ def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
         live.update((i, visited(i, result)) for i, result in zip(written, results, strict=True))
         for index in flow.expiring[position]:
             del live[index]
-    return [read(index) for index in program.output_ids]
+    yield read
 
 
 def in_a_row(program: Program, samples: Sequence[Sample]) -> Iterator[list[Array]]:
@@ -86,34 +94,54 @@ def sensitivities(flow: Flow, sample: Sample, half: Collection[int]) -> Mapping[
     """
     shares: dict[int, float] = defaultdict(float)
 
-    def watch(index: int, tensor: torch.Tensor) -> torch.Tensor:
-        if index not in half:
-            return tensor
+    def watch(index: int, tensor: torch.Tensor) -> Listener | None:
         values = tensor.detach()
 
-        def record(gradient: torch.Tensor) -> torch.Tensor:
-            gradient = gradient.nan_to_num(0, 0, 0)  # A mask's infinities must not spread.
+        def record(gradient: torch.Tensor) -> None:
             effect = gradient * (values.half().float() - values).nan_to_num(0, 0, 0)
             shares[index] += float(effect.norm()) ** 2
+
+        return record if index in half else None
+
+    if not pull_back(flow, sample, watch):  # The caller has coarser means.
+        return {}
+    return {index: share for index, share in shares.items() if math.isfinite(share)}
+
+
+def pull_back(
+    flow: Flow, sample: Sample, watch: Callable[[int, torch.Tensor], Listener | None]
+) -> bool:
+    """Give each tensor's listener the gradient of a random direction in the outputs.
+
+    False if an operator has no derivative.
+    """
+
+    def visit(index: int, tensor: torch.Tensor) -> torch.Tensor:
+        if (listener := watch(index, tensor)) is None:
+            return tensor
+
+        def hook(gradient: torch.Tensor) -> torch.Tensor:
+            gradient = gradient.nan_to_num(0, 0, 0)  # A mask's infinities must not spread.
+            listener(gradient)
             return gradient
 
         # Through `anchor`, a weight gets a gradient that is dropped as soon as it is measured.
         watched = tensor.view_as(tensor) if tensor.requires_grad else tensor * anchor
-        watched.register_hook(record)  # type: ignore[no-untyped-call]
+        watched.register_hook(hook)  # type: ignore[no-untyped-call]
         return watched
 
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
         anchor = torch.ones((), requires_grad=True)
-        outputs = [output for output in run(flow, sample, watch) if output.requires_grad]
+        outputs = [output for output in run(flow, sample, visit) if output.requires_grad]
         directions = [
             torch.randn(output.shape, generator=generator) / _norm(output) for output in outputs
         ]
         try:
             torch.autograd.backward(outputs, directions)
-        except RuntimeError:  # An operator has no derivative: the caller has coarser means.
-            return {}
-    return {index: share for index, share in shares.items() if math.isfinite(share)}
+        except RuntimeError:
+            return False
+    return True
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
+from wgtorch.ops import quantized
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import symbols_of
 
@@ -159,6 +160,16 @@ class Contents:
         """The lengths that vary from run to run, by name. Each has `min`, `max` and `example`."""
         lengths = (length for shape in self.input_shapes.values() for length in shape)
         return {symbol.name: symbol for symbol in symbols_of(*lengths)}
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(call.name in quantized.NAMES for call in self.chain)
+
+    @property
+    def scales(self) -> set[int]:
+        """Indices of the scales of quantised weights, which are float16 in either precision."""
+        calls = (call for call in self.chain if call.name in quantized.NAMES)
+        return {call.args[1 + (call.name == quantized.LINEAR)] for call in calls}
 
     def tensor(self, index: int) -> Tensor:
         """The entry at `index`, which the caller knows to be a tensor."""

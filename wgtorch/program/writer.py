@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wgtorch.ops import quantized
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import (
@@ -38,9 +37,8 @@ def write_program(program: Contents, weights: BinaryIO) -> bytes:
                 weights.write(piece)
                 digest.update(piece)
             end += len(padding) + data.nbytes
-    is_quantized = any(call.name in quantized.NAMES for call in program.chain)
     document = {
-        "version": VERSIONS[bool(program.sizes or program.state) or is_quantized],
+        "version": VERSIONS[bool(program.sizes or program.state) or program.is_quantized],
         "weightsSha256": digest.hexdigest(),
         "sizes": {name: _range(symbol) for name, symbol in program.sizes.items()} or None,
         "inputIds": program.input_ids,

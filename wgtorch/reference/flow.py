@@ -28,7 +28,8 @@ class Flow:
             for index, entry in enumerate(program.values)
             if isinstance(entry, Tensor) and entry.data is not None
         }
-        self.has_half = any(isinstance(e, Tensor) and e.dtype == "float16" for e in program.values)
+        tensors = (index for index, e in enumerate(program.values) if isinstance(e, Tensor))
+        self.has_half = not program.scales.issuperset(filter(self.is_half, tensors))
         self.fixed = set(self.constants)
         """The constants, and what is computed from them and the sizes alone."""
         self.sized: set[int] = set()

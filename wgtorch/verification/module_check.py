@@ -18,10 +18,12 @@ from wgtorch.exporter.capture import intermediates, is_graph
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.provenance import module_path
+from wgtorch.ops import quantized
 from wgtorch.precision.conversion import Conversion
 from wgtorch.program.origin import Origin
 from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.verification import weight_rounding
 from wgtorch.verification.calling import Arguments, Original, paired
 from wgtorch.verification.replay import Replay
 from wgtorch.verification.report import Layer, Outcome
@@ -56,6 +58,7 @@ class ModuleCheck:
         self._wanted = set(last)
         self._scales = facts.scales if (facts := Conversion.of(program)) else {}
         self._stream = self._values()
+        self._inputs, self._tolerance = inputs, tolerance
         self._results: dict[str, Any] = {}
         self._waiting: dict[str, Any] = {}
         self.matched: set[int] = set()
@@ -103,7 +106,16 @@ class ModuleCheck:
         if actual.shape != expected.shape:
             shapes = f"{list(actual.shape)}, and the module's is {list(expected.shape)}"
             return Outcome.failure("module", f"its shape is {shapes}")
+        segment, chain = self.replay.segment(index), self._flow.program.chain
+        rounded = any(chain[position].name in quantized.NAMES for position in segment.positions)
+        if rounded and self._flow.is_float(index):
+            factor = self._tolerance.factor
+            return weight_rounding.judge(self._flow, segment, actual, expected, factor)
         return self.replay.judge(index, actual, expected)
+
+    def judge_quantized_output(self, index: int, actual: Array, expected: Array) -> Outcome:
+        arguments = self._flow, self._inputs, index, actual, expected, self._tolerance.factor
+        return weight_rounding.judge_output(*arguments)
 
     def outputs(self) -> list[Array]:
         return self._original.outputs(self._arguments)

@@ -54,6 +54,9 @@ class OutputCheck:
         program = self.flow.program
         modules = self.original.outputs() if self.original else None
         modules = self.saved.module_outputs if self.saved else modules
+        # Quantised weights are meant to differ from the module's, so the device answers to them.
+        apart = modules and program.is_quantized and self.tolerance.outputs is None
+        unrounded, modules = (modules, None) if apart else (None, modules)
         targets = modules or [self.reference.values[index] for index in program.output_ids]
         outputs = []
         for number, (actual, expected) in enumerate(zip(results, targets, strict=True)):
@@ -61,7 +64,9 @@ class OutputCheck:
             error, limit = distance(actual, expected), self._limit(index, self.flow.has_half)
             output = Output(name, "module" if modules else "reference", error, limit, True)
             culprit = None
-            if modules and (reason := self._difference_in_torch(number, expected)):
+            reason = self._difference_in_torch(number, expected) if modules else ""
+            reason = self._beyond_quantizing(number, unrounded[number]) if unrounded else reason
+            if reason:
                 self._blame_the_module(name, index, reason)
                 output = replace(output, ok=False, reason=reason)
             elif error.relative > limit:
@@ -125,6 +130,23 @@ class OutputCheck:
         rounded = set(filter(self.flow.is_half, self.flow.constants)) if half else set()
         if reason and self._is_ill_conditioned(index, in_torch, expected, rounded):
             return ""
+        return reason
+
+    def _beyond_quantizing(self, number: int, expected: Array) -> str:
+        """How the program in torch misses the module's output by more than its weights explain."""
+        program, original, reason = self.flow.program, self.original, ""
+        index = program.output_ids[number]
+        in_torch = self.reference.values[index]
+        if original and index in original.matched:
+            reason = self._difference_in_torch(number, expected)
+        elif original and self.flow.is_float(index):
+            reason = original.judge_quantized_output(index, in_torch, expected).reason
+        if not reason and self.findings.is_clean:
+            self.findings.notes.append(
+                f"Quantised weights put output '{program.output_names[number]}' "
+                f"{distance(in_torch, expected).relative:.1e} (relative L2) from the module's. "
+                "That is measured in torch, and no kernel has a part in it."
+            )
         return reason
 
     def _blame_the_module(self, name: str, index: int, reason: str) -> None:

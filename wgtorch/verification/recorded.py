@@ -77,6 +77,7 @@ def record_references(
     """
     from wgtorch.verification.calling import Original, module_arguments
     from wgtorch.verification.drift import record
+    from wgtorch.verification.weight_rounding import judge_output
 
     validate(program)
     flow = Flow(program)
@@ -88,6 +89,11 @@ def record_references(
     require_sizes(flow, arrays, sizes)
     outputs = None if module is None else Original(flow, module).outputs(arguments)
     values, drift, element_drift = record(flow.at(arrays), arrays)
+    # Without torch, nothing could tell the rounding of quantised weights from wrong ones.
+    for index, output in zip(program.output_ids, outputs or (), strict=False):
+        if program.is_quantized and flow.is_float(index) and index in values:
+            outcome = judge_output(flow.at(arrays), arrays, index, values[index], output, 1.0)
+            require(outcome.ok, f"an output differs from the module's: {outcome.reason}")
     return References(fingerprint(program), arrays, values, drift, outputs, element_drift)
 
 

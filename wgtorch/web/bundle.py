@@ -107,6 +107,7 @@ def bundle(
 def precision_of(program: Program) -> str:
     """Unread results do not count: other exporters declare max-pool's indices as float16."""
     used = {*program.output_ids, *(i for call in program.chain for i in program.reads(call))}
+    used -= program.scales
     return "fp16" if any(program.tensor(index).dtype == "float16" for index in used) else "fp32"
 
 

@@ -1,0 +1,130 @@
+"""Finds a program's linear layers and embeddings, and puts quantised ones in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from wgtorch.ops import quantized
+from wgtorch.ops.core.layout import gather
+from wgtorch.ops.core.target import Target
+from wgtorch.precision.levels import Packed
+from wgtorch.program.memory import plan_memory
+from wgtorch.program.model import Call, Entry, Null, Program, Scalar, Tensor
+from wgtorch.program.passes import remove_dead_code
+from wgtorch.reference.flow import Array
+from wgtorch.runtime.compiler.passes.chain import Chain
+
+
+@dataclass(frozen=True)
+class _Form:
+    """Which argument is which. A `transposed` weight has a column for each output."""
+
+    input: int
+    weight: int
+    bias: int | None = None
+    transposed: bool = False
+
+
+_EMBEDDING = "aten.embedding.default"
+_FORMS = {
+    "aten.linear.default": _Form(0, 1, 2),
+    "aten.mm.default": _Form(0, 1, transposed=True),
+    "aten.addmm.default": _Form(1, 2, 0, transposed=True),
+    _EMBEDDING: _Form(1, 0),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The call at `position`. The rest are indices in the program's values."""
+
+    position: int
+    is_embedding: bool
+    input: int
+    bias: int | None
+    result: int
+    constant: int
+    """What its weight is a view of."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A weight with a row for each output or index, and every layer that uses it."""
+
+    data: Array
+    name: str
+    layers: list[Layer] = field(default_factory=list)
+
+    @property
+    def is_table(self) -> bool:
+        return any(layer.is_embedding for layer in self.layers)
+
+
+def find_matrices(program: Program) -> list[Matrix]:
+    """In order of first use. Equal ones are one matrix, even if one is stored transposed."""
+    chain, matrices = Chain(program, Target()), list[Matrix]()
+    alike: dict[object, list[Matrix]] = {}
+    for position, call in enumerate(program.chain):
+        if (form := _FORMS.get(call.name)) is None or not _is_plain(chain, call):
+            continue
+        traced = chain.trace(call.args[form.weight])
+        constant, view = program.tensor(traced.index).data, traced.view
+        if constant is None or constant.dtype.kind != "f" or view.rank != 2 or not view.size:
+            continue
+        if any(level.varies for level in view.layout):
+            continue
+        data = gather(constant, view.layout)
+        data = data.T if form.transposed else data
+        peers = alike.setdefault((data.shape, data.dtype, data[0].tobytes()), [])
+        if (matrix := next((m for m in peers if np.array_equal(m.data, data)), None)) is None:
+            module = call.source.module if call.source else ""
+            matrix = Matrix(data, module or f"call {position}")
+            peers.append(matrix)
+            matrices.append(matrix)
+        given = call.args[:-1]
+        bias = given[form.bias] if form.bias is not None and form.bias < len(given) else None
+        indices = given[form.input], bias, call.args[-1], traced.index
+        matrix.layers.append(Layer(position, call.name == _EMBEDDING, *indices))
+    return matrices
+
+
+def _is_plain(chain: Chain, call: Call) -> bool:
+    return call.name != "aten.addmm.default" or chain.options(call)[3:] == [1, 1]
+
+
+def still_read(program: Program, matrices: Iterable[Matrix]) -> set[int]:
+    """The tensors that the program would need if these matrices were quantised."""
+    layers = {layer.position: layer for matrix in matrices for layer in matrix.layers}
+    needed = set(program.kept_ids)
+    for position, call in reversed(list(enumerate(program.chain))):
+        if layer := layers.get(position):
+            needed.update(index for index in (layer.input, layer.bias) if index is not None)
+        elif needed.intersection(program.writes(call)):
+            needed.update(program.reads(call))
+    return needed
+
+
+def rewritten(program: Program, packed: Mapping[Matrix, Packed]) -> Program:
+    """The program with these weights, and without the floats that they replace."""
+    values, chain = list(program.values), list(program.chain)
+
+    def add(entry: Entry) -> int:
+        values.append(entry)
+        return len(values) - 1
+
+    null = add(Null())
+    for matrix, each in packed.items():
+        weight = [add(Tensor(a.shape, a.dtype.name, a)) for a in (each.words, each.scales)]
+        bits, width = add(Scalar(each.bits)), add(Scalar(matrix.data.shape[1]))
+        for layer in matrix.layers:
+            if layer.is_embedding:
+                name, args = quantized.EMBEDDING, (*weight, layer.input, bits, width)
+            else:
+                bias = null if layer.bias is None else layer.bias
+                name, args = quantized.LINEAR, (layer.input, *weight, bias, bits)
+            call = chain[layer.position]
+            chain[layer.position] = replace(call, name=name, args=(*args, layer.result))
+    return plan_memory(remove_dead_code(replace(program, chain=tuple(chain), values=tuple(values))))

@@ -1,0 +1,161 @@
+"""Rounds one matrix to packed levels, with a scale for each group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from wgtorch.ops.core.sizes import ceil_div
+from wgtorch.ops.quantized import GROUP
+from wgtorch.reference.distance import HALF_MAX, HALF_NORMAL, SINGLE_NORMAL
+from wgtorch.reference.evaluation import to_torch
+from wgtorch.reference.flow import Array
+
+_REACHES = {4: (1.0, 0.875, 0.925, 0.9625, 1.0375, 1.075, 1.125), 8: (1.0, 0.992)}
+"""Where a group's largest weight may fall, as a share of the lowest level. Past 1 it is clipped."""
+_CACHED = 2**17
+"""The weights rounded at once, which stay in the processor's cache."""
+_COMPENSATED = 2**24
+_BLOCK = 64
+_DAMPING = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """`spread` is the RMS change of the weights, in levels, in the column that changed most."""
+
+    words: Array
+    scales: Array
+    bits: int
+    spread: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """The second moments H of a layer's inputs, as rounding needs them.
+
+    `power` is H's diagonal, and `order` sorts it. With H in that order, `feedback` is the unit
+    triangle of its LDL factors.
+    """
+
+    power: torch.Tensor
+    order: torch.Tensor
+    feedback: torch.Tensor
+
+    @staticmethod
+    def of(batches: Iterable[torch.Tensor], width: int) -> Inputs | None:
+        """None if they are all zero, and so show nothing. Rows that are not finite are left out."""
+        moments, count = torch.zeros(width, width), 0
+        batches = [batch.reshape(-1, width) for batch in batches if batch.numel()]
+        peak = max((float(b.nan_to_num(0, 0, 0).abs().max()) for b in batches), default=0.0)
+        if not peak:
+            return None
+        for batch in batches:
+            rows = batch[batch.isfinite().all(1)] / peak
+            moments.addmm_(rows.T, rows)
+            count += len(rows)
+        # Few samples show differences and correlations that are not there, so they count in part.
+        floor = (_DAMPING + 8 / max(count, 1)) * moments.diagonal().mean() + SINGLE_NORMAL
+        power = moments.diagonal() + floor
+        moments *= min(count / (count + width / 2), 1 - _DAMPING)
+        moments.diagonal().copy_(power)
+        order = power.argsort(stable=True)
+        moments = moments[order[:, None], order]
+        factor = torch.linalg.cholesky(moments)
+        return Inputs(power / power.mean(), order, factor.div_(factor.diagonal().clone()))
+
+
+def grouped(rows: torch.Tensor) -> torch.Tensor:
+    """The last axis in groups, with zeros to fill the last."""
+    if spare := -rows.shape[-1] % GROUP:
+        rows = torch.nn.functional.pad(rows, (0, spare))
+    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // GROUP, GROUP)
+
+
+def peaks(matrix: Array) -> torch.Tensor:
+    """The largest magnitude in each group."""
+    runs = _runs(matrix, _CACHED)
+    return torch.cat([grouped(to_torch(matrix[run])).abs().amax(-1) for run in runs])
+
+
+def blank(shape: tuple[int, ...], bits: int, scales: str = "float16") -> Packed:
+    rows, groups = shape[0], ceil_div(shape[1], GROUP)
+    words = np.zeros((rows, groups * GROUP * bits // 32), np.int32)
+    return Packed(words, np.zeros((rows, groups), scales), bits)
+
+
+def pack(matrix: Array, bits: int, inputs: Inputs | None = None) -> Packed:
+    """Each weight at its nearest level, or with `inputs` where the outputs change least."""
+    half = 2 ** (bits - 1)
+    steps = peaks(matrix) / half
+    usual = float(steps[steps > 0].median()) if steps.any() else 1.0
+    fits = usual >= HALF_NORMAL and 2 * float(steps.max()) < HALF_MAX
+    packed = blank(matrix.shape, bits, "float16" if fits else "float32")
+    width, squares = matrix.shape[1], torch.zeros(matrix.shape[1])
+    power = grouped(inputs.power) if inputs else None
+    for run in _runs(matrix, _COMPENSATED if inputs else _CACHED):
+        rows = to_torch(matrix[run])
+        parts = (grouped(rows[part]) for part in _runs(rows, _CACHED))
+        scales = torch.cat([_scales(part, bits, power, fits) for part in parts])
+        each = scales.repeat_interleave(GROUP, 1)[:, :width]
+        exact = rows / each
+        levels = _compensated(rows, each, half, inputs) if inputs else _nearest(exact, half)
+        squares += (levels - exact).square().sum(0)
+        stored = (grouped(levels).flatten(1) + half).to(torch.uint8)
+        stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
+        packed.words[run] = stored.contiguous().numpy().view("<i4")
+        packed.scales[run] = scales.numpy()
+    packed.words.flags.writeable = packed.scales.flags.writeable = False
+    return Packed(packed.words, packed.scales, bits, float(squares.max() / len(matrix)) ** 0.5)
+
+
+def _runs(matrix: Array | torch.Tensor, elements: int) -> list[slice]:
+    rows = max(elements // matrix.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
+
+
+def _nearest(exact: torch.Tensor, half: int) -> torch.Tensor:
+    return exact.round().clamp_(-half, half - 1)
+
+
+def _scales(
+    groups: torch.Tensor, bits: int, power: torch.Tensor | None, narrow: bool
+) -> torch.Tensor:
+    """The scale of least squared error, of a few tried. Its sign gives the peak the extra level."""
+    half = 2 ** (bits - 1)
+    low, high = groups.amin(-1), groups.amax(-1)
+    peak = torch.where(high > -low, high, low)
+    unit = groups / torch.where(peak == 0, 1, -peak)[..., None]
+    best, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
+    for reach in _REACHES[bits]:
+        levels = _nearest(unit * (reach * half), half)
+        weighted = levels if power is None else levels * power
+        step = (weighted * unit).sum(-1) / (weighted * levels).sum(-1).clamp(min=SINGLE_NORMAL)
+        misses = torch.addcmul(unit, levels, step[..., None], value=-1).square_()
+        error = (misses if power is None else misses.mul_(power)).sum(-1)
+        best, least = torch.where(error < least, step, best), torch.minimum(error, least)
+    scales = best * -peak
+    # A GPU may read a subnormal number as zero.
+    scales = scales.abs().clamp(min=HALF_NORMAL if narrow else SINGLE_NORMAL).copysign(scales)
+    return scales.half().float() if narrow else scales
+
+
+def _compensated(
+    rows: torch.Tensor, scales: torch.Tensor, half: int, inputs: Inputs
+) -> torch.Tensor:
+    """Rounds a column at a time, most active first. Each makes up for the errors before it."""
+    weights, scales = rows.T[inputs.order], scales.T[inputs.order]
+    levels, errors = torch.empty_like(weights), torch.empty_like(weights)
+    for end in range(len(weights), 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        aims = torch.addmm(weights[start:end], inputs.feedback[end:, start:end].T, errors[end:])
+        for k in reversed(range(start, end)):
+            aim = torch.addmv(
+                aims[k - start], errors[k + 1 : end].T, inputs.feedback[k + 1 : end, k]
+            )
+            levels[k] = _nearest(aim.div_(scales[k]), half)
+            torch.addcmul(weights[k], levels[k], scales[k], value=-1, out=errors[k])
+    return levels[inputs.order.argsort()].T
