@@ -23,6 +23,7 @@ from wgtorch.exporter.decomposition import core_table
 from wgtorch.exporter.dynamic.discarded import spare_discarded_casts
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.evaluation import eager_copy
+from wgtorch.exporter.experts import grouped_products, read_weights_in_place
 from wgtorch.exporter.provenance import module_path, place_of
 from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.strides import restate_strides
@@ -85,7 +86,9 @@ def decompose(traced: Trace) -> Capture:
     varying = oblivious() if traced.symbols.sizes else contextlib.nullcontext()
     with explained(), varying, warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
-        program = traced.program.run_decompositions(core_table())
+        table = core_table() | grouped_products(traced.program.graph)
+        program = traced.program.run_decompositions(table)
+        read_weights_in_place(program.graph)
     captured = read_signature(program, program.graph, traced)
     traced.check_memory(captured.state)
     return replace(captured, traced=traced)

@@ -122,6 +122,23 @@ def _masked_assignment(
     return torch.where(mask, target + value if accumulate else value, target)
 
 
+def _histogram(x: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> torch.Tensor:
+    """Equal bounds stand for the data's own. What lies outside them goes to a bin that is cut."""
+    values = x.flatten().float()
+    low, high = values.new_full((), min), values.new_full((), max)
+    if min == max:
+        low, high = values.amin(), values.amax()
+        low, high = low - (low == high).float(), high + (low == high).float()
+    inside = (values >= low) & (values <= high)
+    place = torch.where(inside, ((values - low) * bins / (high - low)).clamp(max=bins - 1), bins)
+    counts = values.new_zeros(bins + 1).scatter_add(0, place.long(), torch.ones_like(values))
+    return counts[:bins].to(x.dtype)
+
+
+def _empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **options: Any) -> Any:
+    return torch.zeros(size, **options)
+
+
 _REPAIRS: dict[Any, Decomposition] = {
     aten._weight_norm_interface.default: _weight_norm,
     aten.affine_grid_generator.default: _affine_grid,
@@ -134,6 +151,8 @@ _OURS: dict[Any, Decomposition] = {
     aten.__rshift__.Scalar: torch.bitwise_right_shift,
     aten.__rshift__.Tensor: torch.bitwise_right_shift,
     aten.copy.default: _copy,
+    aten.empty_permuted.default: _empty_permuted,
+    aten.histc.default: _histogram,
     aten.index_put.default: _masked_assignment,
     torch.ops.prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True),
 }

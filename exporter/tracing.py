@@ -25,6 +25,7 @@ from wgtorch.exporter.advice import advice, opaque_children_named
 from wgtorch.exporter.cautions import padding_noted
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.dynamic.unfreezing import Unfreezing
+from wgtorch.exporter.experts import experts_indexed, grouped_product
 from wgtorch.exporter.provenance import ROOT, place_of_caller
 from wgtorch.exporter.snapshots import save
 from wgtorch.exporter.state import (
@@ -47,6 +48,8 @@ from wgtorch.program.origin import Origin
 
 _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_TRACEABLE: dict[Any, Callable[..., Any]] = {torch._grouped_mm: grouped_product}
+"""Other ways to compute functions that fail in tracing. Each may give `NotImplemented`."""
 
 TRACING = threading.RLock()
 """Held while torch traces: it patches `nn.Module` and sets flags for the whole process."""
@@ -100,7 +103,9 @@ class _Repairs(TorchFunctionMode):
             self._writes.rebindings.append(place_of_caller())
         if func is torch.tensor and args and isinstance(args[0], np.ndarray):
             args = (args[0].copy(order="K"), *args[1:])  # The graph would share the array.
-        return func(*args, **(kwargs or {}))
+        rule = _TRACEABLE.get(func)
+        result = rule(*args, **(kwargs or {})) if rule else NotImplemented
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
 
 def flat_call(
@@ -172,6 +177,7 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
         opaque_children_named(call.owner),
         _reparametrize_module(flat, _thawed(flat), tie_weights=True),
         padding_noted(call.owner, cautions),
+        experts_indexed(call.owner),
     ):
         program = export_with(symbols, flat, (examples, {}))
     require(

@@ -10,11 +10,12 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from wgtorch.ops import gemm
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.sizes import ceil_div
-from wgtorch.ops.core.target import LOOP_BUDGET
+from wgtorch.ops.core.target import LOOP_BUDGET, Target
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import Problem
 
@@ -174,17 +175,26 @@ def _ranked(
     return tuple((distinct[tile], tile) for tile in sorted(distinct, key=rank))
 
 
-def launch(graph: Graph, a: Value, weight: Mapping[str, Value], n: int, bits: int = 0) -> Value:
-    """[1, m, k] times the transpose of `b`, or with `bits` of `words` and `scales`."""
+def ranked(target: Target, problem: Problem) -> tuple[tuple[str, Teams | gemm.Tile], ...]:
+    return _ranked(problem, target.software, target.subgroups, target.cores, target.workgroup_bytes)
+
+
+def described(
+    a: Value, weight: Mapping[str, Value], n: int, bits: int
+) -> tuple[Problem, dict[str, Any]]:
+    """The problem, and the constants of its kernels."""
     row_bits = bits or (16 if weight["b"].block.half else 32)
     problem = Problem(1, a.shape[1], n, a.shape[2], row_bits=row_bits)
     group = weight["words"].shape[1] * 32 // bits // weight["scales"].shape[1] if bits else 0
     constants = {**problem.constants, "bits": bits, "group": group}
-    constants |= {"N": n, "CHUNKS": _chunks(problem), "chunk": _chunk(problem)}
+    return problem, constants | {"N": n, "CHUNKS": _chunks(problem), "chunk": _chunk(problem)}
+
+
+def launch(graph: Graph, a: Value, weight: Mapping[str, Value], n: int, bits: int = 0) -> Value:
+    """[1, m, k] times the transpose of `b`, or with `bits` of `words` and `scales`."""
+    problem, constants = described(a, weight, n, bits)
 
     def kernels() -> list[Kernel]:
-        target, typical = graph.target, replace(problem, m=graph.typical(problem.m))
-        limits = target.software, target.subgroups, target.cores, target.workgroup_bytes
         return [
             Kernel(
                 name,
@@ -194,7 +204,7 @@ def launch(graph: Graph, a: Value, weight: Mapping[str, Value], n: int, bits: in
                 {**constants, "tile": tile},
                 tile.trips(problem),
             )
-            for name, tile in _ranked(typical, *limits)
+            for name, tile in ranked(graph.target, replace(problem, m=graph.typical(problem.m)))
         ]
 
     family, shape = "quantized" if bits else "matmul", (1, problem.m, n)

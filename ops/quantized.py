@@ -22,7 +22,8 @@ from wgtorch.ops.matmul import add_bias, operand, require_floats
 
 LINEAR = "wgtorch.quantized_linear.default"
 EMBEDDING = "wgtorch.quantized_embedding.default"
-NAMES = (LINEAR, EMBEDDING)
+EXPERT_LINEAR = "wgtorch.quantized_expert_linear.default"
+NAMES = (LINEAR, EMBEDDING, EXPERT_LINEAR)
 GROUP = 32
 """Every group is a multiple of this, so no 16 bytes of levels have two scales."""
 
@@ -38,7 +39,7 @@ def unpack(torch: Any, words: Any, scales: Any, bits: int) -> Any:
     return (groups * scales[..., None]).flatten(-2)
 
 
-def _linear_in_torch(torch: Any, x: Any, words: Any, scales: Any, bias: Any, bits: int) -> Any:
+def linear_in_torch(torch: Any, x: Any, words: Any, scales: Any, bias: Any, bits: int) -> Any:
     def product(x: Any, words: Any, scales: Any) -> Any:
         return x @ unpack(torch, words, scales, bits)[:, : x.shape[-1]].T
 
@@ -59,7 +60,7 @@ def _embedding_in_torch(
     return unpack(torch, *rows, bits)[..., :width]
 
 
-def _checked_group(words: Value, scales: Value, bits: int, width: int | None) -> int:
+def checked_group(words: Value, scales: Value, bits: int, width: int | None) -> int:
     """The length of a group. Rows of `width` weights may end inside their last."""
     require(bits in (4, 8), f"bits must be 4 or 8, not {bits}")
     require(words.dtype == "int32", f"the words must be int32, not {words.dtype}")
@@ -76,17 +77,17 @@ def _checked_group(words: Value, scales: Value, bits: int, width: int | None) ->
     return group
 
 
-def _pieces(graph: Graph, words: Value, scales: Value) -> list[dict[str, Value]]:
+def pieces_of(graph: Graph, words: Value, scales: Value, axis: int = 0) -> list[dict[str, Value]]:
     """Runs of rows that fit a binding. Every reader of a weight gets the same blocks."""
-    runs = graph.constants.cut(words, 0) if words.is_constant else [words]
+    runs = graph.constants.cut(words, axis) if words.is_constant else [words]
     if len(runs) == 1:
         return [{"words": runs[0], "scales": scales}]
     pieces, start = [], 0
     for run in runs:
-        part = scales.narrow(0, start, run.shape[0])
+        part = scales.narrow(axis, start, run.shape[axis])
         part = graph.constants.packed(part, part.shape) if part.is_constant else part
         pieces.append({"words": run, "scales": part})
-        start += run.shape[0]
+        start += run.shape[axis]
     return pieces
 
 
@@ -95,18 +96,18 @@ def _pieces(graph: Graph, words: Value, scales: Value) -> list[dict[str, Value]]
     "Tensor input, Tensor words, Tensor scales, Tensor? bias, int bits",
     traits="relative",
     terms=lambda x, *others: x.shape[-1],
-    reference=_linear_in_torch,
+    reference=linear_in_torch,
 )
 def quantized_linear(
     graph: Graph, x: Value, words: Value, scales: Value, bias: Value | None, bits: int
 ) -> Value:
     require_floats(x)
     require(x.rank >= 1, "the input must have at least one dimension")
-    _checked_group(words, scales, bits, x.shape[-1])
+    checked_group(words, scales, bits, x.shape[-1])
     a = operand(graph, x.reshape((1, math.prod(x.shape[:-1]), x.shape[-1])), words.shape[0])
     products = [
         matvec.launch(graph, a, piece, piece["words"].shape[0], bits)
-        for piece in _pieces(graph, words, scales)
+        for piece in pieces_of(graph, words, scales)
     ]
     product = graph.concatenate(products, 2) if a.size else graph.full((0,), 0.0, "float32")
     return add_bias(graph, product.reshape((*x.shape[:-1], words.shape[0])), bias)
@@ -122,7 +123,7 @@ def quantized_linear(
 def quantized_embedding(
     graph: Graph, words: Value, scales: Value, index: Value, bits: int, width: int | None
 ) -> Value:
-    group = _checked_group(words, scales, bits, width)
+    group = checked_group(words, scales, bits, width)
     require_indices(index, words.shape[0])
     shape = (1, index.size, width or group * scales.shape[1])
 
@@ -133,7 +134,7 @@ def quantized_embedding(
         inputs = {**piece, "index": rows.reshape([rows.size])}
         return graph.launch("take", [kernel], inputs, shape, fault=out_of_range(length))
 
-    pieces = _pieces(graph, words, scales)
+    pieces = pieces_of(graph, words, scales)
     takers = [(piece["words"].shape[0], functools.partial(take, piece)) for piece in pieces]
     taken = take_from_pieces(graph, takers, index) if pieces[1:] else take(pieces[0], index)
     return taken.reshape((*index.shape, shape[2]))

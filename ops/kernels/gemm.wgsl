@@ -10,8 +10,8 @@ Each invocation keeps tile.rows x tile.vectors vec4 sums in registers, and takes
 when the result is small. A staged tile passes its operands through workgroup memory, fetching the
 next step's while it multiplies this one's; a direct tile leaves reuse to the cache.
 
-B is [K, N], read by load4_b. With tile.b_rows it is a weight of [N, K], perhaps quantised, which
-weight_rows.wgsl reads: it is staged as A is, and turned round in registers.
+B is [K, N], read by load4_b. With tile.b_rows it is a weight of [N, K] for each batch, perhaps
+quantised, which weight_rows.wgsl reads: it is staged as A is, and turned round in registers.
 #}
 {% set rows, vectors = range(tile.rows), range(tile.vectors) %}
 {% set team = tile.across * tile.down %}
@@ -126,8 +126,10 @@ fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% set tiles_across = (VECTORS + tile.width - 1) // tile.width %}
 {% set tiles_down = (M + tile.height - 1) // tile.height %}
 fn kernel(group: i32, lane: i32) {
+{% block rows_of_group %}
   let batch = i32(u32(group) / {{ tiles_across * tiles_down }}u);
   let first_row = i32(u32(group) / {{ tiles_across }}u % {{ tiles_down }}u) * TILE_ROWS;
+{% endblock %}
   let first_vector = i32(u32(group) % {{ tiles_across }}u) * TILE_VECTORS;
   let x = i32(u32(lane) % {{ tile.across }}u);
   let y = i32(u32(lane) / {{ tile.across }}u % {{ tile.down }}u);
@@ -145,7 +147,7 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
 {% for i in b_loads %}
   let slot_b{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, b_count - 1) if (i + 1) * THREADS > b_count else "lane + %d" % (i * THREADS) }});
-  let column{{ i }} = {{ "staged_column(first_vector, slot_b%d)" % i if tile.b_rows else column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
+  let column{{ i }} = {{ "batch * N + staged_column(first_vector, slot_b%d)" % i if tile.b_rows else column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
 {% endfor %}
   {
 {{ fetch_step(0, a_loads, b_loads) }}

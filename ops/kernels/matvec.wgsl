@@ -48,8 +48,11 @@ fn kernel(group: i32, lane: i32) {
 {% for r in rows %}
   let row{{ r }} = {{ ("min(first_row + %d, M - 1)" if M % tile.rows else "first_row + %d") % r }};
 {% endfor %}
+{% if EXPERTS is defined %}
+  let first_weight = N * checked_index(load_experts(first_row), EXPERTS, true);
+{% endif %}
 {% for c in columns %}
-  let column{{ c }} = {{ ("min(first_column + team + %d, N - 1)" if N % tile.width else "first_column + team + %d") % (c * tile.teams) }};
+  let column{{ c }} = {{ "first_weight + " if EXPERTS is defined }}{{ ("min(first_column + team + %d, N - 1)" if N % tile.width else "first_column + team + %d") % (c * tile.teams) }};
 {% endfor %}
 {% for r in rows %}{% for c in columns %}
   var sum{{ r }}_{{ c }} = 0.0;

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from wgtorch.ops import quantized
@@ -39,7 +40,8 @@ def costs(flow: Flow, sample: Sample, matrices: Sequence[Matrix]) -> dict[Matrix
             if layer.is_embedding:
                 effect = grouped(gradient).square().sum(-1) * grouped(values).square().amax(-1)
             else:
-                effect = gradient.square() * (powers[layer.input] @ peaks(matrix.data).square().T)
+                reach = peaks(matrix.data).square().unflatten(0, (matrix.experts, -1)).mean(0)
+                effect = gradient.square() * (powers[layer.input] @ reach.T)
             found[matrix] += float(effect.nan_to_num(0, 0, 0).sum())
 
         return record
@@ -71,10 +73,14 @@ def calibrated(
             continue
         # What suits one use of a shared matrix need not suit the others.
         fitted = not layer.is_embedding and len(matrix.layers) == 1
-        if fitted and read != call.args[0]:
-            read, inputs = call.args[0], None
-            inputs = Inputs.of((reader(read) for reader in readers), matrix.data.shape[1])
-        packed = pack(matrix.data, bits[matrix], inputs if fitted else None)
+        if fitted and layer.choice is not None:
+            rows = [(reader(call.args[0]), reader(call.args[3])) for reader in readers]
+            packed = _pack_experts(matrix, bits[matrix], rows)
+        else:
+            if fitted and read != call.args[0]:
+                read, inputs = call.args[0], None
+                inputs = Inputs.of((reader(read) for reader in readers), matrix.data.shape[1])
+            packed = pack(matrix.data, bits[matrix], inputs if fitted else None)
         words, scales = call.args[:2] if layer.is_embedding else call.args[1:3]
         for sample in samples:
             flow.at(sample).constants.update({words: packed.words, scales: packed.scales})
@@ -82,3 +88,16 @@ def calibrated(
         left.remove(matrix)
         if not left:
             return
+
+
+def _pack_experts(
+    matrix: Matrix, bits: int, samples: Sequence[tuple[torch.Tensor, torch.Tensor]]
+) -> Packed:
+    """Each expert is rounded for the rows that chose it. A sample is rows and their choices."""
+    parts = []
+    for expert, weight in enumerate(np.split(matrix.data, matrix.experts)):
+        own = (rows[choices % matrix.experts == expert] for rows, choices in samples)
+        parts.append(pack(weight, bits, Inputs.of(own, weight.shape[1])))
+    words, scales = np.vstack([p.words for p in parts]), np.vstack([p.scales for p in parts])
+    words.flags.writeable = scales.flags.writeable = False
+    return Packed(words, scales, bits, max(part.spread for part in parts))

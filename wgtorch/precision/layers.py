@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from wgtorch.ops import quantized
+from wgtorch.ops import experts, quantized
 from wgtorch.ops.core.layout import gather
 from wgtorch.ops.core.target import Target
 from wgtorch.precision.levels import Packed
@@ -26,6 +26,7 @@ class _Form:
     weight: int
     bias: int | None = None
     transposed: bool = False
+    choice: int | None = None
 
 
 _EMBEDDING = "aten.embedding.default"
@@ -34,6 +35,7 @@ _FORMS = {
     "aten.mm.default": _Form(0, 1, transposed=True),
     "aten.addmm.default": _Form(1, 2, 0, transposed=True),
     _EMBEDDING: _Form(1, 0),
+    experts.LINEAR: _Form(0, 1, choice=2),
 }
 
 
@@ -48,14 +50,20 @@ class Layer:
     result: int
     constant: int
     """What its weight is a view of."""
+    choice: int | None = None
+    """Each row's expert, if the layer has experts."""
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A weight with a row for each output or index, and every layer that uses it."""
+    """A weight with a row for each output or index, and every layer that uses it.
+
+    The weights of several `experts` are stacked.
+    """
 
     data: Array
     name: str
+    experts: int = 1
     layers: list[Layer] = field(default_factory=list)
 
     @property
@@ -72,21 +80,23 @@ def find_matrices(program: Program) -> list[Matrix]:
             continue
         traced = chain.trace(call.args[form.weight])
         constant, view = program.tensor(traced.index).data, traced.view
-        if constant is None or constant.dtype.kind != "f" or view.rank != 2 or not view.size:
+        if constant is None or constant.dtype.kind != "f" or view.rank < 2 or not view.size:
             continue
         if any(level.varies for level in view.layout):
             continue
         data = gather(constant, view.layout)
         data = data.T if form.transposed else data
-        peers = alike.setdefault((data.shape, data.dtype, data[0].tobytes()), [])
+        shape, data = data.shape, data.reshape(-1, data.shape[-1])
+        peers = alike.setdefault((shape, data.dtype, data[0].tobytes()), [])
         if (matrix := next((m for m in peers if np.array_equal(m.data, data)), None)) is None:
             module = call.source.module if call.source else ""
-            matrix = Matrix(data, module or f"call {position}")
+            matrix = Matrix(data, module or f"call {position}", len(data) // shape[-2])
             peers.append(matrix)
             matrices.append(matrix)
         given = call.args[:-1]
         bias = given[form.bias] if form.bias is not None and form.bias < len(given) else None
-        indices = given[form.input], bias, call.args[-1], traced.index
+        choice = None if form.choice is None else given[form.choice]
+        indices = given[form.input], bias, call.args[-1], traced.index, choice
         matrix.layers.append(Layer(position, call.name == _EMBEDDING, *indices))
     return matrices
 
@@ -101,7 +111,7 @@ def still_read(program: Program, matrices: Iterable[Matrix]) -> set[int]:
     needed = set(program.kept_ids)
     for position, call in reversed(list(enumerate(program.chain))):
         if layer := layers.get(position):
-            needed.update(index for index in (layer.input, layer.bias) if index is not None)
+            needed.update(i for i in (layer.input, layer.bias, layer.choice) if i is not None)
         elif needed.intersection(program.writes(call)):
             needed.update(program.reads(call))
     return needed
@@ -120,8 +130,13 @@ def rewritten(program: Program, packed: Mapping[Matrix, Packed]) -> Program:
         weight = [add(Tensor(a.shape, a.dtype.name, a)) for a in (each.words, each.scales)]
         bits, width = add(Scalar(each.bits)), add(Scalar(matrix.data.shape[1]))
         for layer in matrix.layers:
+            args: tuple[int, ...]
             if layer.is_embedding:
                 name, args = quantized.EMBEDDING, (*weight, layer.input, bits, width)
+            elif layer.choice is not None:
+                count = add(Scalar(matrix.experts))
+                name = quantized.EXPERT_LINEAR
+                args = (layer.input, *weight, layer.choice, bits, count)
             else:
                 bias = null if layer.bias is None else layer.bias
                 name, args = quantized.LINEAR, (layer.input, *weight, bias, bits)

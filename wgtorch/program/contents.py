@@ -169,7 +169,7 @@ class Contents:
     def scales(self) -> set[int]:
         """Indices of the scales of quantised weights, which are float16 in either precision."""
         calls = (call for call in self.chain if call.name in quantized.NAMES)
-        return {call.args[1 + (call.name == quantized.LINEAR)] for call in calls}
+        return {call.args[1 + (call.name != quantized.EMBEDDING)] for call in calls}
 
     def tensor(self, index: int) -> Tensor:
         """The entry at `index`, which the caller knows to be a tensor."""

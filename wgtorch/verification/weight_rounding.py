@@ -85,6 +85,8 @@ def _noise(
     arguments = program.arguments(call, values)
     if call.name == quantized.LINEAR:
         at, bits, arguments[3] = 1, arguments[4], None
+    elif call.name == quantized.EXPERT_LINEAR:
+        at, bits = 1, arguments[4]
     else:
         at, bits = 0, arguments[3]
     words, scales = arguments[at : at + 2]

@@ -35,6 +35,17 @@ def quantized_embedding(index, groups, bits, width=None, **options):
     )
 
 
+def chosen(rows):
+    """With an expert that none chooses, and one counted from the end."""
+    return given([(0, -1, 2, 0, 0)[n * n % 7 % 5] for n in range(rows)])
+
+
+def quantized_experts(x, count, n, bits, **options):
+    weight = quantized(count * n, -(-x.shape[-1] // 32), bits)
+    arguments = x, *weight, chosen(x.shape[0]), bits, count
+    return Case("wgtorch.quantized_expert_linear", *arguments, **options)
+
+
 CASES = [
     # Larger than every tile, and a multiple of none.
     Case("mm", floats(137, 301), floats(301, 139), **SINGLE),
@@ -55,6 +66,11 @@ CASES = [
     quantized_linear(floats(3, 1, 165), 13, 8, weights(13), group=64, **USUAL),
     quantized_linear(floats(37, 96, order=(1, 0)), 44, 8, **ONCE),
     quantized_linear(floats(0, 32), 3, 4, **ONCE),
+    Case("wgtorch.expert_linear", floats(3, 37), weights(5, 13, 37), chosen(3), **USUAL),
+    Case("wgtorch.expert_linear", floats(71, 22), floats(3, 9, 22), chosen(71), **ONCE),
+    Case("wgtorch.expert_linear", floats(0, 4), weights(3, 2, 4), integers(0), **ONCE),
+    quantized_experts(floats(2, 96), 4, 11, 8, **ONCE),
+    quantized_experts(floats(67, 107), 5, 37, 4, **ONCE),
     quantized_embedding(integers(2, 5, low=0, high=7), 3, 4),
     quantized_embedding(integers(5, low=0, high=7, dtype="int32"), 2, 8, 37),
     quantized_embedding(integers(low=0, high=7), 1, 4, 30, **SINGLE),
