@@ -20,23 +20,35 @@ from typing import Any
 
 import benchmark_report
 import benchmark_runners
+from benchmark_report import Row
 
 FOREIGN = ("selfie-segmentation", "depthart", "yolo26n")
-MODELS = (*FOREIGN, "mobilenetv2_100", "resnet50", "vit_base_patch16_224", "MiniLM-L6")
-BATCHES = tuple(f"{name} batch 10" for name in MODELS[3:6])
-OPERATORS = (
-    *(f"mm {n}" for n in (256, 512, 1024, 2048, 4096)),
-    *("bmm 12x256", "conv 3x3", "conv 1x1", "conv depthwise"),
-    *("max pool", "softmax 1024", "transpose 2048"),
-)
+BOTH_PRECISIONS = (*FOREIGN, "mobilenetv2_100", "resnet50", "vit_base_patch16_224", "MiniLM-L6")
+KINDS = {
+    "model": (
+        *BOTH_PRECISIONS,
+        *("convnext_tiny", "swin_tiny_patch4_window7_224", "efficientnet_b0", "mobilevit_s"),
+        *("densenet121", "whisper-encoder", "upscaler", "vocoder", "lstm"),
+    ),
+    "untuned": ("wav2vec2", "segformer-b0", "mixer_s16_224"),
+    "batch": tuple(f"{name} batch 10" for name in BOTH_PRECISIONS[3:6]),
+    "operator": (
+        *(f"mm {n}" for n in (256, 512, 1024, 2048, 4096)),
+        *("bmm 12x256", "conv 3x3", "conv 1x1", "conv depthwise"),
+        *("max pool", "softmax 1024", "transpose 2048"),
+    ),
+}
+KIND_OF = {name: kind for kind, names in KINDS.items() for name in names}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help="the subjects to run; by default, all")
+    parser.add_argument("names", nargs="*", help=f"subjects, or kinds of them: {', '.join(KINDS)}")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep and find the exports")
+    parser.add_argument("--export-only", action="store_true", help="with --keep, time nothing")
     parser.add_argument(
         "--samples",
         type=Path,
@@ -44,67 +56,70 @@ def main() -> None:
         help="the folder whose programs/ holds wgpu-executorch's programs and reference.py",
     )
     options = parser.parse_args()
-    names = options.names or [*MODELS, *BATCHES, *OPERATORS]
-    if unknown := set(names) - {*MODELS, *BATCHES, *OPERATORS}:
-        parser.error(
-            f"unknown subjects {sorted(unknown)}: choose from {MODELS + BATCHES + OPERATORS}"
-        )
+    names = [n for each in options.names or ("model", "untuned") for n in KINDS.get(each, [each])]
+    if unknown := set(names) - KIND_OF.keys():
+        parser.error(f"unknown subjects {sorted(unknown)}: choose from {list(KIND_OF)}")
     if not (options.samples / "programs").is_dir():
         print(f"Leaving out {', '.join(FOREIGN)}: {options.samples} has no programs/")
         names = [name for name in names if name not in FOREIGN]
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for rows in measure(names, Path(scratch), options.samples):
-            (options.output / "benchmark.json").write_text(json.dumps(rows))
+        rows = prepared(names, options.keep or Path(scratch), options.samples)
+        if options.export_only:
+            return
+        for _ in measure(rows, Path(scratch), options.samples):
+            (options.output / "benchmark.json").write_text(json.dumps(rows, default=str))
     report = benchmark_report.tables(rows)
     (options.output / "benchmark.md").write_text(report, "utf-8")
     benchmark_report.chart(rows, options.output / "benchmark.png")
     print(report)
 
 
-def measure(names: Sequence[str], scratch: Path, samples: Path) -> Iterator[list[dict[str, Any]]]:
-    """Yields all rows whenever more are filled in, so that an interrupted run keeps them."""
-    rows: list[dict[str, Any]] = []
-    for name in names:
-        kind = "model" if name in MODELS else "batch" if name in BATCHES else "operator"
-        for precision in ("fp16",) if kind == "batch" else ("fp32", "fp16"):
-            rows.append({"name": name, "precision": precision, "kind": kind})
-
-    def folder(row: dict[str, Any]) -> Path:
-        return scratch / f"{row['name']} {row['precision']}"
-
-    print(f"Exporting {len(rows)} programs", flush=True)
+def prepared(names: Sequence[str], exports: Path, samples: Path) -> list[Row]:
+    rows: list[Row] = [
+        {"name": name, "precision": p, "kind": KIND_OF[name], "folder": exports / f"{name} {p}"}
+        for name in names
+        for p in ["fp32"] * (name in BOTH_PRECISIONS or KIND_OF[name] == "operator") + ["fp16"]
+    ]
+    missing = [row for row in rows if not (row["folder"] / "model.onnx").exists()]
+    print(f"Exporting {len(missing)} programs", flush=True)
     with _processes(os.cpu_count()) as pool:
-        jobs = [(r["name"], r["precision"], folder(r), samples, r["kind"] != "batch") for r in rows]
+        jobs = [
+            (r["name"], r["precision"], r["folder"], samples, r["kind"] != "batch") for r in missing
+        ]
         for job, future in [(job, pool.submit(_prepare, job)) for job in jobs]:
             if error := future.exception():
                 print(f"{job[0]} {job[1]} could not be prepared: {error!r}", flush=True)
+    return rows
 
+
+def measure(rows: list[Row], scratch: Path, samples: Path) -> Iterator[None]:
+    """Yields whenever more figures are filled in, so that an interrupted run keeps them."""
     # A model has a process to itself, and empty caches, so that its load time is a new user's. A
     # second process then finds the driver's shaders and our Plan there.
-    others = [row for row in rows if row["kind"] != "model"]
-    for group in [[row] for row in rows if row["kind"] == "model"] + [others]:
+    others = [row for row in rows if row["kind"] in ("batch", "operator")]
+    for group in [[row] for row in rows if row not in others] + [others]:
         for side in ("ours", "peer"):
             runner = getattr(benchmark_runners, side)
             chosen = [row for row in group if side == "ours" or row["kind"] != "batch"]
             cache = tempfile.mkdtemp(dir=scratch)
             os.environ["__GL_SHADER_DISK_CACHE_PATH"] = os.environ["MESA_SHADER_CACHE_DIR"] = cache
             os.environ["WGTORCH_CACHE"] = cache
-            _in_one_process(runner, chosen, side, lambda row: (folder(row), False))
-            if group is not others:
-                _in_one_process(runner, chosen, f"{side} again", lambda row: (folder(row), True))
-            yield rows
-    halves = [row for row in rows if row["precision"] == "fp16"]
+            _in_one_process(runner, chosen, side, lambda row: (row["folder"], False))
+            if group is not others and group[0]["name"] in BOTH_PRECISIONS:
+                _in_one_process(runner, chosen, f"{side} again", lambda row: (row["folder"], True))
+            yield
+    halves = [row for row in others if row["precision"] == "fp16" and row["kind"] == "operator"]
     reference = benchmark_runners.cuda_graph
     _in_one_process(reference, halves, "cuda", lambda row: (row["name"], "fp16", samples))
-    yield rows
+    yield
 
 
 def _in_one_process(
     function: Callable[..., Any],
-    rows: Sequence[dict[str, Any]],
+    rows: Sequence[Row],
     column: str,
-    arguments: Callable[[dict[str, Any]], tuple[Any, ...]],
+    arguments: Callable[[Row], tuple[Any, ...]],
 ) -> None:
     with _processes(1) as pool:
         for row in rows:

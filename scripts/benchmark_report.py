@@ -47,9 +47,10 @@ def _summary(models: list[Row]) -> str:
         ratios = [_speed_up(row, measure) for row in models]
         mean = math.exp(statistics.fmean(map(math.log, ratios)))
         worst = min(models, key=lambda row: _speed_up(row, measure))
-        where = " ".join(_label(worst))
-        lines.append([measure, f"{mean:.2f}x", f"{_speed_up(worst, measure):.2f}x ({where})"])
-    return _table("Speed-up over the peer; Geometric mean; Worst", lines)
+        lines.append(
+            [measure, f"{mean:.2f}x", f"{_speed_up(worst, measure):.2f}x ({worst['name']})"]
+        )
+    return _table("Speed-up over the peer, fp16; Geometric mean; Worst", lines)
 
 
 def _gpu_microseconds(row: Row) -> float:
@@ -68,8 +69,9 @@ def _shares(row: Row) -> str:
 
 
 def tables(rows: list[Row]) -> str:
-    models, batches, operators = (
-        [row for row in rows if row["kind"] == kind] for kind in ("model", "batch", "operator")
+    models, untuned, batches, operators = (
+        [row for row in rows if row["kind"] == kind]
+        for kind in ("model", "untuned", "batch", "operator")
     )
     halves = {row["name"]: row for row in models if row["precision"] == "fp16"}
     speed = [
@@ -78,13 +80,13 @@ def tables(rows: list[Row]) -> str:
             *_compared(row, "latency"),
             *_compared(row, "resident"),
             _pair(row, "error", ".1e"),
-            f"{_figure(row, 'cuda', 'resident'):.2f}",
         ]
-        for row in models
+        for row in models + untuned
     ]
     loading = [
         [*_label(row), _pair(row, "load", ".0f"), _pair(row, "load", ".0f", " again")]
         for row in models
+        if "ours again" in row
     ]
     resources = [
         [
@@ -126,8 +128,8 @@ def tables(rows: list[Row]) -> str:
     ]
     sections = [
         f"{rows[0]['ours'].get('adapter')}. Times are in ms, and pairs are wgtorch / peer.\n",
-        _summary(models),
-        _table("Model; ; Latency; ; Resident; ; Relative L2 error; CUDA graph", speed),
+        _summary(list(halves.values())),
+        _table("Model; ; Latency; ; Resident; ; Relative L2 error", speed),
         _table("Load and first run; ; Cold shader cache; Warm", loading),
         _table("fp16; Dispatches; Activations, MB; Input, MB; GPU time by kernel", resources),
         _table("Batch 10 over batch 1, fp16; Latency; Resident; Memory", scaling),
@@ -141,7 +143,7 @@ def chart(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     models = [row for row in rows if row["kind"] == "model" and row["precision"] == "fp16"]
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.4 * len(models)), layout="constrained")
     titles = {"latency": "Latency: numpy in, numpy out", "resident": "Resident on the GPU"}
     for axes, measure in zip(figure.subplots(1, 2, sharey=True), titles, strict=True):
         for shift, side, name, colour in (

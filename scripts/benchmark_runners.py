@@ -20,6 +20,7 @@ from wgtorch.runtime.gpu.profiling import (
     warm_up,
 )
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 RUNS, BURSTS = 50, 7
 Figures = dict[str, Any]
 
@@ -33,7 +34,7 @@ def _error(folder: Path, outputs: list[NDArray[Any]]) -> float:
     return float(np.linalg.norm(outputs[0] - expected) / np.linalg.norm(expected))
 
 
-def _steady(action: Callable[[], Any], runs: int) -> float:
+def steady(action: Callable[[], Any], runs: int) -> float:
     warm_up(action)
     return statistics.median(milliseconds(action, runs))
 
@@ -45,11 +46,9 @@ def _measure(
     load = 1e3 * (time.perf_counter() - started)
     if burst is None:
         return {"load": load}
-    # Copying tens of megabytes each way would take most of the time, and say little.
-    runs = RUNS if first[0].nbytes < 2**23 else 5
-    latency = _steady(run, runs)
+    latency = steady(run, RUNS)
     action = burst()
-    resident = _steady(action, BURSTS) / RESIDENT_RUNS
+    resident = steady(action, BURSTS) / RESIDENT_RUNS
     error = max(_error(folder, outputs) for outputs in (first, action(), run()))
     return {"load": load, "latency": latency, "resident": resident, "error": error}
 
@@ -78,23 +77,35 @@ def ours(folder: Path, load_only: bool) -> Figures:
         }
 
 
-def peer(folder: Path, load_only: bool) -> Figures:
-    """ONNX Runtime's WebGPU provider in its fastest mode: graph capture, with validation off."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+def peer_session(path: Path, *, capture: bool) -> Any:
+    """ONNX Runtime's WebGPU provider, with validation off."""
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as provider
 
-    inputs, expected = _inputs(folder), np.load(folder / "expected.npy")
-    started = time.perf_counter()
     if not any(each.ep_name == provider.get_ep_name() for each in ort.get_ep_devices()):
         ort.register_execution_provider_library("webgpu", provider.get_library_path())
     device = next(each for each in ort.get_ep_devices() if each.ep_name == provider.get_ep_name())
     options = ort.SessionOptions()
-    options.enable_mem_pattern = False
+    options.enable_mem_pattern = not capture
     options.log_severity_level = 3
-    settings = {"enableGraphCapture": "1", "validationMode": "disabled", "enableInt64": "1"}
-    options.add_provider_for_devices([device], settings)
-    session = ort.InferenceSession(folder / "model.onnx", sess_options=options)
+    settings = {"validationMode": "disabled", "enableInt64": "1"}
+    options.add_provider_for_devices([device], settings | {"enableGraphCapture": f"{capture:d}"})
+    return ort.InferenceSession(path, sess_options=options)
+
+
+def peer(folder: Path, load_only: bool) -> Figures:
+    """With graph capture, its fastest mode, unless it refuses that for the model."""
+    import onnxruntime as ort
+    import onnxruntime_ep_webgpu  # noqa: F401 - loading it is not timed.
+    from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+
+    inputs, expected = _inputs(folder), np.load(folder / "expected.npy")
+    started = time.perf_counter()
+    try:
+        session, captured = peer_session(folder / "model.onnx", capture=True), True
+    except Fail:
+        started = time.perf_counter()
+        session, captured = peer_session(folder / "model.onnx", capture=False), False
 
     def resident(shape: tuple[int, ...], dtype: Any) -> Any:
         return session.create_ortvalue_from_shape_and_type(list(shape), dtype, "webgpu")
@@ -120,7 +131,7 @@ def peer(folder: Path, load_only: bool) -> Figures:
     figures = _measure(
         folder, started, run, None if load_only else lambda: lambda: replay(RESIDENT_RUNS)
     )
-    return figures | {"version": ort.__version__}
+    return figures | {"version": ort.__version__, "captured": captured}
 
 
 def cuda_graph(name: str, precision: str, samples: Path) -> Figures:
@@ -146,4 +157,4 @@ def cuda_graph(name: str, precision: str, samples: Path) -> Figures:
             graph.replay()
         torch.cuda.synchronize()
 
-    return {"resident": _steady(burst, BURSTS) / RESIDENT_RUNS}
+    return {"resident": steady(burst, BURSTS) / RESIDENT_RUNS}

@@ -1,4 +1,4 @@
-"""What the benchmark runs: seven models with seeded weights, and some single operators."""
+"""What the benchmark runs: models with seeded weights, and some single operators."""
 
 from __future__ import annotations
 
@@ -41,6 +41,15 @@ class MiniLM(nn.Module):
         return self.encoder(self.embeddings(input_ids=tokens))[0]
 
 
+class First(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.module(x)[0]
+
+
 def _timm(name: str, batch: int) -> Subject:
     import timm
 
@@ -51,6 +60,49 @@ def _timm(name: str, batch: int) -> Subject:
         norm.momentum = 1.0
     module(torch.randn(2, 3, 224, 224))
     return module, (torch.randn(batch, 3, 224, 224),)
+
+
+def _whisper_encoder() -> Subject:
+    import transformers
+
+    encoder = transformers.WhisperModel(transformers.WhisperConfig()).encoder
+    return First(encoder), (torch.randn(1, 80, 3000),)
+
+
+def _upscaler() -> Subject:
+    layers: list[nn.Module] = [nn.Conv2d(3, 64, 3, padding=1)]
+    for _ in range(8):
+        layers += [nn.Conv2d(64, 64, 3, padding=1), nn.PReLU(64)]
+    layers += [nn.Conv2d(64, 12, 3, padding=1), nn.PixelShuffle(2)]
+    return nn.Sequential(*layers), (torch.rand(1, 3, 360, 640),)
+
+
+def _vocoder() -> Subject:
+    layers: list[nn.Module] = [nn.Conv1d(80, 256, 7, padding=3)]
+    for width in (128, 64, 32):
+        layers += [nn.ConvTranspose1d(2 * width, width, 16, 8, 4), nn.LeakyReLU(0.1)]
+        layers += [nn.Conv1d(width, width, 7, padding=9, dilation=3), nn.LeakyReLU(0.1)]
+    layers += [nn.Conv1d(32, 1, 7, padding=3), nn.Tanh()]
+    return nn.Sequential(*layers), (torch.randn(1, 80, 200),)
+
+
+def _lstm() -> Subject:
+    module = nn.LSTM(80, 256, 2, batch_first=True, bidirectional=True)
+    return First(module), (torch.randn(1, 50, 80),)
+
+
+def _wav2vec2() -> Subject:
+    import transformers
+
+    module = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config())
+    return First(module), (torch.randn(1, 48_000),)
+
+
+def _segmenter() -> Subject:
+    import transformers
+
+    module = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig())
+    return First(module), (torch.randn(1, 3, 512, 512),)
 
 
 def _image(module: nn.Module) -> Subject:
@@ -67,6 +119,19 @@ BUILDERS: dict[str, Callable[[], Subject]] = {
         for name in ("mobilenetv2_100", "resnet50", "vit_base_patch16_224")
         for suffix, batch in (("", 1), (" batch 10", 10))
     },
+    **{
+        name: partial(_timm, name, 1)
+        for name in (
+            *("convnext_tiny", "swin_tiny_patch4_window7_224", "efficientnet_b0", "mobilevit_s"),
+            *("densenet121", "mixer_s16_224"),
+        )
+    },
+    "whisper-encoder": _whisper_encoder,
+    "upscaler": _upscaler,
+    "vocoder": _vocoder,
+    "lstm": _lstm,
+    "wav2vec2": _wav2vec2,
+    "segformer-b0": _segmenter,
     "MiniLM-L6": lambda: (MiniLM(), (torch.randint(30_000, (1, 128)),)),
     **{f"mm {n}": partial(_product, n, n) for n in (256, 512, 1024, 2048, 4096)},
     "bmm 12x256": partial(_product, 12, 256, 256),
@@ -94,7 +159,7 @@ def build(name: str, samples: Path) -> Subject:
 def prepare(name: str, precision: str, folder: Path, samples: Path, peer: bool) -> None:
     """Write the inputs, eager's fp32 answer, a program and, for the peer, an ONNX file."""
     torch.set_num_threads(1)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     module, inputs = build(name, samples)
     with torch.no_grad():
         expected = module(*inputs).numpy()
