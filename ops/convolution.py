@@ -10,7 +10,7 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.ops import gemm
-from wgtorch.ops.constant_pad import cropped
+from wgtorch.ops.constant_pad import constant_pad, cropped
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, surely, varies
@@ -107,14 +107,14 @@ def convolution(
         result = graph.full(shape, 0.0, "float32")
     elif transposed:
         tiled = patches and all(a.result == a.size * a.kernel for a in axes)
-        result = _scatter_patches(graph, x, weight) if tiled else None
+        result = _scatter_patches(graph, x, weight) if tiled else _phases(graph, x, weight, axes)
     elif patches and not any(axis.overhangs for axis in axes):
         result = _gather_patches(graph, x, weight, axes)
     elif weight.shape[-2:] == (1, 1) and len(axes) <= 2 and axes[-1].kernel <= MAX_DEPTHWISE_WIDTH:
         result = _depthwise(graph, x, weight, axes)
     else:
         result = None
-    result = result or _implicit_gemm(graph, x, weight, axes, transposed)
+    result = result or _implicit_gemm(graph, x, weight, axes)
     return add_bias(graph, result.reshape(shape), bias).move_axis(-1, 1)
 
 
@@ -215,27 +215,83 @@ def _depthwise(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value
     return graph.launch("depthwise", kernels, inputs, shape, flops=flops)
 
 
-def _implicit_gemm(
-    graph: Graph, x: Value, weight: Value, axes: list[Axis], transposed: bool
+def _implicit_gemm(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value:
+    # Each tap takes whole vectors of channels, so the weight has zeros where the input has none.
+    matrix = _flattened(graph, _padded(graph, weight, weight.shape[1:-2]))
+    return _launch(graph, x, weight, matrix, axes, axes, phases=None)
+
+
+def _phases(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value:
+    """A transposed convolution, with no work on the zeros that a stride would insert.
+
+    The outputs at one place within a stride, a phase, use every stride-th tap. So it is a
+    convolution of stride 1 whose columns are each phase's channels. A dilated axis has one phase.
+    """
+    phases = [axis.stride if axis.dilation == 1 else 1 for axis in axes]
+    coarse = [
+        dataclasses.replace(
+            axis,
+            kernel=ceil_div(axis.kernel, count),
+            stride=axis.stride // count,
+            padding=axis.padding // count,
+            result=ceil_div(axis.result + axis.padding % count, count),
+        )
+        for axis, count in zip(axes, phases, strict=True)
+    ]
+    split = [n for axis, count in zip(coarse, phases, strict=True) for n in (axis.kernel, count)]
+    end = len(split) + 1
+
+    def by_phase(value: Value) -> Value:
+        value = value.reshape((value.shape[0], *split, *value.shape[-2:]))
+        return value.permute((0, *range(1, end, 2), end, *range(2, end, 2), end + 1))
+
+    whole_taps = [axis.kernel * count for axis, count in zip(coarse, phases, strict=True)]
+    if weight.is_constant and whole_taps == list(weight.shape[1:-2]):
+        matrix = gemm.padded(graph, by_phase(weight), len(axes) + 1, -1)
+    else:
+        matrix = by_phase(_padded(graph, weight, whole_taps))
+        matrix = matrix if matrix.is_constant else graph.copy(matrix)
+    matrix = matrix.reshape((weight.shape[0], -1, math.prod(phases) * matrix.shape[-1]))
+    return _launch(graph, x, weight, matrix, coarse, axes, phases)
+
+
+def _padded(graph: Graph, weight: Value, taps: Sequence[int]) -> Value:
+    """With zeros up to these taps, and to whole vectors of channels."""
+    shape = (weight.shape[0], *taps, *(ceil_div(n, 4) * 4 for n in weight.shape[-2:]))
+    if weight.is_constant:
+        return graph.constants.packed(weight, shape)
+    extra = [wanted - n for wanted, n in zip(shape, weight.shape, strict=True)]
+    return constant_pad(graph, weight, [n for each in extra[::-1] for n in (0, each)], 0.0)
+
+
+def _launch(
+    graph: Graph,
+    x: Value,
+    weight: Value,
+    matrix: Value,
+    axes: list[Axis],
+    results: list[Axis],
+    phases: list[int] | None,
 ) -> Value:
+    """The rows of the product follow `axes`. They differ from `results` if there are phases."""
     groups, (channels, outputs) = weight.shape[0], weight.shape[-2:]
-    flops_per_row = 2 * weight.size
     if x.order[-1] != x.rank - 1 and channels > 4:
         x = graph.copy(x)
-    # Each tap takes whole vectors of channels, so the weight has zeros where the input has none.
-    if weight.is_constant:
-        weight = gemm.padded(graph, weight, -2, -1)
-    elif channels % 4:
-        zeros = graph.full((*weight.shape[:-2], -channels % 4, outputs), 0.0, "float32")
-        weight = graph.concatenate([weight, zeros], -2)
-    matrix = _flattened(graph, weight)
-    rows = x.shape[0] * math.prod(axis.result for axis in axes)
-    problem = gemm.Problem(groups, rows, outputs, matrix.shape[1], gathers=True)
-    constants = {"axes": axes, "transposed": transposed, "padded_channels": weight.shape[-2]}
-    kernels = gemm.candidates(graph, "convolution.wgsl", problem, **constants)
+    rows, stored = (x.shape[0] * math.prod(a.result for a in each) for each in (axes, results))
+    problem = gemm.Problem(groups, rows, matrix.shape[2], matrix.shape[1], gathers=True)
+    kernels = gemm.candidates(
+        graph,
+        "convolution.wgsl",
+        problem,
+        axes=axes,
+        results=results,
+        phases=phases,
+        padded_channels=ceil_div(channels, 4) * 4,
+        padded_outputs=ceil_div(outputs, 4) * 4,
+    )
     inputs = {"a": x.reshape((*x.shape[:-1], groups, channels)), "b": matrix}
-    shape = (rows, groups, outputs)
-    return graph.launch("convolution", kernels, inputs, shape, flops=rows * flops_per_row)
+    flops = 2 * weight.size * rows
+    return graph.launch("convolution", kernels, inputs, (stored, groups, outputs), flops=flops)
 
 
 def _flattened(graph: Graph, weight: Value) -> Value:

@@ -94,6 +94,8 @@ CASES = [
     conv(image(2, 8, 5, 3), weights(8, 3, 2, 2), weights(3), stride=2, extra=0, **USUAL),
     conv(image(1, 4, 3, 3), weights(4, 2, 1, 1), None, stride=2, extra=1, **ONCE),
     conv(floats(2, 6, 5, 4), weights(6, 5, 3, 4), None, (3, 2), (1, 2), (2, 1), 2, (2, 1), **ONCE),
+    conv(image(2, 6, 7), weights(6, 5, 8), weights(5), stride=4, padding=2, extra=0, **USUAL),
+    conv(floats(1, 3, 4, 5), floats(3, 4, 3, 2), None, (2, 3), (3, 0), extra=(1, 2), **ONCE),
     conv(floats(1, 3, 10), floats(3, 6, 3), floats(6), padding=1, extra=0, **ONCE),
     conv(floats(1, 2, 3, 2, 4), weights(2, 3, 2, 3, 2), None, 2, extra=0, **ONCE),
     *(
