@@ -17,6 +17,7 @@ from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.commands import Commands, SizedCommands
 from wgtorch.runtime.gpu.fitting import Fit
+from wgtorch.runtime.gpu.host_memory import Recycler, copy
 from wgtorch.runtime.gpu.loaded import USAGE, LoadedPlan
 from wgtorch.runtime.inputs import result_dtype, storage_of
 
@@ -54,7 +55,7 @@ class RoundTrip:
         else:
             self._commands = Commands(loaded.device, self._recording(widths))
         self._up.request()
-        self._interrupted = False
+        self._interrupted, self._results = False, Recycler(len(plan.outputs))
 
     def _recording(self, widths: Sequence[int]) -> native.Recording:
         loaded, plan = self._loaded, self._loaded.plan
@@ -100,7 +101,7 @@ class RoundTrip:
         self._interrupted = True
         memory = self._up.memory()
         for start, array in zip(self._input_starts, arrays, strict=True):
-            memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+            copy(memory[start : start + array.nbytes], array.reshape(-1).view(np.uint8))
         if fit:
             memory[self._sizes_at :][: fit.uniforms.nbytes] = fit.uniforms.view(np.uint8)
         self._up.unmap()
@@ -117,7 +118,8 @@ class RoundTrip:
         outputs = []
         for port, start in zip(ports, self._output_starts, strict=True):
             stored = memory[start : start + 4 * math.prod(port.shape)].view(storage_of(port.dtype))
-            outputs.append(stored.reshape(port.shape).astype(result_dtype(port.dtype)))
+            outputs.append(self._results.empty(port.shape, result_dtype(port.dtype)))
+            copy(outputs[-1].reshape(-1), stored)
         status = int(memory[self._status_at :][:4].view(np.uint32)[0])
         self._down.unmap()
         self._interrupted = False

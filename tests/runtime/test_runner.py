@@ -403,3 +403,16 @@ def test_a_tokenizers_entry_is_ignored_only_if_it_says_nothing(device):
     program = wgtorch.export(lambda input_ids, token_type_ids=None: -input_ids, (ids,))
     with Runner(program, device) as runner, pytest.warns(UserWarning, match="exported without"):
         runner(**encoded)
+
+
+def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(device):
+    net = Net()
+    program = net.build([net.op("neg", net.input("x", (3, 2**18 + 1)))])
+    x = np.arange(3 * (2**18 + 1), dtype=np.float32).reshape(3, -1)
+    with Runner(program, device) as runner:
+        kept = runner.run(x)[0][1:].T[::2]
+        dropped = runner.run(2 * x)[0].ctypes.data
+        (last,) = runner.run(3 * x)
+    assert last.ctypes.data == dropped
+    np.testing.assert_array_equal(last, -3 * x)
+    np.testing.assert_array_equal(kept, -x[1:].T[::2])
