@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from wgtorch.exporter import recurrent
 from wgtorch.exporter.dynamic.symbols import oblivious
 from wgtorch.exporter.dynamic.unfreezing import affine_grid
 from wgtorch.ops.core.registry import OPERATORS
@@ -140,6 +141,7 @@ def _empty_permuted(size: Sequence[int], physical_layout: Sequence[int], **optio
 
 
 _REPAIRS: dict[Any, Decomposition] = {
+    **recurrent.REPAIRS,
     aten._weight_norm_interface.default: _weight_norm,
     aten.affine_grid_generator.default: _affine_grid,
 }

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import _meta_registrations
 from torch.overrides import TorchFunctionMode
 
+from wgtorch.exporter import recurrent
+
 
 class Unfreezing(TorchFunctionMode):
     """A rule gives `NotImplemented` where torch's own way will do."""
@@ -121,7 +123,12 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return input.expand(shape).gather(dim, indices.expand(shape))
 
 
+def _recurrent(cell: str, x: torch.Tensor, *others: Any, **named: Any) -> Any:
+    return recurrent.layers(cell, x, *others) if _varies(*x.shape) and not named else NotImplemented
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
+    **{getattr(torch, f): functools.partial(_recurrent, c) for f, c in recurrent.CELLS.items()},
     F.max_pool1d: _max_pool1d,
     torch.max_pool1d: _max_pool1d,
     F.max_pool2d: functools.partial(_global_pool, torch.amax, 2),

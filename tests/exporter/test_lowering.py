@@ -190,11 +190,24 @@ def test_matches_eager(exports, name):
     exports(CASES[name], torch.randn(4, 4))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers_unroll_over_one_copy_of_their_weights(exports, kind):
-    module = kind(5, 6, num_layers=2, bidirectional=True, batch_first=True).eval()
-    program = exports(module, torch.randn(2, 3, 5))
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"bidirectional": True, "batch_first": True}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {"bias": False, "nonlinearity": "relu"}),
+    ],
+)
+def test_a_recurrent_layer_is_one_call(exports, kind, options):
+    module = kind(5, 6, num_layers=2, **options).eval()
+    program = exports(module, torch.randn(4, 3, 5))
+    assert [call.name for call in program.chain].count("wgtorch.recurrent.default") == 2
     assert stored_elements(program) < 1.2 * sum(p.numel() for p in module.parameters())
+
+
+def test_a_projecting_lstm_is_unrolled(exports):
+    program = exports(nn.LSTM(5, 6, proj_size=4).eval(), torch.randn(3, 1, 5))
+    assert "wgtorch.recurrent.default" not in {call.name for call in program.chain}
 
 
 def test_torch_transformer_layers(exports):

@@ -40,7 +40,7 @@ def assert_matches(program, function, shapes, device):
                 assert np.linalg.norm(got - wanted) <= 1e-5 * np.linalg.norm(wanted), point
 
 
-QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "empty_sum", "bucketed_bias")
+QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "lstm", "bucketed_bias")
 
 
 @pytest.mark.filterwarnings("error:the export was not checked")

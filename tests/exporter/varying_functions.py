@@ -294,5 +294,7 @@ with torch.random.fork_rng(devices=[]):
         "fast_path": (lambda x: attend(x, x, is_causal=bool(x.shape[1] > 1)), TEXT),
         "empty_product": (lambda x: x[:, 1:].prod(1) + (x[:, 1:] > 0).sum(1), TEXT),
         "shifted": (lambda x: F.pad(x[:, :-1], (0, 0, 1, 0)), TEXT),
+        "lstm": (nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True), TEXT),
+        "gru": (nn.GRU(8, 5), TEXT),
         "lstm_batch": (nn.LSTM(8, 4, batch_first=True), ("b", 3, 8)),
     }

@@ -17,9 +17,11 @@ from wgtorch.exporter.capture import capture, final_outputs, is_graph
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.dynamic.declaring import Settled
 from wgtorch.exporter.evaluation import working_copy, working_dtype
+from wgtorch.exporter.recurrent import unrolling
 from wgtorch.exporter.state import Writes, attributes_restored
 from wgtorch.exporter.tracing import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
+from wgtorch.ops.recurrent import RECURRENT
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
 from wgtorch.program.structure import rebuild
@@ -74,7 +76,8 @@ class Original:
             named = flat_call(self.module, args, kwargs, self._method).examples
             shapes, examples = _settled(program, list(named)), tuple(named.values())
         if self._captured is None:
-            self._captured = capture(self.module, args, kwargs, self._method, shapes)
+            with unrolling(all(call.name != RECURRENT for call in program.chain)):
+                self._captured = capture(self.module, args, kwargs, self._method, shapes)
         return replace(self._captured, examples=examples or self._captured.examples)
 
     @without_autocast()
