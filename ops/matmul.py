@@ -36,7 +36,8 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
 def _launch(graph: Graph, a: Value, b: Value) -> Value:
     problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     a = operand(graph, a, problem.n)
-    if b.is_constant and problem.batch == 1 and smallest(problem.m) <= matvec.FEW_ROWS:
+    few = graph.has_sizes and smallest(problem.m) <= matvec.FEW_ROWS
+    if b.is_constant and problem.batch == 1 and few:
         rows = b.reshape(b.shape[1:]).permute((1, 0))
         if not (is_vectorisable(rows.layout) and graph.constants.fits(rows)):
             rows = gemm.padded(graph, rows, 1, shared=True)

@@ -20,7 +20,7 @@ from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import Problem
 
 FEW_ROWS = 4
-"""A float weight is laid out in rows if A can have as few as this."""
+"""Where sizes vary, a float weight is laid out in rows if A can have as few as this."""
 
 
 def _chunk(problem: Problem) -> int:

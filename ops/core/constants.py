@@ -53,6 +53,7 @@ class Constants:
     def __init__(self, binding_bytes: int) -> None:
         self._binding_bytes = binding_bytes
         self._made: dict[tuple[Recipe, tuple[int, ...]], Block] = {}
+        self._joined: dict[tuple[int, ...], Value] = {}
 
     def packed(self, value: Value, shape: Sequence[int], *, shared: bool = False) -> Value:
         """A constant in a block of its own, in row-major order with zeros up to a shape.
@@ -75,6 +76,18 @@ class Constants:
                 unpadded = Strided(value.shape, Strided.dense(shape).strides)
                 block.home = value.align(Value(made, (unpadded,)))
         return self._made[recipe, shape].whole
+
+    def joined(self, values: Sequence[Value]) -> Value:
+        """The rows of several of the program's own constants, each as it is stored."""
+        sources = [value.block.recipe.source for value in values if value.block.recipe]
+        entries = tuple(source.value for source in sources if isinstance(source.value, int))
+        assert len(entries) == len(values)
+        if entries not in self._joined:
+            source = Source(lambda: np.concatenate([each.make() for each in sources]), entries)
+            shape = (sum(value.shape[0] for value in values), *values[0].shape[1:])
+            dtype = "float16" if values[0].block.half else values[0].dtype
+            self._joined[entries] = stored(source, shape, dtype)
+        return self._joined[entries]
 
     def fits(self, value: Value) -> bool:
         """Whether a constant's block fits one binding."""

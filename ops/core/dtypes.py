@@ -141,6 +141,12 @@ def round_to_half(graph: Graph, x: Value, bfloat: bool) -> Value:
     return graph.pointwise("round", expression, [cast(graph, x, "float32")])
 
 
-@operator("aten.copy.default", "Tensor self, Tensor src, Ignored non_blocking", traits="moves")
+@operator(
+    "aten.copy.default",
+    "Tensor self, Tensor src, Ignored non_blocking",
+    traits="moves",
+    # torch's own has no derivative, which fp16 and quantising need to find sensitive tensors.
+    reference=lambda torch, x, source: source.to(x.dtype).expand(x.shape).contiguous(),
+)
 def copy(graph: Graph, x: Value, source: Value) -> Value:
     return cast(graph, source, x.dtype).expand(x.shape)

@@ -119,6 +119,8 @@ class Graph:
         """The position in the chain of the call being lowered."""
         self.result_dtype: str | None = None
         """The dtype that the program declares for this call's first result: what casts cast to."""
+        self.has_sizes = False
+        """Whether the program's sizes vary, even if those being lowered do not."""
         self.expected: Point = {}
         """The sizes that candidates are being ranked for."""
         self.overwritable: dict[Block, list[Block]] = {}

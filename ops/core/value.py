@@ -28,11 +28,12 @@ def working_dtype(dtype: str) -> str:
 class Source:
     """An array that constants are made from: entry `value` of the program, or else a table.
 
-    It is made only when asked for, so that checking a program computes nothing.
+    Several entries stand for their rows, one after another. It is made only when asked for, so
+    that checking a program computes nothing.
     """
 
     make: Callable[[], NDArray[Any]]
-    value: int | None = None
+    value: int | tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -27,15 +27,15 @@ def item_bytes(storage: Storage) -> int:
 class Weight:
     """The recipe for part of a weights buffer: a view of a source, padded with zeros to `shape`.
 
-    The source is the index of one of the program's constants, or the bytes of a table that the
-    compiler made, already of the storage type.
+    The source is the index of one of the program's constants, several whose rows are joined, or
+    the bytes of a table that the compiler made, already of the storage type.
     """
 
     offset: int
     storage: Storage
     shape: tuple[int, ...]
     layout: Layout
-    source: int | bytes
+    source: int | tuple[int, ...] | bytes
 
     @property
     def size(self) -> int:

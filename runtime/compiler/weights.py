@@ -38,6 +38,8 @@ def pack(weight: Weight, program: Program) -> NDArray[Any]:
     """A weight's elements, as a contiguous array."""
     if isinstance(weight.source, bytes):
         source = np.frombuffer(weight.source, weight.storage)
+    elif isinstance(weight.source, tuple):
+        source = np.concatenate([np.asarray(program.tensor(each).data) for each in weight.source])
     else:
         source = np.asarray(program.tensor(weight.source).data)
     return narrow(pad(gather(source, weight.layout), weight.shape), weight.storage, "a constant")

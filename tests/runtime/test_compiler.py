@@ -41,6 +41,13 @@ def pointwise_through_views(net):
     return [net.op("relu", shifted)]
 
 
+@graph("matmul", "pointwise")
+def sibling_layers_joined(net):
+    x = net.input("x", (5, 6))
+    q, k, v = (net.op("linear", x, net.weight(n, 6), net.weight(n)) for n in (8, 4, 12))
+    return [net.op("mul.Tensor", net.op("cat", [q, k], 1), v)]
+
+
 @graph("convolution")
 def padding_folded(net):
     padded = net.op("constant_pad_nd", image(net, 3), [0, 1, 2, -1], 0)

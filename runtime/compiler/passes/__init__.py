@@ -11,6 +11,13 @@ from wgtorch.runtime.compiler.passes.chain import Pass
 from wgtorch.runtime.compiler.passes.normalisation import fuse_rms_norm
 from wgtorch.runtime.compiler.passes.padding import absorb_padding
 from wgtorch.runtime.compiler.passes.rotation import view_rotated_halves
+from wgtorch.runtime.compiler.passes.siblings import join_siblings
 
-PASSES: tuple[Pass, ...] = (fuse_attention, fuse_rms_norm, view_rotated_halves, absorb_padding)
+PASSES: tuple[Pass, ...] = (
+    fuse_attention,
+    fuse_rms_norm,
+    view_rotated_halves,
+    absorb_padding,
+    join_siblings,
+)
 """The first that makes an offer for a call has it."""

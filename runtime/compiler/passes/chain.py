@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,12 @@ class Chain:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
         self._makers = {index: call for call in program.chain for index in program.writes(call)}
+        self.readers: dict[int, list[Call]] = defaultdict(list)
+        for call in program.chain:
+            for index in dict.fromkeys(program.reads(call)):
+                self.readers[index].append(call)
+        self.shared: dict[Call, Any] = {}
+        """What the offer for one call has lowered, and those for later calls need too."""
 
     def trace(self, index: int, layout: Layout | None = None) -> Traced:
         """Follow a tensor, or a view of it, back through the calls that only rearrange it."""
