@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch.utils._pytree as pytree
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -18,6 +19,11 @@ _UNINITIALISED = {
     *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
     *(torch.Tensor.new_empty, torch.Tensor.new_empty_strided),
 }
+_ONLY_READ = {
+    *(F.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.Tensor.is_floating_point),
+    *(torch.Tensor.dtype.__get__, torch.Tensor.device.__get__, torch.Tensor.shape.__get__),  # type: ignore[attr-defined]
+}
+"""These see nearly all of a model's weights, which would otherwise be held twice."""
 
 
 class Journal(TorchFunctionMode):
@@ -36,7 +42,7 @@ class Journal(TorchFunctionMode):
         self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in pytree.tree_leaves((args, kwargs)):
+        for leaf in () if _only_reads(func, kwargs or {}) else pytree.tree_leaves((args, kwargs)):
             if isinstance(leaf, torch.Generator):
                 self._generators.append((leaf, leaf.get_state()))
             elif is_dense(leaf) and leaf not in self._known:
@@ -88,6 +94,12 @@ def is_dense(value: Any) -> bool:
     special = value.is_meta or value.is_nested or value.is_quantized
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)  # Inside vmap.
     return value.layout == torch.strided and not (special or wrapped)
+
+
+def _only_reads(func: Any, kwargs: dict[str, Any]) -> bool:
+    if func is F.embedding:
+        return kwargs.get("max_norm") is None
+    return func in _ONLY_READ and "out" not in kwargs
 
 
 def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:

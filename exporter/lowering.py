@@ -63,7 +63,10 @@ class _Site:
 
 
 def lower(captured: Capture, metadata: Mapping[str, Any] | None = None) -> Program:
-    """The graph as a program, or one error that lists every call that has no kernel."""
+    """The graph as a program, or one error that lists every call that has no kernel.
+
+    Its weights are the model's own memory.
+    """
     return _Lowering(captured.symbols).run(captured, metadata)
 
 
@@ -274,6 +277,7 @@ class _Lowering:
             array = working_copy(value).resolve_neg().numpy()
             if array.size > SMALL and (id(value) in self.computed or 0 in array.strides):
                 array = compact(array)
+            array.flags.writeable = False
             ref = self.builder.constant(array)
             if array.shape != value.shape:
                 source = replace(source, nodes=())

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from wgtorch.errors import require
 from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import capture, is_graph
@@ -23,10 +25,11 @@ from wgtorch.exporter.dynamic.defaults import varying_what_can
 from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
 from wgtorch.exporter.models import HUBS, load_model
+from wgtorch.exporter.recurrent import unrolling
 from wgtorch.exporter.tracing import TRACING, flat_call
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
-from wgtorch.program.model import Program
+from wgtorch.program.model import Program, Tensor
 from wgtorch.program.passes import optimise
 from wgtorch.reference.samples import synthetic_inputs
 
@@ -70,16 +73,10 @@ def export(
         check: Run the module and the exported graph in torch, on the examples and on other
             inputs and sizes, and refuse a difference beyond rounding.
     """
-    require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    require_sound_narrowing(precision, quantize, calibration, keep_float32)
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
-    require(
-        precision == "fp16" or quantize or (calibration is None and not keep_float32),
-        "calibration and keep_float32 apply only to precision='fp16' and to quantize=",
-    )
     require(precision == "fp16" or budget is None, "a budget applies only to precision='fp16'")
-    if quantize is not None:
-        quantization.bits_of(quantize)
-        require(opset == "full", "the base operator set has no quantised weights")
+    require(opset == "full" or not quantize, "the base operator set has no quantised weights")
     require(isinstance(metadata, Mapping | None), "metadata must be a dict")
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
@@ -94,11 +91,11 @@ def export(
         model, args, kwargs = named.module, named.args, named.kwargs
         metadata = {**named.metadata, **(metadata or {})}
 
-    attempt = partial(_lowered, model, args, kwargs, method, opset, metadata, check)
-    program, captured = varying_what_can(dynamic_shapes, attempt)
+    attempt = partial(lowered, model, args, kwargs, method, opset, metadata, check)
+    borrowing, captured = varying_what_can(dynamic_shapes, attempt)
     for caution in captured.cautions:
         warnings.warn(caution, stacklevel=2)
-    program = optimise(program)
+    program = optimise(borrowing)
     if opset == "base":
         program = to_base(program)
     examples = [captured.examples] if captured.examples and not made_up else None
@@ -108,14 +105,49 @@ def export(
         program = quantization.quantize(
             program, quantize, calibration, examples=measured, keep_float32=keep_float32
         )
-    if precision == "fp32":
-        return program
-    if calibration is None:
-        calibration = examples or [made_up_sample(program)]
-    return to_float16(program, calibration, keep_float32=keep_float32, budget=budget, opset=opset)
+    if precision == "fp16":
+        if calibration is None:
+            calibration = examples or [made_up_sample(program)]
+        program = to_float16(
+            program, calibration, keep_float32=keep_float32, budget=budget, opset=opset
+        )
+    return owning(program, borrowing)
 
 
-def _lowered(
+def require_sound_narrowing(
+    precision: str, quantize: str | None, calibration: Any, keep_float32: Sequence[str]
+) -> None:
+    require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    require(
+        precision == "fp16" or quantize or (calibration is None and not keep_float32),
+        "calibration and keep_float32 apply only to precision='fp16' and to quantize=",
+    )
+    if quantize is not None:
+        quantization.bits_of(quantize)
+
+
+def owning(program: Program, borrowing: Program) -> Program:
+    """With copies of the weights that it still shares with a lowered program, and so the model.
+
+    This comes last, so that weights which are narrowed are never copied whole.
+    """
+
+    def memory(entry: Any) -> int | None:
+        array = getattr(entry, "data", None)
+        while isinstance(array, np.ndarray) and array.base is not None:
+            array = array.base
+        return None if array is None else id(array)
+
+    lent, values = set(map(memory, borrowing.values)), list(program.values)
+    for index, entry in enumerate(values):
+        if isinstance(entry, Tensor) and entry.data is not None and memory(entry) in lent:
+            data = entry.data.copy()
+            data.flags.writeable = False
+            values[index] = replace(entry, data=data)
+    return replace(program, values=tuple(values))
+
+
+def lowered(
     model: Any,
     args: Sequence[Any] | None,
     kwargs: Mapping[str, Any] | None,
@@ -125,7 +157,7 @@ def _lowered(
     check: bool,
     dynamic_shapes: Any,
 ) -> tuple[Program, Capture]:
-    with TRACING:
+    with TRACING, unrolling(opset == "base"):
         observed = None
         if check and not is_graph(model):
             observed = observe_module(flat_call(model, args, kwargs, method))

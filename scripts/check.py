@@ -22,6 +22,8 @@ def main() -> int:
     if {"-h", "--help"} & {*sys.argv}:
         print(__doc__)
         return 0
+    # Packages are installed uncompiled, and each test process would compile torch anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     set_up("dev")
     wanted = ["chromium", "clang", "npm", *(["firefox-esr"] if "--slow" in sys.argv else [])]
     if missing := [name for name in wanted if not is_installed(name)]:

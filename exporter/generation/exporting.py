@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,21 +16,33 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.advice import advice
 from wgtorch.exporter.dynamic.declaring import Axis, Declared
 from wgtorch.exporter.dynamic.defaults import TOKENS as USUAL_CONTEXT
-from wgtorch.exporter.dynamic.defaults import stated_token_limit, transformers_axes
+from wgtorch.exporter.dynamic.defaults import (
+    stated_token_limit,
+    transformers_axes,
+    varying_what_can,
+)
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import require_same_logits
+from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
 from wgtorch.exporter.models import transformers_inputs
-from wgtorch.exporter.pipeline import export
+from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
 from wgtorch.exporter.tracing import TRACING
+from wgtorch.ops.core.sizes import ceil_div
+from wgtorch.precision import quantization
+from wgtorch.precision.float16 import to_float16
 from wgtorch.program.generation import SOURCE, START, TOKENS, Generation
 from wgtorch.program.model import Program
+from wgtorch.program.passes import optimise
 
 CHUNK = 512
 DECODER_CHUNK = 16
 """A decoder that has an encoder reads only a few tokens at once."""
 _EXAMPLE_SOURCE = 12
 _CHECKED_TOKENS = 7
+_log = logging.getLogger("wgtorch")
+_RANGE_SAMPLES = 2
+"""fp16 holds a whole cache for each of its samples."""
 
 
 def export_generator(
@@ -42,6 +57,7 @@ def export_generator(
     chunk: int | None = None,
     metadata: Mapping[str, Any] | None = None,
     check: bool = True,
+    progress: Callable[[str], None] = _log.info,
 ) -> Program:
     """Turn a causal or encoder-decoder model of transformers into a program for `Generator`.
 
@@ -58,8 +74,9 @@ def export_generator(
         metadata: JSON facts to keep with the program.
         check: Compare the logits with those of the model's own `generate`, and the exported
             graph with the model.
+        progress: Is told of each stage as it begins. By default it is logged.
     """
-    require(precision in ("fp32", "fp16"), f"precision must be 'fp32' or 'fp16', not {precision!r}")
+    require_sound_narrowing(precision, quantize, calibration, keep_float32)
     name = type(model).__name__
     require(
         isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)(),
@@ -70,8 +87,25 @@ def export_generator(
     context, chunk = _lengths(model, context, chunk)
     facts = facts_of(model, context, tokenizer)
     with TRACING, eager_attention(model):
-        program = _exported(model, facts, chunk, metadata, check)
-    return program
+        step, borrowing = _lowered(model, facts, chunk, metadata, check, progress)
+        program = optimise(borrowing)
+        narrows = quantize is not None or precision == "fp16"
+        samples = list(samples_of(step, program, calibration)) if narrows else []
+
+    def packed(done: int, total: int) -> None:
+        if done % max(total // 5, 1) == 0 and done < total:
+            progress(f"Quantising to {quantize}: {done} of {total} matrices")
+
+    if quantize is not None:
+        fitted, given = (None, samples) if calibration is None else (samples, None)
+        program = quantization.quantize(
+            program, quantize, fitted, examples=given, keep_float32=keep_float32, progress=packed
+        )
+    if precision == "fp16":
+        progress("Converting to fp16")
+        spread = samples[:: ceil_div(len(samples), _RANGE_SAMPLES)]
+        program = to_float16(program, spread, keep_float32=keep_float32)
+    return owning(program, borrowing)
 
 
 def _lengths(model: Any, context: int | None, chunk: int | None) -> tuple[int, int]:
@@ -85,17 +119,19 @@ def _lengths(model: Any, context: int | None, chunk: int | None) -> tuple[int, i
         # It counts positions itself, and they must exist for a chunk that starts at the very end.
         chunk = min(chunk, max(limit - (context or 0) + 1, 2), max(limit // 8, 2))
         limit -= chunk - 1
-    context = context or min(limit or USUAL_CONTEXT, USUAL_CONTEXT)
-    require(
-        context <= (limit or context),
-        f"the model has positions for a context of {limit:,}" if limit else "",
-    )
-    return int(context), int(chunk)
+    if limit and context and context > limit:
+        raise WgtorchError(f"the model has positions for a context of {limit:,}, not {context:,}")
+    return int(context or min(limit or USUAL_CONTEXT, USUAL_CONTEXT)), int(chunk)
 
 
-def _exported(
-    model: Any, facts: Generation, chunk: int, metadata: Mapping[str, Any] | None, check: bool
-) -> Program:
+def _lowered(
+    model: Any,
+    facts: Generation,
+    chunk: int,
+    metadata: Mapping[str, Any] | None,
+    check: bool,
+    progress: Callable[[str], None],
+) -> tuple[Step, Program]:
     source, axes = _encoder_input(model) if model.config.is_encoder_decoder else (None, Declared())
     axes[TOKENS, 1], axes[START, 0] = Axis("length", 1, chunk), Axis(START, 1, facts.context)
     vocabulary = len(model.get_input_embeddings().weight)
@@ -105,6 +141,7 @@ def _exported(
     try:
         step = Step(model, facts.context, chunk, source).eval()
         if check:
+            progress("Comparing steps with the model's own generate()")
             require_same_logits(step, prompt, min(chunk, 3), source)
     except WgtorchError:
         raise
@@ -112,11 +149,15 @@ def _exported(
         raise WgtorchError(
             f"{type(model).__name__} cannot be run a step at a time. {advice(error)}"
         ) from error
+    progress("Capturing a step")
     # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
     examples = prompt[:, : min(chunk, 3)], torch.empty(6, 0), *([] if source is None else [source])
     metadata = {**(metadata or {}), **facts.as_metadata()}
-    program = export(step, examples, dynamic_shapes=axes, metadata=metadata, check=check)
-    return replace(program, held_ids=program.input_ids[2:], structure=None)
+    attempt = partial(lowered, step, examples, None, None, "full", metadata, check)
+    program, captured = varying_what_can(axes, attempt)
+    for caution in captured.cautions:
+        warnings.warn(caution, stacklevel=3)
+    return step, replace(program, held_ids=program.input_ids[2:], structure=None)
 
 
 def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:

@@ -213,3 +213,13 @@ def test_what_torch_cannot_trace_is_refused_with_its_cause(name):
     make, message = OPAQUE[name]
     with pytest.raises(WgtorchError, match=message):
         wgtorch.export(make(), torch.randn(2, 3, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp16", "keep_float32": ["1"]}])
+def test_a_program_shares_no_memory_with_its_module(options):
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).eval()
+    program = wgtorch.export(module, torch.randn(1, 4), **options)
+    arrays = [entry.data for entry in program.values if getattr(entry, "data", None) is not None]
+    assert len(arrays) == 4
+    for weight in module.parameters():
+        assert not any(np.shares_memory(array, weight.detach().numpy()) for array in arrays)

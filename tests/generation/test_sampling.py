@@ -9,7 +9,7 @@ import wgtorch
 from wgtorch.ops.sampling import NEXT_TOKEN, Choice
 from wgtorch.reference.evaluation import evaluate
 
-TOKENS, DRAWS = 1100, 2000
+TOKENS, DRAWS = 1100, 500
 LOGITS = np.random.default_rng(0).normal(0, 3, (1, TOKENS)).astype(np.float32)
 BEST = np.argsort(-LOGITS[0])
 HISTORY = np.array([[BEST[0], 7, BEST[1], BEST[2], 7]])

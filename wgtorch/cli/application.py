@@ -13,6 +13,7 @@ from wgtorch.cli.bench import bench, tune
 from wgtorch.cli.convert import convert
 from wgtorch.cli.devices import devices
 from wgtorch.cli.export import export
+from wgtorch.cli.generate import generate
 from wgtorch.cli.inspect import inspect
 from wgtorch.cli.run import run
 from wgtorch.cli.verify import verify
@@ -90,5 +91,6 @@ def _options(
             raise WgtorchError(f"cannot import {where}: {type(error).__name__}: {error}") from error
 
 
-for _command in (export, run, verify, convert, inspect, bench, tune, devices, bundle, serve):
+_COMMANDS = export, run, generate, verify, convert, inspect, bench, tune, devices, bundle, serve
+for _command in _COMMANDS:
     application.command(cls=_Command)(_command)

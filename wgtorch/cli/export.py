@@ -22,10 +22,11 @@ from wgtorch.cli.common import (
     with_image_options,
 )
 from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.language_models import exported_generator
 from wgtorch.cli.quantizing import describe_quantizing, quantized, require_full_opset
 from wgtorch.cli.shapes import parse_ranges
 from wgtorch.errors import require
-from wgtorch.program.model import Tensor
+from wgtorch.program.model import Program, Tensor
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:
@@ -87,6 +88,13 @@ def export(
     budget: Annotated[
         float | None, _fp16_option("--budget", "The relative L2 error for fp16.", "ERROR")
     ] = None,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Export a language model for `wgtorch generate`.")
+    ] = False,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="TOKENS", help="With --generate, the most in prompt and reply."),
+    ] = None,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,
@@ -100,6 +108,11 @@ def export(
     require(fp16 or budget is None, "--budget needs --fp16")
     require_full_opset(quantize, opset)
     require(not output.is_file() or output.suffix == ".json", f"{output} is a file, not a folder")
+    require(generate or context is None, "--context needs --generate")
+    require(
+        not generate or not (shapes or sizes or files or method or budget or opset is Opset.base),
+        "--generate takes none of --input, --size, -i, --method, --budget and --opset base",
+    )
     ranges = parse_ranges(sizes or ())
     with step(f"Loading {model}"):
         from wgtorch import exporter
@@ -107,9 +120,21 @@ def export(
         from wgtorch.cli.examples import shaped
         from wgtorch.exporter.models import load_model
         from wgtorch.exporter.pipeline import made_up_sample
-        from wgtorch.precision.float16 import describe, to_float16
+        from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
+    if generate:
+        program = exported_generator(
+            loaded,
+            calibration or (),
+            context=context,
+            precision="fp16" if fp16 else "fp32",
+            quantize=quantize and quantize.value,
+            keep_float32=keep_float32 or (),
+            check=not no_check,
+        )
+        _write(program, output)
+        return
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
     loaded, axes = shaped(loaded, shapes or (), ranges, files or (), method)
     if opset is Opset.base:
@@ -144,8 +169,13 @@ def export(
                 budget=budget,
                 opset=opset.value,
             )
-    path = program.save(output)
+    _write(program, output)
 
+
+def _write(program: Program, output: Path) -> None:
+    from wgtorch.precision.float16 import describe
+
+    path = program.save(output)
     for line in (*describe_quantizing(program), *describe(program)):
         console.print(plain(line))
     for kind, names, ids in (

@@ -19,6 +19,7 @@ from wgtorch.precision.ranges import Range, measure
 from wgtorch.precision.rescaling import Rescaled, rescale
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, sensitivities
 from wgtorch.precision.sized import FEW_WEIGHTS, computed_from_sizes
+from wgtorch.program.generation import starts_a_text
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program, Tensor
@@ -68,11 +69,12 @@ def to_float16(
     flow = Flow(opened(program))
     inputs = calibration_inputs(Flow(program), samples)
     if program.state:  # One run would show only the initial state.
-        inputs = list(in_a_row(program, inputs if inputs[1:] else inputs * 2))
+        enough = inputs[1:] or starts_a_text(program, inputs[0])
+        inputs = list(in_a_row(program, inputs if enough else inputs * 2))
     require(opset == "full" or not keep_float32, "the base opset cannot keep any module in float32")
     pins = pinned(program, keep_float32)
 
-    ranges, expected = measure(flow, inputs)
+    ranges, expected = measure(flow, inputs, [each.read for each in program.state])
     rescaled = rescale(flow, ranges, {index for index in pins if index in flow.producers})
     storage = _Storage(rescaled, mixed=opset == "full", caches=_caches(program))
     storage.keep_unfit(pins)

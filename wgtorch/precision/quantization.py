@@ -88,12 +88,13 @@ def quantize(
     report = progress or (lambda done, total: None)
     report(0, len(matrices))
     with without_autocast(), torch.no_grad():
-        cost = costs(_stateless(program), next(in_a_row(program, fitted or measured)), matrices)
+        stateless = _stateless(program)
+        cost = costs(stateless, next(in_a_row(program, fitted or measured)), matrices)
         wide = _wide(matrices, cost) if bits == 4 else {}
         widths = {matrix: 8 if matrix in wide else bits for matrix in matrices}
         nearest = ((matrix, pack(matrix.data, count)) for matrix, count in widths.items())
         packed, runs = {}, list(in_a_row(program, fitted))
-        for matrix, each in calibrated(opened(program), runs, widths) if runs else nearest:
+        for matrix, each in calibrated(stateless.program, runs, widths) if runs else nearest:
             packed[matrix] = each
             report(len(packed), len(matrices))
         result = rewritten(program, packed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -76,7 +76,9 @@ class Range:
         return None
 
 
-def measure(flow: Flow, samples: Sequence[Sample]) -> tuple[dict[int, Range], list[Sample]]:
+def measure(
+    flow: Flow, samples: Sequence[Sample], state: Collection[int] = ()
+) -> tuple[dict[int, Range], list[Sample]]:
     """The range of each float tensor over the samples, and each sample's outputs.
 
     Where sizes vary, the ranges also cover a sample repeated out to the largest.
@@ -116,7 +118,7 @@ def measure(flow: Flow, samples: Sequence[Sample]) -> tuple[dict[int, Range], li
     _trace_masks(flow, ranges)
     _trace_squares(flow, ranges)
     _trace_epsilons(flow, ranges)
-    _trace_blanks(flow, ranges)
+    _trace_blanks(flow, ranges, state)
     return ranges, outputs
 
 
@@ -176,10 +178,11 @@ def _trace_epsilons(flow: Flow, ranges: dict[int, Range]) -> None:
         ranges[index] = replace(ranges[index], caution="an epsilon in it would vanish in float16")
 
 
-def _trace_blanks(flow: Flow, ranges: dict[int, Range]) -> None:
+def _trace_blanks(flow: Flow, ranges: dict[int, Range], state: Collection[int]) -> None:
     """An input that is zero in every sample may be an additive mask with nothing masked."""
     program = flow.program
     blank = {index for index in flow.inputs if index in ranges and not ranges[index].peak}
+    blank -= {*state}
     for call in program.chain:
         if _carries(call) and blank.intersection(program.reads(call)):
             blank.update(program.writes(call))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
+from wgtorch.program.generation import starts_a_text
 from wgtorch.program.model import Program
 from wgtorch.program.state import initial_state, opened
 from wgtorch.reference.distance import distance
@@ -62,12 +63,14 @@ def steps(flow: Flow, sample: Sample, visit: Visitor) -> Iterator[Callable[[int]
 
 def in_a_row(program: Program, samples: Sequence[Sample]) -> Iterator[list[Array]]:
     """Inputs for `opened(program)`: each sample, and the state that those before it leave."""
-    flow, state = Flow(opened(program)), [a.copy() for a in initial_state(program).values()]
-    for position, sample in enumerate(samples, 1):
-        yield (inputs := [*sample, *state])
-        if state and position < len(samples):
+    flow, initial = Flow(opened(program)), [a.copy() for a in initial_state(program).values()]
+    inputs: list[Array] = []
+    for sample in samples:
+        state = initial
+        if initial and inputs and not starts_a_text(program, sample):
             results = run(flow, inputs, lambda index, tensor: tensor)
             state = [result.numpy() for result in results[len(program.output_ids) :]]
+        yield (inputs := [*sample, *state])
 
 
 def rounding_error(

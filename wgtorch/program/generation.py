@@ -8,7 +8,7 @@ counted from 1: a size, unlike a number in a tensor, can set how much work atten
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -111,6 +111,11 @@ class Generation:
 
 def vocabulary_of(program: Program) -> int:
     return program.tensor(program.output_ids[0]).size
+
+
+def starts_a_text(program: Program, inputs: Sequence[Any]) -> bool:
+    """Such a run reads nothing that earlier ones left in the cache."""
+    return KEY in program.metadata and len(inputs[1]) == 1
 
 
 def with_sampler(program: Program) -> Program:

@@ -1,0 +1,153 @@
+"""`wgtorch generate`: a prompt continued or answered, or a chat."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from wgtorch.cli.common import (
+    DeviceOption,
+    JsonOption,
+    ProgramArgument,
+    messages,
+    plain,
+    print_json,
+    step,
+)
+from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program.generation import SOURCE, Generation
+from wgtorch.program.loading import load
+
+if TYPE_CHECKING:
+    from wgtorch.tasks.generation import Generator
+
+
+def _setting(help: str, metavar: str) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="In place of the model's own")
+
+
+def generate(
+    program: ProgramArgument,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Without one, a chat on standard input.")
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option("--input-file", "-i", metavar="FILE", help="An encoder's input."),
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The system message of a chat model.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
+    ] = False,
+    language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Of speech, such as en. Default: detect it.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, _setting("The longest reply.", "N")] = None,
+    temperature: Annotated[float | None, _setting("0 is greedy.", "T")] = None,
+    top_k: Annotated[int | None, _setting("Draw from this many tokens.", "N")] = None,
+    top_p: Annotated[float | None, _setting("Draw from this much probability.", "P")] = None,
+    repetition_penalty: Annotated[float | None, _setting("1 is none.", "FACTOR")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a draw.")] = None,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Generate text from a program that `export --generate` wrote."""
+    from wgtorch.tasks.generation import Generator
+
+    with step("Loading"):
+        loaded = load(program)
+    facts = Generation.of(loaded)
+    require(facts.tokenizer, "this program has no tokenizer: export it with one")
+    chats = bool(facts.tokenizer and facts.tokenizer.chat_template) and not raw and not file
+    require(prompt is None or file is None, "give --prompt or -i, not both")
+    require(chats or system is None, "--system needs a chat model, without --raw")
+    require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
+    given: Any = prompt
+    if file is not None:
+        require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")
+        source = [port for port in input_ports(loaded) if port.name == SOURCE]
+        (given,) = read_inputs([file], source, loaded.metadata)
+    changes = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+    }
+    settings = {**vars(facts.settings.changed(changes)), "seed": seed, "language": language}
+    with step("Compiling"):
+        generator = Generator(loaded, device)
+    with generator:
+        if not chats:
+            _show(generator, generator.complete(given, **settings), as_json)
+            return
+        said = [] if system is None else [{"role": "system", "content": system}]
+        if prompt is None:
+            _chat(generator, said, settings, as_json)
+        else:
+            said.append({"role": "user", "content": prompt})
+            _show(generator, generator.chat(said, **settings), as_json)
+
+
+def _chat(
+    generator: Generator, opening: list[dict[str, str]], settings: dict[str, Any], as_json: bool
+) -> None:
+    """At a terminal, Ctrl-C stops only the reply, and a message that is refused only itself."""
+    typed, said = sys.stdin.isatty(), opening
+    if typed:
+        messages.print(plain("Ctrl-C stops a reply, /new starts again, and Ctrl-D leaves.", "dim"))
+    while True:
+        try:
+            line = messages.input("[bold]> [/]" if typed else "").strip()
+        except EOFError:
+            return
+        if line == "/new":
+            said = opening
+        elif line:
+            asked = [*said, {"role": "user", "content": line}]
+            try:
+                reply = _show(generator, generator.chat(asked, **settings), as_json, typed)
+                said = [*asked, {"role": "assistant", "content": reply}]
+            except WgtorchError as error:
+                if not typed:
+                    raise
+                messages.print(plain(f"{error}\n/new starts again.", "red"), soft_wrap=True)
+
+
+def _show(
+    generator: Generator, pieces: Iterator[str], as_json: bool, stoppable: bool = False
+) -> str:
+    text = ""
+    try:
+        for piece in pieces:
+            text += piece
+            if not as_json:
+                print(
+                    "\t".join(plain(part).plain for part in piece.split("\t")), end="", flush=True
+                )
+    except KeyboardInterrupt:
+        if not stoppable:
+            raise
+    outcome = generator.outcome
+    if as_json:
+        figures = {**asdict(outcome), "tokens_per_second": outcome.tokens_per_second}
+        print_json({"text": text} | {_camel(name): value for name, value in figures.items()})
+    else:
+        print()
+        first = f"the first after {1e3 * outcome.first_token_seconds:,.0f} ms"
+        rate = f"{outcome.new_tokens} tokens at {outcome.tokens_per_second:,.1f} a second, {first}."
+        messages.print(plain(rate, "dim"), soft_wrap=True)
+    return text
+
+
+def _camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.title, rest))
