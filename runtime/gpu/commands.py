@@ -1,7 +1,7 @@
 """Keeps command buffers ready, so that a run starts with a submit and nothing else.
 
-Encoding costs about 6 µs a dispatch, and a small dispatch runs in 3. Two thirds of that cost is
-one native call that needs no interpreter lock, so worker threads take it.
+Encoding a small dispatch takes longer than running it. Two thirds of that cost is one native
+call that needs no interpreter lock, so worker threads take it.
 
 wgpu-native frees a command buffer only once it has been submitted, so closing has to run the spare
 ones. The stock therefore grows with use, and a software adapter, whose runs are slow, has none.
