@@ -25,14 +25,14 @@ def byte_tokenizer():
     )
 
 
-def decoder():
+def decoder(layers=2):
     """With grouped queries, biases and a sliding window."""
     torch.manual_seed(0)
     config = transformers.Qwen2Config(
         vocab_size=258,
         hidden_size=32,
         intermediate_size=64,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         use_sliding_window=True,

@@ -26,6 +26,19 @@ def lookup():
     return b.build({"rows": rows, "sum": b.call("aten.add.Tensor", ids, shift)})
 
 
+def counter(dtype="float32"):
+    """Adds the rows of [[0], [10], [20]] that `ids` names to a total that starts as [1, 2, 3]."""
+    b = Builder()
+    total, runs = b.state("total", np.array([1, 2, 3], dtype)), b.state("runs", np.zeros(1, "i8"))
+    table = b.constant(np.array([[0], [10], [20]], dtype))
+    found = b.call("aten.embedding.default", table, b.input("ids", (1,), "int64"))
+    b.update(runs, count := b.call("aten.add.Tensor", runs, 1))
+    b.update(
+        total, newer := b.call("aten.add.Tensor", total, b.call("aten.sum.dim_IntList", found, [1]))
+    )
+    return b.build({"total": b.call("aten.mul.Tensor", newer, 1.0), "runs": count})
+
+
 def rows(dtype="float32", most=40, scale=2):
     """scale * x + y, and the sum of each row of that. They have 1 to 3 rows of 1 to `most`."""
     b, shape = Builder(), (size("batch", 1, 3, 2), size("length", 1, most, 3))

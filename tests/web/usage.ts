@@ -1,5 +1,6 @@
 // Type-checked and never run: what users of the declarations can and cannot write.
 
+import { loadGenerator } from "../../wgtorch/web/static/generate.js";
 import { verify } from "../../wgtorch/web/static/verify.js";
 import { load, requestDevice } from "../../wgtorch/web/static/wgtorch.js";
 
@@ -18,7 +19,18 @@ same satisfies GPUBuffer;
 short.shape satisfies number[];
 model.inputs[0].varying?.[0].max satisfies number | undefined;
 firstFailure?.calls[0].module satisfies string | undefined;
+model.reset();
 
+const generator = await loadGenerator("./", { device });
+const signal = AbortSignal.timeout(1000);
+const messages = [{ role: "user", content: "Hello" }];
+for await (const text of generator.chat(messages, { signal })) text satisfies string;
+for await (const id of generator.generate([1, 5, 9], { maxNewTokens: 20 })) id satisfies number;
+generator.complete({ data: x, shape: [80, 3000] }, { language: "en" });
+generator.outcome.tokensPerSecond satisfies number;
+
+// @ts-expect-error: settings are in camel case.
+generator.generate("Hello", { max_new_tokens: 20 });
 // @ts-expect-error: inputs come in an array or by name.
 await model.run(x);
 // @ts-expect-error: data comes with a shape.

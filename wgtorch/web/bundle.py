@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wgtorch.errors import require
+from wgtorch.program.generation import with_sampler
 from wgtorch.program.model import Program
+from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
 from wgtorch.web.demo import demo_json
 from wgtorch.web.folder import write_folder
 from wgtorch.web.store import Json, Store
 from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
+from wgtorch.web.vendor import vendored_files
 
 if TYPE_CHECKING:
     from wgtorch.verification.recorded import References
 
 STATIC = Path(__file__).with_name("static")
 _LIBRARY = ("wgtorch.js", "wgtorch.d.ts", "verify.js", "verify.d.ts")
+_GENERATION = ("generate.js", "generate.d.ts", "text.js")
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,10 @@ def bundle(
         recorded.require_match(program)
     require(demo or not (view or sample), "a view or a sample needs the demo page")
 
-    require(not any(p.state for p in programs), "the player keeps no state between runs")
     store = Store()
+    generator = generating.json_of(store, programs)
+    if generator:
+        programs = [with_sampler(program) for program in programs]
     editions = [compile_variants(program) for program in programs]
     interfaces = [_interface(variants[0]) for variants in editions]
     problem = f"the programs are not the same model: {' against '.join(interfaces)}"
@@ -97,8 +103,11 @@ def bundle(
         "labels": programs[0].metadata.get("labels") or [],
         "editions": listed,
         "demo": page,
+        **({"generation": generator} if generator else {}),
     }
-    files = store.files | _static_files(demo)
+    files = store.files | _static_files(demo, bool(generator))
+    if generator and generator["tokenizer"]:
+        files |= vendored_files()
     write_folder(Path(folder), manifest, files)
     size = sum(map(len, files.values()))
     return Bundle(Path(folder), page["view"] if page else None, downloads, size)
@@ -120,7 +129,7 @@ def _interface(variant: Variant) -> str:
 
 def _version(variant: Variant) -> int:
     """The oldest that a player can have and not misread the plan."""
-    return 2 if variant.plan.sizes else 1
+    return 2 if variant.plan.sizes or variant.plan.state else 1
 
 
 def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
@@ -138,8 +147,8 @@ def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
     }
 
 
-def _static_files(demo: bool) -> dict[str, bytes]:
-    paths = [STATIC / name for name in _LIBRARY]
+def _static_files(demo: bool, generates: bool) -> dict[str, bytes]:
+    paths = [STATIC / name for name in _LIBRARY + _GENERATION * generates]
     if demo:
         paths += [STATIC / "index.html", *sorted(STATIC.glob("demo/*"))]
     return {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}

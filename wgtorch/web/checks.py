@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.ops.core.layout import Strided
+from wgtorch.program.contents import Tensor
 from wgtorch.program.model import Program
 from wgtorch.reference.distance import magnitudes, mask_floor, ordinary_rms
-from wgtorch.runtime.compiler.plan import Observation, Plan
+from wgtorch.runtime.compiler.plan import Observation, Plan, StatePort
 from wgtorch.runtime.inputs import sizes_of_inputs
 from wgtorch.web.store import Json, Store
 
@@ -24,14 +25,22 @@ if TYPE_CHECKING:
 def add_checks(
     store: Store, reader: Hashable, program: Program, plan: Plan, references: References
 ) -> Json:
-    """The checks of one plan, but for where the store will put their reference tensors."""
-    plan = plan.at(sizes_of_inputs(program, references.inputs))
+    """The checks of one plan, but for where the store will put their reference tensors.
+
+    What the program takes beyond the references, such as a sampler's settings, starts as zeros.
+    """
+    given = {
+        index: references.values[index] if index in references.values else _zeros(program, index)
+        for index in program.given_ids
+        if isinstance(program.values[index], Tensor)
+    }
+    plan = plan.at(sizes_of_inputs(program, list(given.values())[: len(plan.inputs)]))
     sizes: list[int] = []
 
-    def add(array: NDArray[Any]) -> int:
-        words = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+    def add(array: NDArray[Any], storage: str | None = None) -> int:
+        words = array.astype(storage or ("float32" if array.dtype.kind == "f" else "int32"))
         store.add_array(reader, words, len(sizes))
-        sizes.append(words.nbytes)
+        sizes.append(words.nbytes + -words.nbytes % 4)
         return len(sizes) - 1
 
     def observation_json(seen: Observation) -> Json:
@@ -54,8 +63,9 @@ def add_checks(
             "module": call.source.module if call.source else "",
         }
 
-    for array in references.inputs:
-        add(array)
+    ports = (*plan.inputs, *plan.state)
+    for port, array in zip(ports, given.values(), strict=True):
+        add(array, port.storage if isinstance(port, StatePort) else None)
     dispatches = [
         {
             "kernel": f"{dispatch.family} {dispatch.kernel}" if dispatch.key else dispatch.kernel,
@@ -67,8 +77,17 @@ def add_checks(
     observed = {seen.value for dispatch in plan.dispatches for seen in dispatch.observations}
     # A kernel may also leave results that nothing reads, such as a norm's mean.
     unjudged = len((observed & references.values.keys()) - references.drift.keys())
-    shapes = [port.shape for port in plan.inputs]
-    return {"shapes": shapes, "sizes": sizes, "dispatches": dispatches, "unjudged": unjudged}
+    return {
+        "shapes": [port.shape for port in plan.inputs],
+        "given": [port.buffer for port in ports],
+        "sizes": sizes,
+        "dispatches": dispatches,
+        "unjudged": unjudged,
+    }
+
+
+def _zeros(program: Program, index: int) -> NDArray[Any]:
+    return np.zeros(program.tensor(index).shape, program.tensor(index).dtype)
 
 
 def _element_rule(references: References, value: int) -> Json:

@@ -62,8 +62,7 @@ def plan_json(plan: Plan, weights: list[Json]) -> Json:
     document = plan.to_json()
     for part, keys in _PLAYED.items():
         document[part] = [{key: item[key] for key in keys} for item in document[part]]
-    del document["sizes"], document["smaller"], document["load"]
-    del document["state"], document["held"]
+    del document["sizes"], document["smaller"], document["load"], document["state"]
     document |= {
         "shaders": list(map(for_browser, plan.shaders)),
         "weights": weights,

@@ -1,5 +1,6 @@
 // The files of a bundle, and the player's insides. Neither is a public interface.
 
+import type { Settings } from "./generate.js";
 import type * as Api from "./wgtorch.js";
 
 export type Triple = [number, number, number];
@@ -19,12 +20,49 @@ export interface Transfer {
 /** bundle.json */
 export interface Manifest {
   format: "wgtorch-bundle";
-  /** 2 if the plans have `sizing`, and otherwise 1. */
+  /** 2 if the plans have `sizing` or state, and otherwise 1. */
   version: number;
   name: string;
   labels: string[];
   editions: Edition[];
   demo: Demo | null;
+  generation?: Generation;
+}
+
+/**
+ * The plans take tokens, their start, an encoder's source if there is one, and a choice. They give
+ * the next token. wgtorch/program/generation.py explains the fields.
+ */
+export interface Generation {
+  context: number;
+  vocabulary: number;
+  settings: Settings;
+  endTokens: number[];
+  opening: (number | null)[];
+  languages: Record<string, number>;
+  forcedFirst: number | null;
+  forcedLast: number | null;
+  /** The fields of the last input in their order, each with the value at which it does nothing. */
+  choice: Record<string, number>;
+  /** The `banned` of a choice among the languages. */
+  languagesOnly: number;
+  /** `definition` is a tokenizer.json. */
+  tokenizer: {
+    definition: File;
+    chatTemplate: string | null;
+    specialTokens: Record<string, string>;
+  } | null;
+}
+
+/** What generate.js uses of the packages in a bundle's `vendor` folder. */
+export interface Tokenizer {
+  encode(text: string, options: { add_special_tokens: boolean }): { ids: number[] };
+  decode(ids: number[], options: { skip_special_tokens: boolean }): string;
+  id_to_token(id: number): string | undefined;
+}
+
+export interface Template {
+  render(variables: object): string;
 }
 
 export interface Edition {
@@ -58,7 +96,7 @@ export interface Dispatch {
 export interface Plan {
   shaders: string[];
   buffers: {
-    role: "input" | "output" | "weights" | "scratch" | "status" | "sizes";
+    role: "input" | "output" | "weights" | "scratch" | "state" | "status" | "sizes";
     size: number;
   }[];
   /** Destinations are buffers. */
@@ -69,6 +107,8 @@ export interface Plan {
   inputs: Port[];
   outputs: Port[];
   faults: string[];
+  /** How many dispatches, at the start of each tier, depend on an encoder's input alone. */
+  held?: number;
 }
 
 export type Operation = "+" | "*" | "//" | "min" | "max";
@@ -103,7 +143,9 @@ export interface Tier {
 export interface Checks {
   /** Of the reference inputs. Older bundles, whose shapes are all fixed, have none. */
   shapes?: number[][];
-  /** Bytes in each reference tensor. The first ones are the model's inputs. */
+  /** The buffers that the first reference tensors go in. In older bundles, the inputs'. */
+  given?: number[];
+  /** Bytes in each reference tensor. */
   sizes: number[];
   /** Destinations are reference tensors. */
   references: Transfer[];
@@ -150,6 +192,8 @@ export interface Image {
   cubic: boolean;
 }
 
+export type Write = [GPUBuffer, number, Uint8Array<ArrayBuffer>];
+
 export interface Step {
   pipeline: GPUComputePipeline;
   group: GPUBindGroup;
@@ -177,6 +221,12 @@ export interface Engine {
   plan: Plan;
   buffers: GPUBuffer[];
   verifying: boolean;
+  /** Who last claimed the buffers, and so may count on what they hold. */
+  user: unknown;
+  /** Call this before changing the buffers. Throws if the model is destroyed or being verified. */
+  claim(user?: unknown): void;
+  /** Check a run's inputs, and change nothing until `upload` is called. */
+  accept(inputs: Api.Inputs): { fit: Fit; upload(encoder: GPUCommandEncoder): void };
   /** A file of the bundle, checked against its size and digest. */
   download(file: File, onBytes?: (count: number) => void): Promise<Uint8Array<ArrayBuffer>>;
   /** Throws if the plan does not take inputs of these shapes. `undefined` is the example's. */

@@ -33,6 +33,7 @@ export interface Report {
 /**
  * Run the bundle's reference inputs one dispatch at a time on the model's device, and compare
  * every result with the bundled references. `model.run` rejects until this has settled.
+ * A model's state is afterwards as it was.
  */
 export function verify(
   model: Model,

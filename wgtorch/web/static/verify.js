@@ -14,14 +14,17 @@ export const verify = async (model, { onProgress } = {}) => {
   if (!engine.variant.checks) {
     throw new WgtorchError("usage", "The bundle has no references: bundle it with --verify.");
   }
+  engine.claim();
   engine.verifying = true;
+  let restore = () => {};
   try {
+    restore = await setStateAside(engine, model.device);
     const text = new TextDecoder().decode(await engine.download(engine.variant.checks));
     /** @type {Checks} */
     const script = JSON.parse(text);
     const fit = engine.fit(script.shapes ?? []);
     const references = await downloadReferences(engine, script);
-    await engine.submit(() => prime(engine, model.device.queue, references), []);
+    await engine.submit(() => prime(engine, model.device.queue, script, references), []);
 
     const total = script.dispatches.flatMap(({ observations }) => observations).length;
     /** @type {Api.Check[]} */
@@ -44,9 +47,37 @@ export const verify = async (model, { onProgress } = {}) => {
     const firstFailure = checks.find(({ ok }) => !ok) ?? null;
     return { ok: !firstFailure, checks, firstFailure, unjudged: script.unjudged };
   } finally {
+    restore();
     engine.verifying = false;
   }
 };
+
+/** Copy the state, and return what puts it back. @param {Engine} engine @param {GPUDevice} device */
+async function setStateAside(engine, device) {
+  const usage = GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
+  const state = engine.buffers.filter((_, index) => engine.plan.buffers[index].role === "state");
+  /** @type {GPUBuffer[]} */
+  const copies = [];
+  const free = () => {
+    for (const copy of copies) copy.destroy();
+  };
+  /** @param {GPUCommandEncoder} encoder @param {GPUBuffer[]} from @param {GPUBuffer[]} to */
+  const move = (encoder, from, to) => {
+    for (const [i, { size }] of state.entries())
+      encoder.copyBufferToBuffer(from[i], 0, to[i], 0, size);
+  };
+  /** @param {GPUCommandEncoder} encoder */
+  const save = (encoder) => {
+    for (const { size } of state) copies.push(device.createBuffer({ size, usage }));
+    move(encoder, state, copies);
+  };
+  await engine.submit(save, []).catch((error) => {
+    free();
+    throw error;
+  });
+  // This fails only if the model is destroyed or its device lost, which the next run reports.
+  return () => void engine.submit((encoder) => move(encoder, copies, state), []).then(free, free);
+}
 
 /** @param {Engine} engine @param {Checks} script */
 async function downloadReferences(engine, { sizes, references }) {
@@ -62,17 +93,18 @@ async function downloadReferences(engine, { sizes, references }) {
 }
 
 /**
- * Write the inputs, and fill the rest with bits that are NaN in both precisions, so that a
+ * Write the inputs and the state, and fill the rest with bits that are NaN in both precisions, so that a
  * dispatch that writes nothing cannot pass on an earlier run's results.
- * @param {Engine} engine @param {GPUQueue} queue @param {Uint8Array<ArrayBuffer>[]} references
+ * @param {Engine} engine @param {GPUQueue} queue @param {Checks} script
+ * @param {Uint8Array<ArrayBuffer>[]} references
  */
-function prime({ plan, buffers }, queue, references) {
+function prime({ plan, buffers }, queue, { given }, references) {
   for (const [index, { role, size }] of plan.buffers.entries()) {
     if (role === "input" || role === "scratch" || role === "output") {
       queue.writeBuffer(buffers[index], 0, new Uint8Array(size).fill(255));
     }
   }
-  for (const [index, { buffer }] of plan.inputs.entries()) {
+  for (const [index, buffer] of (given ?? plan.inputs.map(({ buffer }) => buffer)).entries()) {
     queue.writeBuffer(buffers[buffer], 0, references[index]);
   }
 }

@@ -87,6 +87,9 @@ export interface Model {
     options: { outputs: readonly T[] },
   ): Promise<Shaped<T>[]>;
 
+  /** Go back to the initial state, after the runs already started. Harmless if there is none. */
+  reset(): void;
+
   /** Free every buffer, and the device if `load` made it. Runs in flight reject. */
   destroy(): void;
 }

@@ -18,6 +18,8 @@ const OPERATIONS = {
   min: Math.min,
   max: Math.max,
 };
+/** More would download no faster, and each is held in memory until it is on the GPU. */
+const FILES_AT_ONCE = 6;
 /** Firefox looks for finished work only every 100 ms, and whenever something is submitted. */
 const NEEDS_NUDGING = globalThis.navigator?.userAgent?.includes("Firefox/");
 
@@ -76,8 +78,9 @@ export const load = async (folder = new URL(".", import.meta.url), options = {})
     dispatchCount: tiersOf(plan)[0].dispatches.length,
     labels: manifest.labels,
     run: /** @type {Api.Model["run"]} */ (engine.run.bind(engine)),
+    reset: () => engine.reset(),
     destroy: () => engine.destroy(),
-    // For verify.js and the demo page, which are versioned with this file. Not public.
+    // For the other modules of a bundle, which are versioned with this file. Not public.
     [Symbol.for("wgtorch.engine")]: engine,
   };
 };
@@ -91,6 +94,10 @@ class Engine {
   /** @type {GPUBuffer[]} */
   buffers = [];
   verifying = false;
+  /** @type {unknown} */
+  user;
+  /** What the state starts with, where that is not zeros. @type {Format.Write[]} */
+  #initial = [];
   /** Each tier's dispatches. @type {Format.Step[][]} */
   #steps = [];
   /** @type {Set<GPUBuffer>} */
@@ -148,13 +155,22 @@ class Engine {
       const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
       this.#idle = [1, ...lengths].map((length) => this.#newStage(length * 4));
     });
-    const uploads = plan.weights.map(async ({ file, copies }) => {
-      const bytes = await this.download(file, (count) => advance("loaded", count));
-      await this.guard("Uploading the weights", () => {
-        for (const [from, buffer, offset, size] of copies) {
-          device.queue.writeBuffer(this.buffers[buffer], offset, bytes, from, size);
-        }
-      });
+    const waiting = [...plan.weights];
+    const uploads = Array.from({ length: FILES_AT_ONCE }, async () => {
+      for (let next = waiting.shift(); next; next = waiting.shift()) {
+        const { file, copies } = next;
+        const bytes = await this.download(file, (count) => advance("loaded", count));
+        await this.guard("Uploading the weights", () => {
+          for (const [from, index, offset, size] of copies) {
+            const [buffer, part] = [this.buffers[index], bytes.subarray(from, from + size)];
+            device.queue.writeBuffer(buffer, offset, part);
+            if (plan.buffers[index].role === "state")
+              this.#initial.push([buffer, offset, part.slice()]);
+          }
+        });
+        // The browser keeps a copy of each write until the GPU has taken it.
+        if (waiting.length) await this.submit(() => {}, []);
+      }
     });
     const compilations = plan.shaders.map(async (code) => {
       /** @type {GPUShaderModule} */
@@ -256,13 +272,7 @@ class Engine {
   async run(inputs, { outputs = "cpu" } = {}) {
     const { device, plan, buffers } = this;
     const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
-    need(!this.verifying, "usage", "The model cannot run while it is being verified.");
-    const tensors = arrange(inputs, plan.inputs).map((input, i) => unpack(input, plan.inputs[i]));
-    const fit = this.fit(tensors.map(({ shape }) => shape));
-    const sources = tensors.map(({ data }, index) => {
-      const port = fit.inputs[index];
-      return isOnGpu(data) ? locate(data, port, "COPY_SRC") : convert(data, port);
-    });
+    const { fit, upload } = this.accept(inputs);
     const given = Array.isArray(outputs) && outputs.length === plan.outputs.length;
     const choices = `"cpu", "gpu" or an array of ${plan.outputs.length} GPU buffers`;
     const known = given || outputs === "cpu" || outputs === "gpu";
@@ -279,12 +289,7 @@ class Engine {
 
     /** @param {GPUCommandEncoder} encoder */
     const record = (encoder) => {
-      for (const [index, source] of sources.entries()) {
-        const { buffer, length } = fit.inputs[index];
-        if (ArrayBuffer.isView(source)) device.queue.writeBuffer(buffers[buffer], 0, source);
-        else
-          encoder.copyBufferToBuffer(source.buffer, source.offset, buffers[buffer], 0, length * 4);
-      }
+      upload(encoder);
       this.dispatch(encoder, fit);
       if (outputs === "gpu") {
         const usage = STORAGE | COPY_SRC | COPY_DST;
@@ -296,6 +301,7 @@ class Engine {
         encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
       }
     };
+    this.claim();
     const wanted = outputs === "cpu" ? fit.outputs : [];
     /** @type {Format.Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
@@ -305,6 +311,45 @@ class Engine {
     });
     if (outputs === "gpu") return targets.map(({ buffer }, i) => shaped(buffer, i));
     return given ? filled : results.map((bytes, i) => shaped(new (arrayOf(wanted[i]))(bytes), i));
+  }
+
+  reset() {
+    const { device, plan, buffers } = this;
+    this.claim();
+    const encoder = device.createCommandEncoder();
+    for (const [index, { role }] of plan.buffers.entries()) {
+      if (role === "state") encoder.clearBuffer(buffers[index]);
+    }
+    device.queue.submit([encoder.finish()]);
+    for (const write of this.#initial) device.queue.writeBuffer(...write);
+  }
+
+  /** @type {Format.Engine["claim"]} */
+  claim(user) {
+    this.#closed.signal.throwIfAborted();
+    need(!this.verifying, "usage", "The model cannot run while it is being verified.");
+    this.user = user;
+  }
+
+  /** @type {Format.Engine["accept"]} */
+  accept(inputs) {
+    const { device, plan, buffers } = this;
+    const tensors = arrange(inputs, plan.inputs).map((input, i) => unpack(input, plan.inputs[i]));
+    const fit = this.fit(tensors.map(({ shape }) => shape));
+    const sources = tensors.map(({ data }, index) => {
+      const port = fit.inputs[index];
+      return isOnGpu(data) ? locate(data, port, "COPY_SRC") : convert(data, port);
+    });
+    /** @param {GPUCommandEncoder} encoder */
+    const upload = (encoder) => {
+      for (const [index, source] of sources.entries()) {
+        const { buffer, length } = fit.inputs[index];
+        if (ArrayBuffer.isView(source)) device.queue.writeBuffer(buffers[buffer], 0, source);
+        else
+          encoder.copyBufferToBuffer(source.buffer, source.offset, buffers[buffer], 0, length * 4);
+      }
+    };
+    return { fit, upload };
   }
 
   /** @type {Format.Engine["fit"]} */

@@ -1,0 +1,217 @@
+"""generate.js, against Python's Generator."""
+
+import dataclasses
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import wgtorch
+from tests.generation.models import byte_tokenizer, decoder, encoder_decoder
+from tests.web import programs
+from tests.web.firefox import in_every_browser
+from tests.web.test_player import script
+from wgtorch.program.generation import Generation
+
+PROMPT = list(range(40, 61))
+CONTEXT = 96
+PRELUDE = """
+    const { loadGenerator } = await import(`${url}generate.js`);
+    const generator = await loadGenerator(url, { software: false });
+    const all = (items) => Array.fromAsync(items);
+    const refusal = (start) => failure((async () => all(start()))());
+"""
+
+
+def in_page(page, url, body, **given):
+    return script(page, url, f"{PRELUDE} const given = {json.dumps(given)}; {body}")
+
+
+def camel(settings):
+    return {re.sub("_(.)", lambda found: found[1].upper(), k): v for k, v in settings.items()}
+
+
+@pytest.fixture(scope="module")
+def chat(site, device):
+    """A bundle's URL, and the same program in Python."""
+    model, tokenizer = decoder(layers=1), byte_tokenizer()
+    program = wgtorch.export_generator(model, context=CONTEXT, chunk=4, tokenizer=tokenizer)
+    with wgtorch.Generator(program, device) as generator:
+        yield site.publish("chat", program), generator
+
+
+@in_every_browser
+def test_it_generates_what_python_does(page, chat):
+    url, generator = chat
+    requests = [
+        {},
+        {"repetition_penalty": 1.8, "no_repeat_ngram_size": 1},
+        {"temperature": 1.5, "seed": 2**40 + 1},
+        {"temperature": 2, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": -3},
+        {"max_new_tokens": 0},
+    ]
+    requests = [{"max_new_tokens": 6} | each for each in requests]
+    ids = [list(generator.generate(PROMPT, **each)) for each in requests]
+    messages, replies, reused = [], [], []
+    for words in ("héllo", "世界?"):
+        messages.append({"role": "user", "content": words})
+        replies.append(list(generator.chat(messages, max_new_tokens=9)))
+        messages.append({"role": "assistant", "content": "".join(replies[-1])})
+        reused.append(generator.outcome.reused)
+    completed = list(generator.complete("a🙂", max_new_tokens=9))
+    with pytest.warns(UserWarning, match="full"):
+        last = list(generator.generate([3] * (CONTEXT - 2)))
+    bad = {
+        f"generate(Array({CONTEXT}).fill(3))": "96 tokens, which leaves no room",
+        "generate([])": "empty",
+        "generate([258])": "no token 258",
+        "generate([[1, 2]])": "one row of token ids",
+        "generate({ data: [1, 2, 3, 4], shape: [2, 2] })": "one row of token ids",
+        "generate([3], { topP: 1.5 })": "topP must be a number from 0 to 1",
+        "generate([3], { topK: 0.5 })": "topK must be a whole number",
+        "generate([3], { temperature: NaN })": "temperature",
+        "generate([3], { repetitionPenalty: 0 })": "above 0",
+        "generate([3], { max_new_tokens: 2 })": 'no setting "max_new_tokens"',
+        "generate([3], { seed: 0.5 })": "whole number",
+        "generate([3], { language: 'en' })": "left out",
+        "complete('\\ud83d')": "not valid Unicode",
+        "chat('Hello')": "must be an array",
+        "chat([{ role: 'user' }])": "no content",
+        "chat([{ role: 'robot', content: '' }])": "no robots",
+    }
+    # One load serves them all, since compiling takes most of the time.
+    body = """
+        const seen = { ids: [], replies: [], reused: [], again: [], ended: [] };
+        const { prompt, requests, messages } = given;
+        for (const each of requests) seen.ids.push(await all(generator.generate(prompt, each)));
+        for (const turns of [1, 3]) {
+            const reply = generator.chat(messages.slice(0, turns), { maxNewTokens: 9 });
+            seen.replies.push(await all(reply));
+            seen.reused.push(generator.outcome.reused);
+        }
+        seen.completed = await all(generator.complete("a🙂", { maxNewTokens: 9 }));
+        seen.last = await all(generator.generate(Array(generator.context - 2).fill(3)));
+        seen.outcome = generator.outcome;
+
+        const usual = () => all(generator.generate(prompt, requests[0]));
+        const again = async () => seen.again.push(await usual());
+        const left = generator.generate([...prompt.slice(0, 5), 9, 9]);
+        await left.next();
+        seen.refused = await Promise.all(BAD.map(refusal));
+        await left.next();
+        await again();
+        seen.ended.push(await failure(left.next()));
+        const stop = new AbortController();
+        const stopped = generator.generate(prompt.toReversed(), { signal: stop.signal });
+        const waiting = failure(stopped.next());
+        stop.abort("enough");
+        seen.ended.push(await waiting);
+        await again();
+        generator.model.reset();
+        await again();
+        const doomed = generator.generate(prompt);
+        await doomed.next();
+        await doomed.next();
+        generator.destroy();
+        seen.ended.push(await refusal(() => doomed), await refusal(() => generator.generate([3])));
+        return seen;
+    """.replace("BAD", f"[{', '.join(f'() => generator.{call}' for call in bad)}]")
+    given = {"prompt": PROMPT, "requests": list(map(camel, requests)), "messages": messages}
+    seen = in_page(page, url, body, **given)
+    assert len({tuple(each) for each in ids}) >= 4
+    assert (seen["ids"], seen["replies"], seen["reused"]) == (ids, replies, reused)
+    assert (seen["completed"], seen["last"], seen["again"]) == (completed, last, [ids[0]] * 3)
+    assert reused[1] > 10
+    outcome = seen["outcome"]
+    assert (outcome["stop"], outcome["promptTokens"], outcome["newTokens"]) == ("context", 94, 2)
+    assert outcome["tokensPerSecond"] == 1 / (outcome["seconds"] - outcome["firstTokenSeconds"])
+    for message, cause in zip(seen["refused"], bad.values(), strict=True):
+        assert re.match(f"usage: .*{cause}", message)
+    causes = ["ended by a later", "enough", "destroyed", "destroyed"]
+    assert all(cause in message for cause, message in zip(causes, seen["ended"], strict=True))
+
+
+def test_streamed_text_never_splits_a_character(page, chat):
+    body = """
+        const { loadText } = await import(`${url}text.js`);
+        const { generation } = await (await fetch(`${url}bundle.json`)).json();
+        const download = async ({ path }) => (await fetch(url + path)).bytes();
+        const text = await loadText({ download }, generation.tokenizer);
+        return Array.fromAsync(text.stream([0, ...text.encode("a世🙂 é"), 999, 1], [1], []));
+    """
+    assert script(page, chat[0], body) == list("a世🙂 é")
+
+
+def test_a_bundle_that_does_not_generate_is_refused(page, site, chat):
+    other = site.publish("no-generator", programs.affine())
+    body = f"""
+        const {{ loadGenerator }} = await import(`${{url}}generate.js`);
+        return failure(loadGenerator("{other}"));
+    """
+    assert "does not generate" in script(page, chat[0], body)
+    assert not (site.root / "no-generator/generate.js").exists()
+
+
+@pytest.mark.slow
+def test_an_encoder_takes_ids(page, site, device):
+    program = wgtorch.export_generator(encoder_decoder(), context=32)
+    facts = dataclasses.replace(Generation.of(program), forced_first=7, forced_last=1)
+    program = dataclasses.replace(program, metadata=facts.as_metadata())
+    sources = [PROMPT, [7], PROMPT[::3]]
+    with wgtorch.Generator(program, device) as generator:
+        expected = [list(generator.generate(source, max_new_tokens=6)) for source in sources]
+    body = """
+        const seen = [await refusal(() => generator.generate([999]))];
+        seen.push(await refusal(() => generator.complete("hello")));
+        for (const source of given.sources) {
+            seen.push(await all(generator.generate(source, { maxNewTokens: 6 })));
+        }
+        return seen;
+    """
+    stray, textless, *seen = in_page(page, site.publish("t5", program), body, sources=sources)
+    assert seen == expected
+    assert "out of range" in stray
+    assert "no tokenizer" in textless
+
+
+@pytest.mark.slow
+def test_an_encoder_takes_features_and_the_language_is_detected(page, site, device):
+    torch.manual_seed(0)
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sides.items()},
+        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=64,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=10,
+        max_target_positions=32,
+        init_std=0.5,
+        begin_suppress_tokens=None,
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.lang_to_id = {"<|en|>": 60, "<|de|>": 61, "<|fr|>": 62}
+    program = wgtorch.export_generator(model, context=32)
+    features = np.random.default_rng(0).normal(size=(8, 20)).astype(np.float32)
+    languages = [None, "en", "de", "fr"]
+    with wgtorch.Generator(program, device) as generator:
+        expected = [
+            list(generator.generate(features, language=each, max_new_tokens=6))
+            for each in languages
+        ]
+    body = """
+        const seen = [await refusal(() => generator.generate(new Float32Array(3)))];
+        for (const language of given.languages) {
+            const data = Float32Array.from(given.features);
+            const prompt = language ? { data, shape: [8, 20] } : data;
+            seen.push(await all(generator.generate(prompt, { language, maxNewTokens: 6 })));
+        }
+        return seen;
+    """
+    given = {"features": features.ravel().tolist(), "languages": languages}
+    short, *seen = in_page(page, site.publish("whisper", program), body, **given)
+    assert seen == expected
+    assert "needs 160 elements" in short

@@ -1,0 +1,44 @@
+"""What generate.js needs to know of a program that `export_generator` made."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from wgtorch.errors import require
+from wgtorch.ops.sampling import Ban, Choice
+from wgtorch.program import generation
+from wgtorch.program.generation import Generation
+from wgtorch.program.model import Program
+from wgtorch.web.store import Json, Store
+
+
+def json_of(store: Store, programs: Sequence[Program]) -> Json | None:
+    """None if the programs do not generate."""
+    if not any(generation.KEY in program.metadata for program in programs):
+        return None
+    facts, *others = map(Generation.of, programs)
+    problem = "the programs are not the same model: their tokenizers or generation settings differ"
+    require(all(other == facts for other in others), problem)
+    tokenizer = facts.tokenizer and {
+        "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
+        "chatTemplate": facts.tokenizer.chat_template,
+        "specialTokens": facts.tokenizer.special_tokens,
+    }
+    return {
+        "context": facts.context,
+        "vocabulary": generation.vocabulary_of(programs[0]),
+        "settings": _in_camel_case(vars(facts.settings)),
+        "endTokens": facts.end_tokens,
+        "opening": facts.opening,
+        "languages": facts.languages,
+        "forcedFirst": facts.forced_first,
+        "forcedLast": facts.forced_last,
+        "choice": _in_camel_case(Choice()._asdict()),
+        "languagesOnly": Ban.AS_A_LANGUAGE,
+        "tokenizer": tokenizer,
+    }
+
+
+def _in_camel_case(fields: Mapping[str, object]) -> Json:
+    return {re.sub("_(.)", lambda found: found[1].upper(), k): v for k, v in fields.items()}
