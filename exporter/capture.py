@@ -26,6 +26,7 @@ from wgtorch.exporter.dynamic.declaring import Declared, Settled, declare, decla
 from wgtorch.exporter.dynamic.ranges import settle
 from wgtorch.exporter.dynamic.symbols import Symbols
 from wgtorch.exporter.evaluation import eager_copy, evaluate
+from wgtorch.exporter.gradients import is_joint, returning_gradients
 from wgtorch.exporter.tracing import (
     TRACING,
     Trace,
@@ -80,6 +81,9 @@ def _capture(
         except ModuleNotFoundError as error:
             raise explain_missing(error) or error from None
         return capture_executorch(model, args, kwargs, method)
+    if exported and is_joint(model):
+        traced = _adopt(returning_gradients(model), args, kwargs, dynamic_shapes)
+        return decompose(replace(traced, differentiates=True))
     if exported:
         return decompose(_adopt(model, args, kwargs, dynamic_shapes))
     call = flat_call(model, args, kwargs, method)

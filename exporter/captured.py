@@ -25,6 +25,7 @@ from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.evaluation import eager_copy
 from wgtorch.exporter.experts import grouped_products, read_weights_in_place
 from wgtorch.exporter.provenance import module_path, place_of
+from wgtorch.exporter.selections import restate_selections
 from wgtorch.exporter.state import state_refusal
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.exporter.tracing import Trace, explained
@@ -81,7 +82,7 @@ class Capture:
 
 def decompose(traced: Trace) -> Capture:
     """Rewrite a traced program in the operators that can be lowered."""
-    _refuse_training(traced.program.graph)
+    _refuse_training(traced.program.graph, learns=traced.differentiates)
     _refuse_attention_statistics(traced.program.graph)
     varying = oblivious() if traced.symbols.sizes else contextlib.nullcontext()
     with explained(), varying, warnings.catch_warnings():
@@ -100,6 +101,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     for node in list(graph.nodes):
         if str(node.target).startswith(("aten._assert", "aten.sym_constrain", "aten._print")):
             graph.erase_node(node)
+    restate_selections(graph)
     restate_strides(graph)
     keep_roundings(graph)
     state_epsilons(graph)
@@ -223,8 +225,11 @@ def _is_static(tensor: torch.Tensor) -> bool:
     return all(isinstance(length, int) for length in tensor.shape)
 
 
-def _refuse_training(graph: Graph) -> None:
-    """Training mode is refused only where it changes the result: a new nn.Linear is in it too."""
+def _refuse_training(graph: Graph, *, learns: bool) -> None:
+    """Training mode is refused only where it changes the result: a new nn.Linear is in it too.
+
+    A model that `learns` is meant to be in it, and its norms keep their statistics as state.
+    """
     for node in graph.nodes:
         schema = getattr(node.target, "_schema", None)
         if schema is None:
@@ -232,7 +237,8 @@ def _refuse_training(graph: Graph) -> None:
         given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
         given.update(node.kwargs)
         switched_on = any(given.get(key) for key in ("train", "training", "use_input_stats"))
-        matters = given.get("p") or given.get("dropout") or given.get("running_mean") is not None
+        updates = given.get("running_mean") is not None and not learns
+        matters = given.get("p") or given.get("dropout") or updates
         if (switched_on and (matters or "rrelu" in schema.name)) or given.get("dropout_p"):
             raise WgtorchError(
                 f"the module is in training mode: {node.target} is active in {place_of(node)}\n"

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wgtorch.exporter import recurrent
+from wgtorch.exporter import backward, recurrent
 from wgtorch.exporter.dynamic.symbols import oblivious
 from wgtorch.exporter.dynamic.unfreezing import affine_grid
 from wgtorch.ops.core.registry import OPERATORS
@@ -148,6 +148,7 @@ _REPAIRS: dict[Any, Decomposition] = {
 """Each is given torch's own rule, for the arguments on which that is right."""
 
 _OURS: dict[Any, Decomposition] = {
+    **backward.DECOMPOSITIONS,
     aten.__lshift__.Scalar: torch.bitwise_left_shift,
     aten.__lshift__.Tensor: torch.bitwise_left_shift,
     aten.__rshift__.Scalar: torch.bitwise_right_shift,

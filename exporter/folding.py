@@ -21,11 +21,13 @@ aten = torch.ops.aten
 SMALL = 1024
 """Elements below which a constant is not worth a call to avoid storing."""
 
-_READS_ONLY_SHAPE = {
+_OF_FIRST_SHAPE = (
     *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like, aten.fill),
     *(aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros),
     *(aten.sym_size, aten.sym_numel),
-}
+)
+_OF_SECOND_SHAPE = (aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as)
+_READS_ONLY_SHAPE = {**dict.fromkeys(_OF_FIRST_SHAPE, 0), **dict.fromkeys(_OF_SECOND_SHAPE, 1)}
 _REARRANGES = {
     *(aten.clone, aten._unsafe_view, aten.view_copy, aten.permute_copy, aten.slice_copy),
     *(aten.select_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.split_with_sizes_copy),
@@ -66,16 +68,23 @@ def is_static(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and all(isinstance(n, int) for n in value.shape)
 
 
+def read_for_shape(node: Node) -> list[Node]:
+    """The input, if any, of which a node needs only the dtype and a shape that is fixed."""
+    position = _READS_ONLY_SHAPE.get(getattr(node.target, "overloadpacket", None))
+    model: Any = None if position is None else node.args[position]
+    return [model] if model and is_static(model.meta["val"]) and node.args.count(model) == 1 else []
+
+
 def _fold_node(node: Node, values: dict[Node, Any]) -> None:
     traced: Any = node.meta.get("val")
     if is_static(traced) and traced.numel() == 0:
         values[node] = torch.empty(traced.shape, dtype=eager_dtype(traced.dtype))
         return
-    stand_ins = {}
-    if getattr(node.target, "overloadpacket", None) in _READS_ONLY_SHAPE:
-        model = node.all_input_nodes[0]
-        if is_static(like := model.meta["val"]) and model not in node.args[1:]:
-            stand_ins[model] = torch.empty((), dtype=eager_dtype(like.dtype)).expand(like.shape)
+    likes = {model: model.meta["val"] for model in read_for_shape(node)}
+    stand_ins = {
+        model: torch.empty((), dtype=eager_dtype(like.dtype)).expand(like.shape)
+        for model, like in likes.items()
+    }
     available = all(source in values or source in stand_ins for source in node.all_input_nodes)
     if not available or is_random(node) or isinstance(node.target, torch._ops.HigherOrderOperator):
         return

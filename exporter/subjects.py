@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from wgtorch.errors import require
 from wgtorch.exporter.eager import undisturbed
+from wgtorch.exporter.gradients import with_autograd_if_needed
 from wgtorch.exporter.rounding import Trial
 from wgtorch.exporter.tracing import FlatCall, Trace
 
@@ -26,7 +27,10 @@ class Subject:
 
     def run(self, inputs: Sequence[torch.Tensor], steps: int = 1) -> Trial:
         """Run it in eager torch, with no effect on anything."""
-        with undisturbed(self.objects) as journal:
+        return with_autograd_if_needed(lambda autograd: self._run(inputs, steps, autograd))
+
+    def _run(self, inputs: Sequence[torch.Tensor], steps: int, autograd: bool) -> Trial:
+        with undisturbed(self.objects) as journal, torch.set_grad_enabled(autograd):
             for _ in range(steps):
                 results = self.function([tensor.clone() for tensor in inputs])
             outputs = {name: t.detach().to("cpu", copy=True) for name, t in results.items()}

@@ -10,8 +10,9 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ from wgtorch.exporter.cautions import padding_noted
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.dynamic.unfreezing import Unfreezing
 from wgtorch.exporter.experts import experts_indexed, grouped_product
+from wgtorch.exporter.gradients import BACKWARD, below_autograd
+from wgtorch.exporter.known import KnownValues
 from wgtorch.exporter.provenance import ROOT, place_of_caller
 from wgtorch.exporter.snapshots import save
 from wgtorch.exporter.state import (
@@ -87,16 +90,34 @@ class Trace:
     cautions: Sequence[str] = ()
     """What `export` warns of."""
     symbols: Symbols = field(default_factory=lambda: Symbols({}))
+    differentiates: bool = False
+
+
+@dataclass
+class _Needs:
+    """What an attempt to trace has shown that the next must do. Most models need nothing."""
+
+    constants: bool = False
+    state: frozenset[str] = frozenset()
+    """The weights that are no constants."""
+    gradients: bool = False
+    autograd: bool = False
+    """Whether the module counts on its caller to leave autograd on."""
 
 
 class _Repairs(TorchFunctionMode):
     """Calls that torch.export loses track of."""
 
-    def __init__(self, writes: Writes) -> None:
+    def __init__(self, writes: Writes, needs: _Needs) -> None:
         super().__init__()
-        self._writes = writes
+        self._writes, self._needs = writes, needs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require(func not in (torch.Tensor.backward, torch.autograd.backward), BACKWARD)
+        if func is torch.autograd.grad and not self._needs.gradients:
+            self._needs.gradients = True
+            self._needs.autograd = not all(getattr(y, "requires_grad", True) for y in args[0])
+            raise WgtorchError("gradients need another trace")
         if func == _GET_DATA:  # An old way to say `detach()`.
             return args[0].detach()
         if func == _SET_DATA:
@@ -138,13 +159,27 @@ def export_with(
 
 
 def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
-    symbols = varying or Symbols({})
+    needs = _Needs()
+    while True:
+        tried = replace(needs)
+        try:
+            traced = _attempt(call, varying or Symbols({}), needs)
+            if needs == tried:
+                return traced
+        except WgtorchError as error:
+            needs.constants |= error.__cause__ is not None
+            if needs == tried:
+                raise
+
+
+def _attempt(call: FlatCall, symbols: Symbols, needs: _Needs) -> Trace:
     writes, results = Writes(), []
     cautions: list[str] = []
     changed: set[str] = set()
 
     def run(tensors: Iterable[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        outputs, structure = call(tensors)
+        with torch.enable_grad() if needs.autograd else contextlib.nullcontext():
+            outputs, structure = call(tensors)
         results.append((list(outputs), structure))
         return tuple(outputs.values())
 
@@ -156,14 +191,24 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
         def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
             if symbols.sizes:
                 symbols.begin(tensors)
-            with (
-                attributes_restored(self, writes),
-                _arguments_restored(call, writes, changed, generators=True),
-                draws_noted(writes),
-                _Repairs(writes),
-                Unfreezing() if symbols.sizes else contextlib.nullcontext(),
-            ):
-                return with_assignments_recorded(self, writes, lambda: run(tensors))
+            traced = _weights(self)
+            known = KnownValues({name: (traced[name], real[name]) for name in real})
+
+            def forward() -> tuple[torch.Tensor, ...]:
+                with (
+                    attributes_restored(self, writes),
+                    _arguments_restored(call, writes, changed, generators=True),
+                    draws_noted(writes),
+                    _Repairs(writes, needs),
+                    Unfreezing() if symbols.sizes else contextlib.nullcontext(),
+                    known if needs.constants else contextlib.nullcontext(),
+                ):
+                    return with_assignments_recorded(self, writes, lambda: run(tensors))
+
+            every = [*tensors, *traced.values()]
+            outputs = below_autograd(forward, every) if needs.gradients else forward()
+            needs.state |= known.stale()
+            return tuple(outputs)
 
     def check_memory(state: Iterable[str]) -> None:
         rewound = functools.partial(tensors_restored, call.owner, state)
@@ -172,12 +217,16 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
 
     flat, examples = Flat(), tuple(call.examples.values())
     flat.add_module(ROOT, call.owner)
+    kept = _weights(flat).items() if needs.constants else ()
+    real = {name: weight for name, weight in kept if name not in needs.state}
     with (
         explained(),
         opaque_children_named(call.owner),
         _reparametrize_module(flat, _thawed(flat), tie_weights=True),
         padding_noted(call.owner, cautions),
         experts_indexed(call.owner),
+        # Like any other assertion, a distribution's check of its arguments is dropped.
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
     ):
         program = export_with(symbols, flat, (examples, {}))
     require(
@@ -201,7 +250,13 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
         check_memory,
         cautions,
         symbols,
+        needs.gradients,
     )
+
+
+def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    named = dict(module.named_parameters(remove_duplicate=False))
+    return named | dict(module.named_buffers(remove_duplicate=False))
 
 
 @contextlib.contextmanager

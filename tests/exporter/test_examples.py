@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         ("own_model", "tensor([["),
         pytest.param("sentence_embeddings", "Store a loaf", marks=pytest.mark.slow),
+        pytest.param("train_classifier", "step 10: the loss", marks=pytest.mark.slow),
         pytest.param("detect_objects", "cup", marks=pytest.mark.slow),
     ],
 )

@@ -140,7 +140,7 @@ class Inverse(nn.Module):
 
 class Chooser(nn.Module):
     def forward(self, x):
-        return x[x > 0].histc()
+        return torch.special.airy_ai(x[x > 0])
 
 
 def test_every_unsupported_operator_is_listed_with_its_module_and_line():
@@ -151,7 +151,7 @@ def test_every_unsupported_operator_is_listed_with_its_module_and_line():
     assert "aten.linalg_inv.default" in message
     assert f"in '0', '2.0'\n      at {__file__}:{line}: return torch.linalg.inv(x)" in message
     assert "data-dependent shape" in message
-    assert "aten.histc.default: no kernel" in message
+    assert "aten.special_airy_ai.default: no kernel" in message
     assert "in '2.1'" in message
     assert "relu" not in message
 

@@ -187,7 +187,6 @@ REFUSED = {
     "cond": (lambda: lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "control flow"),
     "item": (lambda: lambda x: x * x.max().item(), r"\.item\(\)"),
     "number result": (lambda: lambda x: x.max().item(), r"\.item\(\)"),
-    "buffer": (lambda: Holder(lambda m, x: x + m.n.add_(1), n=torch.zeros(1)), r"state \('n'\)"),
     "attribute": (Remembers, r"state \('hidden'\)"),
     "noise": (lambda: lambda x: x + torch.randn(4), "random numbers"),
     "wrong shape": (lambda: nn.Linear(3, 3), "could not trace"),
