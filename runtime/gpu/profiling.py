@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.sizes import Point
+from wgtorch.program import generation
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import chosen_sizes
 from wgtorch.runtime.compiler.plan import Port
@@ -22,6 +25,7 @@ from wgtorch.runtime.inputs import check_inputs, sizes_of_inputs, storage_of
 
 RESIDENT_RUNS = 20
 WARM_UP_SECONDS = 0.5
+DECODING_PLACE = 128
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,13 @@ def warm_up(action: Callable[[], object]) -> None:
         action()
 
 
-def milliseconds(action: Callable[[], object], runs: int) -> list[float]:
+def milliseconds(
+    action: Callable[[], object], runs: int, untimed: Callable[[], object] = lambda: None
+) -> list[float]:
+    """`untimed` goes before each."""
     times = []
     for _ in range(runs):
+        untimed()
         start = time.perf_counter()
         action()
         times.append(1e3 * (time.perf_counter() - start))
@@ -99,7 +107,14 @@ def benchmark(
     runs: int,
     sizes: Point | None = None,
 ) -> Benchmark:
-    """Without arrays, on made-up inputs of these sizes. One that is not given is the example's."""
+    """Without arrays, on made-up inputs of these sizes. One that is not given is the example's.
+
+    A generator is timed on one token, unless its sizes are given. Every run, and every burst of
+    resident ones, starts from the initial state: a state may fill up, or grow without limit.
+    """
+    if generation.KEY in program.metadata:
+        place = min(DECODING_PLACE, generation.Generation.of(program).context)
+        sizes = {"length": 1, generation.START: place, **(sizes or {})}
     opened = open_device(device)
     start = time.perf_counter()
     with Runner(program, opened) as runner:
@@ -108,10 +123,13 @@ def benchmark(
         plan = runner.plan.at(point)
         inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
-        warm_up(lambda: runner.run(*inputs))
-        latencies = milliseconds(lambda: runner.run(*inputs), runs)
-        burst = min(runs, RESIDENT_RUNS)
-        bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1))
+        rewind = functools.partial(_rewind, runner)
+        warm_up(lambda: (rewind(), runner.run(*inputs)))
+        latencies = milliseconds(lambda: runner.run(*inputs), runs, rewind)
+        burst = _runs_in_a_row(runner, inputs, min(runs, RESIDENT_RUNS))
+        rewind()
+        bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1), rewind)
+        rewind()
         try:
             dispatches = profile(runner, min(runs, 9))
         except NoTimestampsError:
@@ -126,18 +144,44 @@ def benchmark(
             memory_bytes={
                 "weights": plan.bytes_of("weights"),
                 "activations": plan.activation_bytes,
+                **({"state": plan.bytes_of("state")} if plan.state else {}),
             },
-            dispatch_count=runner.dispatch_count,
+            dispatch_count=len(plan.dispatches),
             dispatches=dispatches,
             sizes=point,
         )
 
 
+def _rewind(runner: Runner) -> None:
+    if runner.plan.state:
+        runner.reset()
+        runner.wait()
+
+
+def _runs_in_a_row(runner: Runner, inputs: Sequence[Any], most: int) -> int:
+    """How many runs the state has room for: a counter may come to the end of its cache."""
+    _rewind(runner)
+    for done in range(most if runner.plan.state else 0):
+        try:
+            runner.run(*inputs)
+        except WgtorchError:
+            if not done:
+                raise
+            return done
+    return most
+
+
 def profile(runner: Runner, runs: int) -> list[DispatchTime]:
-    """Each dispatch's median time, in its place in the run, on the inputs of the last run."""
-    fit = runner._fit
+    """Each dispatch's median time, in its place in the run, on the inputs of the last run.
+
+    The runner's state is put back afterwards.
+    """
+    fit, state = runner._fit, runner.state()
     passes = [[step] for step in runner._loaded.steps_for(fit)]
-    seconds = np.median(time_passes(runner.device, passes * runs).reshape(runs, -1), axis=0)
+    try:
+        seconds = np.median(time_passes(runner.device, passes * runs).reshape(runs, -1), axis=0)
+    finally:
+        runner.reset(state)
     rows = []
     for index, dispatch in enumerate(runner.plan.at(fit.point if fit else {}).dispatches):
         calls = [runner.program.chain[position] for position in dispatch.calls]

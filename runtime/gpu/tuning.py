@@ -68,8 +68,9 @@ def tune(
         for point, given in runs
         for step in _walk(program, compilation, plan, device, point, given, results)
     )
+    total = sum(len(plan.tiers[plan.tier_at(point)].dispatches) for point, _ in runs)
     for done, _ in enumerate(steps, 1):
-        progress(done, len(runs) * len(plan.dispatches))
+        progress(done, total)
     return list(results.values())
 
 
@@ -111,9 +112,12 @@ def _contest(
     written = [binding for binding in dispatch.bindings if binding.writable]
     before = [loaded.read(binding.buffer, "uint32") for binding in written]
 
-    def answer(name: str) -> list[NDArray[Any]]:
+    def rewind() -> None:
         for binding, contents in zip(written, before, strict=True):
             loaded.write(binding.buffer, contents)
+
+    def answer(name: str) -> list[NDArray[Any]]:
+        rewind()
         loaded.execute(steps=[steps[name]])
         return [
             loaded.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in written
@@ -128,6 +132,7 @@ def _contest(
             choice = name
             break
         rejected.append(name)
+    rewind()
     microseconds = {name: 1e6 * taken for name, taken in seconds.items()}
     return Tuned(dispatch.key, uses, dispatch.kernel, choice, microseconds, tuple(rejected))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +24,7 @@ from wgtorch.cli.common import (
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import Point, shape_at, varies
+from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Program, Source, Tensor
@@ -89,6 +90,10 @@ def _contents(program: Program, point: Point) -> dict[str, Any]:
     return {
         "inputs": [{"name": name, **_value(program, index, point)} for name, index in inputs],
         "outputs": [{"name": name, **_value(program, index, point)} for name, index in outputs],
+        "state": [
+            {"name": each.name, **_value(program, each.read, point)} for each in program.state
+        ],
+        "generation": _generation(program) if generation.KEY in program.metadata else None,
         "sizes": {
             name: {"min": s.min, "max": s.max, "example": s.example, "shown": point[name]}
             for name, s in program.sizes.items()
@@ -98,6 +103,21 @@ def _contents(program: Program, point: Point) -> dict[str, Any]:
         "weightBytes": dict(weights.most_common()),
         "poolBytes": sum(program.pools.values()),
         "metadata": dict(program.metadata),
+    }
+
+
+def _generation(program: Program) -> dict[str, Any]:
+    facts, usual = generation.Generation.of(program), vars(generation.Settings())
+    return {
+        "context": facts.context,
+        "chunk": program.sizes["length"].max,
+        "vocabulary": generation.vocabulary_of(program),
+        "encoder": generation.SOURCE in program.input_names,
+        "tokenizer": facts.tokenizer is not None,
+        "chatTemplate": bool(facts.tokenizer and facts.tokenizer.chat_template),
+        "endTokens": list(facts.end_tokens),
+        "languages": list(facts.languages),
+        "settings": {name: n for name, n in vars(facts.settings).items() if n != usual[name]},
     }
 
 
@@ -130,7 +150,8 @@ def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
         **report,
         "runs": True,
         "dispatches": len(plan.dispatches),
-        "bytes": {"weights": plan.bytes_of("weights"), "activations": plan.activation_bytes},
+        "bytes": {"weights": plan.bytes_of("weights"), "activations": plan.activation_bytes}
+        | ({"state": plan.bytes_of("state")} if plan.state else {}),
     }
 
 
@@ -157,6 +178,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
         ],
         "Inputs": [f"{port['name']}: {_type(port)}" for port in report["inputs"]],
         "Outputs": [f"{port['name']}: {_type(port)}" for port in report["outputs"]],
+        "State": _state_rows(report["state"]),
+        "Generates": _generation_rows(report["generation"]) if report["generation"] else [],
         "Weights": [", ".join(weights) or "none"],
         "Pools": [format_bytes(report["poolBytes"])],
         f"{report['calls']} calls": [f"{n:<4} {name}" for name, n in report["operators"].items()],
@@ -177,6 +200,30 @@ def _print_report(report: Mapping[str, Any]) -> None:
     else:
         verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
     console.print(plain(verdict, "green" if device["runs"] else "red"), soft_wrap=True)
+
+
+def _state_rows(state: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A cache has two tensors for every layer, so those of one type share a line."""
+    by_type = defaultdict(list)
+    for each in state:
+        by_type[_type(each)].append(each["name"])
+    return [
+        f"{', '.join(names[:2])}{f' and {len(names) - 2} more' * (len(names) > 2)}: {kind}"
+        for kind, names in by_type.items()
+    ]
+
+
+def _generation_rows(facts: Mapping[str, Any]) -> list[str]:
+    has = {"encoder": "an encoder", "tokenizer": "a tokenizer", "chatTemplate": "a chat template"}
+    parts = [text for key, text in has.items() if facts[key]]
+    parts += [f"{len(facts['languages'])} languages"] * bool(facts["languages"])
+    lines = [
+        f"a context of {facts['context']:,} tokens, read up to {facts['chunk']:,} at a time",
+        f"a vocabulary of {facts['vocabulary']:,}, with the end tokens {facts['endTokens']}",
+        f"has {', '.join(parts)}" * bool(parts),
+        ", ".join(f"{name} {value}" for name, value in facts["settings"].items()),
+    ]
+    return [line for line in lines if line]
 
 
 def _metadata_rows(metadata: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -30,8 +30,9 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, program_inputs
+from wgtorch.cli.files import input_ports, program_inputs, read_inputs
 from wgtorch.errors import require
+from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.writing import write_file
@@ -62,6 +63,12 @@ def verify(
     ] = None,
     inputs: InputsOption = None,
     sizes: SizesOption = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text that a generator reads.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Runs in a row, of a program with state. [default: 3]")
+    ] = None,
     device: DeviceOption = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of the plan, to expose races.")] = 2,
     everything: Annotated[bool, typer.Option("--all", help="Print every call's row.")] = False,
@@ -93,8 +100,9 @@ def verify(
 
     require(model or not weights, "--weights needs --model")
     require(
-        not references or not (model or inputs or save_references),
-        "--references brings its own inputs and answers: leave out -i, --model, --save-references",
+        not references or not (model or inputs or save_references or prompt or steps),
+        "--references brings its own inputs and answers: leave out -i, --model, --save-references, "
+        "--prompt and --steps",
     )
     tolerance = Tolerance(factor, rtol, atol, output_limit)
     with step("Loading"):
@@ -106,10 +114,17 @@ def verify(
         loaded = load(program)
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
         point = given_sizes(loaded, sizes)
-        arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
-        given, made_up = (
-            _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
-        )
+        given: dict[str, Any]
+        if generation.KEY in loaded.metadata:
+            module = original.module if original else None
+            given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
+        else:
+            require(prompt is None, "--prompt is for a program that generates: give -i")
+            arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
+            given, made_up = (
+                _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
+            )
+        given["steps"] = steps
     if save_references:
         with step("Recording references"):
             record_references(loaded, **given, sizes=point).save(save_references)
@@ -144,6 +159,12 @@ def verify(
         raise typer.Exit(1)
 
 
+def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
+    given = [*([] if text is None else [text]), *read_inputs(files, None)]
+    require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
+    return given[0] if given else None
+
+
 def _module_call(
     model: Model, program: Program, arrays: Sequence[NDArray[Any]] | None
 ) -> tuple[dict[str, Any], bool]:
@@ -156,7 +177,7 @@ def _module_call(
     from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
     from wgtorch.verification.calling import method_of
 
-    if arrays is None and program.sizes:  # Then `verify` makes inputs up, for several sizes.
+    if arrays is None and (program.sizes or program.state):  # `verify` makes up several runs.
         return {"module": model.module}, False
     args, kwargs = model.args or (), dict(model.kwargs or {})
     examples = {}
@@ -194,11 +215,11 @@ def _print_report(report: Report, everything: bool) -> None:
         console.print(_table(rows, console.width))
     if len(rows) < len(report.rows):
         which = "largest own errors" if report.ok else "first failures"
-        at = f" at {report.where}" if report.sizes else ""
+        at = f" at {report.where}" if report.where else ""
         legend = f"The {which}, of {len(report.rows)} calls{at}. --all prints every row."
         console.print(legend, style="dim", soft_wrap=True)
     console.print(plain(f"Checked on {report.device}.", "dim"), soft_wrap=True)
-    for output in report.outputs:
+    for output in report.shown_outputs:
         console.print(plain(report.describe(output), "" if output.ok else "red"), soft_wrap=True)
     for other, line in zip(report.others, report.elsewhere, strict=True):
         console.print(plain(line, "" if other.ok else "red"), soft_wrap=True)

@@ -51,4 +51,7 @@ class Program(Contents):
         ranges = "".join(f", {s.name} {s.min}..{s.max}" for s in self.sizes.values())
         count = len(self.state)
         state = f", state of {count} tensor{'s' * (count > 1)}" * bool(count)
+        match self.metadata:
+            case {"generation": {"context": int(context)}}:
+                state += f", generates in a context of {context}"
         return f"<Program ({inputs}) -> ({outputs}){ranges}{state}, {len(self.chain)} calls>"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
@@ -22,14 +24,15 @@ from wgtorch.exporter.state import Writes, attributes_restored
 from wgtorch.exporter.tracing import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
 from wgtorch.ops.recurrent import RECURRENT
+from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
 from wgtorch.program.structure import rebuild
+from wgtorch.reference.distance import HALF_UNIT, distance
 from wgtorch.reference.evaluation import without_autocast
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from wgtorch.verification.runs import Arguments
 
 
 def module_arguments(flow: Flow, module: Any, arguments: Arguments) -> Arguments:
@@ -56,48 +59,125 @@ def method_of(program: Program, module: Any) -> str | None:
     return None if stands_in else method
 
 
+@contextlib.contextmanager
+def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[Any]:
+    """A language model as the module that `export_generator` made of it."""
+    require(
+        isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)(),
+        "a generator is compared with the transformers model that it was exported from, and "
+        f"{type(model).__name__} has no generate()",
+    )
+    from wgtorch.exporter.generation.step import Step, eager_attention
+
+    sources, _ = with_tensors((tuple(inputs[2:]), {}), model.dtype)
+    source = sources[0].to(model.device) if sources else None
+    problem = f"{type(model).__name__} and the program must both have an encoder, or neither"
+    require(model.config.is_encoder_decoder == bool(sources), problem)
+    require(not model.training, "the model is in training mode: call model.eval() first")
+    with eager_attention(model):
+        context, chunk = Generation.of(program).context, program.sizes["length"].max
+        yield Step(model, context, chunk, source).eval()
+
+
 class Original:
-    """The model that a program came from. It is traced at most once, for any number of sizes."""
+    """The model that a program came from. It is traced at most once, for any number of runs.
+
+    Each run starts from a `state` that is given, in the order of the program's.
+    """
 
     def __init__(self, flow: Flow, module: Any) -> None:
         self.module, self._flow = module, flow
         self._method = method_of(flow.program, module)
         self._captured: Capture | None = None
+        self._names = [each.name for each in flow.program.state]
 
     @without_autocast()
-    def graph(self, arguments: Arguments) -> Capture:
+    def graph(self, arguments: Arguments, state: Sequence[Array]) -> Capture:
         """As export traced it, so that its nodes have the same names, with these as examples."""
         args, kwargs = copied(*arguments)
         program, shapes, examples = self._flow.program, None, None
-        if program.sizes and is_graph(self.module):
-            shapes = Settled(program.input_shapes)
+        if (program.sizes or state) and is_graph(self.module):
+            shapes = Settled(program.input_shapes) if program.sizes else None
             examples = tuple(map(torch.tensor, flatten_inputs(self._flow, args, kwargs)))
-        elif program.sizes:
+        elif program.sizes or state:
             named = flat_call(self.module, args, kwargs, self._method).examples
-            shapes, examples = _settled(program, list(named)), tuple(named.values())
+            shapes = _settled(program, list(named)) if program.sizes else None
+            examples = tuple(named.values())
         if self._captured is None:
             with unrolling(all(call.name != RECURRENT for call in program.chain)):
                 self._captured = capture(self.module, args, kwargs, self._method, shapes)
-        return replace(self._captured, examples=examples or self._captured.examples)
+        own = self._captured.state
+        require(
+            sorted(own) == sorted(self._names),
+            f"the module changes {sorted(own) or 'nothing'} as it runs, but the program keeps "
+            f"{sorted(self._names) or 'no state'}",
+        )
+        given = self._like({name: each.initial for name, each in own.items()}, state)
+        return replace(
+            self._captured,
+            examples=examples or self._captured.examples,
+            state={name: replace(own[name], initial=tensor) for name, tensor in given.items()},
+        )
+
+    def results(self, graph: Capture) -> list[Node]:
+        """The graph's nodes for the program's outputs, and then for its next state."""
+        names = paired(self._flow.program, list(graph.outputs))
+        return [
+            *map(graph.outputs.__getitem__, names),
+            *(graph.state[n].write for n in self._names),
+        ]
 
     @without_autocast()
-    def outputs(self, arguments: Arguments) -> list[Array]:
-        """What the module returns in float32 on the CPU, in the order of the program's outputs.
+    def outputs(self, arguments: Arguments, state: Sequence[Array]) -> list[Array]:
+        """What the module returns in float32 on the CPU, and then the state that it leaves.
 
         The module itself is called wherever it can be, so that tracing is checked too.
         """
         program, tensors = self._flow.at(flatten_inputs(self._flow, *arguments)).program, None
         if not is_graph(self.module):
             function = function_of(self.module, self._method)
-            tensors = _called_in_float32(function, *copied(*arguments))
+            kept = self._like(_tensors_of(owner_of(function)), state)
+            if returned := _called_in_float32(function, *copied(*arguments), kept):
+                tensors = [*map(returned.__getitem__, paired(program, list(returned)))]
+                tensors += map(kept.__getitem__, self._names)
         if tensors is None:
-            graph = self.graph(arguments)
-            tensors = dict(zip(graph.outputs, final_outputs(graph, (), {}, None), strict=True))
-        outputs = [working_copy(tensors[name]).numpy() for name in paired(program, list(tensors))]
+            graph = self.graph(arguments, state)
+            nodes = {str(number): node for number, node in enumerate(self.results(graph))}
+            tensors = final_outputs(replace(graph, outputs=nodes), (), {}, None)
+        arrays = [working_copy(tensor).numpy() for tensor in tensors]
+        outputs, after = arrays[: len(arrays) - len(state)], arrays[len(arrays) - len(state) :]
         theirs = [list(output.shape) for output in outputs]
         ours = [list(program.tensor(index).shape) for index in program.output_ids]
         require(theirs == ours, f"the module returns {theirs}, but the program returns {ours}")
-        return outputs
+        # A graph leaves it to a final `copy_` to cast and broadcast a new state.
+        pairs = zip(after, state, strict=True)
+        return outputs + [np.broadcast_to(new, old.shape).astype(old.dtype) for new, old in pairs]
+
+    def moved_on(self, initial: Sequence[Array]) -> list[str]:
+        """The names of the state that the module holds now with other values than these."""
+        if is_graph(self.module):
+            return []
+        own = _tensors_of(owner_of(function_of(self.module, self._method)))
+        return [
+            name
+            for name, tensor in self._like(own, initial).items()
+            if distance(*(working_copy(t).numpy() for t in (own[name], tensor))).relative
+            > 2 * HALF_UNIT
+        ]
+
+    def _like(
+        self, own: Mapping[str, torch.Tensor], state: Sequence[Array]
+    ) -> dict[str, torch.Tensor]:
+        tensors = {}
+        for name, array in zip(self._names, state, strict=True):
+            problem = f"the module has no buffer '{name}' of shape {list(array.shape)}"
+            require(name in own and own[name].shape == array.shape, problem)
+            tensors[name] = torch.tensor(array, dtype=own[name].dtype)
+        return tensors
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def _settled(program: Program, names: Sequence[str]) -> Settled:
@@ -152,14 +232,14 @@ class _Watch(TorchFunctionMode):
 
 
 def _called_in_float32(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], state: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor] | None:
-    """None if the function computes in another precision, or on another device."""
+    """None if it computes in another precision, or on another device. `state` is updated."""
     owner = owner_of(function)
     tensors = [*_tensors(args, kwargs), *owner.parameters(), *owner.buffers()]
     if not all(t.is_cpu and t.dtype == working_dtype(t.dtype) for t in tensors):
         return None
-    spares = {name: buffer.clone() for name, buffer in owner.named_buffers()}
+    spares = {name: buffer.clone() for name, buffer in owner.named_buffers()} | state
     watch = _Watch()
     try:
         with (
@@ -171,6 +251,7 @@ def _called_in_float32(
             result = function(*args, **kwargs)
     except Exception as error:
         raise WgtorchError(f"the module fails on these inputs: {error}") from error
+    state.update((name, spares[name]) for name in state)
     return None if watch.autocast else flatten_result(result)[0]
 
 

@@ -14,15 +14,9 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.extras import explain_missing
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
-from wgtorch.program.sizing import odd_sizes
+from wgtorch.program.state import opened
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import (
-    MADE_UP,
-    flatten_inputs,
-    require_sizes,
-    split_arguments,
-    synthetic_inputs,
-)
+from wgtorch.reference.samples import MADE_UP
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
@@ -32,12 +26,18 @@ from wgtorch.verification.plan_check import PlanCheck
 from wgtorch.verification.recorded import References, load_references
 from wgtorch.verification.replay import Evaluator, Replay
 from wgtorch.verification.report import Check, Outcome, Output, Report
+from wgtorch.verification.runs import Arguments, Steps, as_state, chosen_arguments, prepared
 from wgtorch.verification.single_calls import SingleCalls
 from wgtorch.verification.tolerance import Tolerance
 
 if TYPE_CHECKING:
-    from wgtorch.verification.calling import Arguments, Original
+    from wgtorch.verification.calling import Original
     from wgtorch.verification.module_check import ModuleCheck
+
+_MOVED_ON = (
+    "The module's '{}' is not the program's initial state. Has it been run since export? Both "
+    "sides were started from the program's."
+)
 
 
 def verify(
@@ -47,6 +47,7 @@ def verify(
     module: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     sizes: Point | None = None,
+    steps: Steps = None,
     references: References | str | os.PathLike[str] | None = None,
     device: DeviceChoice = None,
     tolerance: Tolerance | None = None,
@@ -59,57 +60,60 @@ def verify(
     `sizes`, or else at the largest sizes, odd ones and the smallest. With `module`, each call is
     also compared with the module's own value. With `references` from `record_references`, those
     supply the inputs and the answers, and torch is not needed.
+
+    A program with state is checked over `steps` runs in a row: a number, 3 by default, or a list
+    of each one's inputs. A generator's `inputs` are a prompt, as `Generator.generate` takes it.
+
     The Plan is run `repeats` times to expose races. `progress` is told (calls done, calls).
     """
     require(isinstance(repeats, int) and repeats >= 1, f"repeats must be 1 or more, not {repeats}")
     require(isinstance(tolerance, Tolerance | None), "tolerance must be a wgtorch.Tolerance")
     with Runner(program, device) as runner:
-        flow, tolerance = Flow(program), tolerance or Tolerance()
-        made_up = references is None and inputs is None and not kwargs
-        if references is not None:
-            alone = inputs is None and module is None and not kwargs
+        whole, tolerance = Flow(opened(program)), tolerance or Tolerance()
+        given = inputs is not None or kwargs or isinstance(steps, list | tuple)
+        saved: Sequence[References] = ()
+        if references is None:
+            arguments = chosen_arguments(program, inputs, kwargs, sizes, steps, every_size=True)
+        else:
+            alone = not given and module is None and steps is None
             require(alone, "saved references bring their own inputs and answers: give only them")
             if not isinstance(references, References):
                 references = load_references(references, program)
             references.require_match(program)
-            inputs = references.inputs
-        original = None
-        if module is not None:
-            from wgtorch.verification.calling import Original, module_arguments
-
-            original = Original(flow, module)
-        points = _trial_sizes(program) if made_up and not sizes else [sizes]
+            saved = (references, *references.later)
+            arguments = [(tuple(each.inputs), {}) for each in saved]
         reports: list[Report] = []
-        # The largest goes first, so that whatever is kept from one run is wrong in the next.
-        for point in points:
-            given = synthetic_inputs(program, sizes=point) if made_up else inputs
-            arguments = split_arguments(given, kwargs)
-            if original:
-                arguments = module_arguments(flow, module, arguments)
-            arrays = flatten_inputs(flow, *arguments)
-            require_sizes(flow, arrays, point)
-            with closing(SingleCalls(flow.at(arrays), runner.device)) as device_call:
-                walk = _Walk(flow, runner, device_call, arrays, references, tolerance)
-                walk.findings.notes += [MADE_UP] * made_up
-                if original:
-                    walk.compare_with(original, arguments)
-                for position in range(calls := len(program.chain)):
-                    walk.step(position)
-                    if progress:
-                        progress(len(reports) * calls + position + 1, len(points) * calls)
-                reports.append(walk.finish(repeats))
-        return Report.worst_of(reports[::-1])
-
-
-def _trial_sizes(program: Program) -> list[Point | None]:
-    """The largest, an odd one and the smallest, if they differ."""
-    symbols = program.sizes.values()
-    points = {s.name: s.max for s in symbols}, odd_sizes(symbols), {s.name: s.min for s in symbols}
-    return [point for number, point in enumerate(points) if point not in points[:number]]
+        state, calls = as_state(program), len(program.chain)
+        with prepared(Flow(program), module, arguments, sizes) as (runs, original):
+            notes = [MADE_UP] * (not given and not saved)
+            if moved := original and state and original.moved_on(state):
+                notes.append(_MOVED_ON.format(moved[0]))
+            for done, run in enumerate(runs):
+                answers = saved[done] if saved else None
+                state = [answers.values[each.read] for each in program.state] if answers else state
+                arrays, step = [*run.arrays, *state], done + 1 if program.state else None
+                with closing(SingleCalls(whole.at(arrays), runner.device)) as device_call:
+                    walk = _Walk(whole, runner, device_call, arrays, answers, tolerance, step)
+                    walk.findings.notes += notes
+                    if original:
+                        walk.compare_with(original, run.arguments, state)
+                    for position in range(calls):
+                        walk.step(position)
+                        if progress:
+                            progress(done * calls + position + 1, len(runs) * calls)
+                    report, results = walk.finish(repeats)
+                reports.append(report)
+                if step and not report.ok:  # Later steps would start from a wrong state.
+                    break
+                state = as_state(program, results[len(program.output_ids) :])
+        return Report.worst_of(reports if program.state else reports[::-1])
 
 
 class _Walk:
-    """One run's checks. The Plan is the runner's own, and all else is at the inputs' sizes."""
+    """One run's checks. The Plan is the runner's own, and all else is at the inputs' sizes.
+
+    State is walked as last inputs and outputs, and `step` counts such runs from 1.
+    """
 
     def __init__(
         self,
@@ -119,6 +123,7 @@ class _Walk:
         inputs: Sequence[Array],
         saved: References | None,
         tolerance: Tolerance,
+        step: int | None,
     ) -> None:
         self._flow = flow = whole.at(inputs)
         self._runner, self._alone, self._inputs = runner, alone, inputs
@@ -126,16 +131,20 @@ class _Walk:
         # Without torch, a dispatch is compared with its calls run alone, which are checked first.
         self._evaluate: Evaluator = alone if saved else _eager(flow.program)
         self._reference = Replay("alone", flow, inputs, self._evaluate, tolerance)
-        self._execution = PlanCheck(flow, runner, inputs, self._evaluate, tolerance)
+        self._execution = PlanCheck(flow, runner, inputs, self._evaluate, tolerance, step == 1)
         self._original: ModuleCheck | None = None
         self._diverged: set[int] = set()
         """Values that follow a decision, such as a near tie, which fell two ways."""
-        self.findings = Findings(whole, inputs, self._execution.dispatch_of())
+        self.findings = Findings(whole, inputs, self._execution.dispatch_of(), step)
 
-    def compare_with(self, original: Original, arguments: Arguments) -> None:
+    def compare_with(
+        self, original: Original, arguments: Arguments, state: Sequence[Array]
+    ) -> None:
         from wgtorch.verification.module_check import ModuleCheck
 
-        self._original = ModuleCheck(self._flow, original, arguments, self._inputs, self._tolerance)
+        self._original = ModuleCheck(
+            self._flow, original, arguments, self._inputs, state, self._tolerance
+        )
 
     def step(self, position: int) -> None:
         self._check_alone(position)
@@ -146,8 +155,10 @@ class _Walk:
         layers = self._original.layers(position) if self._original else ()
         self.findings.add_row(position, reference, observed, wanted, layers)
 
-    def finish(self, repeats: int) -> Report:
-        outputs = []
+    def finish(self, repeats: int) -> tuple[Report, list[Array]]:
+        """The report, and the results of a whole run on the device."""
+        outputs: list[Output] = []
+        results: list[Array] = []
         if not self._execution.stopped:
             results, unstable = self._execution.repeat(repeats)
             for index, reason in unstable.items():
@@ -170,7 +181,7 @@ class _Walk:
                     f"{original.unmatched} calls have no counterpart in the module's graph. Is it "
                     "the one that was exported, under the same version of torch?"
                 )
-        return self.findings.report(outputs, checks, self._runner)
+        return self.findings.report(outputs, checks, self._runner), results
 
     def _check_alone(self, position: int) -> None:
         replay, program = self._reference, self._flow.program
@@ -248,7 +259,7 @@ class _Walk:
         check = OutputCheck(
             self._flow, self.findings, self._tolerance, self._diverged, start, *sides
         )
-        return check.judge(results)
+        return check.judge(results, len(self._runner.program.output_ids))
 
 
 def _eager(program: Program) -> Evaluator:

@@ -21,10 +21,10 @@ PICTURES = 6
 
 class Findings:
     def __init__(
-        self, whole: Flow, inputs: Sequence[Array], dispatch_of: Mapping[int, int]
+        self, whole: Flow, inputs: Sequence[Array], dispatch_of: Mapping[int, int], step: int | None
     ) -> None:
         self.notes: list[str] = []
-        self._whole, self._sizes = whole, whole.sizes_of(inputs)
+        self._whole, self._sizes, self._step = whole, whole.sizes_of(inputs), step
         self._flow, self._dispatch_of = whole.at(inputs), dispatch_of
         self._rows: list[Row] = []
         self._pending: dict[Check, Outcome] = {}
@@ -112,7 +112,7 @@ class Findings:
 
     def add_output(self, output: Output, index: int | None, actual: Array, expected: Array) -> None:
         """`index` is given for an output whose error built up along the chain, past its limit."""
-        if not output.ok or _is_spatial(expected.shape):
+        if not output.ok or (_is_spatial(expected.shape) and not output.is_state):
             self._draw(f"Output '{output.name}'", actual, expected)
         if index is not None and index in self._carried:
             self._suspects.append((output, self._carried[index][2]))
@@ -133,14 +133,16 @@ class Findings:
         first = next((row.index for row in self._rows if not row.ok), None)
         return Report(
             rows=tuple(self._rows),
-            outputs=tuple(outputs),
+            outputs=tuple(output for output in outputs if not output.is_state),
             checks=tuple(checks),
             device=runner.device.name,
-            dispatches=runner.dispatch_count,
+            dispatches=len(runner.plan.tiers[runner.plan.tier_at(self._sizes)].dispatches),
             notes=tuple(self.notes),
             pictures=tuple(self._pictures),
             reproduction=self._first[1] if self._first and self._first[0] == first else None,
             sizes=self._sizes or None,
+            step=self._step,
+            state=tuple(output for output in outputs if output.is_state),
         )
 
     def _draw(self, title: str, actual: Array, expected: Array) -> None:

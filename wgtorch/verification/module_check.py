@@ -24,9 +24,10 @@ from wgtorch.program.origin import Origin
 from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.verification import weight_rounding
-from wgtorch.verification.calling import Arguments, Original, paired
+from wgtorch.verification.calling import Original
 from wgtorch.verification.replay import Replay
 from wgtorch.verification.report import Layer, Outcome
+from wgtorch.verification.runs import Arguments
 from wgtorch.verification.tolerance import Tolerance
 
 
@@ -39,10 +40,12 @@ class ModuleCheck:
         original: Original,
         arguments: Arguments,
         inputs: Sequence[Array],
+        state: Sequence[Array],
         tolerance: Tolerance,
     ) -> None:
         program, module = flow.program, original.module
         self._flow, self._original, self._arguments = flow, original, arguments
+        self._state = state
         # When one node became several calls, only the last of them holds its value.
         last = {
             c.source.nodes[-1]: p
@@ -118,7 +121,7 @@ class ModuleCheck:
         return weight_rounding.judge_output(*arguments)
 
     def outputs(self) -> list[Array]:
-        return self._original.outputs(self._arguments)
+        return self._original.outputs(self._arguments, self._state)
 
     @without_autocast()
     def traced_output(self, number: int) -> Array | None:
@@ -130,8 +133,7 @@ class ModuleCheck:
         if program.output_ids[number] not in self.matched:
             return None
         deque(self._stream, maxlen=0)
-        outputs = self._captured.outputs
-        value = self._results.get(outputs[paired(program, list(outputs))[number]].name)
+        value = self._results.get(self._original.results(self._captured)[number].name)
         return None if value is None else working_copy(value).numpy()
 
     def layers(self, position: int) -> tuple[Layer, ...]:
@@ -155,11 +157,13 @@ class ModuleCheck:
 
     @cached_property
     def _captured(self) -> Capture:
-        return self._original.graph(self._arguments)
+        return self._original.graph(self._arguments, self._state)
 
     def _values(self) -> Iterator[tuple[str, Any]]:
-        outputs = {node.name for node in self._captured.outputs.values()}
-        for name, value in intermediates(self._captured, ()):
+        graph = self._captured
+        results = (*graph.outputs.values(), *(each.write for each in graph.state.values()))
+        outputs = {node.name for node in results}
+        for name, value in intermediates(graph, ()):
             if name in outputs:
                 self._results[name] = value
             yield name, value

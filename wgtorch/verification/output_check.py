@@ -50,7 +50,8 @@ class OutputCheck:
     original: ModuleCheck | None
     saved: References | None
 
-    def judge(self, results: Sequence[Array]) -> list[Output]:
+    def judge(self, results: Sequence[Array], returned: int) -> list[Output]:
+        """Results after the first `returned` are the state that the run leaves."""
         program = self.flow.program
         modules = self.original.outputs() if self.original else None
         modules = self.saved.module_outputs if self.saved else modules
@@ -63,9 +64,11 @@ class OutputCheck:
             name, index = program.output_names[number], program.output_ids[number]
             error, limit = distance(actual, expected), self._limit(index, self.flow.has_half)
             output = Output(name, "module" if modules else "reference", error, limit, True)
+            output = replace(output, is_state=number >= returned)
             culprit = None
             reason = self._difference_in_torch(number, expected) if modules else ""
-            reason = self._beyond_quantizing(number, unrounded[number]) if unrounded else reason
+            if unrounded:
+                reason = self._beyond_quantizing(number, unrounded[number], output.is_state)
             if reason:
                 self._blame_the_module(name, index, reason)
                 output = replace(output, ok=False, reason=reason)
@@ -132,7 +135,7 @@ class OutputCheck:
             return ""
         return reason
 
-    def _beyond_quantizing(self, number: int, expected: Array) -> str:
+    def _beyond_quantizing(self, number: int, expected: Array, is_state: bool) -> str:
         """How the program in torch misses the module's output by more than its weights explain."""
         program, original, reason = self.flow.program, self.original, ""
         index = program.output_ids[number]
@@ -141,7 +144,7 @@ class OutputCheck:
             reason = self._difference_in_torch(number, expected)
         elif original and self.flow.is_float(index):
             reason = original.judge_quantized_output(index, in_torch, expected).reason
-        if not reason and self.findings.is_clean:
+        if not (reason or is_state) and self.findings.is_clean:
             self.findings.notes.append(
                 f"Quantised weights put output '{program.output_names[number]}' "
                 f"{distance(in_torch, expected).relative:.1e} (relative L2) from the module's. "

@@ -22,7 +22,11 @@ from wgtorch.verification.tolerance import Tolerance, half_allowance
 
 
 class PlanCheck:
-    """Steps through the Plan just as far as the walk along the chain needs."""
+    """Steps through the Plan just as far as the walk along the chain needs.
+
+    `inputs` end with the state, to which the runner goes back before each run. If that is the
+    `initial` one, it is the runner's own, so that its upload is checked too.
+    """
 
     def __init__(
         self,
@@ -31,9 +35,12 @@ class PlanCheck:
         inputs: Sequence[Array],
         evaluate: Evaluator,
         tolerance: Tolerance,
+        initial: bool,
     ) -> None:
-        self._flow, self._runner, self._inputs = flow, runner, inputs
-        self._plan = runner.plan.at(sizes_of_inputs(runner.program, inputs))
+        count, names = len(runner.plan.inputs), [port.name for port in runner.plan.state]
+        self._flow, self._runner, self._inputs = flow, runner, inputs[:count]
+        self._state = None if initial else dict(zip(names, inputs[count:], strict=True))
+        self._plan = runner.plan.at(sizes_of_inputs(runner.program, self._inputs))
         wanted = {index for p in range(len(flow.program.chain)) for index in flow.results(p)}
         self._places = {
             seen.value: (at, seen)
@@ -88,7 +95,8 @@ class PlanCheck:
                 if _digest(array) != self._digests[index]:
                     unstable[index] = "the same inputs gave different results: there is a race"
                     break  # Whatever follows differs because of this.
-        runs = [self._runner.run(*self._inputs) for _ in range(repeats)]
+        runs = [self._run() for _ in range(repeats)]
+        kept = dict(enumerate(self._plan.state, len(self._plan.outputs)))
         for at, index in enumerate(() if unstable else self._flow.program.output_ids):
             first, traced = runs[0][at], self._traced_outputs.get(index)
             if any(gaps(run[at], first).any() for run in runs):
@@ -97,6 +105,8 @@ class PlanCheck:
                 allowed = half_allowance(traced) if self._flow.is_half(index) else 0
                 if (gaps(first, traced) > allowed).any():
                     unstable[index] = "it is right a dispatch at a time, but not in a whole run"
+                    if at in kept:
+                        unstable[index] += f", or state '{kept[at].name}' does not get it"
         return runs[0], unstable
 
     def has_traced(self, output: int) -> bool:
@@ -108,7 +118,16 @@ class PlanCheck:
         dispatches = enumerate(self._plan.dispatches)
         return {position: at for at, dispatch in dispatches for position in dispatch.calls}
 
+    def _run(self) -> list[Array]:
+        self._rewind()
+        return [*self._runner.run(*self._inputs), *self._runner.state().values()]
+
+    def _rewind(self) -> None:
+        if self._plan.state:
+            self._runner.reset(self._state)
+
     def _observe(self) -> Iterator[tuple[int, Array]]:
+        self._rewind()
         for _, values in self._runner.trace(*self._inputs):
             yield from sorted(
                 ((index, np.asarray(a)) for index, a in values.items() if index in self._places),

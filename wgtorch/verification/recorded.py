@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,11 @@ import safetensors
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import (
-    flatten_inputs,
-    require_sizes,
-    split_arguments,
-    synthetic_inputs,
-)
 from wgtorch.verification.isolation import save_tensors
+from wgtorch.verification.runs import Steps, as_state, chosen_arguments, prepared
 
 VERSION = "1"
 
@@ -35,6 +31,8 @@ class References:
     `drift` is the relative L2 error that a value may have accumulated in a whole run, for checkers
     that see nothing else. It leaves out values that follow a decision which rounding could change.
     `element_drift` is the same for a float's worst element. Older files have none.
+
+    With state, these are the first step's, `values` has the state too, and `later` steps follow.
     """
 
     fingerprint: str
@@ -43,21 +41,22 @@ class References:
     drift: Mapping[int, float]
     module_outputs: list[Array] | None = None
     element_drift: Mapping[int, float] | None = None
+    later: Sequence[References] = ()
 
     def require_match(self, program: Program) -> None:
         problem = "the references were recorded for another program, or another precision of it"
         require(self.fingerprint == fingerprint(program), problem)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        tensors = {f"value.{index}": array for index, array in self.values.items()}
-        tensors.update((f"output.{n}", array) for n, array in enumerate(self.module_outputs or ()))
-        metadata = {
-            "wgtorch_references": VERSION,
-            "fingerprint": self.fingerprint,
-            "drift": json.dumps(self.drift),
-        }
-        if self.element_drift is not None:
-            metadata["element_drift"] = json.dumps(self.element_drift)
+        tensors = {}
+        metadata = {"wgtorch_references": VERSION, "fingerprint": self.fingerprint}
+        for number, step in enumerate((self, *self.later)):
+            at, outputs = _prefix(number), step.module_outputs or ()
+            tensors |= {f"{at}value.{index}": array for index, array in step.values.items()}
+            tensors |= {f"{at}output.{n}": array for n, array in enumerate(outputs)}
+            metadata[f"{at}drift"] = json.dumps(step.drift)
+            if step.element_drift is not None:
+                metadata[f"{at}element_drift"] = json.dumps(step.element_drift)
         save_tensors(Path(path), tensors, metadata)
         return Path(path)
 
@@ -69,58 +68,49 @@ def record_references(
     module: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     sizes: Point | None = None,
+    steps: Steps = None,
 ) -> References:
     """Run the program in eager torch and keep every result. This needs torch, but no GPU.
 
     With `module`, its outputs are kept as well, and are what the program's are compared with.
-    References hold one size: that of the inputs, or else `sizes`, or else the example's.
+    References hold one size: that of the inputs, or else `sizes`, or else the example's. With
+    state they hold several `steps`, as `verify` takes them.
     """
-    from wgtorch.verification.calling import Original, module_arguments
     from wgtorch.verification.drift import record
     from wgtorch.verification.weight_rounding import judge_output
 
     validate(program)
-    flow = Flow(program)
-    given = synthetic_inputs(program, sizes=sizes) if inputs is None and not kwargs else inputs
-    arguments = split_arguments(given, kwargs)
-    if module is not None:
-        arguments = module_arguments(flow, module, arguments)
-    arrays = [array.copy() for array in flatten_inputs(flow, *arguments)]
-    require_sizes(flow, arrays, sizes)
-    outputs = None if module is None else Original(flow, module).outputs(arguments)
-    values, drift, element_drift = record(flow.at(arrays), arrays)
-    # Without torch, nothing could tell the rounding of quantised weights from wrong ones.
-    for index, output in zip(program.output_ids, outputs or (), strict=False):
-        if program.is_quantized and flow.is_float(index) and index in values:
-            outcome = judge_output(flow.at(arrays), arrays, index, values[index], output, 1.0)
-            require(outcome.ok, f"an output differs from the module's: {outcome.reason}")
-    return References(fingerprint(program), arrays, values, drift, outputs, element_drift)
+    whole, state, recorded = Flow(opened(program)), as_state(program), []
+    arguments = chosen_arguments(program, inputs, kwargs, sizes, steps, every_size=False)
+    with prepared(Flow(program), module, arguments, sizes) as (runs, original):
+        for run in runs:
+            own = [array.copy() for array in run.arrays]
+            flow = whole.at(arrays := [*own, *state])
+            outputs = original.outputs(run.arguments, state) if original else None
+            values, drift, elements = record(flow, arrays)
+            # Without torch, nothing could tell the rounding of quantised weights from wrong ones.
+            for index, output in zip(program.output_ids, outputs or (), strict=False):
+                if program.is_quantized and flow.is_float(index) and index in values:
+                    outcome = judge_output(flow, arrays, index, values[index], output, 1.0)
+                    require(outcome.ok, f"an output differs from the module's: {outcome.reason}")
+            recorded.append(References(fingerprint(program), own, values, drift, outputs, elements))
+            known = flow.constants | values
+            state = as_state(program, [known[each.write] for each in program.state])
+    return replace(recorded[0], later=tuple(recorded[1:]))
 
 
 def load_references(path: str | os.PathLike[str], program: Program) -> References:
     """Open saved references. Each activation is read from the file when it is asked for."""
-    flow = Flow(program)
     try:
         file: Any = safetensors.safe_open(path, "numpy")
         metadata = file.metadata() or {}
         version = metadata.get("wgtorch_references", "")
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")
         require(version == VERSION, f"its version is {version[:20]!r}, and only {VERSION} is known")
-        drift = _limits(metadata["drift"])
-        elements = _limits(metadata["element_drift"]) if "element_drift" in metadata else None
-        values = _Stored(file, _kept(flow))
-        references = References(metadata["fingerprint"], [], values, drift)
-        references.require_match(program)
-        inputs = [values[index] for index in flow.inputs]
-        program = flow.at(inputs).program
-        shapes = {f"value.{index}": program.tensor(index).shape for index in values}
-        if "output.0" in file.keys():  # noqa: SIM118 (it is no mapping)
-            shapes |= {
-                f"output.{n}": program.tensor(i).shape for n, i in enumerate(program.output_ids)
-            }
-        for key, shape in shapes.items():
-            require(tuple(file.get_slice(key).get_shape()) == shape, f"{key} has the wrong shape")
-        outputs = [file.get_tensor(key) for key in shapes if key.startswith("output.")]
+        References(metadata["fingerprint"], [], {}, {}).require_match(program)
+        steps = [_read_step(file, program, "")]
+        while f"{_prefix(len(steps))}drift" in metadata:
+            steps.append(_read_step(file, program, _prefix(len(steps))))
     except WgtorchError as error:
         raise WgtorchError(f"{path}: {error}") from None
     except (
@@ -132,7 +122,29 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         ValueError,
     ) as error:
         raise WgtorchError(f"{path}: cannot read it as references: {error}") from None
-    return References(references.fingerprint, inputs, values, drift, outputs or None, elements)
+    return replace(steps[0], later=tuple(steps[1:]))
+
+
+def _read_step(file: Any, program: Program, at: str) -> References:
+    flow, metadata = Flow(opened(program)), file.metadata()
+    drift, key = _limits(metadata[f"{at}drift"]), f"{at}element_drift"
+    elements = _limits(metadata[key]) if key in metadata else None
+    values = _Stored(file, {index: f"{at}value.{index}" for index in _kept(flow)})
+    given = [values[index] for index in flow.inputs]
+    fixed = flow.at(given).program
+    places = {f"{at}value.{index}": index for index in values}
+    if f"{at}output.0" in file.keys():  # noqa: SIM118 (it is no mapping)
+        places |= {f"{at}output.{n}": index for n, index in enumerate(fixed.output_ids)}
+    for key, index in places.items():
+        shape = tuple(file.get_slice(key).get_shape())
+        require(shape == fixed.tensor(index).shape, f"{key} has the wrong shape")
+    outputs = [file.get_tensor(key) for key in places if key.startswith(f"{at}output.")]
+    inputs = given[: len(given) - len(program.state)]
+    return References(metadata["fingerprint"], inputs, values, drift, outputs or None, elements)
+
+
+def _prefix(earlier_steps: int) -> str:
+    return f"step{earlier_steps + 1}." if earlier_steps else ""
 
 
 def _limits(text: str) -> dict[int, float]:
@@ -141,7 +153,7 @@ def _limits(text: str) -> dict[int, float]:
 
 def fingerprint(program: Program) -> str:
     """Covers the calls and their tensors. Weights and options are left for the checks to blame."""
-    flow = Flow(program)
+    flow = Flow(opened(program))
     tensors = [(i, program.tensor(i).shape, program.tensor(i).dtype) for i in _kept(flow)]
     calls = [call.name for call in program.chain]
     return hashlib.sha256(json.dumps([calls, tensors], default=repr).encode()).hexdigest()
@@ -152,8 +164,8 @@ def _kept(flow: Flow) -> list[int]:
 
 
 class _Stored(Mapping[int, Array]):
-    def __init__(self, file: Any, indices: Sequence[int]) -> None:
-        self._file, self._keys = file, {index: f"value.{index}" for index in indices}
+    def __init__(self, file: Any, keys: Mapping[int, str]) -> None:
+        self._file, self._keys = file, keys
 
     def __getitem__(self, index: int) -> Array:
         array: Array = self._file.get_tensor(self._keys[index])

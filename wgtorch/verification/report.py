@@ -149,7 +149,7 @@ class Output:
     """`limit` is None after a near tie that fell the other way, which is no one's fault.
 
     `reason` is what is wrong, where the error and the limit do not show it. An output is `blank`
-    if neither side has a finite element.
+    if neither side has a finite element. The state that a run leaves counts as `next NAME`.
     """
 
     name: str
@@ -159,6 +159,7 @@ class Output:
     ok: bool
     reason: str = ""
     blank: bool = False
+    is_state: bool = False
 
     def describe(self) -> str:
         if self.blank:
@@ -187,7 +188,8 @@ class Report:
     """A row for each call of the chain, and a verdict. `print` it for the short version.
 
     Where sizes vary, the rows and outputs are those at `sizes`. `others` are the reports at any
-    other sizes that were tried, and none of them fails unless this one does.
+    other sizes that were tried, and none of them fails unless this one does. With state, they
+    are those of the earlier steps, and `state` judges what this `step` leaves.
     """
 
     rows: tuple[Row, ...]
@@ -200,10 +202,12 @@ class Report:
     reproduction: Reproduction | None = field(default=None, compare=False)
     sizes: Mapping[str, int] | None = field(default=None, hash=False)
     others: tuple[Report, ...] = ()
+    step: int | None = None
+    state: tuple[Output, ...] = ()
 
     @staticmethod
     def worst_of(reports: Sequence[Report]) -> Report:
-        """Of reports from the smallest size up, the first to fail or be blank, or else the last."""
+        """Of steps, or sizes from the smallest up, the first to fail or be blank, or the last."""
         failed, blank = (r for r in reports if not r.ok), (r for r in reports if r.blank_outputs)
         worst = next(itertools.chain(failed, blank), reports[-1])
         others = tuple(report for report in reports if report is not worst)
@@ -214,11 +218,18 @@ class Report:
 
     @property
     def where(self) -> str:
-        return describe(self.sizes or {})
+        sizes = describe(self.sizes or {})
+        return f"step {self.step}" + f" ({sizes})" * bool(sizes) if self.step else sizes
+
+    @property
+    def shown_outputs(self) -> list[Output]:
+        """The outputs, and the part of the state that is furthest off."""
+        worst = sorted(self.state, key=lambda each: (each.ok, -each.error.relative))
+        return [*self.outputs, *worst[:1]]
 
     @property
     def ok(self) -> bool:
-        return not self.failures and all(output.ok for output in self.outputs)
+        return not self.failures and all(output.ok for output in self.shown_outputs)
 
     @property
     def failures(self) -> list[Row]:
@@ -235,17 +246,17 @@ class Report:
 
     @property
     def verdict(self) -> str:
-        at = f"at {self.where}, " if self.sizes else ""
+        at = f"at {self.where}, " if self.where else ""
         if first := self.first_failure:
             more = len(self.failures) - 1
             # Alone, a call is compiled for one size, so only the Plan shows a stale one.
-            stale = at and first.result == "fails plan" and not first.near_overflow
+            stale = self.sizes and first.result == "fails plan" and not first.near_overflow
             return (
                 f"FAILED: {at}{first.describe()}"
                 + " With fixed shapes it is right, so suspect a stale size too." * bool(stale)
                 + f" Later calls that fail: {more}." * (more > 0)
             )
-        if wrong := [output for output in self.outputs if not output.ok]:
+        if wrong := [output for output in self.shown_outputs if not output.ok]:
             return f"FAILED: {at}output '{wrong[0].name}' differs from the {wrong[0].against}."
         if blank := ", ".join(f"'{output.name}'" for output in self.blank_outputs):
             return (
@@ -254,12 +265,15 @@ class Report:
             )
         against = "eager torch and the module" if "module" in self.checks else "eager torch"
         tried = "; ".join(report.where for report in (*self.others, self))
-        against += f" at {tried}" if self.sizes else ""
+        if self.step:
+            against += f" over {self.step} step{'s in a row' * (self.step > 1)}"
+        elif self.sizes:
+            against += f" at {tried}"
         return f"OK: {len(self.rows)} calls in {self.dispatches} dispatches match {against}."
 
     @property
     def elsewhere(self) -> list[str]:
-        """A line for each of the other sizes."""
+        """A line for each of the other sizes or steps."""
         lines = []
         for other in self.others:
             error = max((output.error.relative for output in other.outputs), default=0.0)
@@ -273,7 +287,7 @@ class Report:
 
     def describe(self, output: Output) -> str:
         text = output.describe()
-        return f"At {self.where}, {text[0].lower()}{text[1:]}" if self.sizes else text
+        return f"At {self.where}, {text[0].lower()}{text[1:]}" if self.where else text
 
     def to_json(self) -> dict[str, Any]:
         """Everything but the pictures, as strict JSON data. An infinite error is "inf"."""
@@ -298,9 +312,11 @@ class Report:
                 "checks": self.checks,
                 "dispatches": self.dispatches,
                 "sizes": dict(self.sizes or {}),
+                "step": self.step,
                 "others": [other.to_json() for other in self.others],
                 "notes": self.notes,
                 "outputs": [dataclasses.asdict(output) for output in self.outputs],
+                "state": [dataclasses.asdict(output) for output in self.state],
                 "rows": rows,
             }
         )
@@ -324,7 +340,7 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        outputs = [self.describe(output) for output in self.outputs]
+        outputs = [self.describe(output) for output in self.shown_outputs]
         return "\n".join([self.verdict, *outputs, *self.elsewhere, *self.notes])
 
     def __repr__(self) -> str:

@@ -26,12 +26,13 @@ def assert_verifies(
     """Export a module and verify it, or raise an AssertionError that names the guilty call.
 
     `options` are those of `export`, such as `precision="fp16"`. With `dynamic_shapes`, made-up
-    inputs of the largest, odd and smallest sizes follow the examples.
+    inputs of the largest, odd and smallest sizes follow the examples. With state, steps on the
+    examples are followed by steps on made-up inputs, which differ from one to the next.
     """
     __tracebackhide__ = True
     program = export(module, args, kwargs=kwargs, **options)
     check = partial(verify, program, module=module, device=device, tolerance=tolerance)
-    reports = [check(args, kwargs=kwargs), *([check()] if program.sizes else [])]
+    reports = [check(args, kwargs=kwargs), *([check()] if program.sizes or program.state else [])]
     for report in reports:
         if not report.ok:
             raise AssertionError(str(report))
