@@ -8,6 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ from torch.export import ExportedProgram
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.capture import is_graph, load_exported
 from wgtorch.exporter.dynamic.declaring import Declared, declared_by
-from wgtorch.exporter.dynamic.defaults import token_limit, transformers_axes
+from wgtorch.exporter.dynamic.defaults import picture_axes, token_limit, transformers_axes
 from wgtorch.exporter.provenance import place_of_error
+from wgtorch.exporter.tasks import timm_metadata, transformers_metadata
 from wgtorch.exporter.tracing import function_of
 from wgtorch.exporter.trees import name_inputs, substitute, user_inputs
 from wgtorch.extras import explain_missing
 from wgtorch.importing import import_code
+from wgtorch.program.task import KEY as TASK
 
 FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
 HUBS = ("timm:", "hf:")
@@ -76,6 +79,11 @@ class Model:
         if self.default_axes is None or method not in (None, "forward"):
             return Declared()
         return self.default_axes(self.module, self.examples())
+
+    def facts(self, method: str | None = None) -> dict[str, Any]:
+        """Its metadata. Only `forward` carries out the task."""
+        whole = method in (None, "forward")
+        return {key: value for key, value in self.metadata.items() if whole or key != TASK}
 
     def given(self, arrays: Sequence[tuple[str, Any]]) -> Model:
         """With other examples. Those whose names are empty go by position."""
@@ -183,21 +191,8 @@ def _library(name: str) -> Any:
 def _from_timm(name: str, *, pretrained: bool) -> Model:
     timm = _library("timm")
     module = timm.create_model(name.removeprefix("timm/"), pretrained=pretrained)
-    settings = timm.data.resolve_model_data_config(module)
-    metadata: dict[str, Any] = {
-        "image": {
-            "mean": list(settings["mean"]),
-            "std": list(settings["std"]),
-            "crop": settings["crop_pct"],
-            "interpolation": settings["interpolation"],
-        }
-    }
-    if labels := module.pretrained_cfg.get("label_names"):
-        metadata["labels"] = list(labels)
-    elif subset := timm.data.infer_imagenet_subset(module):
-        classes = timm.data.ImageNetInfo(subset)
-        metadata["labels"] = [classes.index_to_description(i) for i in range(classes.num_classes())]
-    return Model(module, (_noise(1, *settings["input_size"]),), metadata=metadata)
+    shape = timm.data.resolve_model_data_config(module)["input_size"]
+    return Model(module, (_noise(1, *shape),), metadata=timm_metadata(timm, module))
 
 
 def _from_transformers(name: str, *, pretrained: bool) -> Model:
@@ -211,14 +206,12 @@ def _from_transformers(name: str, *, pretrained: bool) -> Model:
         module = architecture.from_pretrained(name, config=config, dtype=torch.float32)
     else:
         module = getattr(architecture, "from_config", architecture)(config)
-    metadata: dict[str, Any] = {}
-    labels = [config.id2label[index] for index in sorted(config.id2label or {})]
-    if labels and labels[0] != "LABEL_0":
-        metadata["labels"] = labels
-    if module.main_input_name == "pixel_values":
-        metadata.update(_image_settings(transformers, name))
+    metadata = transformers_metadata(module, name)
+    axes: Any = transformers_axes
+    if edges := metadata.get("image", {}).get("edges"):
+        axes = partial(picture_axes, longest=edges[1])
     inputs = transformers_inputs(module, config)
-    return Model(module, kwargs=inputs, metadata=metadata, default_axes=transformers_axes)
+    return Model(module, kwargs=inputs, metadata=metadata, default_axes=axes)
 
 
 def transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
@@ -246,21 +239,6 @@ def transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | N
     if "decoder_input_ids" in parameters:
         inputs["decoder_input_ids"] = tokens(min(_TOKENS // 4, token_limit(module)))
     return {name: tensor for name, tensor in inputs.items() if name in parameters}
-
-
-def _image_settings(transformers: Any, name: str) -> dict[str, Any]:
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name)
-    except OSError:  # A folder of weights need not say how its images are prepared.
-        return {}
-    if not getattr(processor, "do_normalize", False):
-        return {}
-    crop = getattr(processor, "crop_pct", None)
-    if getattr(processor, "do_center_crop", False) and processor.size.get("shortest_edge"):
-        crop = processor.crop_size["height"] / processor.size["shortest_edge"]
-    interpolation = "bicubic" if processor.resample == 3 else "bilinear"
-    mean, std = list(processor.image_mean), list(processor.image_std)
-    return {"image": {"mean": mean, "std": std, "crop": crop, "interpolation": interpolation}}
 
 
 def _noise(*shape: int) -> torch.Tensor:

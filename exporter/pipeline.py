@@ -89,7 +89,7 @@ def export(
         if dynamic_shapes is None and opset == "full":
             dynamic_shapes = named.axes(method) or None
         model, args, kwargs = named.module, named.args, named.kwargs
-        metadata = {**named.metadata, **(metadata or {})}
+        metadata = {**named.facts(method), **(metadata or {})}
 
     attempt = partial(lowered, model, args, kwargs, method, opset, metadata, check)
     borrowing, captured = varying_what_can(dynamic_shapes, attempt)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.runner import Runner
     from wgtorch.tasks.generation import Generator
     from wgtorch.tasks.images import load_image
+    from wgtorch.tasks.pipeline import Pipeline
     from wgtorch.verification.checks import verify
     from wgtorch.verification.recorded import record_references
     from wgtorch.verification.report import Report
@@ -34,6 +35,7 @@ __all__ = [
     "Builder",
     "Generator",
     "GpuTensor",
+    "Pipeline",
     "Program",
     "Report",
     "Runner",
@@ -57,6 +59,7 @@ _HOMES = {
     "Builder": "wgtorch.program.builder",
     "Generator": "wgtorch.tasks.generation",
     "GpuTensor": "wgtorch.runtime.gpu.resident",
+    "Pipeline": "wgtorch.tasks.pipeline",
     "Program": "wgtorch.program.model",
     "Report": "wgtorch.verification.report",
     "Runner": "wgtorch.runtime.gpu.runner",

@@ -34,7 +34,7 @@ InputsOption = Annotated[
         "--input-file",
         "-i",
         metavar="FILE...",
-        help="Inputs: .npy, .npz, .safetensors or images, in order or as NAME=FILE.",
+        help="Inputs: .npy, .npz, .safetensors, images or audio, in order or as NAME=FILE.",
     ),
 ]
 DeviceOption = Annotated[

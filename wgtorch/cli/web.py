@@ -24,6 +24,7 @@ from wgtorch.cli.common import (
     step,
     with_image_options,
 )
+from wgtorch.cli.task_options import read_labels
 from wgtorch.errors import WgtorchError, require
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def bundle(
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]
-    overrides = {"labels": _read_labels(labels)} if labels else {}
+    overrides = {"labels": read_labels(labels)} if labels else {}
     programs = []
     for program in map(load, paths):
         metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
@@ -122,16 +123,6 @@ def bundle(
 def _programs_in(source: Path) -> list[Path]:
     """With program.json first. A folder with none is left for `load` to explain."""
     return sorted(source.glob("program*.json"), key=lambda path: path.stem) or [source]
-
-
-def _read_labels(path: Path) -> list[str]:
-    try:
-        # A blank line among the labels keeps the later ones at their indices.
-        return path.read_text(encoding="utf-8-sig").rstrip().splitlines()
-    except OSError as error:
-        raise WgtorchError(f"{path}: cannot read the labels: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise WgtorchError(f"{path}: labels must be UTF-8 text: {error}") from None
 
 
 def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:

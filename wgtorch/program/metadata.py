@@ -18,12 +18,14 @@ class ImageSettings:
 
     With `crop`, the image keeps its proportions: it is resized to cover the input's size divided
     by `crop`, and the centre is taken, as timm and torchvision do. Without, it is stretched.
+    Where the input's sides vary, `edges` are what the shorter becomes, and the most for the longer.
     """
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     crop: float | None = None
     interpolation: str = "bilinear"
+    edges: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for name, numbers in (("mean", self.mean), ("std", self.std)):
@@ -34,6 +36,9 @@ class ImageSettings:
         require(fraction, f"crop must be a fraction such as 0.875, not {brief(self.crop)}")
         choices = f"one of {', '.join(INTERPOLATIONS)}, not {brief(self.interpolation)}"
         require(self.interpolation in INTERPOLATIONS, f"interpolation must be {choices}")
+        pair = isinstance(self.edges, list | tuple) and len(self.edges) == 2
+        whole = pair and all(isinstance(edge, int) and edge > 0 for edge in self.edges or ())
+        require(self.edges is None or whole, f"edges must be two lengths, not {brief(self.edges)}")
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, Any] | None) -> ImageSettings:

@@ -67,6 +67,23 @@ def load_image(
     return tensor[None] if batched else tensor
 
 
+def upright(source: Any) -> Image:
+    """A file or a PIL image, decoded once, for those who need its size before its pixels."""
+    from PIL.Image import Image, fromarray
+
+    from wgtorch.tasks.image_files import decode
+
+    named = isinstance(source, str | bytes | os.PathLike)
+    readable = named or isinstance(source, Image) or hasattr(source, "read")
+    require(readable, f"a picture is a path or a PIL image, not {type(source).__name__}")
+    with located(source if named else "the image"):
+        image = decode(source, "RGBA")[0]
+        require(image.width and image.height, "it has no pixels")
+    if image.mode == "F":
+        return fromarray(np.rint(np.asarray(image) * 65535).astype(np.uint16))
+    return image
+
+
 def _pixels(
     source: str | os.PathLike[str] | Image,
     size: tuple[int, int],
@@ -80,10 +97,11 @@ def _pixels(
     require(images[0].width and images[0].height, "it has no pixels")
     if varies(*size):
         own, free = images[0].size, all(map(varies, size))
+        own = _within_edges(own, *settings.edges) if settings.edges else own
         size = _nearest_size(own, size)
         # A margin is cropped to fill a fixed frame well, and this frame is the picture's own.
         settings = replace(settings, crop=settings.crop and 1.0)
-        if free and size != own:
+        if free and size != own and not settings.edges:
             name = source if isinstance(source, str | os.PathLike) else "the image"
             problem = f"{name} is {own[0]} x {own[1]}, which the program does not take"
             warnings.warn(f"{problem}: it is resized to {size[0]} x {size[1]}", stacklevel=3)
@@ -91,6 +109,16 @@ def _pixels(
     if images[0].mode == "F":
         return np.stack([first] * min(channels, 3) + alpha, axis=-1).clip(0, 1)
     return first.reshape(size[1], size[0], channels) / 255
+
+
+def _within_edges(size: tuple[int, int], shortest: int, longest: int) -> tuple[int, int]:
+    """With the rounding of transformers' detectors, since a pixel more shifts every score."""
+    short, long = sorted(size)
+    wanted = longest * short / long if long / short * shortest > longest else shortest
+    if round(wanted) == short:
+        return size
+    short, long = max(round(wanted), 1), int(wanted * long / short)
+    return (short, long) if size[0] < size[1] else (long, short)
 
 
 def _nearest_size(own: tuple[int, int], allowed: tuple[int, int]) -> tuple[int, int]:

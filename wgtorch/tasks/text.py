@@ -25,15 +25,20 @@ class Tokenizer:
             self._tokenizer = tokenizers.Tokenizer.from_str(facts.definition)
         except Exception as error:  # The library has no class of its own for them.
             raise WgtorchError(f"the program's tokenizer cannot be read: {error}") from None
+        self.pad_token: int = (self._tokenizer.padding or {}).get("pad_id", 0)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
+        return list(self.encoding(text, special=special).ids)
+
+    def encoding(self, text: str, *, special: bool = True) -> tokenizers.Encoding:
+        """The ids, and each one's word and place in the text."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise WgtorchError(f"the text is not valid Unicode: {error}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        return self._tokenizer.encode(text, add_special_tokens=special)
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Pieces of text, none of which ends inside a character. Special tokens are left out."""
