@@ -25,8 +25,10 @@ from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.cli.language_models import exported_generator
 from wgtorch.cli.quantizing import describe_quantizing, quantized, require_full_opset
 from wgtorch.cli.shapes import parse_ranges
+from wgtorch.cli.task_options import LabelsOption, TaskOption, TokenizerOption, with_task_options
 from wgtorch.errors import require
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.task import Task
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:
@@ -95,6 +97,9 @@ def export(
         int | None,
         typer.Option(metavar="TOKENS", help="With --generate, the most in prompt and reply."),
     ] = None,
+    task: TaskOption = None,
+    tokenizer: TokenizerOption = None,
+    labels: LabelsOption = None,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,
@@ -135,7 +140,8 @@ def export(
         )
         _write(program, output)
         return
-    metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
+    metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
+    metadata = with_task_options(metadata, task or (), tokenizer, labels)
     loaded, axes = shaped(loaded, shapes or (), ranges, files or (), method)
     if opset is Opset.base:
         axes = axes.without_defaults()
@@ -154,6 +160,8 @@ def export(
             metadata=metadata,
             check=not no_check,
         )
+    if (task or tokenizer or labels) and (stated := Task.of(program)):
+        stated.check(program)
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []
     examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]

@@ -28,7 +28,7 @@ class Cut(NamedTuple):
 
 
 def cuts(side: int, tile: int, margin: int) -> Iterator[Cut]:
-    """The last tile moves inwards, so that the model meets an edge only where the picture has one."""
+    """The last tile moves inwards, so that the model meets no padding past the picture."""
     margin, first = min(margin, tile // 4), 0
     while first < side:
         start = max(min(first - margin, side - tile), 0)

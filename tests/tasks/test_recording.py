@@ -1,0 +1,116 @@
+"""What export records of a task, and the steps that must equal transformers' own."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+from transformers.image_transforms import get_size_with_aspect_ratio
+from transformers.models.whisper.tokenization_whisper import _find_longest_common_sequence
+
+from tests.tasks import programs
+from wgtorch import load
+from wgtorch.exporter.models import load_model
+from wgtorch.exporter.tasks import speech_metadata
+from wgtorch.program.task import Task
+from wgtorch.tasks.audio import log_mel
+from wgtorch.tasks.images import _within_edges
+from wgtorch.tasks.transcripts import seam
+
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+
+
+def bert(folder, head, **settings):
+    config = transformers.BertConfig(**SMALL, vocab_size=len(programs.WORDS), **settings)
+    getattr(transformers, f"Bert{head}")(config).save_pretrained(folder)
+    backend = tokenizers.Tokenizer.from_str(programs.word_pieces())
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+
+
+def recorded(folder):
+    task = load_model(f"hf:{folder}").metadata.get("task")
+    return task and {name: value for name, value in task.items() if name != "tokenizer"}
+
+
+@pytest.mark.parametrize(
+    ("head", "settings", "task"),
+    [
+        ("ForSequenceClassification", {}, {"answer": "labels", "scores": "softmax"}),
+        ("ForSequenceClassification", {"num_labels": 1}, {"answer": "labels", "scores": "sigmoid"}),
+        ("ForTokenClassification", {}, {"answer": "spans"}),
+        ("Model", {}, None),
+    ],
+)
+def test_a_head_says_what_the_model_is_for(tmp_path, head, settings, task):
+    bert(tmp_path, head, **settings)
+    assert recorded(tmp_path) == task
+    assert "task" not in load_model(f"hf:{tmp_path}").facts("other")
+
+
+def test_an_embedding_has_the_models_own_pooling(tmp_path):
+    bert(tmp_path, "Model")
+    steps = [{"type": f"models.{name}", "path": name} for name in ("Pooling", "Normalize", "Dense")]
+    (tmp_path / "Pooling").mkdir()
+    (tmp_path / "Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 9}')
+    (tmp_path / "modules.json").write_text(json.dumps(steps[:2]))
+    expected = {"answer": "embedding", "pooling": "first", "normalise": True, "max_tokens": 9}
+    assert recorded(tmp_path) == expected
+    (tmp_path / "modules.json").write_text(json.dumps(steps))
+    with pytest.warns(UserWarning, match="no task is recorded.*a Dense step"):
+        assert recorded(tmp_path) is None
+
+
+def test_flags_record_the_task_of_a_model_of_ones_own(command):
+    Path("net.py").write_text("import torch\nnet = torch.nn.Embedding(11, 5)")
+    Path("tokenizer.json").write_text(programs.word_pieces())
+    Path("labels.txt").write_text("a\nb")
+    export = [
+        "export",
+        "net.py:net",
+        "--input",
+        "1x6:int64",
+        "-o",
+        "p",
+        "--no-check",
+        "--tokenizer",
+        "tokenizer.json",
+    ]
+    assert command(*export, "--task", "embedding", "pooling=max", "normalise=true").status == 0
+    assert Task.of(load("p")) == Task(
+        "embedding", tokenizer=programs.word_pieces(), pooling="max", normalise=True
+    )
+    assert "embedding, tokenizer, pooling max" in command("inspect", "p").out
+    for flags, message in (
+        ("", "say what the model is for"),
+        ("--task spans --labels labels.txt", "2 labels for 5 classes"),
+        ("--task spans rate=3", "no setting 'rate'"),
+    ):
+        assert message in command(*export, *flags.split()).err
+
+
+def test_the_spectrogram_is_whispers(tmp_path):
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
+    extractor.save_pretrained(tmp_path)
+    model = type("Model", (), {"main_input_name": "input_features", "name_or_path": str(tmp_path)})
+    task = Task.parse(speech_metadata(model)["task"])
+    for count in (16000, 5003):
+        sound = np.random.default_rng(0).normal(size=count).astype(np.float32) * np.hanning(count)
+        (expected,) = extractor(sound, sampling_rate=16000).input_features
+        np.testing.assert_allclose(log_mel(sound, task.mel, task.hop, 100), expected, atol=1e-4)
+
+
+def test_windows_are_joined_as_transformers_joins_them():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        earlier, later = (random.integers(4, size=random.integers(12)).tolist() for _ in "ab")
+        keep, skip = seam(earlier, later)
+        assert earlier[:keep] + later[skip:] == _find_longest_common_sequence([earlier, later])
+
+
+def test_a_detectors_picture_has_the_size_that_transformers_gives_it():
+    for width, height in [(800, 800), *np.random.default_rng(0).integers(50, 3000, (500, 2))]:
+        expected = get_size_with_aspect_ratio((height, width), 800, 1333)
+        assert _within_edges((width, height), 800, 1333) == expected[::-1]
