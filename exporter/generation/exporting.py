@@ -27,6 +27,7 @@ from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
 from wgtorch.exporter.models import transformers_inputs
 from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
+from wgtorch.exporter.tasks import speech_metadata
 from wgtorch.exporter.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.precision import quantization
@@ -152,7 +153,8 @@ def _lowered(
     progress("Capturing a step")
     # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
     examples = prompt[:, : min(chunk, 3)], torch.empty(6, 0), *([] if source is None else [source])
-    metadata = {**(metadata or {}), **facts.as_metadata()}
+    metadata = {**(speech_metadata(model) if facts.tokenizer else {}), **(metadata or {})}
+    metadata |= facts.as_metadata()
     attempt = partial(lowered, step, examples, None, None, "full", metadata, check)
     program, captured = varying_what_can(axes, attempt)
     for caution in captured.cautions:

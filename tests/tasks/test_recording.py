@@ -67,17 +67,8 @@ def test_flags_record_the_task_of_a_model_of_ones_own(command):
     Path("net.py").write_text("import torch\nnet = torch.nn.Embedding(11, 5)")
     Path("tokenizer.json").write_text(programs.word_pieces())
     Path("labels.txt").write_text("a\nb")
-    export = [
-        "export",
-        "net.py:net",
-        "--input",
-        "1x6:int64",
-        "-o",
-        "p",
-        "--no-check",
-        "--tokenizer",
-        "tokenizer.json",
-    ]
+    export = ["export", "net.py:net", "--input", "1x6:int64", "--no-check", "-o", "p"]
+    export += ["--tokenizer", "tokenizer.json"]
     assert command(*export, "--task", "embedding", "pooling=max", "normalise=true").status == 0
     assert Task.of(load("p")) == Task(
         "embedding", tokenizer=programs.word_pieces(), pooling="max", normalise=True

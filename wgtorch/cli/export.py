@@ -118,6 +118,8 @@ def export(
         not generate or not (shapes or sizes or files or method or budget or opset is Opset.base),
         "--generate takes none of --input, --size, -i, --method, --budget and --opset base",
     )
+    problem = "--generate records the model's own task: leave out --task, --tokenizer and --labels"
+    require(not generate or not (task or tokenizer or labels), problem)
     ranges = parse_ranges(sizes or ())
     with step(f"Loading {model}"):
         from wgtorch import exporter

@@ -19,10 +19,11 @@ from wgtorch.cli.common import (
     print_json,
     step,
 )
-from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.files import input_ports, is_image, read_inputs
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.loading import load
+from wgtorch.program.task import Task
 
 if TYPE_CHECKING:
     from wgtorch.tasks.generation import Generator
@@ -39,7 +40,9 @@ def generate(
     ] = None,
     file: Annotated[
         Path | None,
-        typer.Option("--input-file", "-i", metavar="FILE", help="An encoder's input."),
+        typer.Option(
+            "--input-file", "-i", metavar="FILE", help="A recording, or an encoder's input."
+        ),
     ] = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The system message of a chat model.")
@@ -60,7 +63,10 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Generate text from a program that `export --generate` wrote."""
+    from wgtorch.tasks.audio import load_audio
     from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.pipeline import task_of
+    from wgtorch.tasks.transcripts import dictated
 
     with step("Loading"):
         loaded = load(program)
@@ -71,7 +77,12 @@ def generate(
     require(chats or system is None, "--system needs a chat model, without --raw")
     require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
     given: Any = prompt
-    if file is not None:
+    recorded = file is not None and is_image(file)
+    if recorded:
+        require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
+        task = task_of(loaded)
+        given = load_audio(file, task.rate or 0)
+    elif file is not None:
         require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")
         source = [port for port in input_ports(loaded) if port.name == SOURCE]
         (given,) = read_inputs([file], source, loaded.metadata)
@@ -86,6 +97,9 @@ def generate(
     with step("Compiling"):
         generator = Generator(loaded, device)
     with generator:
+        if recorded:
+            _show(generator, dictated(generator, task, given, **settings), as_json)
+            return
         if not chats:
             _show(generator, generator.complete(given, **settings), as_json)
             return
