@@ -10,7 +10,7 @@ from typing import Any
 from rich.table import Table
 
 from wgtorch.cli.common import console, plain, step
-from wgtorch.cli.files import check_destination, is_image, write_arrays
+from wgtorch.cli.files import check_destination, holds_arrays, is_image, write_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
 from wgtorch.program.task import Task
@@ -22,7 +22,7 @@ _GIVE = {"text": "--text", "audio": "-i with a recording", "image": "-i with a p
 
 def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) -> bool:
     """Arrays in, or a picture in and arrays out, ask for the program's own numbers."""
-    if task is None or (files and not all(map(is_image, files))):
+    if task is None or any(map(holds_arrays, files)):
         return False
     drawn = task.answer in ("picture", "boxes") and (output is None or is_image(output))
     return drawn or task.reads != "image"

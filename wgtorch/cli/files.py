@@ -60,11 +60,15 @@ def program_inputs(
 
 
 def is_image(path: Path) -> bool:
+    return not holds_arrays(path)
+
+
+def holds_arrays(path: Path) -> bool:
     require(
         path.suffix.lower() not in (".pt", ".pth", ".pkl"),
         f"{path}: pickles can run code, so they are not read. Save it as .npy or .safetensors",
     )
-    return path.suffix.lower() not in _ARRAYS
+    return path.suffix.lower() in _ARRAYS
 
 
 def named_file(path: Path) -> tuple[str, Path]:

@@ -19,7 +19,7 @@ from wgtorch.cli.common import (
     print_json,
     step,
 )
-from wgtorch.cli.files import input_ports, is_image, read_inputs
+from wgtorch.cli.files import holds_arrays, input_ports, read_inputs
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.loading import load
@@ -77,7 +77,7 @@ def generate(
     require(chats or system is None, "--system needs a chat model, without --raw")
     require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
     given: Any = prompt
-    recorded = file is not None and is_image(file)
+    recorded = file is not None and not holds_arrays(file)
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
         task = task_of(loaded)

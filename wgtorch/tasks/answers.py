@@ -78,9 +78,10 @@ def find_spans(
         groups[-1][2][1], previous = end, word
     spans = []
     for kind, found, (start, end) in groups:
-        said = text[start:end].lstrip()  # Some tokenizers count the space before a word.
+        said = text[start:end].strip()  # Some tokenizers count the space before a word.
         if kind != _OUTSIDE and said:
-            spans.append(Span(kind, float(np.mean(found)), said, end - len(said), end))
+            start = text.index(said, start)
+            spans.append(Span(kind, float(np.mean(found)), said, start, start + len(said)))
     return spans
 
 
