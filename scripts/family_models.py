@@ -60,6 +60,7 @@ _TINY = {
     **dict.fromkeys(("decoder_attention_heads", "encoder_attention_heads"), 4),
     **dict.fromkeys(("initializer_range", "init_std"), 0.08),
     "word_embed_proj_dim": 128,
+    "n_shared_experts": 1,
     "rotary_dim": 16,
     "sliding_window": 9,
 }
@@ -70,6 +71,11 @@ _TINY_ATTEMPTS = (
     {name: size for name, size in _TINY.items() if "head" not in name and size != 128},
 )
 """Families tie their sizes together in different ways. The first that runs is taken."""
+_LEFT_UNSET = (
+    *("head_dim", "num_key_value_heads"),
+    *("n_routed_experts", "n_shared_experts", "num_experts_per_tok"),
+)
+"""Some families cannot run with their own default for these, which is None."""
 
 
 def timm_families() -> list[str]:
@@ -130,7 +136,7 @@ def causal_model(name: str) -> Any:
         try:
             config = transformers.AutoConfig.for_model(name)
             _shrink(config, sizes)
-            _as_decoder(config.get_text_config())
+            _as_decoder(config.get_text_config(), sizes)
             model = _instance(
                 transformers.AutoModelForCausalLM, config, attn_implementation="eager"
             )
@@ -156,7 +162,10 @@ def _shrink(config: Any, sizes: dict[str, Any]) -> None:
             _shrink(getattr(config, part), sizes)
 
 
-def _as_decoder(config: Any) -> None:
+def _as_decoder(config: Any, sizes: dict[str, Any]) -> None:
+    for name in sizes.keys() & _LEFT_UNSET:
+        if vars(config).get(name, 0) is None:
+            setattr(config, name, sizes[name])
     if hasattr(config, "is_decoder"):
         config.is_decoder = True
     for name, token in list(vars(config).items()):
