@@ -61,6 +61,12 @@ def advice(error: Exception) -> str:
             f"packed sequences have data-dependent shapes.{at}"
             "Pass the padded tensor instead, and mask the result."
         )
+    if isinstance(error, GuardOnDataDependentSymNode) and _is_among_experts(error):
+        return (
+            f"the module has data-dependent control flow: it hands each expert its tokens.{at}"
+            "Stack the experts' weights, and apply them with torch.bmm(weights[experts], x) or "
+            "F.grouped_mm. Either reads only the chosen weights."
+        )
     if isinstance(error, GuardOnDataDependentSymNode):
         return (
             f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
@@ -92,3 +98,9 @@ def _involves_packing(error: Exception) -> bool:
         or isinstance(frame.f_locals.get("orig_input", frame.f_locals.get("input")), PackedSequence)
         for frame, _ in traceback.walk_tb(error.__traceback__)
     )
+
+
+def _is_among_experts(error: Exception) -> bool:
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = [type(owner).__name__ for owner in owners if isinstance(owner, torch.nn.Module)]
+    return any(re.search("(Experts|MoE|MoeBlock)$", name) for name in modules[-1:])

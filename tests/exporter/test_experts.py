@@ -114,3 +114,12 @@ def test_a_mixture_generates(device):
     for variant in (program, wgtorch.quantize(program, "int8")):
         with wgtorch.Generator(variant, device) as generator:
             assert list(generator.generate(prompt, max_new_tokens=6)) == expected
+
+
+def test_a_loop_over_the_chosen_experts_is_refused_with_the_remedy():
+    class Experts(torch.nn.ModuleList):
+        def forward(self, x):
+            return sum(self[int(expert)](x) for expert in x.argmax(1).unique())
+
+    with pytest.raises(wgtorch.WgtorchError, match=r"hands each expert[\s\S]*grouped_mm"):
+        wgtorch.export(Experts([torch.nn.ReLU(), torch.nn.Tanh()]), torch.randn(3, 2))

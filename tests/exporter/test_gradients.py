@@ -80,7 +80,7 @@ def test_a_module_may_return_gradients(name, device):
     with wgtorch.Runner(program, device) as runner:
         assert_same(runner(x), module(x.clone()))
     for variant in (program, wgtorch.to_float16(program, [x])):
-        report = wgtorch.verify(variant, (x,), device=device)
+        report = wgtorch.verify(variant, (x,), module=module, device=device)
         assert report.ok, report
 
 
@@ -125,6 +125,8 @@ def test_training_follows_torch_and_leaves_the_module_alone(device):
     module, batch = Holder(_training_step, net=net), (torch.randn(8, 5), torch.arange(8) % 3)
     before = copy.deepcopy(module.state_dict())
     program = wgtorch.export(module, batch)
+    report = wgtorch.verify(program, batch, module=module, device=device)
+    assert report.ok, report
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     with wgtorch.Runner(program, device) as runner:
         losses = np.array([(runner(*batch), module(*batch)) for _ in range(10)])

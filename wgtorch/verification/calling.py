@@ -19,6 +19,7 @@ from wgtorch.exporter.capture import capture, final_outputs, is_graph
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.dynamic.declaring import Settled
 from wgtorch.exporter.evaluation import working_copy, working_dtype
+from wgtorch.exporter.gradients import with_autograd_if_needed
 from wgtorch.exporter.recurrent import unrolling
 from wgtorch.exporter.state import Writes, attributes_restored
 from wgtorch.exporter.tracing import flat_call, function_of, owner_of, weight_dtype
@@ -137,7 +138,7 @@ class Original:
         if not is_graph(self.module):
             function = function_of(self.module, self._method)
             kept = self._like(_tensors_of(owner_of(function)), state)
-            if returned := _called_in_float32(function, *copied(*arguments), kept):
+            if returned := _called_in_float32(function, *arguments, kept):
                 tensors = [*map(returned.__getitem__, paired(program, list(returned)))]
                 tensors += map(kept.__getitem__, self._names)
         if tensors is None:
@@ -239,19 +240,26 @@ def _called_in_float32(
     tensors = [*_tensors(args, kwargs), *owner.parameters(), *owner.buffers()]
     if not all(t.is_cpu and t.dtype == working_dtype(t.dtype) for t in tensors):
         return None
-    spares = {name: buffer.clone() for name, buffer in owner.named_buffers()} | state
-    watch = _Watch()
-    try:
+    watch, learns = _Watch(), {name for name, p in owner.named_parameters() if p.requires_grad}
+
+    def run(autograd: bool) -> Any:
+        held = (dict(owner.named_buffers()) | state).items()
+        spares = {name: t.detach().clone().requires_grad_(name in learns) for name, t in held}
+        positional, named = copied(args, kwargs)
         with (
             _reparametrize_module(owner, spares, tie_weights=True),
             attributes_restored(owner, Writes()),
-            torch.no_grad(),
+            torch.set_grad_enabled(autograd),
             watch,
         ):
-            result = function(*args, **kwargs)
+            result = function(*positional, **named)
+        state.update((name, spares[name]) for name in state)
+        return result
+
+    try:
+        result = with_autograd_if_needed(run)
     except Exception as error:
         raise WgtorchError(f"the module fails on these inputs: {error}") from error
-    state.update((name, spares[name]) for name in state)
     return None if watch.autocast else flatten_result(result)[0]
 
 
