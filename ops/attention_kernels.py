@@ -49,14 +49,14 @@ class Problem:
         if causal or target.software or varies(self.heads, self.queries, self.keys):
             return 0
         groups = self.heads * ceil_div(self.queries, TILES[0].rows)
-        splits = min(6 * target.cores // groups, self.keys // SHORTEST_SPAN)
+        splits = min(ceil_div(12 * target.cores, groups), round(self.keys / SHORTEST_SPAN))
         fits = any(tile.fits(self, target) for tile in TILES)
         return ceil_div(self.keys, 64 * splits) * 64 if splits > 1 and fits else 0
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Each of the `teams` has `quads` fours of queries, and each member `keys` keys at a time.
+    """Each of the `teams` has four queries, and each of its `members` has `keys` keys at a time.
 
     Keys pass through workgroup memory `depth` vectors of features at a time.
     """
@@ -65,15 +65,14 @@ class Tile:
     members: int
     keys: int
     depth: int
-    quads: int = 1
 
     @property
     def name(self) -> str:
-        return f"tile-{self.rows}x{self.chunk}-{self.teams}x{self.members}-d{self.depth}"
+        return f"tile-{self.rows}x{self.chunk}-{self.members}-d{self.depth}"
 
     @property
     def rows(self) -> int:
-        return 4 * self.quads * self.teams
+        return 4 * self.teams
 
     @property
     def chunk(self) -> int:
@@ -81,25 +80,15 @@ class Tile:
 
     def stage(self, problem: Problem) -> int:
         """The vectors that hold first the keys, and then the weights."""
-        return self.chunk * max(min(self.depth, problem.key_vectors) | 1, self.rows // 4 | 1)
+        return self.chunk * max(min(self.depth, problem.key_vectors) | 1, self.teams | 1)
 
     def fits(self, problem: Problem, target: Target) -> bool:
-        shares = self.members * (self.rows // 4 | 1)
-        vectors = self.rows * problem.key_vectors + self.stage(problem) + shares
+        vectors = self.rows * problem.key_vectors + self.stage(problem) + self.teams * self.members
         in_registers = problem.value_vectors <= 2 * self.members
         return in_registers and 16 * vectors <= min(target.workgroup_bytes, MOST_MEMORY)
 
 
-TILES = (
-    Tile(8, 16, 4, 16),
-    Tile(4, 16, 4, 8, quads=2),
-    Tile(8, 16, 4, 8),
-    Tile(8, 8, 8, 8),
-    Tile(16, 8, 4, 16),
-    Tile(8, 8, 4, 8),
-    Tile(4, 16, 4, 8),
-    Tile(4, 16, 2, 8),
-)
+TILES = (Tile(8, 16, 4, 8), Tile(8, 8, 4, 8), Tile(4, 16, 4, 8), Tile(4, 16, 2, 8))
 """In order of preference."""
 
 
@@ -125,7 +114,8 @@ def candidates(
         return tiles
     ranked = sorted(BLOCKS, key=lambda pair: pair[0] > 2 * queries)
     blocks = [kernel for pair in ranked if (kernel := _blocked(graph, problem, *pair, constants))]
-    return single + (blocks + tiles if target.software or queries < 12 else tiles + blocks)
+    few = queries < 12 or (heads * queries < 16 * target.cores and keys < SHORTEST_SPAN)
+    return single + (blocks + tiles if target.software or few else tiles + blocks)
 
 
 def _single(problem: Problem, constants: Mapping[str, Any]) -> Kernel:
@@ -138,10 +128,8 @@ def _tiled(problem: Problem, tile: Tile, span: int, constants: Mapping[str, Any]
     depth = ceil_div(problem.key_vectors, math.ceil(problem.key_vectors / tile.depth))
     settings = {**constants, "tile": tile, "DEPTH": depth, "STAGE": tile.stage(problem)}
     groups = problem.heads * ceil_div(problem.queries, tile.rows) * constants["SPLITS"]
-    steps = 4 * problem.key_vectors + tile.quads * tile.members + tile.chunk + 8
-    trips = ceil_div(span or problem.keys, tile.chunk) * steps + 2 * (
-        problem.key_vectors + tile.members
-    )
+    steps = 4 * problem.key_vectors + tile.members + tile.chunk + 8
+    trips = ceil_div(span or problem.keys, tile.chunk) * steps + problem.key_vectors + tile.members
     threads = tile.teams * tile.members
     return Kernel(tile.name, "attention_tiled.wgsl", groups, threads, settings, trips)
 

@@ -21,6 +21,8 @@ from wgtorch.ops.gemm import Problem
 
 FEW_ROWS = 4
 """Where sizes vary, a float weight is laid out in rows if A can have as few as this."""
+MANY_ROWS = 48
+"""With more, teams read each weight too often, by more than their cost function knows."""
 
 
 def _chunk(problem: Problem) -> int:
@@ -112,6 +114,7 @@ TEAMS = (
     Teams(1, 2, 4, 4, slices=16, depth=2),
     Teams(1, 2, 8, 4, slices=4, depth=2),
     Teams(1, 4, 4, 8, slices=4),
+    Teams(1, 4, 8, 4, slices=8, depth=2),
     Teams(1, 4, 32, 1, slices=8, depth=2),
     Teams(1, 4, 32, 1, depth=2, subgroup=True),
     # A few rows, which share the unpacking of each weight.
@@ -162,6 +165,7 @@ def _ranked(
             cost = gemm.cost(tile, problem, software, cores)
         else:
             cost = _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
+            cost = math.inf if problem.m > MANY_ROWS and not software else cost
         return tile.trips(problem) > LOOP_BUDGET, cost
 
     distinct: dict[Teams | gemm.Tile, str] = {}

@@ -1,27 +1,25 @@
 {#
-Attention as two matrix products around an online softmax. A team of invocations has tile.quads
-fours of queries, each the lanes of a vector of scores, peaks and totals. For the first product each
+Attention as two matrix products around an online softmax. A team of invocations has four queries,
+which are the four lanes of each vector of scores, peaks and totals. For the first product each
 member has tile.keys of a chunk's keys. The team then swaps weights through workgroup memory, and for
 the second each member has some columns of the values, which it reads where they lie.
 
 An invocation skips a product whose every term the masks hide.
 #}
-{% set keys, quads = range(tile.keys), range(tile.quads) %}
+{% set keys = range(tile.keys) %}
 {% set columns = range((VALUE_VECTORS + tile.members - 1) // tile.members) %}
 {% set lanes = ["x", "y", "z", "w"] %}
 {% set ragged = KEYS % tile.chunk or SPAN % tile.chunk %}
 const TEAMS = {{ tile.teams }};
-const ROWS = {{ tile.rows }};
-const QUADS = ROWS / 4;
 const MEMBERS = {{ tile.members }};
 const CHUNK = {{ tile.chunk }};
 // Odd, so that neighbouring keys fall in different banks.
 const KEY_PITCH = {{ DEPTH + 1 - DEPTH % 2 }};
-const WEIGHT_PITCH = QUADS | 1;
+const WEIGHT_PITCH = {{ tile.teams + 1 - tile.teams % 2 }};
 
-var<workgroup> queries: array<vec4<f32>, KEY_VECTORS * ROWS>;
+var<workgroup> queries: array<vec4<f32>, 4 * KEY_VECTORS * TEAMS>;
 var<workgroup> stage: array<vec4<f32>, STAGE>;
-var<workgroup> shares: array<vec4<f32>, MEMBERS * WEIGHT_PITCH>;
+var<workgroup> shares: array<vec4<f32>, THREADS>;
 
 {% include "attention_common.wgsl" %}
 
@@ -37,47 +35,41 @@ fn are_hidden(added: vec4<f32>) -> bool {
 }
 
 fn kernel(group: i32, lane: i32) {
-  let tiles = (QUERIES + ROWS - 1) / ROWS;
+  let tiles = (QUERIES + 4 * TEAMS - 1) / (4 * TEAMS);
   // Under a causal mask the last queries have the most work, so they start first.
-  let first = (tiles - 1 - group % tiles) * ROWS;
+  let first = (tiles - 1 - group % tiles) * 4 * TEAMS;
   let split = group / tiles % SPLITS;
   let head = group / (tiles * SPLITS) % HEADS;
   let batch = group / (tiles * SPLITS * HEADS);
   let team = i32(u32(lane) / u32(MEMBERS));
   let member = i32(u32(lane) % u32(MEMBERS));
-{% for c in columns %}
-  let column{{ c }} = 4 * min(member + {{ c }} * MEMBERS, VALUE_VECTORS - 1);
-{% endfor %}
+  let query = first + 4 * team;
 
-{% for u in quads %}
-  let quad{{ u }} = team + {{ u }} * TEAMS;
-  let query{{ u }} = first + 4 * quad{{ u }};
   for (var d = member; d < KEY_VECTORS; d += MEMBERS) {
 {% for r in range(4) %}
-    let q{{ r }} = load4_q(batch, head, min(query{{ u }} + {{ r }}, QUERIES - 1), 4 * d);
+    let q{{ r }} = load4_q(batch, head, min(query + {{ r }}, QUERIES - 1), 4 * d);
 {% endfor %}
 {% for l in lanes %}
-    queries[(4 * d + {{ loop.index0 }}) * QUADS + quad{{ u }}] = vec4(q0.{{ l }}, q1.{{ l }}, q2.{{ l }}, q3.{{ l }});
+    queries[(4 * d + {{ loop.index0 }}) * TEAMS + team] = vec4(q0.{{ l }}, q1.{{ l }}, q2.{{ l }}, q3.{{ l }});
 {% endfor %}
   }
-  var peak{{ u }} = vec4(-infinity());
-  var total{{ u }} = vec4(0.0);
-{% for c in columns %}{% for l in lanes %}
-  var sum{{ u }}_{{ c }}{{ l }} = vec4(0.0);
-{% endfor %}{% endfor %}
 
+  var peak = vec4(-infinity());
+  var total = vec4(0.0);
+{% for c in columns %}
+  let column{{ c }} = 4 * min(member + {{ c }} * MEMBERS, VALUE_VECTORS - 1);
+{% for l in lanes %}
+  var sum{{ c }}{{ l }} = vec4(0.0);
 {% endfor %}
-  let end = {{ "min(KEYS, first + ROWS)" if causal else "min(KEYS, (split + 1) * SPAN)" if SPAN else "KEYS" }};
+{% endfor %}
+  let end = {{ "min(KEYS, first + 4 * TEAMS)" if causal else "min(KEYS, (split + 1) * SPAN)" if SPAN else "KEYS" }};
   for (var start = split * SPAN; start < end; start += CHUNK) {
     let count = {{ "min(CHUNK, end - start)" if ragged or causal else "CHUNK" }};
-    var is_needed = {{ "false" if mask else "true" }};
-{% for u in quads %}{% for n in keys %}
-    var score{{ u }}_{{ n }} = vec4(0.0);
-    let added{{ u }}_{{ n }} = biases(batch, head, query{{ u }}, start + min(member + {{ n }} * MEMBERS, count - 1));
-{% if mask %}
-    is_needed |= !are_hidden(added{{ u }}_{{ n }});
-{% endif %}
-{% endfor %}{% endfor %}
+{% for n in keys %}
+    var score{{ n }} = vec4(0.0);
+    let added{{ n }} = biases(batch, head, query, start + min(member + {{ n }} * MEMBERS, count - 1));
+{% endfor %}
+    let is_needed = {% if mask %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
     for (var base = 0; base < KEY_VECTORS; base += DEPTH) {
       let depth = {{ "min(DEPTH, KEY_VECTORS - base)" if KEY_VECTORS % DEPTH else "DEPTH" }};
       // Loads start before the barrier, so that they wait while slower invocations finish.
@@ -94,69 +86,56 @@ fn kernel(group: i32, lane: i32) {
       workgroupBarrier();
       if (is_needed) {
         for (var d = 0; d < depth; d++) {
+{% for l in lanes %}
+          let q{{ l }} = queries[(4 * (base + d) + {{ loop.index0 }}) * TEAMS + team];
+{% endfor %}
 {% for n in keys %}
           let k{{ n }} = stage[(member + {{ n }} * MEMBERS) * KEY_PITCH + d];
+          score{{ n }} = fma(qw, k{{ n }}.wwww, fma(qz, k{{ n }}.zzzz, fma(qy, k{{ n }}.yyyy, fma(qx, k{{ n }}.xxxx, score{{ n }}))));
 {% endfor %}
-{% for u in quads %}{% for l in lanes %}
-          let q{{ u }}{{ l }} = queries[(4 * (base + d) + {{ loop.index0 }}) * QUADS + quad{{ u }}];
-{% for n in keys %}
-          score{{ u }}_{{ n }} = fma(q{{ u }}{{ l }}, k{{ n }}.{{ l * 4 }}, score{{ u }}_{{ n }});
-{% endfor %}
-{% endfor %}{% endfor %}
         }
       }
     }
 
-{% for u in quads %}
-    var top{{ u }} = vec4(-infinity());
+    var top = vec4(-infinity());
 {% for n in keys %}
-{% set score = "score%d_%d" % (u, n) %}
-    {{ score }} = vec4({% for l in lanes %}masked({{ score }}.{{ l }}, added{{ u }}_{{ n }}.{{ l }}){{ ", " if not loop.last }}{% endfor %});
-    {{ score }} = select(vec4(-infinity()), {{ score }}, member + {{ n }} * MEMBERS < count);
-    top{{ u }} = max(top{{ u }}, {{ score }});
+    score{{ n }} = vec4({% for l in lanes %}masked(score{{ n }}.{{ l }}, added{{ n }}.{{ l }}){{ ", " if not loop.last }}{% endfor %});
+    score{{ n }} = select(vec4(-infinity()), score{{ n }}, member + {{ n }} * MEMBERS < count);
+    top = max(top, score{{ n }});
 {% endfor %}
-    shares[member * WEIGHT_PITCH + quad{{ u }}] = top{{ u }};
-{% endfor %}
+    shares[lane] = top;
     workgroupBarrier();
-    var counts = {{ "false" if mask else "true" }};
-{% for u in quads %}
-    {
-      for (var other = 0; other < MEMBERS; other++) {
-        top{{ u }} = max(top{{ u }}, shares[other * WEIGHT_PITCH + quad{{ u }}]);
-      }
-      let highest = max(peak{{ u }}, top{{ u }});
-      let origin = vec4({% for l in lanes %}origin_of(highest.{{ l }}){{ ", " if not loop.last }}{% endfor %});
-      let fade = exp(peak{{ u }} - origin);
-      peak{{ u }} = highest;
-      total{{ u }} *= fade;
+    for (var other = 0; other < MEMBERS; other++) {
+      top = max(top, shares[team * MEMBERS + other]);
+    }
+    let highest = max(peak, top);
+    let origin = vec4({% for l in lanes %}origin_of(highest.{{ l }}){{ ", " if not loop.last }}{% endfor %});
+    let fade = exp(peak - origin);
+    peak = highest;
+    total *= fade;
 {% for n in keys %}
-      let weight{{ n }} = exp(score{{ u }}_{{ n }} - origin);
-      total{{ u }} += weight{{ n }};
-      stage[(member + {{ n }} * MEMBERS) * WEIGHT_PITCH + quad{{ u }}] = weight{{ n }};
+    let weight{{ n }} = exp(score{{ n }} - origin);
+    total += weight{{ n }};
+    stage[(member + {{ n }} * MEMBERS) * WEIGHT_PITCH + team] = weight{{ n }};
 {% endfor %}
 {% for c in columns %}{% for l in lanes %}
-      sum{{ u }}_{{ c }}{{ l }} *= fade.{{ l }};
+    sum{{ c }}{{ l }} *= fade.{{ l }};
 {% endfor %}{% endfor %}
-{% if mask %}
-      counts |= any(bitcast<vec4<u32>>(exp(top{{ u }} - origin)) != vec4(0u));
-{% endif %}
-    }
-{% endfor %}
     workgroupBarrier();
 
 {% macro add_values(number) %}
 {% for n in range(number) %}{% for c in columns %}
       let v{{ n }}_{{ c }} = load4_v(batch, head / VALUE_SHARING, start + key + {{ n }}, column{{ c }});
 {% endfor %}{% endfor %}
-{% for n in range(number) %}{% for u in quads %}
-      let weights{{ n }}_{{ u }} = stage[(key + {{ n }}) * WEIGHT_PITCH + quad{{ u }}];
+{% for n in range(number) %}
+      let weights{{ n }} = stage[(key + {{ n }}) * WEIGHT_PITCH + team];
 {% for c in columns %}{% for l in lanes %}
-      sum{{ u }}_{{ c }}{{ l }} = fma(weights{{ n }}_{{ u }}.{{ l * 4 }}, v{{ n }}_{{ c }}, sum{{ u }}_{{ c }}{{ l }});
+      sum{{ c }}{{ l }} = fma(weights{{ n }}.{{ l * 4 }}, v{{ n }}_{{ c }}, sum{{ c }}{{ l }});
 {% endfor %}{% endfor %}
-{% endfor %}{% endfor %}
+{% endfor %}
 {%- endmacro %}
 {% set at_once = 8 // columns | length %}
-    let taken = select(0, count, counts);
+    let taken = {{ "select(count, 0, all(bitcast<vec4<u32>>(exp(top - origin)) == vec4(0u)))" if mask else "count" }};
     var key = 0;
     for (; key + {{ at_once }} <= taken; key += {{ at_once }}) {
 {{ add_values(at_once) }}
@@ -166,19 +145,15 @@ fn kernel(group: i32, lane: i32) {
     }
   }
 
-{% for u in quads %}
-  shares[member * WEIGHT_PITCH + quad{{ u }}] = total{{ u }};
-{% endfor %}
+  shares[lane] = total;
   workgroupBarrier();
-{% for u in quads %}
-  total{{ u }} = vec4(0.0);
+  total = vec4(0.0);
   for (var other = 0; other < MEMBERS; other++) {
-    total{{ u }} += shares[other * WEIGHT_PITCH + quad{{ u }}];
+    total += shares[team * MEMBERS + other];
   }
 {% for c in columns %}{% for l in lanes %}
-  if (query{{ u }} + {{ loop.index0 }} < QUERIES && member + {{ c }} * MEMBERS < VALUE_VECTORS) {
-    finish(batch, query{{ u }} + {{ loop.index0 }}, head, split, member + {{ c }} * MEMBERS, sum{{ u }}_{{ c }}{{ l }}, peak{{ u }}.{{ l }}, total{{ u }}.{{ l }});
+  if (query + {{ loop.index0 }} < QUERIES && member + {{ c }} * MEMBERS < VALUE_VECTORS) {
+    finish(batch, query + {{ loop.index0 }}, head, split, member + {{ c }} * MEMBERS, sum{{ c }}{{ l }}, peak.{{ l }}, total.{{ l }});
   }
 {% endfor %}{% endfor %}
-{% endfor %}
 }

@@ -45,7 +45,9 @@ def tiers_of(program: Contents, target: Target) -> list[tuple[int, Point]]:
     limits = [1, *limits] if single_step(program) else limits
     tiers: list[tuple[int, Point]] = []
     for below, limit in itertools.pairwise([0, *limits]):
-        middle, _ = with_load(program, limit / math.sqrt(GROWTH))
+        # A long input is fed to a program with state in pieces of the largest size.
+        whole = program.state and limit == most and not target.software
+        middle, _ = with_load(program, limit if whole else limit / math.sqrt(GROWTH))
         usual = below < math.prod(example.values()) <= limit
         tiers.append((limit, {**middle, **example} if usual else middle))
     return tiers

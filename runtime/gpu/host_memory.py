@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from wgtorch.runtime.gpu import workers
 
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**19
 """Less is copied sooner than a worker wakes."""
 MOST_PIECES = 4
 
