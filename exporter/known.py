@@ -179,8 +179,8 @@ def _is_whole(tensor: torch.Tensor) -> bool:
 
 
 def _tracer() -> Any:
-    mode = get_proxy_mode()
-    assert mode is not None
+    if (mode := get_proxy_mode()) is None:
+        raise _Unknown
     return mode.tracer
 
 

@@ -26,6 +26,7 @@ from wgtorch.exporter.advice import advice, opaque_children_named
 from wgtorch.exporter.cautions import padding_noted
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
 from wgtorch.exporter.dynamic.unfreezing import Unfreezing
+from wgtorch.exporter.eager import is_dense
 from wgtorch.exporter.experts import experts_indexed, grouped_product
 from wgtorch.exporter.gradients import BACKWARD, below_autograd
 from wgtorch.exporter.known import KnownValues
@@ -218,7 +219,7 @@ def _attempt(call: FlatCall, symbols: Symbols, needs: _Needs) -> Trace:
     flat, examples = Flat(), tuple(call.examples.values())
     flat.add_module(ROOT, call.owner)
     kept = _weights(flat).items() if needs.constants else ()
-    real = {name: weight for name, weight in kept if name not in needs.state}
+    real = {name: weight for name, weight in kept if is_dense(weight) and name not in needs.state}
     with (
         explained(),
         opaque_children_named(call.owner),

@@ -63,6 +63,7 @@ def test_experts_are_quantised_and_verified(block, program, device):
     x = torch.randn(1, 9, 64)
     small = wgtorch.to_float16(wgtorch.quantize(program, "int8", examples=[x]), [x])
     assert operators(small).count(quantized.EXPERT_LINEAR) == 2
+    assert quantized.LINEAR not in operators(small), "the router stays in floats"
     assert 1e-4 < error(small, block, x, device) < 0.02
     report = wgtorch.verify(small, (x,), module=block, device=device)
     assert report.ok, report
@@ -71,8 +72,8 @@ def test_experts_are_quantised_and_verified(block, program, device):
 def test_calibration_fits_each_expert_to_its_own_rows(block, program, device):
     mixing = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
     *samples, x = (torch.randn(1, 48, 6) @ mixing / 2 for _ in range(9))
-    plain = wgtorch.quantize(program, "int4", keep_float32=["gate"])
-    fitted = wgtorch.quantize(program, "int4", samples, keep_float32=["gate"])
+    plain = wgtorch.quantize(program, "int4")
+    fitted = wgtorch.quantize(program, "int4", samples)
     assert error(fitted, block, x, device) < 0.7 * error(plain, block, x, device)
 
 

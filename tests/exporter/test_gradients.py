@@ -111,6 +111,7 @@ def test_a_joint_graph_returns_its_gradients_by_name(device):
     assert_same(actual, [loss, *torch.autograd.grad(loss, list(module.parameters()))])
 
 
+@pytest.mark.slow
 def test_gradients_of_a_batch_that_varies(device):
     module = Holder(_gradients, net=nn.Conv2d(2, 3, 3, 2, 1))
     axes = {0: torch.export.Dim("batch", min=1, max=5)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -103,6 +103,20 @@ def find_matrices(program: Program) -> list[Matrix]:
 
 def _is_plain(chain: Chain, call: Call) -> bool:
     return call.name != "aten.addmm.default" or chain.options(call)[3:] == [1, 1]
+
+
+def routers(program: Program, matrices: Sequence[Matrix]) -> set[Matrix]:
+    """Those that score the experts: a choice is made from their results, with no layer between."""
+    layers = {layer.position: matrix for matrix in matrices for layer in matrix.layers}
+    deciding = {layer.choice for matrix in matrices for layer in matrix.layers}
+    counts, found = {matrix.experts for matrix in matrices}, set()
+    for position, call in reversed(list(enumerate(program.chain))):
+        if deciding.intersection(program.writes(call)):
+            if position not in layers:
+                deciding.update(program.reads(call))
+            elif len(layers[position].data) in counts:
+                found.add(layers[position])
+    return found
 
 
 def still_read(program: Program, matrices: Iterable[Matrix]) -> set[int]:

@@ -16,7 +16,7 @@ from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.precision.calibrating import calibrated, costs
 from wgtorch.precision.conversion import Quantization
 from wgtorch.precision.float16 import pinned
-from wgtorch.precision.layers import Matrix, find_matrices, rewritten, still_read
+from wgtorch.precision.layers import Matrix, find_matrices, rewritten, routers, still_read
 from wgtorch.precision.levels import pack, peaks
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, run
 from wgtorch.program.model import Program
@@ -133,11 +133,13 @@ def _unfit(
     program: Program, matrices: Sequence[Matrix], bits: int, pins: Mapping[int, str]
 ) -> dict[Matrix, str]:
     """The matrices that stay as floats, each with the end of a sentence that says why."""
-    reasons = {}
+    reasons, choosing = {}, routers(program, matrices)
     for matrix in matrices:
         width = matrix.data.shape[1]
         if pins_here := [pins[layer.result] for layer in matrix.layers if layer.result in pins]:
             reasons[matrix] = f"as floats: pinned by '{pins_here[0]}'"
+        elif matrix in choosing:
+            reasons[matrix] = "as floats: they choose among experts"
         elif ceil_div(width, quantized.GROUP) * (quantized.GROUP * bits + 16) >= 16 * width:
             reasons[matrix] = "as floats: rows so short are no larger in float16"
         elif not peaks(matrix.data).isfinite().all():
