@@ -109,16 +109,16 @@ def _average_pool(
 ) -> Tensor:
     settings = [_each(setting, sides) for setting in (window, stride or window, padding)]
 
-    def forward(side: int, rows: Tensor) -> Tensor:
+    def forward(side: int, rows: Tensor) -> Any:
         along = ([one, setting[side]] for one, setting in zip((1, 1, 0), settings, strict=True))
         own = divisor and (1 if side else divisor)
-        return F.avg_pool2d(rows, *along, ceil_mode, count_include_pad, own)
+        return aten.avg_pool2d(rows, *along, ceil_mode, count_include_pad, own)
 
     return _separable(grad, x.shape[-sides:], forward)
 
 
 def _adaptive_average_pool(sides: int, grad: Tensor, x: Tensor) -> Tensor:
-    def forward(side: int, rows: Tensor) -> Tensor:
+    def forward(side: int, rows: Tensor) -> Any:
         return aten._adaptive_avg_pool2d(rows, [1, grad.shape[side - sides]])
 
     return _separable(grad, x.shape[-sides:], forward)
@@ -131,7 +131,7 @@ def _upsample(
     shared = [option for option in options if isinstance(option, bool)]
     scales = [*options[len(shared) :], *[None] * len(result)]
 
-    def forward(side: int, rows: Tensor) -> Tensor:
+    def forward(side: int, rows: Tensor) -> Any:
         return flat(rows[:, None], [1, result[side]], *shared, None, scales[side])[:, 0]
 
     return _separable(grad, shape[2:], forward)
@@ -165,7 +165,7 @@ def _attention(
     return of_scores @ keys, *(each.unflatten(1, (-1, shared)).sum(2) for each in spread)
 
 
-_BY_SIDES = {
+_BY_SIDES: dict[str, Callable[..., Tensor]] = {
     "max_pool{}d_with_indices": _max_pool,
     "adaptive_max_pool{}d": _max_pool,
     "avg_pool{}d": _average_pool,

@@ -114,7 +114,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     inputs: list[Node] = []
     results = list(zip(graph.output_node().args[0], signature.output_specs, strict=True))  # type: ignore[arg-type]
     changes = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    written = {spec.target: node for node, spec in results if spec.kind in changes}
+    written: dict[Any, Any] = {spec.target: node for node, spec in results if spec.kind in changes}
     state: dict[str, Mutated] = {}
     placeholders = graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):

@@ -27,7 +27,10 @@ _OF_FIRST_SHAPE = (
     *(aten.sym_size, aten.sym_numel),
 )
 _OF_SECOND_SHAPE = (aten.type_as, aten.expand_as, aten.view_as, aten.reshape_as)
-_READS_ONLY_SHAPE = {**dict.fromkeys(_OF_FIRST_SHAPE, 0), **dict.fromkeys(_OF_SECOND_SHAPE, 1)}
+_READS_ONLY_SHAPE: dict[Any, int] = {
+    **dict.fromkeys(_OF_FIRST_SHAPE, 0),
+    **dict.fromkeys(_OF_SECOND_SHAPE, 1),
+}
 _REARRANGES = {
     *(aten.clone, aten._unsafe_view, aten.view_copy, aten.permute_copy, aten.slice_copy),
     *(aten.select_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.split_with_sizes_copy),

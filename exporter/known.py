@@ -108,7 +108,7 @@ class KnownValues(TorchFunctionMode):
                     values[node] = _data(getattr(tracer.root, str(node.target))).clone()
                 else:
                     given = values | {each: _blank(each.meta["val"]) for each in hollow}
-                    args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)  # type: ignore[misc]
+                    args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
                     values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         self._read |= read
         return values[slot.proxy.node]
@@ -203,5 +203,5 @@ def _traced(real: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
         yield

@@ -47,7 +47,7 @@ def _update_under_mask(node: Any) -> None:
     if any(skipped) or mask is None or mask.meta["val"].dtype != torch.bool:
         return
     after = like.dim() - len(skipped) - mask.meta["val"].dim()
-    steps: dict[Node, None] = {}
+    steps: dict[Any, None] = {}
 
     def follows(each: Any) -> bool:
         traced = each.meta["val"]
@@ -64,7 +64,7 @@ def _update_under_mask(node: Any) -> None:
 
     if not follows(values) or not steps:
         return
-    call, whole = calls_before(node), {}
+    call, whole = calls_before(node), dict[Node, Node]()
     for _ in range(after):
         mask = call(aten.unsqueeze.default, mask, -1)
     for step in steps:

@@ -40,7 +40,9 @@ def costs(flow: Flow, sample: Sample, matrices: Sequence[Matrix]) -> dict[Matrix
             if layer.is_embedding:
                 effect = grouped(gradient).square().sum(-1) * grouped(values).square().amax(-1)
             else:
-                reach = peaks(matrix.data).square().unflatten(0, (matrix.experts, -1)).mean(0)
+                reach = torch.unflatten(peaks(matrix.data).square(), 0, (matrix.experts, -1)).mean(
+                    0
+                )
                 effect = gradient.square() * (powers[layer.input] @ reach.T)
             found[matrix] += float(effect.nan_to_num(0, 0, 0).sum())
 
