@@ -18,7 +18,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -178,6 +178,7 @@ def main() -> int:
     parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("names", nargs="*", metavar="NAME", help="every family by default")
     parser.add_argument("--results", type=Path, help="a JSON file for each family's verdict")
+    parser.add_argument("--resume", action="store_true", help="add to the verdicts in that file")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes at once")
     parser.add_argument("--seconds", type=float, default=180, help="the limit for one family")
     options = parser.parse_args()
@@ -187,13 +188,14 @@ def main() -> int:
 
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
     multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
-    rows: dict[str, Row] = {}
-    names = options.names or families
+    resumes = options.resume and options.results is not None and options.results.exists()
+    rows: dict[str, Row] = json.loads(options.results.read_bytes()) if resumes else {}
+    names = options.names or [name for name in families if name not in rows]
     with ThreadPoolExecutor(options.workers) as threads:
-        verdicts = threads.map(partial(judge_apart, options.library, options.seconds), names)
-        for name, row in zip(names, verdicts, strict=True):
-            rows[name] = row
-            print(f"{name}: {row['verdict']}", file=sys.stderr, flush=True)
+        jobs = {threads.submit(judge_apart, options.library, options.seconds, n): n for n in names}
+        for job in as_completed(jobs):
+            rows = dict(sorted({**rows, jobs[job]: job.result()}.items()))
+            print(f"{jobs[job]}: {job.result()['verdict']}", file=sys.stderr, flush=True)
             if options.results is not None:
                 options.results.write_text(json.dumps(rows, indent=1))
     print(table(rows))

@@ -1,7 +1,9 @@
 import dataclasses
 import itertools
+import mmap
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -193,3 +195,16 @@ def test_what_cannot_generate_is_refused_by_name():
             wgtorch.export_generator(model, context=16)
     with pytest.raises(WgtorchError, match="does not generate"):
         wgtorch.Generator(wgtorch.export(torch.nn.ReLU(), torch.ones(1)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_stays_flat_over_many_conversations(generator):
+    def megabytes_after(conversations):
+        for n in range(conversations):
+            said = [{"role": "user", "content": f"Question {n}"}]
+            list(generator.chat(said, min_new_tokens=100, max_new_tokens=100, temperature=1))
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+    settled = megabytes_after(10)
+    assert megabytes_after(100) - settled < 4
