@@ -33,7 +33,8 @@ class Problem:
 
     @property
     def constants(self) -> dict[str, Any]:
-        return {"M": self.m, "K": self.k, "QUADS": self.quads, "VECTORS": self.vectors}
+        sides = {"M": self.m, "K": self.k, "QUADS": self.quads, "VECTORS": self.vectors}
+        return {**sides, "problem": self}
 
     @property
     def quads(self) -> int:

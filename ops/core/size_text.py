@@ -6,7 +6,7 @@ import ast
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.polynomials import Symbol, rough_bounds
@@ -36,9 +36,11 @@ def check_symbol(symbol: Symbol) -> None:
     require(inside, f"size '{name}' is {symbol.example} in the example, outside its range {span}")
 
 
-def reader(symbols: Iterable[Symbol]) -> Callable[[str], int]:
-    """A function from text to a size over these symbols. It reads each text once."""
-    known = {symbol.name: Size.of(symbol) for symbol in symbols}
+def reader(
+    symbols: Iterable[Symbol], numbers: Mapping[str, int] | None = None
+) -> Callable[[str], int]:
+    """A function from text to a size over these symbols and named numbers. It reads each once."""
+    known = {**{symbol.name: Size.of(symbol) for symbol in symbols}, **(numbers or {})}
     names = ", ".join(known) or "none"
 
     def value(node: ast.expr) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core import size_text
@@ -28,6 +29,7 @@ from wgtorch.runtime.compiler.plan import (
     StatePort,
     Tier,
 )
+from wgtorch.runtime.compiler.sharing import Blanks
 from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
 
 STATUS_BYTES = 16
@@ -101,6 +103,25 @@ class Compilation:
             ),
             held=len(self._arrangement.held),
         )
+
+    def shared(self, plan: Plan) -> Plan:
+        """This compilation's `plan` with few, short shaders: see `sharing`. It has one tier."""
+        self._lowered.graph.expected = self.tiers[-1][1]
+        settings = self._regions, self._target, self._fault_code, self._arrangement.guarded
+        shaders: dict[str, int] = {}
+        dispatches = []
+        for (group, *_), own in zip(self._work[-1], plan.dispatches, strict=True):
+            kernel = self._candidates(group.launch)[own.kernel] if group.launch else None
+            written = shader.write(group, kernel, *settings, blanks := Blanks())
+            general = replace(
+                own,
+                shader=shaders.setdefault(written.source, len(shaders)),
+                bindings=tuple(self._binding(*binding) for binding in written.bindings),
+                groups=written.groups,
+                sizes=blanks.filled(written.sizes, plan.sizes),
+            )
+            dispatches.append(general)
+        return replace(plan, shaders=tuple(shaders), dispatches=tuple(dispatches), smaller=())
 
     @property
     def shaders(self) -> tuple[str, ...]:

@@ -26,6 +26,12 @@ WEIGHT_BUFFER_BYTES = 2**25
 """Few buffers make a dispatch cheap to encode; smallish ones keep uploads and downloads flowing."""
 
 
+class TooLargeError(WgtorchError):
+    """A tensor does not fit one binding."""
+
+    size: int
+
+
 @dataclass(frozen=True)
 class Region:
     buffer: int
@@ -116,7 +122,9 @@ def allocate(
         limit = min(target.binding_bytes, target.buffer_bytes)
         if size > limit:
             problem = f"{describe(block)} takes {size:,} bytes"
-            raise WgtorchError(f"{problem}, and this device binds at most {limit:,} at once")
+            error = TooLargeError(f"{problem}, and this device binds at most {limit:,} at once")
+            error.size = size
+            raise error
         regions[block] = Region(len(buffers), offset, size, _storage(block, target))
         return size
 

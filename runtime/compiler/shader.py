@@ -17,6 +17,7 @@ from wgtorch.runtime.compiler.accessors import Slot, coordinates, function
 from wgtorch.runtime.compiler.fusion import Group
 from wgtorch.runtime.compiler.memory import Region
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
+from wgtorch.runtime.compiler.sharing import Blanks
 
 _FAULT = """fn fault() {
   atomicMax(&status, fault_code);
@@ -44,6 +45,7 @@ def write(
     target: Target,
     fault_code: Callable[[Node], int],
     guarded: Collection[Block],
+    blanks: Blanks | None = None,
 ) -> Shader:
     """`kernel` is the chosen candidate of the group's launch, if it has one."""
     steps = [node for node in group.nodes if isinstance(node, Pointwise)]
@@ -59,8 +61,12 @@ def write(
     else:
         shape = _collapse(loads, stores)
         kernel = each("pointwise", "", shape, 0, vector=shape[-1] % 4 == 0)
-    body, definitions = templates.render(kernel)
     ragged = not shape or shape[-1] % 4 != 0
+    if blanks:
+        kernel, shape = blanks.kernel(kernel), (*shape[:-1], *map(blanks.number, shape[-1:]))
+        loads = {name: blanks.value(value) for name, value in loads.items()}
+        stores = {name: blanks.value(value) for name, value in stores.items()}
+    body, definitions = templates.render(kernel)
     whole_vectors = not ragged and "store" not in templates.words(body)
 
     slots = _slots(loads, stores, regions, target, whole_vectors)

@@ -63,7 +63,9 @@ def test_the_command_takes_a_folder_of_two_precisions(tmp_path, capsys):
 def test_every_device_has_a_variant_and_half_activations_need_the_feature(tmp_path):
     bundle(programs.classifier("f2"), tmp_path)
     variants = manifest(tmp_path)["editions"][0]["variants"]
-    assert [(v["software"], v["features"]) for v in variants[-2:]] == [(False, []), (True, [])]
+    narrow = [variant for variant in variants if not variant["limits"]]
+    assert variants[: len(narrow)] == narrow
+    assert [(v["software"], v["features"]) for v in narrow[-2:]] == [(False, []), (True, [])]
     for variant in variants:
         shaders = "".join(json.loads((tmp_path / variant["plan"]["path"]).read_text())["shaders"])
         assert ("enable f16" in shaders) == ("shader-f16" in variant["features"])

@@ -184,7 +184,7 @@ def wide(site):
 def test_a_new_size_makes_nothing_and_does_just_the_plans_work(page, wide):
     url, program = wide
     sizes = points(program, np.random.default_rng(0), 4)
-    plan = compile_variants(program)[-2].plan
+    plan = next(each.plan for each in compile_variants(program) if not each.plan.features)
     sizes += [{"batch": 1, "length": tier.limit + n} for tier in plan.smaller for n in (0, 1)]
     body = f"""
         const device = await (await navigator.gpu.requestAdapter()).requestDevice();

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wgtorch.errors import require
+from wgtorch.ops.core.target import Target
 from wgtorch.program.generation import with_sampler
 from wgtorch.program.model import Program
 from wgtorch.web import generating
@@ -79,8 +80,8 @@ def bundle(
 
     checks: dict[Variant, Json] = {}
     for position, variants in enumerate(editions):
+        add_weights(store, variants, programs[position])
         for variant in variants:
-            add_weights(store, variant, variant.plan, programs[position])
             if references:
                 checks[variant] = add_checks(
                     store,
@@ -98,7 +99,7 @@ def bundle(
         listed.append({"precision": precision, "variants": entries})
         downloads[precision] = max(entry["bytes"] for entry in entries)
     manifest = {
-        "version": max(_version(variants[0]) for variants in editions),
+        "version": max(_version(variant) for variants in editions for variant in variants),
         "name": name,
         "labels": programs[0].metadata.get("labels") or [],
         "editions": listed,
@@ -129,16 +130,19 @@ def _interface(variant: Variant) -> str:
 
 def _version(variant: Variant) -> int:
     """The oldest that a player can have and not misread the plan."""
-    return 2 if variant.plan.sizes or variant.plan.state else 1
+    large = variant.target.binding_bytes > Target.binding_bytes
+    return 2 if variant.plan.sizes or variant.plan.state or large else 1
 
 
 def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
     weights, references = store.transfers(variant), store.transfers((variant, "checks"))
-    plan = store.add_json(plan_json(variant.plan, weights))
+    plan = store.add_json(plan_json(variant, weights))
     if checks is not None:
         checks = store.add_json(checks | {"references": references})
     return {
-        "software": variant.software,
+        "software": variant.target.software,
+        "cores": variant.target.cores,
+        "limits": variant.limits,
         "features": sorted(variant.plan.features),
         "bytes": plan["size"] + sum(transfer["file"]["size"] for transfer in weights),
         "plan": plan,

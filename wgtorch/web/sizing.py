@@ -27,27 +27,34 @@ def port_json(port: Port) -> Json:
     return document
 
 
-def with_sizing(document: Json, plan: Plan) -> Json:
-    """The document of a Plan whose sizes vary, with tiers in place of its dispatches.
+def with_tables(document: Json, plan: Plan, quick: Plan | None) -> Json:
+    """The document with tiers in place of its dispatches if sizes vary, and with a quick start.
 
     The uniforms are one more buffer. Every run writes its own, so the tiers can share it.
     """
     measures = Sizing({port.name: port.shape for port in plan.inputs}).measures
     table = SizeTable(measure.symbol for measure in measures)
-    tiers = [_tier_json(tier, table, len(plan.buffers)) for tier in plan.tiers]
+    own = plan.tiers if plan.sizes else ()
+    tiers = [
+        _tier_json(t, table, len(plan.buffers)) for t in (*own, *(quick.tiers if quick else ()))
+    ]
+    if not tiers:
+        return document
     uniforms = {"role": "sizes", "size": max(16, *(tier["bytes"] for tier in tiers))}
-    sizing = {
-        "measures": [_measure_json(measure) for measure in measures],
-        "inputs": [[table.row(length) for length in port.shape] for port in plan.inputs],
-        "outputs": [[table.row(length) for length in port.shape] for port in plan.outputs],
-        "rules": [_rules(plan.inputs, position, measures) for position in range(len(plan.inputs))],
-        "work": table.row(_work(plan)),
-        "tiers": tiers,
-        "buffer": len(plan.buffers),
-        "rows": table.rows,
-    }
-    kept = {part: content for part, content in document.items() if part != "dispatches"}
-    return kept | {"buffers": [*document["buffers"], uniforms], "sizing": sizing}
+    document = document | {"buffers": [*document["buffers"], uniforms], "rows": table.rows}
+    if quick:
+        document["quick"] = tiers.pop()
+    if plan.sizes:
+        del document["dispatches"]
+        document["sizing"] = {
+            "measures": [_measure_json(measure) for measure in measures],
+            "inputs": [[table.row(length) for length in port.shape] for port in plan.inputs],
+            "outputs": [[table.row(length) for length in port.shape] for port in plan.outputs],
+            "rules": [_rules(plan.inputs, n, measures) for n in range(len(plan.inputs))],
+            "work": table.row(_work(plan)),
+            "tiers": tiers,
+        }
+    return document
 
 
 def _work(plan: Plan) -> int:

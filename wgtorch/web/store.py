@@ -48,14 +48,21 @@ class Store:
     def add_array(
         self, reader: Hashable, array: NDArray[Any], destination: int, offset: int = 0
     ) -> None:
-        """Note that a reader wants the array at a byte offset in one of its destinations."""
+        self.want(reader, self.keep(array), destination, offset)
+
+    def keep(self, array: NDArray[Any]) -> list[bytes]:
+        """The digests of an array's pieces."""
         content = array.tobytes()
         content += bytes(-len(content) % 4)  # WebGPU copies whole words.
-        for start in range(0, len(content), FILE_BYTES):
-            piece = content[start : start + FILE_BYTES]
-            digest = hashlib.sha256(piece).digest()
-            self._pieces.setdefault(digest, piece)
-            self._wants[reader].append((digest, destination, offset + start))
+        pieces = [content[at : at + FILE_BYTES] for at in range(0, len(content), FILE_BYTES)]
+        digests = [hashlib.sha256(piece).digest() for piece in pieces]
+        self._pieces.update(zip(digests, pieces, strict=True))
+        return digests
+
+    def want(self, reader: Hashable, digests: list[bytes], destination: int, offset: int) -> None:
+        """Note that a reader wants a kept array at a byte offset in one of its destinations."""
+        for position, digest in enumerate(digests):
+            self._wants[reader].append((digest, destination, offset + position * FILE_BYTES))
 
     def pack(self) -> None:
         """Make the files, once every array has been added."""

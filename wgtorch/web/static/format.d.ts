@@ -20,7 +20,7 @@ export interface Transfer {
 /** bundle.json */
 export interface Manifest {
   format: "wgtorch-bundle";
-  /** 2 if the plans have `sizing` or state, and otherwise 1. */
+  /** 2 if the plans have `sizing`, state or a tensor past the default limits, and otherwise 1. */
   version: number;
   name: string;
   labels: string[];
@@ -73,6 +73,9 @@ export interface Edition {
 export interface Variant {
   software: boolean;
   features: GPUFeatureName[];
+  /** Older bundles have neither. The limits are those needed beyond WebGPU's defaults. */
+  cores?: number;
+  limits?: Record<string, number>;
   /** Of the plan and its weights. */
   bytes: number;
   plan: File;
@@ -104,6 +107,10 @@ export interface Plan {
   /** A plan has these, or else `sizing`. */
   dispatches?: Dispatch[];
   sizing?: Sizing;
+  /** The same dispatches at any size, on few shaders. Its uniforms, too, go in the last buffer. */
+  quick?: Tier & { shaders: string[] };
+  /** The rows of the table after the measures: a number, or an operation on two earlier rows. */
+  rows?: (number | [Operation, number, number])[];
   inputs: Port[];
   outputs: Port[];
   faults: string[];
@@ -117,8 +124,6 @@ export type Operation = "+" | "*" | "//" | "min" | "max";
 export interface Sizing {
   /** The first rows, one for each named size. The input's axis is `scale * size + offset` long. */
   measures: Record<"input" | "axis" | "scale" | "offset" | "min" | "max", number>[];
-  /** The other rows: a number, or an operation on two earlier rows. */
-  rows: (number | [Operation, number, number])[];
   /** The row of each axis of each port. */
   inputs: number[][];
   outputs: number[][];
@@ -127,8 +132,6 @@ export interface Sizing {
   /** A run takes the first tier whose limit is at least this row. */
   work: number;
   tiers: Tier[];
-  /** The one that holds the uniforms. */
-  buffer: number;
 }
 
 export interface Tier {
@@ -210,6 +213,8 @@ export interface FittedPort extends Port {
 export interface Fit {
   /** Of the table's rows. */
   values: number[];
+  /** Whether to use the plan's `quick` dispatches in place of the tier's. */
+  quick: boolean;
   tier: number;
   inputs: FittedPort[];
   outputs: FittedPort[];
@@ -221,6 +226,8 @@ export interface Engine {
   plan: Plan;
   buffers: GPUBuffer[];
   verifying: boolean;
+  /** Present if the model started on them. */
+  quickSteps: Step[] | undefined;
   /** Who last claimed the buffers, and so may count on what they hold. */
   user: unknown;
   /** Call this before changing the buffers. Throws if the model is destroyed or being verified. */

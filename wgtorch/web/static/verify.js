@@ -1,7 +1,7 @@
 // Checks a model on this GPU, one dispatch at a time. verify.d.ts documents the interface.
 
 /** @import * as Api from "./verify.js" */
-/** @import { Checks, Engine, Observation } from "./format.js" */
+/** @import { Checks, Engine, Fit, Observation } from "./format.js" */
 
 import { WgtorchError } from "./wgtorch.js";
 
@@ -22,27 +22,23 @@ export const verify = async (model, { onProgress } = {}) => {
     const text = new TextDecoder().decode(await engine.download(engine.variant.checks));
     /** @type {Checks} */
     const script = JSON.parse(text);
-    const fit = engine.fit(script.shapes ?? []);
+    await model.optimised;
     const references = await downloadReferences(engine, script);
-    await engine.submit(() => prime(engine, model.device.queue, script, references), []);
+    const fit = engine.fit(script.shapes ?? []);
 
-    const total = script.dispatches.flatMap(({ observations }) => observations).length;
+    const passes = engine.quickSteps ? [false, true] : [false];
+    const count = script.dispatches.flatMap(({ observations }) => observations).length;
+    const progress = { checked: 0, total: count * passes.length };
     /** @type {Api.Check[]} */
     const checks = [];
-    for (const [dispatch, { kernel, calls, observations }] of script.dispatches.entries()) {
-      const reads = observations.map(({ read }) => read);
-      /** @param {GPUCommandEncoder} encoder */
-      const record = (encoder) => engine.dispatch(encoder, fit, dispatch, dispatch + 1);
-      const results = await engine.submit(record, reads);
-      for (const [index, observation] of observations.entries()) {
-        const { value, layout, storage, reference } = observation;
-        const expected = decode(references[reference].buffer, storage === "int32" ? storage : null);
-        const actual = gather(decode(results[index], storage), layout);
-        const found = compare(actual, expected, observation);
-        const ok = found.error <= found.tolerance;
-        checks.push({ dispatch, kernel, calls, value, shape: layout[0].shape, ...found, ok });
+    for (const quick of passes) {
+      await engine.submit(() => prime(engine, model.device.queue, script, references), []);
+      for await (const found of walk(engine, { ...fit, quick }, script, references)) {
+        // The second pass is over the same results, and only its failures are news.
+        checks.push(...found.filter(({ ok }) => !(quick && ok)));
+        progress.checked += found.length;
+        onProgress?.({ ...progress });
       }
-      onProgress?.({ checked: checks.length, total });
     }
     const firstFailure = checks.find(({ ok }) => !ok) ?? null;
     return { ok: !firstFailure, checks, firstFailure, unjudged: script.unjudged };
@@ -51,6 +47,29 @@ export const verify = async (model, { onProgress } = {}) => {
     engine.verifying = false;
   }
 };
+
+/**
+ * The checks of each dispatch in turn.
+ * @param {Engine} engine @param {Fit} fit @param {Checks} script
+ * @param {Uint8Array<ArrayBuffer>[]} references @returns {AsyncGenerator<Api.Check[]>}
+ */
+async function* walk(engine, fit, script, references) {
+  for (const [dispatch, { kernel: own, calls, observations }] of script.dispatches.entries()) {
+    const kernel = fit.quick ? `quick start of ${own}` : own;
+    const reads = observations.map(({ read }) => read);
+    /** @param {GPUCommandEncoder} encoder */
+    const record = (encoder) => engine.dispatch(encoder, fit, dispatch, dispatch + 1);
+    const results = await engine.submit(record, reads);
+    yield observations.map((observation, index) => {
+      const { value, layout, storage, reference } = observation;
+      const expected = decode(references[reference].buffer, storage === "int32" ? storage : null);
+      const actual = gather(decode(results[index], storage), layout);
+      const found = compare(actual, expected, observation);
+      const ok = found.error <= found.tolerance;
+      return { dispatch, kernel, calls, value, shape: layout[0].shape, ...found, ok };
+    });
+  }
+}
 
 /** Copy the state, and return what puts it back. @param {Engine} engine @param {GPUDevice} device */
 async function setStateAside(engine, device) {

@@ -56,6 +56,10 @@ export interface LoadOptions {
   precision?: Precision;
   /** Use the kernels made for CPU adapters. The default is to do so on a fallback adapter. */
   software?: boolean;
+  /** Use the kernels made for a GPU of about this many cores. The default is to time the device. */
+  cores?: number;
+  /** With false, `load` waits for the fastest kernels, and no run uses others. See `optimised`. */
+  quickStart?: boolean;
   onProgress?: (progress: Progress) => void;
   signal?: AbortSignal;
 }
@@ -70,6 +74,13 @@ export interface Model {
   readonly precisions: readonly Precision[];
   /** The optional WebGPU features that the chosen kernels use. */
   readonly features: readonly string[];
+  /** The number of cores that they were made for. */
+  readonly cores: number;
+  /**
+   * Settles once runs use the fastest kernels. Until then they use a few that layers share, which
+   * compile sooner and may round differently.
+   */
+  readonly optimised: Promise<void>;
   readonly dispatchCount: number;
   /** Class names, if the bundle has them. */
   readonly labels: readonly string[];
@@ -101,7 +112,7 @@ export class WgtorchError extends Error {
   readonly code: ErrorCode;
 }
 
-/** A device with the default limits, and the optional features that make models faster. */
+/** A device with those of the adapter's features and limits that models can use. */
 export function requestDevice(options?: GPURequestAdapterOptions): Promise<GPUDevice>;
 
 /** Load the bundle in a folder. The default is the folder that this module came from. */

@@ -6,6 +6,11 @@
 const VERSIONS = [1, 2];
 /** @type {GPUFeatureName[]} */
 const FEATURES = ["shader-f16", "subgroups"];
+const LIMITS = /** @type {const} */ ([
+  "maxBufferSize",
+  "maxStorageBufferBindingSize",
+  "maxComputeWorkgroupStorageSize",
+]);
 /** @type {GPUErrorFilter[]} */
 const ERROR_FILTERS = ["validation", "out-of-memory", "internal"];
 /** @type {Record<string, number[]>} */
@@ -20,6 +25,17 @@ const OPERATIONS = {
 };
 /** More would download no faster, and each is held in memory until it is on the GPU. */
 const FILES_AT_ONCE = 6;
+/** Parsing a shader holds up the queue, so later ones leave the first run time, and come in fours. */
+const [HEAD_START_MS, SHADERS_AT_ONCE] = [100, 4];
+/** One workgroup of this keeps one core busy, for `data[0]` rounds. */
+const BUSY = `@group(0) @binding(0) var<storage, read_write> data: array<u32>;
+@compute @workgroup_size(256) fn main(@builtin(local_invocation_index) lane: u32) {
+  var a = vec4(0.1, 0.2, 0.3, 0.4) / f32(lane + 1);
+  for (var left = data[0]; left > 0; left--) { a = fma(a, a.yzwx, a.zwxy); a = fma(a, a, -a.wxyz); }
+  if (dot(a, a) == 7.0) { data[1] = lane; }
+}`;
+/** @type {WeakMap<GPUDevice, number>} */
+const measuredCores = new WeakMap();
 /** Firefox looks for finished work only every 100 ms, and whenever something is submitted. */
 const NEEDS_NUDGING = globalThis.navigator?.userAgent?.includes("Firefox/");
 
@@ -48,7 +64,8 @@ export const requestDevice = async (options = {}) => {
   const adapter = await gpu.requestAdapter({ powerPreference: "high-performance", ...options });
   need(adapter, "unsupported", "WebGPU is not available: the browser found no usable GPU.");
   const requiredFeatures = FEATURES.filter((feature) => adapter.features.has(feature));
-  return adapter.requestDevice({ requiredFeatures }).catch((error) => {
+  const requiredLimits = Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]]));
+  return adapter.requestDevice({ requiredFeatures, requiredLimits }).catch((error) => {
     throw new WgtorchError("unsupported", `WebGPU gave no device: ${error.message}`);
   });
 };
@@ -75,6 +92,8 @@ export const load = async (folder = new URL(".", import.meta.url), options = {})
     precision: edition.precision,
     precisions: manifest.editions.map(({ precision }) => precision),
     features: engine.variant.features,
+    cores: engine.variant.cores ?? 16,
+    optimised: engine.optimised,
     dispatchCount: tiersOf(plan)[0].dispatches.length,
     labels: manifest.labels,
     run: /** @type {Api.Model["run"]} */ (engine.run.bind(engine)),
@@ -91,6 +110,7 @@ class Engine {
   edition = /** @type {Format.Edition} */ ({});
   variant = /** @type {Format.Variant} */ ({});
   plan = /** @type {Format.Plan} */ ({});
+  optimised = Promise.resolve();
   /** @type {GPUBuffer[]} */
   buffers = [];
   verifying = false;
@@ -98,8 +118,10 @@ class Engine {
   user;
   /** What the state starts with, where that is not zeros. @type {Format.Write[]} */
   #initial = [];
-  /** Each tier's dispatches. @type {Format.Step[][]} */
+  /** Each tier's dispatches, once they are compiled. @type {Format.Step[][]} */
   #steps = [];
+  /** @type {Format.Step[] | undefined} */
+  quickSteps;
   /** @type {Set<GPUBuffer>} */
   #owned = new Set();
   /** Read-back buffers that no run is using. @type {GPUBuffer[]} */
@@ -117,7 +139,7 @@ class Engine {
   }
 
   /** @param {Api.LoadOptions} options */
-  async prepare({ precision, software, onProgress, signal }) {
+  async prepare({ precision, software, cores, quickStart = true, onProgress, signal }) {
     const { device } = this;
     const abort = () => this.#closed.abort(signal?.reason);
     signal?.throwIfAborted();
@@ -128,17 +150,14 @@ class Engine {
     const edition = editions.find((each) => each.precision === (precision ?? each.precision));
     const bundled = editions.map((each) => each.precision).join(" and ");
     need(edition, "usage", `The bundle has ${bundled}, not ${precision}.`);
-    software ??= device.adapterInfo?.isFallbackAdapter ?? false;
-    // Variants are listed fastest first, and the last of each kind needs no feature.
-    const variant = edition.variants.find(
-      (each) => each.software === !!software && each.features.every((f) => device.features.has(f)),
-    );
-    need(variant, "format", "The bundle has no kernels for this device.");
+    const variant = await this.#choose(edition, software, cores);
     const plan = /** @type {Format.Plan} */ (parse(await this.download(variant.plan)));
     Object.assign(this, { edition, variant, plan });
 
     const total = plan.weights.reduce((sum, { file }) => sum + file.size, 0);
-    const progress = { loaded: 0, total, compiled: 0, shaders: plan.shaders.length };
+    const quick = quickStart ? plan.quick : undefined;
+    const { shaders } = quick ?? plan;
+    const progress = { loaded: 0, total, compiled: 0, shaders: shaders.length };
     /** @param {"loaded" | "compiled"} key @param {number} amount */
     const advance = (key, amount) => {
       progress[key] += amount;
@@ -155,24 +174,105 @@ class Engine {
       const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
       this.#idle = [1, ...lengths].map((length) => this.#newStage(length * 4));
     });
-    const waiting = [...plan.weights];
-    const uploads = Array.from({ length: FILES_AT_ONCE }, async () => {
-      for (let next = waiting.shift(); next; next = waiting.shift()) {
-        const { file, copies } = next;
-        const bytes = await this.download(file, (count) => advance("loaded", count));
-        await this.guard("Uploading the weights", () => {
-          for (const [from, index, offset, size] of copies) {
-            const [buffer, part] = [this.buffers[index], bytes.subarray(from, from + size)];
-            device.queue.writeBuffer(buffer, offset, part);
-            if (plan.buffers[index].role === "state")
-              this.#initial.push([buffer, offset, part.slice()]);
-          }
-        });
-        // The browser keeps a copy of each write until the GPU has taken it.
-        if (waiting.length) await this.submit(() => {}, []);
-      }
+    const uploads = inLanes(plan.weights, FILES_AT_ONCE, async ({ file, copies }, index) => {
+      const bytes = await this.download(file, (count) => advance("loaded", count));
+      await this.guard("Uploading the weights", () => {
+        for (const [from, to, offset, size] of copies) {
+          const [buffer, part] = [this.buffers[to], bytes.subarray(from, from + size)];
+          device.queue.writeBuffer(buffer, offset, part);
+          if (plan.buffers[to].role === "state") this.#initial.push([buffer, offset, part.slice()]);
+        }
+      });
+      // The browser keeps a copy of each write until the GPU has taken it.
+      if (index + FILES_AT_ONCE < plan.weights.length) await this.submit(() => {}, []);
     });
-    const compilations = plan.shaders.map(async (code) => {
+    const first = quick ? [quick] : tiersOf(plan);
+    const built = this.#build(shaders, first, shaders.length, () => advance("compiled", 1));
+    this.optimised = built.then(async (steps) => {
+      if (quick) {
+        [this.quickSteps] = steps;
+        await new Promise((done) => setTimeout(done, HEAD_START_MS));
+      }
+      this.#steps = quick ? await this.#build(plan.shaders, tiersOf(plan), SHADERS_AT_ONCE) : steps;
+    });
+    // A shader that fails late is not passed over: every run then rejects as `load` would have.
+    this.optimised.catch((error) => this.#closed.abort(error));
+    await Promise.all([built, uploads]);
+    // A lost device accepts all of the above in silence. Only a read shows that it is alive.
+    await this.submit(() => {}, []);
+    signal?.removeEventListener("abort", abort);
+  }
+
+  /** @param {Format.Edition} edition @param {boolean} [software] @param {number} [cores] */
+  async #choose({ variants }, software = this.device.adapterInfo?.isFallbackAdapter, cores) {
+    const { features, limits } = this.device;
+    need(cores === undefined || cores > 0, "usage", "options.cores must be a positive number.");
+    const offered = variants.filter(
+      (each) => each.software === !!software && each.features.every((f) => features.has(f)),
+    );
+    /** @param {Format.Variant} variant */
+    const lacks = (variant) => LIMITS.find((name) => (variant.limits?.[name] ?? 0) > limits[name]);
+    const [narrow, ...others] = offered.filter((variant) => !lacks(variant));
+    need(offered.length, "format", "The bundle has no kernels for this device.");
+    const short = !narrow && lacks(offered[0]);
+    if (short) {
+      const needs = `a ${short} of ${offered[0].limits?.[short]}`;
+      need(narrow, "unsupported", `The model needs ${needs}, and the device has ${limits[short]}.`);
+    }
+    // Those for each number of cores are listed fastest first.
+    const wide = others.find((each) => each.cores !== narrow.cores);
+    // Too much parallelism costs a small GPU less than too little costs a large one.
+    const isLarge = wide?.cores && (cores ?? (await this.#countCores())) > wide.cores / 5;
+    return isLarge ? wide : narrow;
+  }
+
+  /** WebGPU does not say. 128 workgroups take as long as 16 only if there are cores for them. */
+  async #countCores() {
+    const { device } = this;
+    const known = measuredCores.get(device);
+    if (known) return known;
+    const data = this.#own(16, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST);
+    this.buffers = [data];
+    /** @type {Format.Dispatch} */
+    const dispatch = { shader: 0, bindings: [[0, 0, 16]], groups: [1, 1, 1] };
+    const [[{ pipeline, group }]] = await this.#build([BUSY], [{ dispatches: [dispatch] }], 1);
+    /** @param {number} groups @param {number} rounds */
+    const time = async (groups, rounds) => {
+      const start = performance.now();
+      await this.submit((encoder) => {
+        device.queue.writeBuffer(data, 0, new Uint32Array([rounds]));
+        const pass = encoder.beginComputePass();
+        pass.setPipeline(pipeline);
+        pass.setBindGroup(0, group);
+        pass.dispatchWorkgroups(groups);
+        pass.end();
+      }, []);
+      return performance.now() - start;
+    };
+    // Noise only adds time, so the lesser of two counts.
+    /** @param {number} groups @param {number} rounds */
+    const best = async (groups, rounds) =>
+      Math.min(await time(groups, rounds), await time(groups, rounds));
+    const idle = await best(1, 0);
+    let [rounds, many] = [4, 0];
+    while (many < 6 && rounds < 2 ** 22) {
+      rounds *= Math.min(16, Math.ceil(8 / Math.max(many, 0.1)));
+      many = (await time(128, rounds)) - idle;
+      if (many >= 6) many = Math.min(many, (await time(128, rounds)) - idle);
+    }
+    const cores = Math.max(1, (128 * ((await best(16, rounds)) - idle)) / many);
+    this.#free(data);
+    measuredCores.set(device, cores);
+    return cores;
+  }
+
+  /**
+   * Compile shaders, so many at a time, and bind each tier's dispatches.
+   * @param {string[]} shaders @param {{dispatches: Format.Dispatch[]}[]} tiers @param {number} lanes
+   */
+  async #build(shaders, tiers, lanes, onCompiled = () => {}) {
+    const { device } = this;
+    const pipelines = await inLanes(shaders, lanes, async (code) => {
       /** @type {GPUShaderModule} */
       let module;
       const pipeline = await this.guard("Compiling a shader", () => {
@@ -181,15 +281,15 @@ class Engine {
         return device.createComputePipelineAsync({ layout: "auto", compute });
       }).catch(async (error) => {
         // Firefox gives the compiler's reason only on request.
-        const [reason] = error?.code === "gpu" ? (await module.getCompilationInfo()).messages : [];
+        const [reason] =
+          error?.code === "gpu" && module ? (await module.getCompilationInfo()).messages : [];
         if (reason && !error.message.includes(reason.message))
           error.message += `: ${reason.message}`;
         throw error;
       });
-      advance("compiled", 1);
+      onCompiled();
       return pipeline;
     });
-    const [pipelines] = await Promise.all([Promise.all(compilations), Promise.all(uploads)]);
     /** @param {Format.Dispatch} dispatch */
     const bind = ({ shader, bindings, groups }) => {
       const pipeline = pipelines[shader];
@@ -200,12 +300,8 @@ class Engine {
       const group = device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
       return { pipeline, group, groups };
     };
-    await this.guard("Binding the model's buffers", () => {
-      this.#steps = tiersOf(plan).map(({ dispatches }) => dispatches.map(bind));
-    });
-    // A lost device accepts all of the above in silence. Only a read shows that it is alive.
-    await this.submit(() => {}, []);
-    signal?.removeEventListener("abort", abort);
+    const work = () => tiers.map(({ dispatches }) => dispatches.map(bind));
+    return this.guard("Binding the model's buffers", work);
   }
 
   /** @returns {Promise<Format.Manifest>} */
@@ -354,7 +450,7 @@ class Engine {
 
   /** @type {Format.Engine["fit"]} */
   fit(given) {
-    const { inputs, outputs, sizing } = this.plan;
+    const { inputs, outputs, sizing, rows = [] } = this.plan;
     const shapes = inputs.map((port, index) => {
       const shape = given[index];
       if (shape === undefined) return port.shape;
@@ -377,7 +473,7 @@ class Engine {
       if (value % 1 || value < min || value > max) throw refusal(input, axis);
       return value;
     });
-    for (const row of sizing?.rows ?? []) {
+    for (const row of rows) {
       values.push(Array.isArray(row) ? OPERATIONS[row[0]](values[row[1]], values[row[2]]) : row);
     }
     /** @param {Format.Port} port @param {number[] | undefined} rows @param {unknown} stated */
@@ -387,6 +483,7 @@ class Engine {
     };
     const fit = {
       values,
+      quick: !this.#steps.length,
       tier: sizing?.tiers.findIndex(({ limit }) => values[sizing.work] <= limit) ?? 0,
       inputs: inputs.map((port, i) => fitted(port, sizing?.inputs[i], given[i])),
       outputs: outputs.map((port, i) => fitted(port, sizing?.outputs[i], port.varying)),
@@ -399,19 +496,20 @@ class Engine {
   }
 
   /** @type {Format.Engine["dispatch"]} */
-  dispatch(encoder, { values, tier }, start, end) {
-    const { sizing } = this.plan;
-    if (sizing) {
-      const { bytes, uniforms } = sizing.tiers[tier];
+  dispatch(encoder, { values, tier, quick }, start, end) {
+    const table = quick ? this.plan.quick : this.plan.sizing?.tiers[tier];
+    const steps = (quick && this.quickSteps) || this.#steps[tier];
+    if (table) {
+      const { bytes, uniforms } = table;
       const words = new Int32Array(bytes / 4);
       for (const [first, rows] of uniforms) {
         for (const [index, row] of rows.entries()) words[first + index] = values[row];
       }
-      this.device.queue.writeBuffer(this.buffers[sizing.buffer], 0, words);
+      this.device.queue.writeBuffer(this.buffers[this.buffers.length - 1], 0, words);
     }
     const pass = encoder.beginComputePass();
-    for (const { pipeline, group, groups } of this.#steps[tier].slice(start, end)) {
-      const columns = sizing ? values[groups[0]] : groups[0];
+    for (const { pipeline, group, groups } of steps.slice(start, end)) {
+      const columns = table ? values[groups[0]] : groups[0];
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, group);
       // Chromium warns of an empty dispatch.
@@ -423,7 +521,7 @@ class Engine {
   /** @type {Format.Engine["submit"]} */
   async submit(record, reads) {
     const { device, plan, buffers } = this;
-    const status = plan.buffers.findIndex(({ role }) => role === "status");
+    const status = plan.buffers?.findIndex(({ role }) => role === "status") ?? -1;
     // The status word goes last. With nothing at all to read, an empty word is the fence: mapping
     // waits only for work that uses the buffer, so the submission must touch it.
     const fence = status >= 0 || reads.length === 0;
@@ -460,7 +558,7 @@ class Engine {
       else this.#idle.push(stage);
     }
     const [fault] = fence ? new Uint32Array(results.splice(-1)[0]) : [0];
-    need(status < 0 || fault === 0, "usage", `The run failed: ${plan.faults[fault - 1]}.`);
+    if (fault) throw new WgtorchError("usage", `The run failed: ${plan.faults[fault - 1]}.`);
     return results;
   }
 
@@ -518,9 +616,25 @@ class Engine {
   destroy() {
     this.#closed.abort(new WgtorchError("usage", "The model has been destroyed."));
     for (const buffer of this.#owned) this.#free(buffer);
-    this.#steps = [];
+    [this.#steps, this.quickSteps] = [[], undefined];
     if (this.#ownsDevice) this.device.destroy();
   }
+}
+
+/**
+ * As `Promise.all(items.map(work))`, with at most so many under way.
+ * @template T, R @param {T[]} items @param {number} lanes
+ * @param {(item: T, index: number) => Promise<R>} work
+ */
+async function inLanes(items, lanes, work) {
+  /** @type {R[]} */
+  const results = [];
+  const entries = items.entries();
+  const lane = async () => {
+    for (const [index, item] of entries) results[index] = await work(item, index);
+  };
+  await Promise.all(Array.from({ length: lanes }, lane));
+  return results;
 }
 
 /** @param {Uint8Array} bytes */

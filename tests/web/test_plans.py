@@ -1,0 +1,154 @@
+"""Which of a bundle's plans a visitor gets, and the quick start before it."""
+
+import json
+
+import numpy as np
+import pytest
+
+import wgtorch
+from tests.operators.variable import size
+from tests.web.test_player import script
+from wgtorch import Builder
+from wgtorch.web import variants
+
+
+def layers(rows):
+    """Three products, of which two can share a shader. The results are whole numbers."""
+    b, random = Builder(), np.random.default_rng(0)
+    x, weights = b.input("x", (rows, 8)), []
+    for sides in ((8, 256), (256, 12), (12, 4)):
+        weights.append(random.integers(-1, 2, sides).astype(np.float32))
+        x = b.call("aten.mm.default", x, b.constant(weights[-1]))
+    return b.build([x]), np.linalg.multi_dot(weights)
+
+
+def listed(site, name):
+    return json.loads((site.root / name / "bundle.json").read_text())["editions"][0]["variants"]
+
+
+@pytest.fixture(scope="module")
+def publish(site):
+    def publish(name, rows):
+        program, matrix = layers(rows)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(variants, "_QUICK_START_SAVES", 0)
+            url = site.publish(name, program, references=[wgtorch.record_references(program)])
+        return url, matrix
+
+    return publish
+
+
+@pytest.fixture(scope="module")
+def fixed(publish):
+    return publish("layers", 200)
+
+
+HOLD = """
+    const device = await requestDevice();
+    const { verify } = await import(`${url}verify.js`);
+    const create = device.createShaderModule.bind(device);
+    const compile = device.createComputePipelineAsync.bind(device);
+    let release, edit = (code) => code, gate = null, compiled = 0;
+    device.createShaderModule = ({ code }) => create({ code: edit(code) });
+    device.createComputePipelineAsync = async (settings) => {
+        compiled++;
+        return (await Promise.all([compile(settings), gate]))[0];
+    };
+    const onProgress = ({ compiled, shaders }) => {
+        if (compiled === shaders) gate ??= new Promise((done) => { release = done; });
+    };
+    const options = { device, software: false, cores: 16, onProgress };
+    const run = async (model, rows) => {
+        const data = Float32Array.from({ length: rows * 8 }, (_, n) => n % 5);
+        return [...(await model.run([{ data, shape: [rows, 8] }]))[0]];
+    };
+"""
+
+
+@pytest.mark.parametrize("varying", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_model_runs_on_shared_shaders_until_its_own_are_ready(page, publish, fixed, varying):
+    url, matrix = publish("varying-layers", size("rows", 1, 200, 9)) if varying else fixed
+    counts = [200, 7, 1] if varying else [200]
+    body = f"""
+        const model = await load(url, options);
+        const seen = {{ quick: [], own: [], early: compiled }};
+        for (const rows of {counts}) seen.quick.push(await run(model, rows));
+        seen.state = await Promise.race([model.optimised, "waiting"]);
+        release();
+        await model.optimised;
+        for (const rows of {counts}) seen.own.push(await run(model, rows));
+        return {{ ...seen, late: compiled - seen.early, ok: (await verify(model)).ok }};
+    """
+    seen = script(page, url, HOLD + body)
+    expected = [((np.arange(n * 8) % 5).reshape(n, 8) @ matrix).ravel().tolist() for n in counts]
+    assert seen["quick"] == seen["own"] == expected
+    assert (seen["state"], seen["ok"]) == ("waiting", True)
+    assert seen["early"] < seen["late"]
+
+
+def test_neither_set_of_shaders_can_fail_unnoticed(page, fixed):
+    body = """
+        const isShared = (code) => code.includes("var<uniform>");
+        edit = (code) => isShared(code) ? code.replace("= vec4(0.0);", "= vec4(1.0);") : code;
+        const wrong = await load(url, { ...options, onProgress: undefined });
+        const { firstFailure } = await verify(wrong);
+        edit = (code) => isShared(code) ? code : "nonsense";
+        const broken = await load(url, { ...options, onProgress: undefined });
+        const late = [await failure(broken.optimised), await failure(run(broken, 200))];
+        const waited = await failure(load(url, { ...options, quickStart: false }));
+        return [firstFailure.kernel, ...late, waited];
+    """
+    kernel, *failures = script(page, fixed[0], HOLD + body)
+    assert kernel.startswith("quick start of matmul")
+    assert [each.split(" failed")[0] for each in failures] == ["gpu: Compiling a shader"] * 3
+
+
+def test_the_plan_follows_the_devices_cores_and_limits_on_one_set_of_weights(page, site, fixed):
+    body = """
+        // A clock that moves as it would on a GPU of so many cores, with a round trip of 2 ms.
+        const coresOn = async (device, count) => {
+            let [now, rounds] = [0, 0];
+            const { queue } = device, write = queue.writeBuffer;
+            const dispatch = GPUComputePassEncoder.prototype.dispatchWorkgroups;
+            queue.writeBuffer = (...given) => {
+                if (given[2] instanceof Uint32Array) [rounds] = given[2];
+                else write.apply(queue, given);
+            };
+            GPUComputePassEncoder.prototype.dispatchWorkgroups = (groups) => {
+                now += 2 + Math.ceil(groups / count) * rounds * 1e-5;
+            };
+            performance.now = () => now;
+            const model = await load(url, { device, software: false });
+            GPUComputePassEncoder.prototype.dispatchWorkgroups = dispatch;
+            device.destroy();
+            return model.cores;
+        };
+        const plain = await (await navigator.gpu.requestAdapter()).requestDevice();
+        const seen = [await coresOn(plain, 132)];
+        for (const n of [10, 20, 40, 132]) seen.push(await coresOn(await requestDevice(), n));
+        return seen;
+    """
+    assert script(page, fixed[0], body) == [16, 16, 16, 128, 128]
+    folder, weights = site.root / "layers", set()
+    for variant in listed(site, "layers"):
+        plan = json.loads((folder / variant["plan"]["path"]).read_text())
+        weights |= {transfer["file"]["path"] for transfer in plan["weights"]}
+    assert len(weights) == 1
+
+
+def test_a_tensor_past_the_default_limits_runs_where_the_device_allows(page, site):
+    b, most = Builder(), 2**25 + 4
+    url = site.publish(
+        "large", b.build([b.call("aten.neg.default", b.input("x", (size("n", 1, most, 6),)))])
+    )
+    body = """
+        const plain = await (await navigator.gpu.requestAdapter()).requestDevice();
+        const model = await load(url);
+        const [y] = await model.run([x]);
+        model.destroy();
+        return [[...y], await failure(load(url, { device: plain }))];
+    """
+    y, refusal = script(page, url, body)
+    assert y == [-1, -2, -3, -4, -5, -6]
+    needs = f"needs a maxStorageBufferBindingSize of {4 * most}, and the device has {2**27}"
+    assert refusal == f"unsupported: The model {needs}."
