@@ -156,6 +156,24 @@ def test_a_bundle_that_does_not_generate_is_refused(page, site, chat):
 
 
 @pytest.mark.slow
+def test_verification_covers_a_generator_and_leaves_it_usable(page, site, chat):
+    _, generator = chat
+    references = [wgtorch.record_references(generator.program)]
+    url = site.publish("chat-verified", generator.program, references=references)
+    body = """
+        const { verify } = await import(`${url}verify.js`);
+        const run = () => all(generator.generate(given.prompt, { maxNewTokens: 6 }));
+        const before = await run();
+        const { ok, checks } = await verify(generator.model);
+        return [ok, checks.length, before, await run()];
+    """
+    ok, checks, before, after = in_page(page, url, body, prompt=PROMPT)
+    assert ok
+    assert checks > 10
+    assert before == after == list(generator.generate(PROMPT, max_new_tokens=6))
+
+
+@pytest.mark.slow
 def test_an_encoder_takes_ids(page, site, device):
     program = wgtorch.export_generator(encoder_decoder(), context=32)
     facts = dataclasses.replace(Generation.of(program), forced_first=7, forced_last=1)

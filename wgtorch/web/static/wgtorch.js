@@ -368,6 +368,7 @@ class Engine {
   async run(inputs, { outputs = "cpu" } = {}) {
     const { device, plan, buffers } = this;
     const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    this.claim();
     const { fit, upload } = this.accept(inputs);
     const given = Array.isArray(outputs) && outputs.length === plan.outputs.length;
     const choices = `"cpu", "gpu" or an array of ${plan.outputs.length} GPU buffers`;
@@ -397,7 +398,6 @@ class Engine {
         encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
       }
     };
-    this.claim();
     const wanted = outputs === "cpu" ? fit.outputs : [];
     /** @type {Format.Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
