@@ -112,9 +112,9 @@ LIBRARIES = {
 
 
 def _wake(model: torch.nn.Module) -> None:
-    """A scale that starts at zero would hide its whole branch."""
+    """A scale that starts at zero would hide its branch, and such a router ties every expert."""
     for parameter in model.parameters():
-        if parameter.ndim == 1 and (parameter.abs() < 1e-3).all():
+        if parameter.is_floating_point() and (parameter.abs() < 1e-3).all():
             torch.nn.init.normal_(parameter, std=0.1)
 
 
