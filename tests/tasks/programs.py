@@ -6,6 +6,7 @@ import tokenizers
 from tests.operators.variable import size
 from tests.web.programs import mixer
 from wgtorch import Builder
+from wgtorch.program.generation import Generation, Tokenizing
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "zoe", "ann", "lee", "par", "##is"]
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
@@ -99,3 +100,23 @@ def finder(labels=("cat", "dog"), scores="softmax", shape=(1, 3, 16, 16), image=
 def unlabelled():
     """Its [1, 4] might be anything."""
     return mixer(np.ones((4, 3)), then=lambda b, y: b.call("aten.mean.dim", y, [2, 3], False))
+
+
+def reciter():
+    """A chat model that follows any colon with `<i>é `, and then says that again for ever."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    ids, table = tokenizer.encode(":<i>é <").ids, np.zeros((256, 256), np.float32)
+    table[ids[:-1], ids[1:]] = 1
+    b = Builder()
+    tokens = b.input("tokens", (1, size("length", 1, 64, 3)), "int64")
+    b.input("start", (size("start", 1, 4096, 6), 0))
+    last = b.call("aten.select_copy.int", tokens, 1, -1)
+    template = "{% for each in messages %}{{ each.role }}:{{ each.content }}{% endfor %}assistant:"
+    facts = Generation(4096, tokenizer=Tokenizing(tokenizer.to_str(), template))
+    logits = b.call("aten.embedding.default", b.constant(table), last)
+    return b.build({"logits": logits}, metadata=facts.as_metadata())

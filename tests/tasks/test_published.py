@@ -29,7 +29,7 @@ SPEECH = (
 
 
 def answers(command, name, *given, flags=()):
-    exported = command("export", f"hf:{name}", "-o", "p", "--no-check", *flags)
+    exported = command("export", f"hf:{name}", "-o", "p", *flags)
     assert exported.status == 0, exported.err
     report = command("run", "p", *given, "--json").json
     return [each[report["task"]] for each in report["answers"]]
@@ -85,7 +85,7 @@ def test_dictation(command, speech):
     listen = transformers.pipeline("automatic-speech-recognition", name, chunk_length_s=30)
     expected = listen(load_audio(speech, 16000), generate_kwargs={"num_beams": 1})["text"].strip()
     assert "journey" in expected
-    assert command("export", f"hf:{name}", "--generate", "-o", "p", "--no-check").status == 0
+    assert command("export", f"hf:{name}", "--generate", "-o", "p").status == 0
     assert command("generate", "p", "-i", speech, "--json").json["text"] == expected
 
 

@@ -6,42 +6,17 @@ import re
 import numpy as np
 import pytest
 import skimage.data
-from PIL import Image
+from PIL import ExifTags, Image, ImageCms
 from playwright.sync_api import expect
 
 from tests.operators.variable import size
 from tests.web import programs
 from tests.web.firefox import in_every_browser
+from tests.web.visiting import HOSTILE, choose, drop, halves, png, settle, visit
 from wgtorch import Builder, load_image
 from wgtorch.cli import main
+from wgtorch.program.metadata import INTERPOLATIONS
 from wgtorch.runtime.compiler.templates import needed
-
-HOSTILE = '<img src=x onerror="window.hacked=1"></script>&amp;'
-
-
-def png(pixels):
-    file = io.BytesIO()
-    Image.fromarray(np.asarray(pixels, np.uint8)).save(file, "PNG")
-    return file.getvalue()
-
-
-def halves(left, right, height=32, width=64):
-    return png(np.broadcast_to(np.repeat([left, right], width // 2, 0), (height, width, 3)))
-
-
-def settle(page):
-    page.wait_for_selector("body[data-state=ready]")
-    assert page.text_content("#error") == ""
-
-
-def visit(page, url):
-    page.goto(url)
-    settle(page)
-
-
-def choose(page, content):
-    page.set_input_files("#file", {"name": "a.png", "mimeType": "image/png", "buffer": content})
-    page.wait_for_selector("body[data-state=ready]")
 
 
 def on_screen(page):
@@ -73,12 +48,7 @@ def test_labels_and_names_stay_text(page, classifier):
 
 def test_dropping_switching_precision_and_benchmarking(page, classifier):
     visit(page, classifier)
-    drop = """(bytes) => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(bytes)], "blue.png"));
-        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
-    }"""
-    page.evaluate(drop, list(halves((0, 0, 255), (0, 0, 255))))
+    drop(page, halves((0, 0, 255), (0, 0, 255)))
     settle(page)
     assert page.text_content("#scores span") == "blue"
 
@@ -99,14 +69,6 @@ def test_a_file_that_is_no_image_is_explained_and_forgotten(page, classifier):
     choose(page, halves((0, 255, 0), (0, 255, 0)))
     settle(page)
     assert page.text_content("#scores span") == "green"
-
-
-def test_a_failed_load_is_explained(page, classifier):
-    page.route("**/*.bin", lambda route: route.fulfill(status=404))
-    page.goto(classifier)
-    page.wait_for_selector("body[data-state=failed]")
-    assert "HTTP 404" in page.text_content("#error")
-    assert page.is_disabled("#benchmark")
 
 
 def test_fits_a_phone(page, classifier):
@@ -153,7 +115,7 @@ def test_a_mask_of_several_classes(page, site):
 
 
 def test_depth_is_scaled_to_its_own_range(page, site):
-    visit(page, site.publish("depth", programs.mixer([[1000, 0, 0]])))
+    visit(page, site.publish("depth", programs.mixer([[1000, 0, 0]]), view="depth"))
     choose(page, halves((100, 0, 0), (120, 0, 0)))
     lowest, highest = sides(page)
     assert lowest == pytest.approx([5, 5, 26], abs=2)
@@ -188,8 +150,7 @@ STAGES = """async (url) => {
     const { Painter } = await import(`${url}demo/painter.js`);
     const { Frame } = await import(`${url}demo/frame.js`);
     device.pushErrorScope("validation");
-    const image = { width: 4, height: 4, channels: 3, channelsLast: 0, cubic: 0, integer: 0 };
-    new Frame(device, image, 48);
+    new Frame(device, { channels: 3, channelsLast: 0, integer: 0 }, { shape: [1], length: 48 });
     for (const view of ["scores", "mask", "depth"]) {
         new Painter(device, document.createElement("canvas"), view, [1, 1, 4, 4]);
     }
@@ -238,35 +199,64 @@ def test_draws_from_the_camera(page, site):
     assert np.median(on_screen(page), (0, 1)) == pytest.approx([0, 135, 0], abs=35)
 
 
+SPY_ON_OUTPUT = """() => {
+    const { getMappedRange } = GPUBuffer.prototype;
+    GPUBuffer.prototype.getMappedRange = function () {
+        const range = getMappedRange.call(this);
+        window.output = Array.from(new Float32Array(range));
+        return range;
+    };
+}"""
+
+
+def visit_echo(page, site, name, shape, dtype="float32", image=None):
+    """A page whose model gives back its input, as `window.output`."""
+    b = Builder()
+    flat = b.call("aten.view_copy.default", b.input("image", shape, dtype), [1, -1])
+    program = b.build([b.call("aten.mul.Tensor", flat, 1.0)], metadata={"image": image or {}})
+    visit(page, site.publish(name, program, view="labels"))
+    page.evaluate(SPY_ON_OUTPUT)
+    return program
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "image"),
     [
         ((1, 3, 24, 24), "float32", {"mean": [0.4, 0.5, 0.6], "std": [0.5, 1, 2], "crop": 0.95}),
         ((1, 3, 20, 28), "float32", {"interpolation": "bicubic"}),
         ((1, 1, 150, 150), "float32", {"mean": [0.5]}),
-        ((1, 20, 28, 3), "uint8", {}),
+        ((1, 30, 35, 3), "uint8", {"interpolation": "nearest"}),
+        *(
+            pytest.param((1, 3, 24, 37), "uint8", settings, marks=pytest.mark.slow)
+            for name in INTERPOLATIONS
+            for settings in ({"interpolation": name}, {"interpolation": name, "crop": 1.3})
+        ),
     ],
 )
 def test_the_gpu_prepares_a_picture_as_pillow_does(page, site, tmp_path, shape, dtype, image):
-    b = Builder()
-    flat = b.call("aten.view_copy.default", b.input("image", shape, dtype), [1, -1])
-    program = b.build([b.call("aten.mul.Tensor", flat, 1.0)], metadata={"image": image})
-    (tmp_path / "cat.png").write_bytes(content := png(skimage.data.chelsea()[::3, :450:3]))
-    visit(page, site.publish(tmp_path.name, program))
-    spy = """() => {
-        const { getMappedRange } = GPUBuffer.prototype;
-        GPUBuffer.prototype.getMappedRange = function () {
-            const range = getMappedRange.call(this);
-            window.output = Array.from(new Float32Array(range));
-            return range;
-        };
-    }"""
-    page.evaluate(spy)
-    choose(page, content)
-    expected = load_image(tmp_path / "cat.png", shape, program.metadata, dtype)
-    # Pillow rounds to 8 bits after each of its two passes.
+    program = visit_echo(page, site, tmp_path.name, shape, dtype, image)
+    choose(page, content := png(skimage.data.chelsea()[::3, :450:3]))
+    expected = load_image(io.BytesIO(content), shape, program.metadata, dtype)
+    # A sum that ends near a half may round the other way.
     level = 1 if dtype == "uint8" else 1 / 255 / min(image.get("std", [1]))
-    assert np.abs(page.evaluate("output") - expected.ravel()).max() <= 1.5 * level
+    misses = np.abs(page.evaluate("output") - expected.ravel()) / level
+    assert misses.max() <= 1.01
+    assert misses.mean() < 0.1
+
+
+def test_a_webp_is_turned_upright_and_its_profile_left_aside(page, site):
+    visit_echo(page, site, "webp", shape := (1, 3, 12, 12), "uint8")
+    # In this profile, red and blue have changed places.
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    photograph = Image.fromarray(skimage.data.chelsea()[::15, ::15])
+    for kind, orientation in [*(("WEBP", n) for n in range(1, 9)), ("PNG", 6)]:
+        exif, file = Image.Exif(), io.BytesIO()
+        exif[ExifTags.Base.Orientation] = orientation
+        photograph.save(file, kind, lossless=True, exif=exif, icc_profile=profile)
+        choose(page, file.getvalue())
+        expected = load_image(file, shape, dtype="uint8").ravel()
+        assert np.abs(page.evaluate("output") - expected).max() <= 1, (kind, orientation)
 
 
 def test_a_model_whose_sizes_vary_is_shown_at_the_examples(page, site, tmp_path):
@@ -275,6 +265,7 @@ def test_a_model_whose_sizes_vary_is_shown_at_the_examples(page, site, tmp_path)
     programs.mixer([[1000, 0, 0]], shape).save(tmp_path / "model")
     (tmp_path / "a.png").write_bytes(halves((100, 0, 0), (120, 0, 0)))
     options = ["-o", site.root / "varying", "-i", tmp_path / "a.png", "--verify"]
+    options += ["--view", "depth"]
     assert main(["bundle", str(tmp_path / "model"), *map(str, options)]) == 0
     visit(page, f"{site.url}varying/")
     assert "[1, 3, 16, 24]" in page.text_content("#facts")

@@ -106,7 +106,7 @@ def test_a_dispatch_that_does_nothing_cannot_pass_on_an_earlier_run(page, export
 
 def test_the_page_verifies_a_model_that_takes_no_picture(page, site, exported):
     url, _ = exported("transformer")
-    assert json.loads((site.root / "transformer/bundle.json").read_text())["demo"] is None
+    assert json.loads((site.root / "transformer/bundle.json").read_text())["demo"]["view"] is None
     page.goto(url)
     page.click("#verify")
     assert "results match PyTorch" in page.wait_for_selector("#verdict").text_content()

@@ -44,8 +44,8 @@ def bundle(
     view: Annotated[
         str | None,
         typer.Option(
-            metavar="labels|mask|depth|boxes",
-            help="How the page draws the first output. Default: a guess from its shape.",
+            metavar="labels|mask|depth|boxes|picture",
+            help="How the page draws the first output. Default: the program's task.",
         ),
     ] = None,
     name: Annotated[
@@ -115,7 +115,11 @@ def bundle(
     fetched = " or ".join(f"{format_bytes(n)} for {kind}" for kind, n in result.downloads.items())
     lines = [f"Wrote {output} ({format_bytes(result.size)}). A visitor downloads {fetched}."]
     if demo:
-        shown = f"has the {result.view} view" if result.view else "shows no picture (see --view)"
+        shown = (
+            f"has the {result.view} view"
+            if result.view
+            else "shows no task (see --view, and export's --task)"
+        )
         lines.append(f"The page {shown}. Try it: wgtorch serve {shlex.quote(str(output))}")
     console.print(plain("\n".join(lines)), soft_wrap=True)
 

@@ -179,6 +179,13 @@ def roles_of(program: Program) -> list[str]:
     return roles
 
 
+def hop_of(program: Program, task: Task) -> int:
+    """Samples from one frame to the next."""
+    samples = example(next(iter(program.input_shapes.values())))[1]
+    frames = example(program.tensor(program.output_ids[0]).shape)[1]
+    return task.hop or max(round(samples / frames), 1)
+
+
 def example(shape: tuple[int, ...]) -> tuple[int, ...]:
     point = {symbol.name: symbol.example for symbol in symbols_of(*shape)}
     return tuple(value_at(length, point) for length in shape)

@@ -10,17 +10,10 @@ from numpy.typing import NDArray
 
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.model import Program
-from wgtorch.program.task import Task, example, holding, lengths_of
+from wgtorch.program.task import Task, holding, hop_of, lengths_of
 from wgtorch.tasks.audio import Samples, log_mel, windows
 from wgtorch.tasks.generation import Generator, Outcome
 from wgtorch.tasks.text import Tokenizer
-
-
-def hop_of(program: Program, task: Task) -> int:
-    """Samples from one frame to the next."""
-    samples = example(next(iter(program.input_shapes.values())))[1]
-    frames = example(program.tensor(program.output_ids[0]).shape)[1]
-    return task.hop or max(round(samples / frames), 1)
 
 
 def spelled(

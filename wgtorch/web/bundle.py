@@ -50,9 +50,9 @@ def bundle(
 ) -> Bundle:
     """Write one program, or the fp32 and fp16 forms of one, for the browser.
 
-    The first program is the player's default, and its metadata gives the labels and the image
-    preparation. `view` is how the demo page draws the result, and `sample` a picture that it
-    starts with. `references`, one for each program, let a page verify the visitor's GPU.
+    The first program is the player's default, and its metadata gives the task. `view` draws the
+    result of a picture in another way, and `sample` is a picture that the page starts with.
+    `references`, one for each program, let a page verify the visitor's GPU.
     """
     programs = programs if isinstance(programs, Sequence) else [programs]
     valid = programs and all(isinstance(program, Program) for program in programs)
@@ -69,14 +69,14 @@ def bundle(
 
     store = Store()
     generator = generating.json_of(store, programs)
+    picture = Path(sample) if sample else None
+    page = demo_json(store, programs[0], view, picture) if demo else None
     if generator:
         programs = [with_sampler(program) for program in programs]
     editions = [compile_variants(program) for program in programs]
     interfaces = [_interface(variants[0]) for variants in editions]
     problem = f"the programs are not the same model: {' against '.join(interfaces)}"
     require(len(set(interfaces)) == 1, problem)
-    picture = Path(sample) if sample else None
-    page = demo_json(store, programs[0], editions[0][0].plan, view, picture) if demo else None
 
     checks: dict[Variant, Json] = {}
     for position, variants in enumerate(editions):
@@ -107,7 +107,7 @@ def bundle(
         **({"generation": generator} if generator else {}),
     }
     files = store.files | _static_files(demo, bool(generator))
-    if generator and generator["tokenizer"]:
+    if (generator and generator["tokenizer"]) or (page and page["module"] == "reading"):
         files |= vendored_files()
     write_folder(Path(folder), manifest, files)
     size = sum(map(len, files.values()))
@@ -155,4 +155,7 @@ def _static_files(demo: bool, generates: bool) -> dict[str, bytes]:
     paths = [STATIC / name for name in _LIBRARY + _GENERATION * generates]
     if demo:
         paths += [STATIC / "index.html", *sorted(STATIC.glob("demo/*"))]
-    return {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}
+    files = {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}
+    if demo and generates:  # The page has to know which loader to fetch before it has a manifest.
+        files["index.html"] = files["index.html"].replace(b"<body ", b"<body data-generates ")
+    return files

@@ -1,105 +1,120 @@
-"""What the demo page needs to know: how a picture becomes the input, and how to draw the result."""
+"""What the demo page needs to know: the program's task, and the shapes that go with it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
 from pathlib import Path
 
+import numpy as np
+
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.core.layout import Shape
+from wgtorch.program import generation
 from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
-from wgtorch.program.sizing import example_sizes
-from wgtorch.runtime.compiler.plan import Plan, Port
+from wgtorch.program.task import Task, example, holding, hop_of, lengths_of, roles_of
+from wgtorch.reference.samples import synthetic_inputs
 from wgtorch.web.store import Json, Store
 
-_VIEWS: dict[str, tuple[str, Callable[[Shape], bool]]] = {
-    "labels": ("[batch, classes]", lambda shape: len(shape) > 1 and set(shape[2:]) <= {1}),
-    "mask": ("[batch, classes, height, width]", lambda shape: len(shape) in (3, 4)),
-    "depth": ("[batch, 1, height, width]", lambda shape: len(shape) == 3 or shape[1:-2] == (1,)),
-    "boxes": ("[batch, 4 + classes, boxes]", lambda shape: len(shape) == 3 and shape[1] > 4),
-}
+_VIEWS = ("labels", "mask", "depth", "boxes", "picture")
+_MODULES = {"text": "reading", "audio": "listening", "image": "looking"}
 _BROWSER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "WEBP")
+_MADE_UP_ELEMENTS = 2**14
 
 
-def demo_json(
-    store: Store, program: Program, plan: Plan, view: str | None, sample: Path | None
-) -> Json | None:
-    """None for a model that the page cannot show: it still gets the benchmark and verification."""
+def demo_json(store: Store, program: Program, view: str | None, sample: Path | None) -> Json:
+    """A model that the page cannot show has no module. It still gets the other panels."""
     require(view in (None, *_VIEWS), f"view must be one of {', '.join(_VIEWS)}, not {brief(view)}")
-    plan = plan.at(example_sizes(program))
-    image = _image_json(plan.inputs[0]) if len(plan.inputs) == 1 and plan.outputs else None
-    if image is not None:
-        view = view or _guess_view(program, plan.outputs[0])
-    if view is None and sample is None:
-        return None
-    if image is None:
-        inputs = ", ".join(f"{port.dtype} {list(port.shape)}" for port in plan.inputs)
+    task, image = Task.of(program), _image_json(program)
+    if (view or sample) and image is None:
+        inputs = ", ".join(str(list(shape)) for shape in program.input_shapes.values())
         raise WgtorchError(
-            "the demo page needs one image input, such as [1, 3, height, width], "
+            "a view or a sample needs one image input, such as [1, 3, height, width], "
             f"but this model takes {inputs or 'none'}"
         )
-    output = plan.outputs[0]
-    got = f"{output.dtype} {list(output.shape)}"
-    if view is None:
-        raise WgtorchError(f"choose a view ({', '.join(_VIEWS)}) for a first output of {got}")
-    wanted = f"the {view} view needs a first output of floats, {_VIEWS[view][0]}"
-    require(_fits(view, output), f"{wanted}, but this model gives {got}")
-    if (labels := program.metadata.get("labels")) and view in ("labels", "boxes"):
-        classes = output.shape[1] - 4 * (view == "boxes")
-        require(len(labels) == classes, f"there are {len(labels)} labels for {classes} classes")
-    return {
-        "view": view,
-        "image": image | _preparation_json(program, view, image["channels"]),
-        "sample": _add_sample(store, sample) if sample else None,
-    }
+    if view and (task is None or view != task.answer):
+        task = Task(view)
+    page: Json = {"view": None, "module": None, "task": None, "madeUp": []}
+    page["sample"] = _add_sample(store, sample) if sample else None
+    if generation.KEY not in program.metadata:
+        page["madeUp"] = _made_up(store, program)
+    elif task is None and _takes_text(program):
+        return page | {"view": "chat", "module": "chatting"}
+
+    if task is None or (task.reads == "image" and image is None):
+        # With no task, a sample is still something to time the model on.
+        shown = {"module": "looking", "image": _prepared(image, program, None)} if sample else {}
+        return page | shown
+    task.check(program)
+    page |= {"view": task.answer, "module": _MODULES[task.reads], "task": dataclasses.asdict(task)}
+    if task.reads == "image":
+        module = "redrawing" if task.answer == "picture" else "looking"
+        return page | {"module": module, "image": _prepared(image, program, task)}
+    if task.tokenizer:
+        page["task"]["tokenizer"] = store.add_file(task.tokenizer.encode(), ".json")
+    if task.mel:
+        return page
+    page["task"]["hop"] = hop_of(program, task) if task.answer == "transcript" else None
+    batches, lengths = lengths_of(next(iter(program.input_shapes.values())))
+    row = {"batch": holding(batches, 1), "lengths": _lengths(lengths), "roles": roles_of(program)}
+    return page | {"row": row}
 
 
-def _fits(view: str, output: Port) -> bool:
-    drawable = output.dtype.startswith("float") and 0 not in output.shape
-    return drawable and _VIEWS[view][1](output.shape)
+def _takes_text(program: Program) -> bool:
+    integers = all("int" in program.tensor(index).dtype for index in program.input_ids[2:])
+    return bool(generation.Generation.of(program).tokenizer and integers)
 
 
-def _guess_view(program: Program, output: Port) -> str | None:
-    makers = [call.name for call in program.chain if program.output_ids[0] in program.writes(call)]
-    if _fits("labels", output):
-        return "labels"
-    if _fits("depth", output) and len(output.shape) == 4:
-        return "mask" if makers == ["aten.sigmoid.default"] else "depth"
-    return "boxes" if _fits("boxes", output) and makers == ["aten.cat.default"] else None
+def _made_up(store: Store, program: Program) -> list[Json]:
+    """Zeros would let a GPU, which saves power on them, seem faster than it is."""
+    starts = (array.ravel()[:_MADE_UP_ELEMENTS] for array in synthetic_inputs(program))
+    words = (each.astype(np.float32 if each.dtype.kind == "f" else np.int32) for each in starts)
+    return [store.add_file(each.tobytes(), ".bin") for each in words]
 
 
-def _image_json(port: Port) -> Json | None:
+def _lengths(lengths: range) -> Json:
+    return {"min": lengths[0], "max": lengths[-1], "step": lengths.step}
+
+
+def _image_json(program: Program) -> Json | None:
     """A picture fills the first item of the batch."""
-    if len(port.shape) != 4 or 0 in port.shape or not port.dtype.startswith(("float", "uint8")):
+    shapes = list(program.input_shapes.items())
+    if len(shapes) != 1 or not program.output_ids:
         return None
-    planar = port.shape[1] in (1, 3)
-    channels, height, width = port.shape[1:] if planar else (port.shape[3], *port.shape[1:3])
-    if channels not in (1, 3):
+    ((name, varying),) = shapes
+    shape = example(varying)
+    dtype = program.tensor(program.input_ids[program.input_names.index(name)]).dtype
+    if len(shape) != 4 or 0 in shape or not dtype.startswith(("float", "uint8")):
+        return None
+    planar = shape[1] in (1, 3)
+    channels, *sides = (1, 3, 2) if planar else (3, 2, 1)
+    if shape[channels] not in (1, 3):
         return None
     return {
-        "width": width,
-        "height": height,
-        "channels": channels,
+        "size": [shape[axis] for axis in sides],
+        "sides": [_lengths(lengths_of(varying)[axis]) for axis in sides],
+        "channels": shape[channels],
         "channelsLast": not planar,
-        "integer": port.dtype == "uint8",
+        "integer": dtype == "uint8",
     }
 
 
-def _preparation_json(program: Program, view: str, channels: int) -> Json:
-    settings = ImageSettings.from_metadata(program.metadata)
+def _prepared(image: Json | None, program: Program, task: Task | None) -> Json:
+    assert image is not None
+    settings, channels = ImageSettings.from_metadata(program.metadata), image["channels"]
     for name, numbers in (("mean", settings.mean), ("std", settings.std)):
         problem = f"{name} has {len(numbers)} numbers, for {channels} channels"
         require(len(numbers) in (1, channels), problem)
     # A result that is drawn over the picture must cover all of it.
-    fits = {"labels": "crop" if settings.crop else "stretch", "boxes": "letterbox"}
-    return {
+    answer = task and (task.layout if task.answer == "boxes" else task.answer)
+    fit = {"labels": "crop" if settings.crop else "stretch", "rows": "letterbox"}
+    return image | {
         "mean": (list(settings.mean) * 3)[:3],
         "std": (list(settings.std) * 3)[:3],
-        "fit": fits.get(view, "stretch"),
+        "fit": fit.get(answer or "", "stretch"),
         "crop": settings.crop or 1,
-        "cubic": settings.interpolation in ("bicubic", "lanczos"),
+        "interpolation": settings.interpolation,
+        "edges": settings.edges if answer == "queries" else None,
     }
 
 

@@ -177,14 +177,56 @@ export interface Observation {
 }
 
 export interface Demo {
-  view: "labels" | "mask" | "depth" | "boxes";
-  image: Image;
+  /** The task's answer, or "chat". */
+  view: string | null;
+  /** The file in demo/ that shows it. */
+  module: string | null;
+  task: Task;
+  image?: Image;
+  row?: Row;
   sample: File | null;
+  /** The first elements of each input, for the benchmark. */
+  madeUp: File[];
+}
+
+/** The program's own record, in wgtorch/program/task.py. */
+export interface Task {
+  answer: string;
+  scores: "softmax" | "sigmoid" | "none" | null;
+  tokenizer: File | null;
+  max_tokens: number | null;
+  pad_token: number;
+  pooling: "mean" | "first" | "last" | "max" | "none";
+  rate: number;
+  standardise: boolean;
+  hop: number;
+  blank: number;
+  separator: string;
+  mel: Mel | null;
+  margin: number;
+  layout: "rows" | "queries";
+}
+
+export interface Mel {
+  window: number;
+  /** Each is its first bin and its weights. */
+  filters: [number, number[]][];
+}
+
+/** Those that an axis can have. */
+export type Lengths = Record<"min" | "max" | "step", number>;
+
+/** The inputs of a model of text or audio. */
+export interface Row {
+  batch: number;
+  lengths: Lengths;
+  roles: ("values" | "mask" | "zeros")[];
 }
 
 export interface Image {
-  width: number;
-  height: number;
+  /** The example's width and height, and what each can be. */
+  size: number[];
+  sides: Lengths[];
   channels: number;
   channelsLast: boolean;
   integer: boolean;
@@ -192,7 +234,9 @@ export interface Image {
   std: number[];
   fit: "crop" | "stretch" | "letterbox";
   crop: number;
-  cubic: boolean;
+  interpolation: string;
+  /** What the shorter side becomes, and the most for the longer. */
+  edges: number[] | null;
 }
 
 export type Write = [GPUBuffer, number, Uint8Array<ArrayBuffer>];

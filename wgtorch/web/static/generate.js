@@ -61,6 +61,8 @@ class Generator {
     this.#engine = engine;
     this.#facts = facts;
     this.#text = text;
+    // For the demo page, which joins the tokens of a long recording. Not public.
+    Reflect.set(this, Symbol.for("wgtorch.text"), text);
     this.model = model;
     this.context = facts.context;
     this.settings = Object.freeze(facts.settings);

@@ -50,11 +50,11 @@ export class Text {
   async *stream(tokens, ends, prompt) {
     // A token's text can depend on those before it, so each piece is decoded after the last.
     let [shown, fresh] = [prompt.slice(-LEAD), /** @type {number[]} */ ([])];
-    if (this.#decode(shown).endsWith("\ufffd")) [shown, fresh] = [[], shown];
+    if (this.decode(shown).endsWith("\ufffd")) [shown, fresh] = [[], shown];
     for await (const token of tokens) {
       if (ends.includes(token)) continue;
       fresh.push(token);
-      const piece = this.#decode([...shown, ...fresh]).slice(this.#decode(shown).length);
+      const piece = this.decode([...shown, ...fresh]).slice(this.decode(shown).length);
       if (!piece || piece.endsWith("\ufffd")) continue;
       [shown, fresh] = [fresh, []];
       yield piece;
@@ -81,7 +81,7 @@ export class Text {
   }
 
   /** A model may have more logits than its tokenizer has tokens. @param {number[]} tokens */
-  #decode(tokens) {
+  decode(tokens) {
     const known = tokens.filter((token) => this.#tokenizer.id_to_token(token) !== undefined);
     return known.length ? this.#tokenizer.decode(known, { skip_special_tokens: true }) : "";
   }

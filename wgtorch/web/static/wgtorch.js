@@ -322,9 +322,15 @@ class Engine {
   }
 
   /** @type {Format.Engine["download"]} */
-  async download({ path, size, sha256 }, onBytes) {
+  download(file, onBytes) {
+    // The browser's cache may hold a bad copy, which would fail on every visit.
+    return this.#checked(file, "default", onBytes).catch(() => this.#checked(file, "reload"));
+  }
+
+  /** @param {Format.File} _ @param {RequestCache} cache @param {(count: number) => void} [onBytes] */
+  async #checked({ path, size, sha256 }, cache, onBytes) {
     const url = new URL(path, this.#base);
-    const bytes = await this.#fetch(url, "default", onBytes);
+    const bytes = await this.#fetch(url, cache, onBytes);
     const state = bytes.length < size ? "is truncated" : "is not the bundle's file";
     need(bytes.length === size, "download", `${url} ${state}: ${bytes.length} bytes, not ${size}.`);
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));

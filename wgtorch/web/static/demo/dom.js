@@ -31,3 +31,21 @@ export const figure = (value) => value.toFixed(value >= 100 ? 0 : value >= 10 ? 
 /** @param {number} bytes */
 export const size = (bytes) =>
   bytes < 1e6 ? `${Math.ceil(bytes / 1e3)} kB` : `${figure(bytes / 1e6)} MB`;
+
+/** @param {string} path From this folder. */
+export function fetchModule(path) {
+  return import(path).catch((error) => {
+    throw Object.assign(new Error(`Could not download the page's code: ${error.message}`), {
+      code: "download",
+    });
+  });
+}
+
+/** Enter sends, and Shift+Enter starts a line. @param {HTMLElement} field @param {string} id */
+export function sendOnEnter(field, id) {
+  field.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (document.body.dataset.state === "ready") byId(id).click();
+  };
+}

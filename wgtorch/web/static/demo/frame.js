@@ -1,60 +1,59 @@
 // From a picture to the model's input, on the GPU.
 
 /** @import { Image } from "../format.js" */
+/** @import { Port } from "../wgtorch.js" */
 /** @typedef {{x: number, y: number, width: number, height: number}} Rectangle */
 
-// Pillow's filters, widened when shrinking, so that the model sees what it was trained on.
-const RESIZE = /* wgsl */ `
-struct Settings { window: vec4f, mean: vec4f, deviation: vec4f }
+import { place, taps } from "./resampling.js";
 
-override WIDTH: u32;
-override HEIGHT: u32;
+/** The grey that detectors are trained to find around a letterboxed picture. */
+const BORDER = 114;
+
+// Pillow's two passes, each rounded to 8 bits, so that the model sees what it was trained on.
+const RESIZE = /* wgsl */ `
+struct Settings { mean: vec3f, border: f32, deviation: vec3f, size: vec2f, taps: array<f32> }
+
 override CHANNELS: u32;
 override CHANNELS_LAST: bool;
-override CUBIC: bool;
 override INTEGER: bool;
 
 @group(0) @binding(0) var frame: texture_2d<f32>;
-@group(0) @binding(1) var<uniform> settings: Settings;
+@group(0) @binding(1) var<storage> settings: Settings;
 @group(0) @binding(2) var<storage, read_write> tensor: array<u32>;
 
-fn weight(distance: f32) -> f32 {
-  let x = abs(distance);
-  if (!CUBIC) { return max(1.0 - x, 0.0); }
-  if (x < 1.0) { return (1.5 * x - 2.5) * x * x + 1.0; }
-  return select(0.0, ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0, x < 2.0);
+// The first pixel, how many there are, and where their weights start.
+fn window(entry: u32) -> vec3u {
+  let at = 3u * entry;
+  return vec3u(vec3f(settings.taps[at], settings.taps[at + 1u], settings.taps[at + 2u]));
 }
 
-fn resample(centre: vec2f, pitch: vec2f) -> vec3f {
-  let extent = vec2f(textureDimensions(frame));
-  // The grey that detectors are trained to find around a letterboxed picture.
-  if (any(centre < vec2f(0.0)) || any(centre > extent)) { return vec3f(114.0 / 255.0); }
-  let spread = max(pitch, vec2f(1.0));
-  let reach = spread * select(1.0, 2.0, CUBIC);
-  let first = vec2u(max(centre - reach + 0.5, vec2f(0.0)));
-  let end = vec2u(min(centre + reach + 0.5, extent));
-  var sum = vec4f(0.0);
-  for (var y = first.y; y < end.y; y++) {
-    let row = weight((f32(y) + 0.5 - centre.y) / spread.y);
-    for (var x = first.x; x < end.x; x++) {
-      let column = weight((f32(x) + 0.5 - centre.x) / spread.x);
-      sum += row * column * vec4f(textureLoad(frame, vec2u(x, y), 0).rgb, 1.0);
+fn level(colour: vec3f) -> vec3f { return clamp(floor(colour + 0.5), vec3f(0.0), vec3f(255.0)); }
+
+fn resample(across: vec3u, down: vec3u) -> vec3f {
+  if (across.y == 0u || down.y == 0u) { return vec3f(settings.border); }
+  var sum = vec3f(0.0);
+  for (var y = 0u; y < down.y; y++) {
+    var row = vec3f(0.0);
+    for (var x = 0u; x < across.y; x++) {
+      var colour = textureLoad(frame, vec2u(across.x + x, down.x + y), 0).rgb * 255.0;
+      if (CHANNELS == 1u) { colour = level(vec3f(dot(colour, vec3f(0.299, 0.587, 0.114)))); }
+      row += settings.taps[across.z + x] * colour;
     }
+    sum += settings.taps[down.z + y] * level(row);
   }
-  return saturate(sum.rgb / sum.a);
+  return level(sum);
 }
 
 @compute @workgroup_size(8, 8)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-  if (id.x >= WIDTH || id.y >= HEIGHT) { return; }
-  let pitch = settings.window.zw / vec2f(f32(WIDTH), f32(HEIGHT));
-  var colour = resample(settings.window.xy + (vec2f(id.xy) + 0.5) * pitch, pitch);
-  if (CHANNELS == 1u) { colour = vec3f(dot(colour, vec3f(0.299, 0.587, 0.114))); }
-  let normalised = (colour - settings.mean.rgb) / settings.deviation.rgb;
-  let bits = select(bitcast<vec3u>(normalised), vec3u(round(colour * 255.0)), INTEGER);
-  let pixel = id.y * WIDTH + id.x;
+  let size = vec2u(settings.size);
+  if (any(id.xy >= size)) { return; }
+  let colour = resample(window(id.x), window(size.x + id.y));
+  let normalised = (colour / 255.0 - settings.mean) / settings.deviation;
+  let bits = select(bitcast<vec3u>(normalised), vec3u(colour), INTEGER);
+  let pixel = id.y * size.x + id.x;
   for (var channel = 0u; channel < CHANNELS; channel++) {
-    let planar = channel * WIDTH * HEIGHT + pixel;
+    let planar = channel * size.x * size.y + pixel;
     tensor[select(planar, pixel * CHANNELS + channel, CHANNELS_LAST)] = bits[channel];
   }
 }`;
@@ -63,22 +62,24 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 export class Frame {
   /** @type {GPUTexture | undefined} */
   texture;
+  /** @type {GPUBuffer | undefined} */
+  #settings;
   /** The part of the picture that the model sees, in pixels. It may overhang. */
   window = { x: 0, y: 0, width: 1, height: 1 };
+  /** Of the input. */
+  size = { width: 1, height: 1 };
 
-  /** @param {GPUDevice} device @param {Image} image @param {number} length */
-  constructor(device, image, length) {
-    const { STORAGE, UNIFORM, COPY_SRC, COPY_DST } = GPUBufferUsage;
+  /** @param {GPUDevice} device @param {Image} image @param {Port} port */
+  constructor(device, image, port) {
+    const { STORAGE, COPY_SRC } = GPUBufferUsage;
     this.device = device;
     this.image = image;
+    this.batch = port.shape[0];
+    const length = (image.edges && port.maxLength) || port.length;
     this.tensor = device.createBuffer({ size: length * 4, usage: STORAGE | COPY_SRC });
-    this.settings = device.createBuffer({ size: 48, usage: UNIFORM | COPY_DST });
     const constants = {
-      WIDTH: image.width,
-      HEIGHT: image.height,
       CHANNELS: image.channels,
       CHANNELS_LAST: Number(image.channelsLast),
-      CUBIC: Number(image.cubic),
       INTEGER: Number(image.integer),
     };
     const module = device.createShaderModule({ code: RESIZE });
@@ -88,19 +89,24 @@ export class Frame {
     });
   }
 
-  /** @param {ImageBitmapSource} source */
-  async take(source) {
+  get input() {
+    const [{ width, height }, { channels, channelsLast }] = [this.size, this.image];
+    const item = channelsLast ? [height, width, channels] : [channels, height, width];
+    return { data: this.tensor, shape: [this.batch, ...item] };
+  }
+
+  /** It closes the bitmap. @param {ImageBitmap} given */
+  async take(given) {
     const { device } = this;
-    let bitmap = await createImageBitmap(source, { premultiplyAlpha: "none" });
+    let bitmap = given;
     const excess = Math.max(bitmap.width, bitmap.height) / device.limits.maxTextureDimension2D;
     if (excess > 1) {
-      const large = bitmap;
-      bitmap = await createImageBitmap(large, {
-        resizeWidth: Math.max(1, Math.floor(large.width / excess)),
-        resizeHeight: Math.max(1, Math.floor(large.height / excess)),
+      bitmap = await createImageBitmap(given, {
+        resizeWidth: Math.max(1, Math.floor(given.width / excess)),
+        resizeHeight: Math.max(1, Math.floor(given.height / excess)),
         resizeQuality: "high",
       });
-      large.close();
+      given.close();
     }
     const size = [bitmap.width, bitmap.height];
     if (this.texture?.width !== bitmap.width || this.texture.height !== bitmap.height) {
@@ -108,58 +114,46 @@ export class Frame {
       const usage = TEXTURE_BINDING | COPY_DST | RENDER_ATTACHMENT;
       this.texture?.destroy();
       this.texture = device.createTexture({ size, format: "rgba8unorm", usage });
+      this.#fit(size);
     }
     device.queue.copyExternalImageToTexture({ source: bitmap }, { texture: this.texture }, size);
     bitmap.close();
-    this.#resize(this.texture);
-  }
 
-  /** @param {GPUTexture} texture */
-  #resize(texture) {
-    const { device, image, pipeline } = this;
-    this.window = windowOf(image, texture.width, texture.height);
-    const { x, y, width, height } = this.window;
-    const settings = new Float32Array([x, y, width, height, ...image.mean, 0, ...image.std, 1]);
-    device.queue.writeBuffer(this.settings, 0, settings);
+    const settings = /** @type {GPUBuffer} */ (this.#settings);
     const encoder = device.createCommandEncoder();
     const pass = encoder.beginComputePass();
-    pass.setPipeline(pipeline);
-    pass.setBindGroup(
-      0,
-      bind(device, pipeline, [texture.createView(), this.settings, this.tensor]),
-    );
-    pass.dispatchWorkgroups(Math.ceil(image.width / 8), Math.ceil(image.height / 8));
+    pass.setPipeline(this.pipeline);
+    const resources = [this.texture.createView(), settings, this.tensor];
+    pass.setBindGroup(0, bind(device, this.pipeline, resources));
+    pass.dispatchWorkgroups(Math.ceil(this.size.width / 8), Math.ceil(this.size.height / 8));
     pass.end();
     device.queue.submit([encoder.finish()]);
   }
-}
 
-/** @param {Image} image @param {number} width @param {number} height @returns {Rectangle} */
-function windowOf(image, width, height) {
-  if (image.fit === "stretch") return { x: 0, y: 0, width, height };
-  if (image.fit === "crop") return cropOf(image, width, height);
-  const scale = Math.max(width / image.width, height / image.height);
-  const seen = { width: image.width * scale, height: image.height * scale };
-  return { x: (width - seen.width) / 2, y: (height - seen.height) / 2, ...seen };
-}
+  /** Work out the filter for pictures of one size. @param {number[]} own */
+  #fit(own) {
+    const { device, image } = this;
+    const axes = place(image, own);
+    const [[x, width], [y, height]] = axes.map(({ length, resized, offset }, axis) =>
+      [offset, length].map((pixels) => (pixels * own[axis]) / resized),
+    );
+    this.window = { x, y, width, height };
+    this.size = { width: axes[0].length, height: axes[1].length };
 
-/**
- * The same whole-pixel steps as `load_image`: a shift of half a pixel visibly moves the scores.
- * @param {Image} image @param {number} width @param {number} height @returns {Rectangle}
- */
-function cropOf(image, width, height) {
-  let [across, down] = [image.width, image.height].map((side) => Math.floor(side / image.crop));
-  if (width * down <= height * across) down = Math.floor((across * height) / width);
-  else across = Math.floor((down * width) / height);
-  /** Half, with ties to even. @param {number} spare */
-  const margin = (spare) => (spare % 2 ? 2 * Math.round(spare / 4) : spare / 2);
-  const [pitchX, pitchY] = [width / across, height / down];
-  return {
-    x: margin(across - image.width) * pitchX,
-    y: margin(down - image.height) * pitchY,
-    width: image.width * pitchX,
-    height: image.height * pitchY,
-  };
+    const windows = axes.flatMap((axis, index) => taps(axis, own[index], image.interpolation));
+    let end = 3 * windows.length;
+    const entries = windows.flatMap(([first, { length }]) => {
+      end += length;
+      return [first, length, end - length];
+    });
+    const border = image.fit === "letterbox" ? BORDER : 0;
+    const head = [...image.mean, border, ...image.std, 0, axes[0].length, axes[1].length];
+    const numbers = new Float32Array([head, entries, ...windows.map((each) => each[1])].flat());
+    const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST;
+    this.#settings?.destroy();
+    this.#settings = device.createBuffer({ size: numbers.byteLength, usage });
+    device.queue.writeBuffer(this.#settings, 0, numbers);
+  }
 }
 
 /**

@@ -1,18 +1,18 @@
 // The cards beside the picture: facts, the benchmark and verification.
 
-/** @import { Model, Port } from "../wgtorch.js" */
-/** @import { Engine } from "../format.js" */
+/** @import { Generator } from "../generate.js" */
 /** @import { Check } from "../verify.js" */
+/** @import { Input, Port } from "../wgtorch.js" */
 
-import { verify } from "../verify.js";
-import { byId, element, figure, say, size } from "./dom.js";
+import { byId, element, fetchModule, figure, say, size } from "./dom.js";
+import { engineOf, session } from "./page.js";
 
 const BENCHMARK_MILLISECONDS = 2000;
 const FEWEST_RUNS = 5;
 
-/** @param {Model} model @param {Engine} engine */
-export function describe(model, engine) {
-  const { plan, variant } = engine;
+export function describe() {
+  const { model, generator } = session;
+  const { plan, variant } = engineOf(model);
   /** @param {readonly Port[]} ports */
   const list = (ports) =>
     ports.map(({ name, dtype, shape }) => `${name}: ${dtype} [${shape.join(", ")}]`).join("; ");
@@ -23,9 +23,10 @@ export function describe(model, engine) {
   const memory = plan.buffers.reduce((sum, buffer) => sum + buffer.size, 0);
   const features = model.features.join(" and ") || "no optional features";
   const facts = {
-    Inputs: list(model.inputs),
-    Outputs: list(model.outputs),
-    ...(ranges.length ? { "Also takes": [...new Set(ranges)].join(", ") } : {}),
+    ...(generator
+      ? { Context: `${generator.context} tokens` }
+      : { Inputs: list(model.inputs), Outputs: list(model.outputs) }),
+    ...(ranges.length && !generator ? { "Also takes": [...new Set(ranges)].join(", ") } : {}),
     Size: `${size(weights)} of weights, ${size(memory)} on the GPU`,
     Kernels: `${plan.shaders.length} for ${variant.software ? "a CPU" : "a GPU"}, with ${features}`,
   };
@@ -37,6 +38,7 @@ export function describe(model, engine) {
   document.title = `${model.name} · wgtorch`;
   say("name", model.name);
   say("dispatches", String(model.dispatchCount));
+  for (const id of ["inference", "rate", "pace"]) say(id, "–");
   say("benchmark-result", "");
   say("verdict", "");
   const download = size(variant.referenceBytes);
@@ -45,14 +47,43 @@ export function describe(model, engine) {
   byId("verification").hidden = !variant.checks;
 }
 
-/** Time whole runs, one at a time, with inputs and outputs on the GPU. @param {Model} model */
-export async function benchmark(model) {
-  const usage = GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
-  /** @param {Port} port */
-  const create = (port) => model.device.createBuffer({ size: port.length * 4, usage });
-  const [inputs, outputs] = [model.inputs.map(create), model.outputs.map(create)];
+/** @param {Generator} generator */
+export function showOutcome({ outcome }) {
+  say("inference", outcome.newTokens ? figure(outcome.firstTokenSeconds * 1000) : "–");
+  say("pace", outcome.newTokens > 1 ? figure(outcome.tokensPerSecond) : "–");
+}
+
+/** The bundle has the start of each, which is repeated. @returns {Promise<Input[]>} */
+async function madeUpInputs() {
+  const { model, demo } = session;
+  const files = await Promise.all(demo.madeUp.map((file) => engineOf(model).download(file)));
+  return model.inputs.map(({ dtype, length, shape }, index) => {
+    const Words = dtype.startsWith("float") ? Float32Array : Int32Array;
+    const start = new Words(files[index].buffer);
+    return { data: new Words(length).map((_, at) => start[at % start.length]), shape };
+  });
+}
+
+/** Time whole runs, one at a time, with inputs and outputs on the GPU. */
+export async function benchmark() {
+  const { model, last } = session;
+  /** @type {GPUBuffer[]} */
+  const owned = [];
+  /** @param {number} length */
+  const create = (length) => {
+    const usage = GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
+    return owned[owned.push(model.device.createBuffer({ size: length * 4, usage })) - 1];
+  };
   say("benchmark-result", "Running…");
   try {
+    const inputs = (last ?? (await madeUpInputs())).map((/** @type {any} */ { data, shape }) => {
+      if (data instanceof GPUBuffer) return { data, shape };
+      const buffer = create(data.length);
+      model.device.queue.writeBuffer(buffer, 0, data);
+      return { data: buffer, shape };
+    });
+    const fit = engineOf(model).fit(inputs.map(({ shape }) => shape));
+    const outputs = fit.outputs.map(({ length }) => create(length));
     await model.run(inputs, { outputs });
     const times = [];
     const end = performance.now() + BENCHMARK_MILLISECONDS;
@@ -67,20 +98,22 @@ export async function benchmark(model) {
     );
     say("inference", median);
     const spread = `best ${best}, 90th percentile ${slow}`;
-    say("benchmark-result", `Median ${median} ms over ${sorted.length} runs (${spread}).`);
+    const runs = `${sorted.length} runs on ${last ? "your last input" : "made-up inputs"}`;
+    say("benchmark-result", `Median ${median} ms over ${runs} (${spread}).`);
   } catch (error) {
     say("benchmark-result", "");
     throw error;
   } finally {
-    for (const buffer of [...inputs, ...outputs]) buffer.destroy();
+    for (const buffer of owned) buffer.destroy();
   }
 }
 
-/** @param {Model} model */
-export async function showVerification(model) {
+export async function showVerification() {
+  /** @type {typeof import("../verify.js")} */
+  const { verify } = await fetchModule("../verify.js");
   say("verdict", "");
   say("verdict-note", "Downloading PyTorch's results…");
-  const { checks, firstFailure, unjudged } = await verify(model, {
+  const { checks, firstFailure, unjudged } = await verify(session.model, {
     onProgress: ({ checked, total }) => say("verdict-note", `Checked ${checked} of ${total}…`),
   }).finally(() => say("verdict-note", ""));
   byId("chart").hidden = false;
@@ -101,6 +134,7 @@ export async function showVerification(model) {
     say("verdict", `${unjudged ? "" : "All "}${checks.length} results match PyTorch`);
     say("verdict-note", `The largest relative error is ${worst.toExponential(1)}.${rest}`);
   }
+  byId("verification").scrollIntoView({ block: "nearest" });
 }
 
 /** The layers that one dispatch does the work of. @param {Check} check */

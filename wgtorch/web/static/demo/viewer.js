@@ -1,36 +1,37 @@
-// One picture through the model and onto the page.
+// One picture through the model, and its labels, boxes, mask or depth onto the page.
 
-/** @import { Model } from "../wgtorch.js" */
-/** @import { Demo } from "../format.js" */
-/** @import { Score } from "./decode.js" */
+/** @import { Image } from "../format.js" */
+/** @import { Result } from "./boxes.js" */
 /** @import { Rectangle } from "./frame.js" */
 
-import { findBoxes, topScores } from "./decode.js";
-import { byId, element, figure, say } from "./dom.js";
+import { nameOf, rowsOf, topLabels } from "./answers.js";
+import { findBoxes } from "./boxes.js";
+import { byId, element, say } from "./dom.js";
 import { Frame } from "./frame.js";
+import { run, session } from "./page.js";
 import { Painter } from "./painter.js";
+import { colourOf, listResults, openResults } from "./results.js";
 
+/** @type {Record<string, {title?: string, control?: string, start?: number}>} */
 const VIEWS = {
-  labels: { title: "Top labels", control: "", start: 0 },
-  boxes: { title: "Detections", control: "Threshold", start: 0.35 },
-  mask: { title: "", control: "Mask", start: 0.85 },
-  depth: { title: "", control: "Depth", start: 1 },
+  labels: { title: "Top labels" },
+  boxes: { title: "Detections", control: "Threshold", start: 0.5 },
+  mask: { control: "Mask", start: 0.85 },
+  depth: { control: "Depth", start: 1 },
 };
+const MOST_LISTED = 8;
 
 const slider = /** @type {HTMLInputElement} */ (byId("slider"));
 
 export class Viewer {
-  /** The first item of the last result, for the views that the CPU draws. */
-  #output = /** @type {Float32Array | Int32Array} */ (new Float32Array());
+  /** The last results, for the views that the CPU draws. @type {Result[]} */
+  #outputs = [];
 
-  /** @param {Model} model @param {Demo} demo */
-  constructor(model, demo) {
+  constructor() {
+    const { model, demo } = session;
     const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
-    this.demo = demo;
-    this.labels = model.labels;
-    this.shape = model.outputs[0].shape;
-    this.frame = new Frame(model.device, demo.image, model.inputs[0].length);
-    this.painter = new Painter(model.device, canvas, demo.view, this.shape);
+    this.frame = new Frame(model.device, /** @type {Image} */ (demo.image), model.inputs[0]);
+    this.painter = new Painter(model.device, canvas, demo.view, model.outputs[0].shape);
     const { map } = this.painter;
     const usage = GPUBufferUsage.COPY_DST;
     const unshown = model.outputs.slice(1);
@@ -39,84 +40,63 @@ export class Viewer {
       ...unshown.map(({ length }) => model.device.createBuffer({ size: length * 4, usage })),
     ];
 
-    const { title, control, start } = VIEWS[demo.view];
+    const { title, control = "", start = 0 } = VIEWS[demo.view ?? ""] ?? {};
     byId("viewer").hidden = false;
-    byId("result").hidden = !title;
     byId("control").hidden = !control;
-    say("result-title", title);
+    if (title) openResults(title);
     say("control-name", control);
     slider.valueAsNumber = start;
   }
 
-  /** Run the model on the current picture, and draw the result. @param {Model} model */
-  async update(model) {
-    const { frame, targets } = this;
-    if (!frame.texture) return;
-    // Resizing is not part of the inference time.
-    await model.device.queue.onSubmittedWorkDone();
-    const start = performance.now();
-    if (targets) await model.run([frame.tensor], { outputs: targets });
-    else [this.#output] = await model.run([frame.tensor]);
-    say("inference", figure(performance.now() - start));
-    if (this.#output.some(Number.isNaN)) throw new Error("The model's output holds NaN.");
+  /** Run the model on the current picture, and draw the result. */
+  async update() {
+    if (!this.frame.texture) return;
+    this.#outputs = await run([this.frame.input], this.targets);
     this.draw();
   }
 
   draw() {
     const { texture, window } = this.frame;
     if (!texture) return;
+    const { view, task } = session.demo;
     byId("empty").hidden = true;
     byId("picture").hidden = false;
     byId("picture").style.setProperty("--aspect", String(texture.width / texture.height));
     this.painter.paint(texture, slider.valueAsNumber);
-    if (this.demo.view === "labels") {
-      this.#list(topScores(this.#output.subarray(0, this.shape[1])));
-      const crop = element("div", { className: "crop", style: place(window, texture) });
-      byId("overlay").replaceChildren(crop);
-      say("result-note", "");
-    } else if (this.demo.view === "boxes") {
+    // If the result is refused, the last picture's must not pass for it.
+    byId("overlay").replaceChildren();
+    listResults([], "No result.");
+    if (view === "labels") {
+      const [logits] = rowsOf(this.#outputs[0], this.#outputs[0].shape[1]);
+      listResults(topLabels(logits, task), "", task.scores === "none");
+      byId("overlay").append(element("div", { className: "crop", style: place(window, texture) }));
+    } else if (view === "boxes") {
       this.#drawBoxes(texture);
     }
   }
 
   /** @param {GPUTexture} texture */
   #drawBoxes(texture) {
-    const { window, image } = this.frame;
-    const boxes = findBoxes(this.#output, this.shape, slider.valueAsNumber);
-    const scale = window.width / image.width;
+    const { window, size } = this.frame;
+    const boxes = findBoxes(this.#outputs, session.demo.task, slider.valueAsNumber, size);
     const outlines = boxes.map(({ label, score, corners: [x1, y1, x2, y2] }) => {
-      const x = Math.max(window.x + x1 * scale, 0);
-      const y = Math.max(window.y + y1 * scale, 0);
-      const width = Math.min(window.x + x2 * scale, texture.width) - x;
-      const height = Math.min(window.y + y2 * scale, texture.height) - y;
-      const style = { ...place({ x, y, width, height }, texture), "--colour": colour(label) };
-      const caption = element("span", {}, `${this.#name(label)} ${Math.round(score * 100)}%`);
-      return width > 0 && height > 0 ? element("div", { className: "box", style }, caption) : "";
+      const x = Math.max(window.x + x1 * window.width, 0);
+      const y = Math.max(window.y + y1 * window.height, 0);
+      const width = Math.min(window.x + x2 * window.width, texture.width) - x;
+      const height = Math.min(window.y + y2 * window.height, texture.height) - y;
+      const style = { ...place({ x, y, width, height }, texture), "--colour": colourOf(label) };
+      const caption = element("span", {}, `${nameOf(label)} ${Math.round(score * 100)}%`);
+      // A caption runs towards the middle, where there is room for it.
+      const className = x > texture.width / 2 ? "box leftwards" : "box";
+      return width > 0 && height > 0 ? element("div", { className, style }, caption) : "";
     });
-    byId("overlay").replaceChildren(...outlines.reverse());
-    this.#list(boxes.slice(0, 5), colour);
-    say("result-note", `${boxes.length} with a score of ${slider.value} or more.`);
-  }
-
-  /** @param {Score[]} scores @param {(label: number) => string} [tint] */
-  #list(scores, tint) {
-    const rows = scores.map(({ label, score }) => {
-      const share = `${(score * 100).toFixed(1)}%`;
-      const style = { "--share": share, "--colour": tint?.(label) ?? "" };
-      const cells = [this.#name(label), share].map((text) => element("span", {}, text));
-      return element("li", { style }, ...cells);
+    byId("overlay").append(...outlines.reverse());
+    const rows = boxes.map(({ label, score }) => {
+      return { name: nameOf(label), score, colour: colourOf(label) };
     });
-    byId("scores").replaceChildren(...rows);
-  }
-
-  /** @param {number} label */
-  #name(label) {
-    return this.labels[label] ?? `class ${label}`;
+    listResults(rows.slice(0, MOST_LISTED), `${rows.length} with a score above ${slider.value}.`);
   }
 }
-
-/** The golden angle keeps neighbouring classes apart. @param {number} label */
-const colour = (label) => `oklch(0.8 0.16 ${(label * 137.5 + 160) % 360})`;
 
 /** @param {Rectangle} rectangle @param {GPUTexture} picture */
 const place = ({ x, y, width, height }, picture) => ({

@@ -1,0 +1,239 @@
+"""Each task on the bundled page, against the same program in Python."""
+
+import dataclasses
+import io
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import skimage.data
+import soundfile
+import torch
+import transformers
+from PIL import Image
+from playwright.sync_api import expect
+
+import wgtorch
+from tests.generation.models import byte_tokenizer
+from tests.operators.variable import size
+from tests.tasks import programs
+from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
+from wgtorch.program.task import Task
+from wgtorch.tasks.audio import log_mel
+
+
+def read(page, text):
+    page.fill("#text", text)
+    page.click("#read")
+    page.wait_for_selector("body[data-state=ready]")
+
+
+def wav(samples, rate):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, "FLOAT", format="WAV")
+    return file.getvalue()
+
+
+def downloads(page):
+    names = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+    return {urlsplit(name).path.rpartition("/")[2] for name in names}
+
+
+def test_labels_of_a_text_which_is_never_cut(page, site):
+    visit(page, site.publish("sentiment", programs.sentiment(16, ["sad", HOSTILE])))
+    page.fill("#text", "Good, GOOD")
+    page.press("#text", "Enter")
+    settle(page)
+    assert scores(page) == [(HOSTILE, "88.1%"), ("sad", "11.9%")]
+    read(page, "bad " * 15)
+    assert "has 17 tokens, and this model takes 16" in page.text_content("#error")
+    assert scores(page) == []
+    assert "tokenizers.js" in downloads(page)
+    unneeded = {"jinja.js", "generate.js", "verify.js", "frame.js", "audio.js", "chatting.js"}
+    assert not unneeded & downloads(page)
+
+
+def test_spans_are_marked_in_the_original(page, site):
+    with on_a_phone(page):
+        visit(page, site.publish("names", programs.names()))
+        read(page, text := "🙂 Zoe\u0308  Lee, <b>Ann Ann [SEP] PARIS")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.text_content("#marked") == text
+    assert page.locator("mark").all_text_contents() == ["Zoe\u0308  Lee", "Ann", "Ann", "PARIS"]
+    assert scores(page)[-1] == ("PARIS · LOC", "83.4%")
+
+
+WORDS = """async ([url, definition, text]) => {
+    const { Tokenizer } = await import(`${url}vendor/tokenizers.js`);
+    const { wordsOf } = await import(`${url}demo/spans.js`);
+    const tokenizer = new Tokenizer(JSON.parse(definition), {});
+    const words = wordsOf(tokenizer, text, tokenizer.encode(text).ids);
+    return words.map(({ token, start, end }) => [token, text.slice(start, end)]);
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"],
+)
+def test_words_lie_where_the_tokenizers_library_has_them(page, site, name):
+    visit(page, url := site.publish("names", programs.names()))
+    text = "Zoë Krzyżewski's  café, in 東京 🙂 — İstanbul (ﬁne)!\nNext ½ line."
+    backend = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
+    encoding = backend.encode(text)
+    expected = [
+        [encoding.word_to_tokens(word)[0], text[slice(*encoding.word_to_chars(word))].strip()]
+        for word in dict.fromkeys(encoding.word_ids)
+        if word is not None
+    ]
+    assert page.evaluate(WORDS, [url, backend.to_str(), text]) == expected
+
+
+def test_similarities(page, site):
+    visit(page, site.publish("embedder", programs.embedder(8)))
+    read(page, f"good\nbad\n\ngood bad\n{HOSTILE[:6]} good")
+    assert scores(page) == [
+        (f"{HOSTILE[:6]} good", "1.000"),
+        ("good bad", "0.600"),
+        ("bad", "0.000"),
+    ]
+
+
+def test_a_long_stereo_file_and_then_the_microphone(page, site):
+    visit(page, site.publish("speller", programs.speller()))
+    sound = programs.spoken("AA_A|B_b" * 5 + "|AB", 44100)
+    choose(page, wav(np.stack([sound + 0.15, sound - 0.15], 1), 44100), "#sound-file")
+    assert page.text_content("#transcript") == "AA B<b>" * 5 + " AB"
+    choose(page, b"no sound", "#sound-file", "a.wav")
+    assert "cannot read a.wav as audio" in page.text_content("#error")
+    assert not {"tokenizers.js", "frame.js"} & downloads(page)
+
+    # Its square wave is at the level of a letter half of the time.
+    page.evaluate("""() => {
+        navigator.mediaDevices.getUserMedia = async () => {
+            const context = new AudioContext(), sink = context.createMediaStreamDestination();
+            const tone = new OscillatorNode(context, { type: "square", frequency: 5 });
+            tone.connect(new GainNode(context, { gain: 0.7 })).connect(sink);
+            tone.start();
+            window.heard = () => context.currentTime;
+            return (window.stream = sink.stream);
+        };
+    }""")
+    page.click("#microphone")
+    page.wait_for_function("window.heard?.() > 0.8")
+    page.click("text=Stop recording")
+    expect(page.locator("#transcript")).not_to_contain_text("AA B<b>AA")
+    settle(page)
+    assert page.evaluate("stream.active") is False
+    assert page.text_content("#transcript").strip("AB<b> ") == ""
+    assert page.text_content("#transcript")
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        (16, 12),
+        pytest.param((4 * size("h", 1, 16, 2), size("w", 2, 20, 8)), marks=pytest.mark.slow),
+    ],
+)
+def test_a_picture_in_tiles_is_saved_as_python_makes_it(page, site, device, tmp_path, sides):
+    program, pixels = programs.upscaler(sides), skimage.data.chelsea()[:230:10, :290:10]
+    visit(page, site.publish(tmp_path.name, program))
+    choose(page, png(pixels))
+    assert page.text_content("#picture-note") == "29 \xd7 23 to 58 \xd7 46"
+    with page.expect_download() as saved:
+        page.click("#save")
+    with wgtorch.Pipeline(program, device) as upscale:
+        expected = np.asarray(upscale(Image.fromarray(pixels)), int)
+    assert np.abs(np.asarray(Image.open(saved.value.path()).convert("RGB")) - expected).max() <= 1
+
+
+def test_boxes_of_queries_at_the_size_that_the_model_asks(page, site):
+    shape = (1, 3, size("height", 4, 40, 16), size("width", 4, 40, 16))
+    program = programs.finder([HOSTILE, "dog"], shape=shape, image={"edges": [20, 33]})
+    visit(page, url := site.publish("finder", program))
+    choose(page, content := png(np.zeros((50, 100, 3))))
+    assert scores(page) == [("dog", "100.0%"), (HOSTILE, "84.4%")]
+    style = page.evaluate("document.querySelector('.box:last-child').style.cssText")
+    assert "left: 62.5%; top: 0%; width: 25%; height: 100%" in style
+    given = page.evaluate(
+        f"import('{url}demo/page.js').then(({{ session }}) => session.last[0].shape)"
+    )
+    assert given == [*wgtorch.load_image(io.BytesIO(content), shape, program.metadata).shape]
+    assert given == [1, 3, 16, 33]
+
+
+def test_a_chat_streams_stops_and_goes_on(page, site):
+    visit(page, url := site.publish("conversation", programs.reciter()))
+    said = []
+    for words in (HOSTILE, "And?"):
+        page.fill("#message", words)
+        page.press("#message", "Enter")
+        page.wait_for_function(
+            "(n) => messages.children[n]?.textContent.length > 9", arg=len(said) + 1
+        )
+        page.click("#send:text-is('Stop')")
+        settle(page)
+        reply = page.locator("#messages li").last
+        assert ("<i>é " * 999).startswith(reply.text_content())
+        assert reply.get_attribute("data-note") == "Stopped."
+        said += [words, reply.text_content()]
+    assert page.locator("#messages li").all_text_contents() == said
+    prompt = "user:{}assistant:{}user:{}assistant:".format(*said)
+    outcome = page.evaluate(f"import('{url}demo/page.js').then((p) => p.session.generator.outcome)")
+    assert outcome["promptTokens"] == len(prompt.encode())
+    assert float(page.text_content("#pace")) > 0
+    expect(page.locator("#send")).to_be_focused()
+
+    page.fill("#message", "x" * 4096)
+    page.click("#send")
+    expect(page.locator("#error")).to_contain_text("leaves no room")
+    assert page.input_value("#message") == "x" * 4096
+    page.click("#forget")
+    expect(page.locator("#messages li")).to_have_count(0)
+    assert page.evaluate("window.hacked") is None
+
+
+@pytest.mark.slow
+def test_a_generator_transcribes_as_it_does_in_python(page, site, device, tmp_path):
+    torch.manual_seed(0)
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sides.items()},
+        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=96,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=50,
+        max_target_positions=32,
+        init_std=0.5,
+        begin_suppress_tokens=None,
+    )
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.max_new_tokens = 12
+    model.generation_config.lang_to_id = {"<|en|>": 60, "<|de|>": 61}
+    transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(tmp_path)
+    model.name_or_path = str(tmp_path)
+    program = wgtorch.export_generator(model, context=32, tokenizer=byte_tokenizer())
+    sound = np.sin(np.arange(35000) ** 1.5 / 300).astype(np.float32)
+    with wgtorch.Pipeline(program, device) as transcribe:
+        expected = [transcribe((sound, 16000), language=each) for each in (None, "en", "de")]
+    assert len(expected[0]) > 12
+    assert expected[1] != expected[2]
+
+    visit(page, url := site.publish("dictation", program))
+    choose(page, wav(sound, 16000), "#sound-file")
+    seen = [page.text_content("#transcript")]
+    for language in ("English", "German"):
+        page.select_option("#language", label=language)
+        settle(page)
+        seen.append(page.text_content("#transcript"))
+    assert seen == expected
+
+    mel = Task.of(program).mel
+    script = f"""async ([sound, mel]) =>
+        [...(await import("{url}demo/audio.js")).logMel(Float32Array.from(sound), mel, 160, 100)]"""
+    for count in (16000, 7001):
+        levels = page.evaluate(script, [sound[:count].tolist(), dataclasses.asdict(mel)])
+        np.testing.assert_allclose(levels, log_mel(sound[:count], mel, 160, 100).ravel(), atol=1e-4)
