@@ -19,6 +19,7 @@ from torch.fx import Graph, Node
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.cautions import merged_inputs
+from wgtorch.exporter.complex_numbers.splitting import split_complex
 from wgtorch.exporter.decomposition import core_table
 from wgtorch.exporter.dynamic.discarded import spare_discarded_casts
 from wgtorch.exporter.dynamic.symbols import Symbols, oblivious
@@ -156,6 +157,7 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     ]
     require(outputs, "the module returns no tensors")
     require(len(outputs) == len(traced.output_names), "the module must return only tensors")
+    split_complex(graph, [*inputs, *(each.read for each in state.values())], outputs)
     examples = tuple(traced.examples.values())
     return Capture(
         graph,

@@ -18,6 +18,11 @@ def _round_to_half(x: torch.Tensor, bfloat: bool) -> torch.Tensor:
     return x.to(torch.bfloat16 if bfloat else torch.float16).float()
 
 
+@_round_to_half.register_fake
+def _(x: torch.Tensor, bfloat: bool) -> torch.Tensor:
+    return torch.empty_like(x, dtype=torch.float32)
+
+
 def keep_roundings(graph: Graph) -> None:
     """A dtype that an input or weight has is the model's storage, and casts to it only tidy up."""
     stored = {_dtype(node) for node in graph.find_nodes(op="placeholder")}

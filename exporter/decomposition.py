@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from wgtorch.exporter import backward, recurrent
 from wgtorch.exporter.dynamic.symbols import oblivious
 from wgtorch.exporter.dynamic.unfreezing import affine_grid
+from wgtorch.exporter.rules import RULES, signals
 from wgtorch.ops.core.registry import OPERATORS
 
 aten = torch.ops.aten
@@ -47,8 +48,8 @@ def decomposition_of(operator: Any) -> Decomposition | None:
     # torch's rule for squeeze takes it that a length which varies is never 1, and leaves no guard.
     if not isinstance(operator, OpOverload) or operator in (aten.squeeze.dim, aten.squeeze.dims):
         return None
-    if operator in _OURS:
-        return _OURS[operator]
+    if ours := _OURS.get(operator) or RULES.get(str(operator)):
+        return ours
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
     if operator in every_decomposition:
@@ -144,6 +145,7 @@ _REPAIRS: dict[Any, Decomposition] = {
     **recurrent.REPAIRS,
     aten._weight_norm_interface.default: _weight_norm,
     aten.affine_grid_generator.default: _affine_grid,
+    aten.unfold_backward.default: signals.overlap_add,
 }
 """Each is given torch's own rule, for the arguments on which that is right."""
 

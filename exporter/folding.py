@@ -131,7 +131,8 @@ def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
     rearranges = getattr(node.target, "overloadpacket", None) in _REARRANGES
-    is_view = getattr(node.target, "is_view", False) and node.target is not aten.view.dtype
+    retypes = node.target in (aten.view.dtype, aten.view_as_real.default)
+    is_view = getattr(node.target, "is_view", False) and not retypes
     return rearranges or is_view
 
 

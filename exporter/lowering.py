@@ -25,6 +25,7 @@ from wgtorch.exporter.evaluation import working_copy
 from wgtorch.exporter.folding import SMALL, compact, fold, is_random, is_static
 from wgtorch.exporter.provenance import Place, place_of
 from wgtorch.exporter.refusals import Refusal, refuse
+from wgtorch.exporter.rules import RULES
 from wgtorch.exporter.strides import restate_strides
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import Size, describe, varies
@@ -179,6 +180,8 @@ class _Lowering:
                 raise
             raise problem from None
         except WgtorchError:
+            if name is None and str(operator) in RULES:  # What stops a rule of ours is the cause.
+                raise
             raise problem from None
 
     def _emit(self, name: str, arguments: dict[str, Any], traced: Any, site: _Site) -> Any:

@@ -26,6 +26,7 @@ from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
 from wgtorch.exporter.models import HUBS, load_model
 from wgtorch.exporter.recurrent import unrolling
+from wgtorch.exporter.suppression import detectors_advised
 from wgtorch.exporter.tracing import TRACING, flat_call
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
@@ -157,7 +158,7 @@ def lowered(
     check: bool,
     dynamic_shapes: Any,
 ) -> tuple[Program, Capture]:
-    with TRACING, unrolling(opset == "base"):
+    with TRACING, unrolling(opset == "base"), detectors_advised():
         observed = None
         if check and not is_graph(model):
             observed = observe_module(flat_call(model, args, kwargs, method))

@@ -103,6 +103,9 @@ def flatten_result(result: Any, leaf: type = torch.Tensor) -> tuple[dict[str, An
 
     def describe(value: Any, path: Path) -> Any:
         place = "result" + "".join(f"[{part}]" for part in path)
+        if isinstance(value, torch.Tensor) and value.is_complex():
+            pairs = torch.view_as_real(value.resolve_conj())
+            return {"kind": "complex", "item": describe(pairs, path)}
         if isinstance(value, leaf):
             found.append((path, value))
             return len(found) - 1

@@ -120,6 +120,14 @@ TABLE: dict[str, Row] = {
     "erf": Row(_ONE, "error_function(a)"),
     "erfc": Row(_ONE, "error_complement(a)"),
     "erfinv": Row(_ONE, "inverse_error_function(a)"),
+    # Special functions.
+    "lgamma": Row(_ONE, "log_gamma(a)"),
+    "digamma": Row(_ONE, "digamma(a)"),
+    "special_zeta": Row(_TWO, "zeta(a, b)", overloads="default self_scalar other_scalar"),
+    "special_erfcx": Row(_ONE, "scaled_error_complement(a)"),
+    "special_ndtri": Row(_ONE, "normal_quantile(a)"),
+    "special_i0e": Row(_ONE, "scaled_bessel(a, 0.0)"),
+    "special_i1e": Row(_ONE, "scaled_bessel(a, 1.0)"),
     # Activations.
     "relu": Row(_ONE, "relu(a)", "max(a, 0)", traits="exact homogeneous"),
     "sigmoid": Row(_ONE, "sigmoid(a)"),

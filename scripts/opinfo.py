@@ -100,17 +100,23 @@ def _difference(actual: list[Any], sample: Sample, has_contents: bool) -> str | 
         return f"{len(actual)} results, not {len(sample.expected)}"
     for position, (got, wanted) in enumerate(zip(actual, sample.expected, strict=True)):
         got, wanted = torch.as_tensor(got), torch.as_tensor(wanted)
+        if got.is_complex() and wanted.is_complex():
+            got, wanted = _parts(got), _parts(wanted)
         floats = got.is_floating_point() and wanted.is_floating_point()
         if got.shape != wanted.shape or not (floats or got.dtype == wanted.dtype):
             return f"{got.dtype} {list(got.shape)}, not {wanted.dtype} {list(wanted.shape)}"
         agrees = _close(got, wanted) if floats else got == wanted
         if floats and not agrees.all():
-            agrees |= _close(got, sample.in_float64()[position])
+            agrees |= _close(got, _parts(sample.in_float64()[position]))
         if has_contents and not agrees.all():
             return (
                 f"result {position}: {got[~agrees][:4].tolist()} for {wanted[~agrees][:4].tolist()}"
             )
     return None
+
+
+def _parts(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _close(got: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

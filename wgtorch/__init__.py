@@ -13,6 +13,7 @@ from wgtorch.extras import explain_missing
 if TYPE_CHECKING:
     from wgtorch.exporter import export
     from wgtorch.exporter.generation.exporting import export_generator
+    from wgtorch.exporter.suppression import nms
     from wgtorch.precision.float16 import to_float16
     from wgtorch.precision.quantization import quantize
     from wgtorch.program.builder import Builder
@@ -48,6 +49,7 @@ __all__ = [
     "export_generator",
     "load",
     "load_image",
+    "nms",
     "open_device",
     "quantize",
     "record_references",
@@ -70,6 +72,7 @@ _HOMES = {
     "export_generator": "wgtorch.exporter.generation.exporting",
     "load": "wgtorch.program.loading",
     "load_image": "wgtorch.tasks.images",
+    "nms": "wgtorch.exporter.suppression",
     "open_device": "wgtorch.runtime.gpu.device",
     "quantize": "wgtorch.precision.quantization",
     "record_references": "wgtorch.verification.recorded",

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import _meta_registrations
+from torch import _meta_registrations, _refs
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.exporter import recurrent
@@ -127,6 +127,11 @@ def _recurrent(cell: str, x: torch.Tensor, *others: Any, **named: Any) -> Any:
     return recurrent.layers(cell, x, *others) if _varies(*x.shape) and not named else NotImplemented
 
 
+def _istft(*args: Any, length: Any = None, **options: Any) -> Any:
+    """The operator's schema takes only a plain number for the length."""
+    return _refs.istft(*args, length=length, **options) if _varies(length) else NotImplemented
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(torch, f): functools.partial(_recurrent, c) for f, c in recurrent.CELLS.items()},
     F.max_pool1d: _max_pool1d,
@@ -137,6 +142,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.avg_pool2d: functools.partial(_global_pool, torch.mean, 2),
     F.avg_pool3d: functools.partial(_global_pool, torch.mean, 3),
     F.affine_grid: _affine_grid,
+    torch.istft: _istft,
     torch.linspace: _linspace,
     torch.take_along_dim: _take_along_dim,
     torch.Tensor.take_along_dim: _take_along_dim,

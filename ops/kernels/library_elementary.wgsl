@@ -156,12 +156,16 @@ fn other_side(x: f32) -> f32 {
   return square_root((1.0 - x) * (1.0 + x));
 }
 
-// erfc(x) for x >= 0: the Chebyshev fit of Numerical Recipes, good to 1.2e-7 of the value.
-fn gaussian_tail(x: f32) -> f32 {
+// erfc(x) exp(x^2 - less) for x >= 0: the Chebyshev fit of Numerical Recipes, good to 1.2e-7 of it.
+fn scaled_tail(x: f32, less: f32) -> f32 {
   let t = 1.0 / (1.0 + 0.5 * x);
   let inner = 0.27886807 + t * (-1.13520398 + t * (1.48851587 + t * (-0.82215223 + t * 0.17087277)));
   let outer = 1.00002368 + t * (0.37409196 + t * (0.09678418 + t * (-0.18628806 + t * inner)));
-  return t * exp(t * outer - 1.26551223 - x * x);
+  return t * exp(t * outer - 1.26551223 - less);
+}
+
+fn gaussian_tail(x: f32) -> f32 {
+  return scaled_tail(x, x * x);
 }
 
 fn error_function(x: f32) -> f32 {

@@ -46,7 +46,7 @@ def test_fp16_halves_the_weights(matches):
 def test_work_on_constants_is_done_at_export(exports):
     def forward(self, x):
         angles = torch.arange(x.shape[1]) * self.rate.item()
-        return x * angles.cos() + torch.linalg.inv(self.matrix)[0] + torch.ones_like(x.lgamma())
+        return x * angles.cos() + torch.linalg.pinv(self.matrix)[0] + torch.ones_like(x.igamma(x))
 
     module = Holder(forward, rate=torch.tensor(0.3), matrix=torch.randn(4, 4))
     program = exports(module, torch.randn(2, 4))
@@ -109,11 +109,11 @@ def test_a_core_operator_without_a_kernel_takes_the_wider_decompositions(exports
 
 
 def test_a_kernel_that_disagrees_with_torch_about_the_result_is_refused(registry):
-    operator("aten.lgamma.default", "Tensor self")(lambda graph, x: x.reshape([-1]))
+    operator("aten.special_airy_ai.default", "Tensor self")(lambda graph, x: x.reshape([-1]))
     with pytest.raises(
         WgtorchError, match=r"gives float32 \[6\], but torch gives float32 \[2, 3\]"
     ):
-        wgtorch.export(torch.lgamma, torch.ones(2, 3))
+        wgtorch.export(lambda x: torch.special.airy_ai(x), torch.ones(2, 3))
 
 
 def test_a_custom_operator_runs_once_it_has_a_kernel(exports, registry):
@@ -135,7 +135,7 @@ def test_a_custom_operator_runs_once_it_has_a_kernel(exports, registry):
 
 class Inverse(nn.Module):
     def forward(self, x):
-        return torch.linalg.inv(x)
+        return torch.linalg.pinv(x)
 
 
 class Chooser(nn.Module):
@@ -148,8 +148,8 @@ def test_every_unsupported_operator_is_listed_with_its_module_and_line():
     with pytest.raises(WgtorchError) as caught:
         wgtorch.export(module, torch.randn(3, 3))
     message, line = str(caught.value), inspect.getsourcelines(Inverse.forward)[1] + 1
-    assert "aten.linalg_inv.default" in message
-    assert f"in '0', '2.0'\n      at {__file__}:{line}: return torch.linalg.inv(x)" in message
+    assert "aten.linalg_pinv." in message
+    assert f"in '0', '2.0'\n      at {__file__}:{line}: return torch.linalg.pinv(x)" in message
     assert "data-dependent shape" in message
     assert "aten.special_airy_ai.default: no kernel" in message
     assert "in '2.1'" in message

@@ -20,7 +20,7 @@ from wgtorch.reference.evaluation import evaluate
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu.runner import Runner
 
-NAMESPACES = ("aten.", "et_vk.", "dim_order_ops.", "wgtorch.")
+NAMESPACES = ("aten.", "et_vk.", "dim_order_ops.", "wgtorch.", "torchvision.")
 PRECISIONS = ("float32", "float16")
 TOLERANCE = {"float32": 1e-5, "float16": 1.5e-3}
 

@@ -28,8 +28,12 @@ template <class T, int N> struct vec : lanes<T, N> {
   template <class U> explicit vec(vec<U, N> v) { for (int i = 0; i < N; i++) (*this)[i] = v[i]; }
   T& operator[](int i) { return (&this->x)[i]; }
   T operator[](int i) const { return (&this->x)[i]; }
+  vec(vec<T, 2> front, T z, T w) : lanes<T, N>{front.x, front.y, z, w} {}
+  vec<T, 2> pair(int i) const { return {(*this)[i], (*this)[i + 1]}; }
   vec splat(int i) const { return (*this)[i]; }
 };
+#define xy pair(0)
+#define zw pair(2)
 #define xxxx splat(0)
 #define yyyy splat(1)
 #define zzzz splat(2)
@@ -66,11 +70,15 @@ inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
 GENERIC vec<T, N> min(vec<T, N> a, vec<T, N> b) EACH(T, min(a[i], b[i]))
 GENERIC vec<T, N> max(vec<T, N> a, vec<T, N> b) EACH(T, max(a[i], b[i]))
 template <class T> inline T clamp(T x, T low, T high) { return min(max(x, low), high); }
+GENERIC vec<T, N> clamp(vec<T, N> x, T low, T high) EACH(T, clamp(x[i], low, high))
 UNARY(saturate, clamp(x, 0.0f, 1.0f))
 template <class T> inline T fma(T a, T b, T c) { return a * b + c; }
 template <class T> inline T select(T no, T yes, bool c) { return c ? yes : no; }
 GENERIC vec<T, N> select(vec<T, N> no, vec<T, N> yes, vec<bool, N> c) EACH(T, c[i] ? yes[i] : no[i])
 inline bool all(bool2 a) { return a.x & a.y; }
+inline bool all(bool4 a) { return a.x & a.y & a.z & a.w; }
+inline bool any(bool2 a) { return a.x | a.y; }
+inline float sign(float x) { return (x > 0) - (x < 0); }
 inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 using atomic_uint = uint;

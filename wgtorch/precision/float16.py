@@ -150,7 +150,8 @@ class _Storage:
         for position, call in enumerate(program.chain) if self._mixed else ():
             discrete = any(not flow.is_float(index) for index in flow.results(position))
             if traits(call).rounds or (selects(call) and discrete):
-                self._keep(call.args[0], f"rounding could change what call {position} picks")
+                for index in program.reads(call):
+                    self._keep(index, f"rounding could change what call {position} picks")
         if self._reasons and not self._mixed:
             listed = "\n  ".join(f"{self._name(i)}: {why}" for i, why in self._reasons.items())
             raise WgtorchError(

@@ -42,6 +42,10 @@ def _build(node: Any, outputs: Sequence[Any], *, classes: bool) -> Any:
     match node:
         case int() if type(node) is int and 0 <= node < len(outputs):
             return outputs[node]
+        case {"kind": "complex", "item": int(item)}:
+            pairs = _build(item, outputs, classes=classes)
+            is_torch = type(pairs).__module__ == "torch"
+            return sys.modules["torch"].complex(*pairs.unbind(-1)) if is_torch else pairs
         case {"kind": "constant", "value": value}:
             return value
         case {"kind": "tuple" | "list" as kind, "items": [*items]}:

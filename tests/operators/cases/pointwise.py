@@ -17,6 +17,7 @@ MODERATE = given(
 
 _PAIRED = [0.0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -1.5, 7, 21, 0.1, -1e5, INF, -INF, NAN]
 LEFT, RIGHT = given(np.array(_PAIRED)[:, None]), given(_PAIRED, name="awkward_row")
+SHIFTS = given([0, -3, -2.25, -0.01, 1e-3, 1, 7.5, 900, NAN], name="shifts")
 _WHOLE = np.array([1, -1, 2, -2, 3, -3, 7, -7, 100, -46_340])
 WHOLE_LEFT, WHOLE_RIGHT = (
     given(np.append(_WHOLE, 0)[:, None]),
@@ -41,6 +42,13 @@ def narrow(dtype, *shape):
 CASES = [
     *(Case(name, AWKWARD, floor=0, **SINGLE) for name in _UNARY.split()),
     *(Case(name, MODERATE, floor=0, **SINGLE) for name in ("silu", "mish", "erfc")),
+    *(Case(name, AWKWARD, floor=0, **SINGLE) for name in ("special_i0e", "special_i1e")),
+    *(Case(name, AWKWARD, floor=0, **SINGLE) for name in ("lgamma", "digamma")),
+    Case("special_erfcx", MODERATE, floor=0, **SINGLE),
+    Case("special_ndtri", AWKWARD, floor=0, **SINGLE),
+    Case("special_zeta", given([[0.5], [1], [1.5], [2], [5], [NAN]]), SHIFTS, floor=0, **SINGLE),
+    Case("special_zeta.self_scalar", 3, SHIFTS, floor=0, **SINGLE),
+    Case("special_zeta.other_scalar", given([1.001, 4.5, 30]), 0.75, floor=0, **SINGLE),
     *(Case("gelu", MODERATE, form, floor=0, **SINGLE) for form in ("none", "tanh")),
     *(Case(name, floats(2, 3, 5, 7, scale=3)) for name in ("relu", "sigmoid", "hardswish", "gelu")),
     *(Case(name, floats(999, scale=1e3), floor=0, **SINGLE) for name in ("sin", "cos")),

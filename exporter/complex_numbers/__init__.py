@@ -1,0 +1,1 @@
+"""Complex tensors, which a program holds as their real and imaginary parts."""
