@@ -27,7 +27,7 @@ NAMES = (LINEAR, EMBEDDING, EXPERT_LINEAR)
 GROUP = 32
 """Every group is a multiple of this, so no 16 bytes of levels have two scales."""
 
-_UNPACKED_AT_ONCE = 2**22
+_UNPACKED_AT_ONCE = 2**20
 
 
 def unpack(torch: Any, words: Any, scales: Any, bits: int) -> Any:

@@ -128,14 +128,14 @@ def pull_back(
             listener(gradient)
             return gradient
 
-        # Through `anchor`, a weight gets a gradient that is dropped as soon as it is measured.
-        watched = tensor.view_as(tensor) if tensor.requires_grad else tensor * anchor
+        watched = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+        if not watched.requires_grad:  # A weight's gradient is dropped as soon as it is measured.
+            watched.requires_grad_().register_post_accumulate_grad_hook(_drop_gradient)  # type: ignore[no-untyped-call]
         watched.register_hook(hook)  # type: ignore[no-untyped-call]
         return watched
 
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
-        anchor = torch.ones((), requires_grad=True)
         outputs = [output for output in run(flow, sample, visit) if output.requires_grad]
         directions = [
             torch.randn(output.shape, generator=generator) / _norm(output) for output in outputs
@@ -145,6 +145,10 @@ def pull_back(
         except RuntimeError:
             return False
     return True
+
+
+def _drop_gradient(leaf: torch.Tensor) -> None:
+    leaf.grad = None
 
 
 def _norm(tensor: torch.Tensor) -> float:
