@@ -7,6 +7,7 @@ prints Markdown tables. docs/performance.md explains the measures.
 
 from __future__ import annotations
 
+import copy
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
@@ -55,16 +56,18 @@ def against_fixed(
             print(f"| {name} | {sides} | {own:.2f} | {plain:.2f} | {ratios} |")
 
 
+def export_peer(module: torch.nn.Module, folder: Path) -> None:
+    example, half = (torch.tensor(tokens(1, PADDED)),), copy.deepcopy(module).half()
+    for name, shapes in (("padded", None), ("varying", ({1: torch.export.Dim.DYNAMIC},))):
+        path = folder / f"{name}.onnx"
+        torch.onnx.export(half, example, path, dynamic_shapes=shapes, verbose=False)
+
+
 def stream(module: torch.nn.Module, program: wgtorch.Program, folder: Path) -> None:
     lengths = np.clip(random.lognormal(3, 0.7, SENTENCES).astype(int), 3, PADDED)
     sentences = [tokens(1, length) for length in lengths]
     with torch.no_grad():
         expected = module(torch.tensor(sentences[0])).numpy()
-    example, half = (torch.tensor(tokens(1, PADDED)),), module.half()
-    for name, shapes in (("padded", None), ("varying", ({1: torch.export.Dim.DYNAMIC},))):
-        torch.onnx.export(
-            half, example, folder / f"{name}.onnx", dynamic_shapes=shapes, verbose=False
-        )
     varying = peer_session(folder / "varying.onnx", capture=False)
     padded = peer_session(folder / "padded.onnx", capture=True)
     given = padded.create_ortvalue_from_shape_and_type([1, PADDED], np.int64, "webgpu")
@@ -92,7 +95,7 @@ def stream(module: torch.nn.Module, program: wgtorch.Program, folder: Path) -> N
             print(f"| {name} | {taken:.0f} | {error:.1e} |")
 
 
-def main() -> None:
+def main(folder: Path) -> None:
     import timm
 
     dim = torch.export.Dim
@@ -105,15 +108,17 @@ def main() -> None:
     example, vision = torch.tensor(image(224, 224)), timm.create_model("resnet18").eval()
     classifier = wgtorch.export(vision, example, dynamic_shapes=shapes, precision="fp16")
 
+    export_peer(text, folder)
+
     print("| Model | Size | Varying, ms | Fixed, ms | Ratio | First run over a repeated one |")
     print("|---|---|---|---|---|---|")
     points = [{"batch": b, "length": n} for b, n in ((1, 16), (1, 128), (8, 64), (32, 512))]
     against_fixed("MiniLM-L6", encoder, tokens, points)
     points = [{"height": h, "width": w} for h, w in ((224, 224), (480, 640), (1024, 1024))]
     against_fixed("resnet18", classifier, image, points)
-    with tempfile.TemporaryDirectory() as folder:
-        stream(text, encoder, Path(folder))
+    stream(text, encoder, folder)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
