@@ -15,6 +15,7 @@ from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.programs import classifier, detector
 from wgtorch import Pipeline, WgtorchError
+from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.tasks.answers import Label, Span
 
 LONG = "AA_A|B_b" * 5 + "|AB"
@@ -111,6 +112,14 @@ def test_run_on_a_stereo_file_of_another_rate(command):
     Path("b.m4a").write_bytes(bytes(99))
     assert "b.m4a: cannot read it as audio" in command("run", "p", "-i", "b.m4a").err
     assert "c.wav: no such file" in command("run", "p", "-i", "c.wav").err
+
+
+def test_other_commands_take_a_recordings_first_window(tmp_path):
+    program = programs.speller()
+    soundfile.write(path := tmp_path / "a.wav", programs.spoken(LONG), programs.RATE, "FLOAT")
+    with pytest.warns(UserWarning, match="only its first 0.6 s"):
+        (given,) = read_inputs([path], input_ports(program), program.metadata)
+    np.testing.assert_array_equal(given, [programs.spoken(LONG[:12])])
 
 
 def upscaled(pixels):

@@ -19,6 +19,8 @@ from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_a
 from wgtorch.program import limits
 from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.task import Task
+from wgtorch.tasks.audio import first_window
 from wgtorch.tasks.images import load_image
 from wgtorch.writing import replacing
 
@@ -143,6 +145,8 @@ def _read_port(
         arrays = read_arrays(first, [port])
         require(len(arrays) == 1, f"{first} holds {brief(list(arrays))}: which one is {name}?")
         return next(iter(arrays.values()))
+    if (task := Task.recorded(metadata)) and task.reads == "audio":
+        return first_window(first, task, tuple(shape))
     if len(shape) != 4:
         return load_image(first, shape, metadata, dtype)
     least, most = smallest(shape[0]), largest(shape[0])

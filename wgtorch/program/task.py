@@ -84,13 +84,19 @@ class Task:
             raise WgtorchError(f"the {answer} task has a wrong setting: {error}") from None
 
     @staticmethod
+    def recorded(metadata: Mapping[str, Any] | None) -> Task | None:
+        document = (metadata or {}).get(KEY)
+        # Metadata is free, so a program's author may have used the key for something else.
+        if not isinstance(document, Mapping) or "answer" not in document:
+            return None
+        with located(f"metadata.{KEY}"):
+            return Task.parse(document)
+
+    @staticmethod
     def of(program: Program) -> Task | None:
         """The recorded one, unchecked. Labels alone, one for each score, make a classifier."""
-        document = program.metadata.get(KEY)
-        # Metadata is free, so a program's author may have used the key for something else.
-        if isinstance(document, Mapping) and "answer" in document:
-            with located(f"metadata.{KEY}"):
-                return Task.parse(document)
+        if task := Task.recorded(program.metadata):
+            return task
         scored = program.metadata.get("labels") and program.output_ids
         return Task("labels") if scored and Task("labels").classes(program) is not None else None
 
