@@ -82,7 +82,7 @@ def export(
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
-    made_up = False
+    made_up, named = False, None
     if isinstance(model, str) and model.startswith(HUBS):
         named, made_up = load_model(model), args is None and not kwargs
         if not made_up:

@@ -6,13 +6,16 @@ import json
 import types
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from wgtorch.program.task import Mel, Task
+from wgtorch.errors import WgtorchError
+from wgtorch.program.model import Program
+from wgtorch.program.task import KEY, Mel, Task
 
 _HEADS = {
     "ForSequenceClassification": "labels",
@@ -105,6 +108,17 @@ def speech_metadata(module: Any) -> dict[str, Any]:
     )
     mel = Mel(sound.n_fft, filters)
     return Task("transcript", rate=sound.sampling_rate, hop=sound.hop_length, mel=mel).as_metadata()
+
+
+def without_unfit_task(program: Program) -> Program:
+    """The inputs that a model was exported with may not be those that its task needs."""
+    try:
+        if task := Task.recorded(program.metadata):
+            task.check(program)
+    except WgtorchError as error:
+        warnings.warn(f"no task is recorded, because {error}", stacklevel=3)
+        return replace(program, metadata={k: v for k, v in program.metadata.items() if k != KEY})
+    return program
 
 
 def text_settings(name: str) -> dict[str, Any]:

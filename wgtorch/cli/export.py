@@ -127,6 +127,7 @@ def export(
         from wgtorch.cli.examples import shaped
         from wgtorch.exporter.models import load_model
         from wgtorch.exporter.pipeline import made_up_sample
+        from wgtorch.exporter.tasks import without_unfit_task
         from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
@@ -164,6 +165,7 @@ def export(
         )
     if (task or tokenizer or labels) and (stated := Task.of(program)):
         stated.check(program)
+    program = without_unfit_task(program)
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []
     examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]
