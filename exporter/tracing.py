@@ -240,6 +240,11 @@ def _attempt(call: FlatCall, symbols: Symbols, needs: _Needs) -> Trace:
         "program starts from its present value."
         for argument in sorted(changed)
     ]
+    cautions += [
+        f"the module assigns to a tensor's .data, which the program ignores, at {place.quote}\n"
+        "It is wrong on any input for which that changes a value. Assign to the variable itself."
+        for place in writes.rebindings[:1]
+    ]
     names, structure = results[0]
     return Trace(
         program,

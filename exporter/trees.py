@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import enum
 import inspect
 import math
 import warnings
@@ -84,6 +85,11 @@ def origin_of(
         positional=len(args) if arguments else 0,
         parameters=() if plain else [*values],
         fixed=_structure(fixed) if fixed else None,
+        spellings={
+            name: repr(value)
+            for name, value in values.items()
+            if name not in fixed and isinstance(value, float | enum.Enum | torch.dtype)
+        },
     )
 
 

@@ -68,7 +68,9 @@ class Guard:
     def excludes_one(self) -> bool:
         """Whether it only says that a length is not 1, which is mostly asked for speed's sake."""
         kinds = ("Unequality", "StrictGreaterThan", "StrictLessThan")
-        return type(self.expression).__name__ in kinds and 1 in self.expression.args
+        # A model that asks whether n % 16 is 1 has a second path at sizes all over the range.
+        recurs = self.is_branch and "Mod(" in str(self.expression)
+        return type(self.expression).__name__ in kinds and 1 in self.expression.args and not recurs
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def coerce(graph: Graph, operand: Operand, dtype: str) -> Operand:
     if isinstance(operand, Size):
         if dtype in ("int32", "int64"):
             return operand
-        operand = graph.full((), operand, "int64")
+        operand = graph.full((), operand, dtype if working_dtype(dtype) == "float32" else "int64")
     return cast(graph, operand, dtype) if isinstance(operand, Value) else convert(operand, dtype)
 
 

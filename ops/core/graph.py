@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.constants import Constants, contents, stored
 from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.sizes import (
@@ -24,6 +24,8 @@ from wgtorch.ops.core.sizes import (
     exact_quotient,
     example,
     largest,
+    maximum,
+    minimum,
     smallest,
     value_at,
     varies,
@@ -33,6 +35,8 @@ from wgtorch.ops.core.value import Block, Source, Value, broadcast_shape, workin
 
 Number = bool | int | float
 Operand = Value | Number
+_DIGIT = 2**26
+"""A size past 32 bits reaches a shader as two digits of this base."""
 
 
 @dataclass(frozen=True)
@@ -150,8 +154,13 @@ class Graph:
     def full(self, shape: Sequence[int], number: Number, dtype: str) -> Value:
         """A tensor of one repeated number, which takes the memory of one element."""
         if isinstance(number, Size):
-            expression = "f32(a)" if working_dtype(dtype) == "float32" else "a"
-            return self.pointwise("size", expression, [number], dtype).expand(shape)
+            expression, parts = "f32(a)" if working_dtype(dtype) == "float32" else "a", [number]
+            if working_dtype(dtype) == "float32" and not _fits_a_uniform(number):
+                high = (number + _DIGIT // 2) // _DIGIT
+                # The bounds cut nothing: they show that the rest fits, where sizes are many.
+                parts = [maximum(minimum(number - high * _DIGIT, _DIGIT), -_DIGIT), high]
+                expression = f"f32(a) + f32(b) * {_DIGIT}.0"
+            return self.pointwise("size", expression, parts, dtype).expand(shape)
         with np.errstate(over="ignore"):
             element = np.array(number).astype(working_dtype(dtype))
         return self.constant(element).expand(shape)
@@ -287,6 +296,8 @@ class Graph:
         return self.launch("transpose", [kernel], inputs, folded, value.dtype).reshape(shape)
 
     def _spread(self, operand: Operand, shape: Sequence[int]) -> Operand:
+        if isinstance(operand, Size) and not _fits_a_uniform(operand):
+            raise WgtorchError(f"the integer {operand} can leave 32 bits: narrow the range")
         if not isinstance(operand, Value):
             return operand
         if operand.block.recipe is not None and operand.block.size == 1:
@@ -297,6 +308,10 @@ class Graph:
     def _add(self, node: Node) -> None:
         if node.result.size:
             self.nodes.append(node)
+
+
+def _fits_a_uniform(size: int) -> bool:
+    return smallest(size) >= -(2**31) and largest(size) < 2**31
 
 
 def _distinct_elements(value: Value) -> int:

@@ -85,6 +85,16 @@ def test_a_difference_is_refused_with_its_module_and_cause(name):
         wgtorch.export(nested(function), torch.randn(4, 6))
 
 
+def test_an_assignment_to_data_that_no_trial_reaches_gets_a_warning():
+    def function(x):
+        y = x + 1
+        y.data = y.data.clamp(max=1000)
+        return y * 2
+
+    with pytest.warns(UserWarning, match=r"\.data, which the program ignores.*clamp"):
+        wgtorch.export(function, torch.randn(4))
+
+
 @pytest.mark.slow
 def test_a_fault_between_two_children_is_their_callers():
     def forward(self, x):

@@ -76,6 +76,8 @@ def odd_at_one(x):
         (lambda x: x.squeeze(), "rank of its result depends on whether `n` is 1"),
         (lambda x: x.squeeze(0).sum(0), "rank of its result depends on whether `n` is 1"),
         (lambda x: x[3], r"n=[123]"),
+        (lambda x: x[:12] * 2 if x.shape[0] % 16 == 1 else x * 2, "branches on a size"),
+        (lambda x: x.long() + x.shape[0] ** 6, "can leave 32 bits"),
         (lambda x: x.shape[0], "Return it as a tensor"),
     ],
 )
@@ -90,6 +92,13 @@ def test_a_length_that_tracing_froze_is_found_at_a_second_size():
 
     with pytest.raises(WgtorchError, match=r"differs from the module\. On inputs of n=7"):
         exported(remembering, ("n", 8))
+
+
+def test_a_size_past_32_bits_is_right_beside_floats(device):
+    def function(x):
+        return x / x.numel() ** 4, x * (5 - x.shape[0] ** 6)
+
+    assert_matches(exported(function, ("n", 8)), function, [("n", 8)], device)
 
 
 def test_a_cast_that_is_kept_still_raises(device):

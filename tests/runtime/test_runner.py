@@ -356,7 +356,7 @@ def test_fixed_arguments_must_be_as_they_were(device):
     with Runner(wgtorch.export(model, (x, [1, 2], extra)), device) as runner:
         for result in (
             runner(x, {"y": y}),
-            runner(x, (1, 2), extra, 2, None, limit=9.0),
+            runner(x, (1, 2), extra, 2, None, torch.float32, limit=9.0),
             runner(extra=extra, x=x, bias=None, scale=2, steps=[1, 2]),
         ):
             torch.testing.assert_close(result, model(x, [1, 2], extra))
@@ -364,6 +364,7 @@ def test_fixed_arguments_must_be_as_they_were(device):
             *({"steps": steps} for steps in ([1], [], [1, 2, None], [2, 1], None, 3)),
             *({"extra": {"y": y, **rest}} for rest in ({"by": None}, {"by": []}, {"more": None})),
             *({name: None} for name in ("scale", "kind", "limit")),
+            {"kind": torch.int32},
             {"bias": 1},
             {"bias": []},
         ):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from wgtorch.errors import WgtorchError
@@ -21,6 +21,7 @@ class Origin:
 
     Where the call was more than tensors, `parameters` names the function's parameters in order,
     and `fixed` is a structure of those that held no tensor, given or left at their defaults.
+    `spellings` has the `repr` of those that JSON has no form for: dtypes, enums and infinities.
     """
 
     method: str | None = None
@@ -29,6 +30,7 @@ class Origin:
     graph: str | None = None
     parameters: Sequence[str] = ()
     fixed: Any = None
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(program: Program) -> Origin:
@@ -41,8 +43,9 @@ class Origin:
                 "graph": str() | None as graph,
                 "parameters": [*parameters],
                 "fixed": {"kind": "dict"} | None as fixed,
+                "spellings": dict(spellings),
             } if all(isinstance(name, str) for name in parameters):
-                return Origin(method, arguments, positional, graph, parameters, fixed)
+                return Origin(method, arguments, positional, graph, parameters, fixed, spellings)
         raise WgtorchError("the program's metadata.origin is not as export writes it")
 
     def as_metadata(self) -> dict[str, Any]:

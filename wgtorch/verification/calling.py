@@ -80,7 +80,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         yield Step(model, context, chunk, source).eval()
 
 
-class Original:
+class SourceModel:
     """The model that a program came from. It is traced at most once, for any number of runs.
 
     Each run starts from a `state` that is given, in the order of the program's.

@@ -31,7 +31,7 @@ from wgtorch.verification.single_calls import SingleCalls
 from wgtorch.verification.tolerance import Tolerance
 
 if TYPE_CHECKING:
-    from wgtorch.verification.calling import Original
+    from wgtorch.verification.calling import SourceModel
     from wgtorch.verification.module_check import ModuleCheck
 
 _MOVED_ON = (
@@ -138,7 +138,7 @@ class _Walk:
         self.findings = Findings(whole, inputs, self._execution.dispatch_of(), step)
 
     def compare_with(
-        self, original: Original, arguments: Arguments, state: Sequence[Array]
+        self, original: SourceModel, arguments: Arguments, state: Sequence[Array]
     ) -> None:
         from wgtorch.verification.module_check import ModuleCheck
 

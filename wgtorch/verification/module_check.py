@@ -24,7 +24,7 @@ from wgtorch.program.origin import Origin
 from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.verification import weight_rounding
-from wgtorch.verification.calling import Original
+from wgtorch.verification.calling import SourceModel
 from wgtorch.verification.replay import Replay
 from wgtorch.verification.report import Layer, Outcome
 from wgtorch.verification.runs import Arguments
@@ -37,7 +37,7 @@ class ModuleCheck:
     def __init__(
         self,
         flow: Flow,
-        original: Original,
+        original: SourceModel,
         arguments: Arguments,
         inputs: Sequence[Array],
         state: Sequence[Array],

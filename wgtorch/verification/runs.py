@@ -27,7 +27,7 @@ from wgtorch.reference.samples import (
 from wgtorch.runtime.inputs import as_numbers
 
 if TYPE_CHECKING:
-    from wgtorch.verification.calling import Original
+    from wgtorch.verification.calling import SourceModel
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Steps = int | Sequence[Any] | None
@@ -76,17 +76,17 @@ def chosen_arguments(
 @contextlib.contextmanager
 def prepared(
     flow: Flow, module: Any, given: Sequence[Arguments], sizes: Point | None
-) -> Iterator[tuple[list[Run], Original | None]]:
+) -> Iterator[tuple[list[Run], SourceModel | None]]:
     """The runs with their inputs checked, and the module made ready to take them."""
     with contextlib.ExitStack() as stack:
         original, generates = None, generation.KEY in flow.program.metadata
         if module is not None:
-            from wgtorch.verification.calling import Original, as_step, module_arguments
+            from wgtorch.verification.calling import SourceModel, as_step, module_arguments
 
             if generates:
                 first = flatten_inputs(flow, *given[0])
                 module = stack.enter_context(as_step(flow.program, module, first))
-            original = Original(flow, module)
+            original = SourceModel(flow, module)
             given = [module_arguments(flow, module, arguments) for arguments in given]
         runs = [Run(arguments, flatten_inputs(flow, *arguments)) for arguments in given]
         for run in () if generates else runs:
