@@ -23,6 +23,7 @@ _NOT_FOLLOWED = {
     "sequence_bias": None,
     "stop_strings": None,
     "watermarking_config": None,
+    "language": None,
 }
 """Each with the value at which it does nothing."""
 _TRAINING_TAG = re.compile(r"({%-?)\s*(end)?generation\s*(-?%})")

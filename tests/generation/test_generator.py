@@ -6,13 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, greedy
 from wgtorch import WgtorchError
-from wgtorch.program.generation import Generation
+from wgtorch.program.generation import Generation, Tokenizing
 from wgtorch.runtime.gpu import native
 from wgtorch.tasks.text import Tokenizer
 
@@ -98,6 +99,25 @@ def test_a_conversation_reuses_its_cache(model, generator):
 def test_streamed_text_never_splits_a_character(generator):
     tokenizer = Tokenizer(Generation.of(generator.program).tokenizer)
     assert list(tokenizer.stream(tokenizer.encode("a世🙂é"))) == list("a世🙂é")
+
+
+def test_streamed_text_follows_a_prompt_that_ends_in_bytes():
+    """Llama 2 and its kin decode a whole run of byte tokens as unknown if any part of it is."""
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = Tokenizer(Tokenizing(backend.to_str()))
+    ids = tokenizer.encode("a世界🙂\na")
+    for cut, rest in ((7, "🙂\na"), (10, "🙂\na"), (12, "a")):
+        assert "".join(tokenizer.stream(ids[cut:], ids[:cut])) == rest
+    assert "".join(tokenizer.stream([10, 0xE4, 256])) == "\n\ufffda"
+
+
+def test_a_template_sees_what_transformers_gives_it():
+    theirs, messages = byte_tokenizer(), [{"role": "user", "content": ""}]
+    theirs.chat_template = "{% if tools is none and documents is none %}plain{% endif %}"
+    ours = Tokenizer(Tokenizing(theirs.backend_tokenizer.to_str(), theirs.chat_template))
+    assert ours.render(messages, {}) == theirs.apply_chat_template(messages, tokenize=False) != ""
 
 
 def test_a_full_context_stops_with_a_warning(model, generator):

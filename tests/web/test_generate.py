@@ -140,9 +140,11 @@ def test_streamed_text_never_splits_a_character(page, chat):
         const { generation } = await (await fetch(`${url}bundle.json`)).json();
         const download = async ({ path }) => (await fetch(url + path)).bytes();
         const text = await loadText({ download }, generation.tokenizer);
-        return Array.fromAsync(text.stream([0, ...text.encode("a世🙂 é"), 999, 1], [1], []));
+        const ids = [0, ...text.encode("a世🙂 é"), 999, 1];
+        const after = (n) => Array.fromAsync(text.stream(ids.slice(n), [1], ids.slice(0, n)));
+        return Promise.all([0, 6].map(after));
     """
-    assert script(page, chat[0], body) == list("a世🙂 é")
+    assert script(page, chat[0], body) == [list("a世🙂 é"), list("🙂 é")]
 
 
 def test_a_bundle_that_does_not_generate_is_refused(page, site, chat):

@@ -14,8 +14,9 @@ import tokenizers
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Tokenizing
 
-_LEAD = 4
-"""Tokens of a prompt that are enough to tell whether what follows starts with a space."""
+_UNFINISHED = "\ufffd"
+_MOST_HELD = 3
+"""The tokens that an unfinished character can span."""
 
 
 class Tokenizer:
@@ -42,10 +43,17 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Pieces of text, none of which ends inside a character. Special tokens are left out."""
-        lead = list(after[-_LEAD:])
-        decoder = tokenizers.decoders.DecodeStream(lead, skip_special_tokens=True)
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=True)
+        # A token's text can depend on those before it, so each piece is decoded after the last.
+        # The library's DecodeStream does that too, but raises on a stray byte.
+        shown, fresh = list(after), list[int]()
+        while len(fresh) < _MOST_HELD and decode(shown).endswith(_UNFINISHED):
+            fresh.insert(0, shown.pop())
         for token in tokens:
-            if piece := decoder.step(self._tokenizer, token):
+            fresh.append(token)
+            piece = decode(shown + fresh)[len(decode(shown)) :]
+            if piece and not piece.endswith(_UNFINISHED):
+                shown, fresh = fresh, []
                 yield piece
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -58,7 +66,8 @@ class Tokenizer:
         for position, each in enumerate(messages):
             said = "content" in each or "tool_calls" in each
             require(said, f"message {position} has no 'content'")
-        known = {**self._facts.special_tokens, "add_generation_prompt": True, **variables}
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        known = {**self._facts.special_tokens, **usual, **variables}
         try:
             return self._template.render(known, messages=messages)
         except (jinja2.TemplateError, TypeError) as error:

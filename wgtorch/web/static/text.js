@@ -6,8 +6,8 @@ import { WgtorchError } from "./wgtorch.js";
 
 /** @typedef {NonNullable<Format.Generation["tokenizer"]>} Facts */
 
-/** Tokens of a prompt that are enough to tell whether what follows starts with a space. */
-const LEAD = 4;
+/** The tokens that an unfinished character can span. */
+const MOST_HELD = 3;
 
 /** @param {Format.Engine} engine @param {Facts} facts */
 export async function loadText(engine, facts) {
@@ -49,8 +49,10 @@ export class Text {
    */
   async *stream(tokens, ends, prompt) {
     // A token's text can depend on those before it, so each piece is decoded after the last.
-    let [shown, fresh] = [prompt.slice(-LEAD), /** @type {number[]} */ ([])];
-    if (this.decode(shown).endsWith("\ufffd")) [shown, fresh] = [[], shown];
+    let [shown, fresh] = [[...prompt], /** @type {number[]} */ ([])];
+    while (fresh.length < MOST_HELD && this.decode(shown).endsWith("\ufffd")) {
+      fresh.unshift(...shown.splice(-1));
+    }
     for await (const token of tokens) {
       if (ends.includes(token)) continue;
       fresh.push(token);
@@ -73,7 +75,8 @@ export class Text {
     }
     const mute = messages.findIndex((each) => each.content === undefined && !each.tool_calls);
     if (mute >= 0) refuse(`Message ${mute} has no content.`);
-    const known = { ...specialTokens, add_generation_prompt: true, ...variables, messages };
+    const usual = { add_generation_prompt: true, tools: null, documents: null };
+    const known = { ...specialTokens, ...usual, ...variables, messages };
     return attempt("usage", "The model's chat template refuses this", () => {
       this.#template ??= /** @type {Format.Template} */ (new this.#jinja.Template(chatTemplate));
       return this.#template.render(known);
