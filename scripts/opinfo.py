@@ -1,9 +1,10 @@
 """Run PyTorch's own OpInfo samples through export and WebGPU, in float32.
 
-    python scripts/opinfo.py results.jsonl [--only NAME ...] [--retry wrong refused]
+    python -m scripts.opinfo results.jsonl [--only NAME ...] [--retry wrong refused]
 
 Each entry passes on all its samples, is refused with a WgtorchError on some, or is wrong. Results
-are appended as they come, so an interrupted sweep resumes. The exit status is 1 if any is wrong.
+are appended as they come, so an interrupted sweep resumes. The exit status is 1 if any is wrong,
+or is not as opinfo_refused.py has it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import collections
 import contextlib
 import gc
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -24,6 +26,7 @@ import torch
 import torch.utils._pytree as pytree
 
 import wgtorch
+from scripts.opinfo_refused import REFUSED
 from wgtorch.runtime.gpu.device import Device, open_device
 
 BATCH = 32
@@ -52,6 +55,18 @@ class Outcome:
         if self.wrong or self.refused:
             return "wrong" if self.wrong else "refused"
         return "passed" if self.passed else "folded" if self.folded else "no samples"
+
+    @property
+    def surprise(self) -> str | None:
+        """How this differs from the list of refusals."""
+        listed = REFUSED.get(self.name)
+        if self.wrong or (self.refused and not listed):
+            return f"{self.name} is {self.verdict}: {self.reason}"
+        if listed and not self.refused:
+            return f"{self.name} is no longer refused: take it off the list"
+        if listed and not re.search(listed.pattern, self.reason):
+            return f"{self.name} is listed as '{listed.why}', but the error is: {self.reason}"
+        return None
 
 
 class Sample:
@@ -214,7 +229,9 @@ def main() -> int:
     verdicts = collections.Counter(outcome.verdict for outcome in outcomes.values())
     samples = sum(outcome.passed for outcome in outcomes.values())
     print(f"{len(outcomes)} entries: {dict(verdicts)}. {samples} samples ran and matched.")
-    return int(verdicts["wrong"] > 0)
+    surprises = [outcome.surprise for outcome in outcomes.values() if outcome.surprise]
+    print(*surprises, sep="\n")
+    return int(bool(surprises))
 
 
 if __name__ == "__main__":

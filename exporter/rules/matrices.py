@@ -37,6 +37,11 @@ def _product_of_bytes(a: Tensor, b: Tensor) -> Any:
     return _integer_matmul(a.int(), b.int())
 
 
+@rule("aten.addbmm.default")
+def _add_products(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
 @rule("aten._trilinear.default")
 def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     """`axes` are those that each operand lacks, and then those that are summed."""

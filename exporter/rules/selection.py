@@ -64,6 +64,12 @@ def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).reshape(x.shape)
 
 
+@rule("aten.searchsorted.Scalar")
+def _search_for_number(sequence: Tensor, number: float, **options: Any) -> Tensor:
+    dtype = torch.result_type(sequence, number)
+    return torch.searchsorted(sequence, torch.full((), number, dtype=dtype), **options)
+
+
 @rule("aten.mode.default")
 def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     """Of equally common values the smallest, at its last place."""

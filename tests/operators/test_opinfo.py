@@ -1,14 +1,44 @@
-"""A seeded slice of PyTorch's own operator samples. scripts/opinfo.py runs them all."""
+"""PyTorch's own operator samples: each entry passes, or is refused for its listed reason."""
 
 import random
 
-from scripts.opinfo import check_entry, entries, sample_count
+import pytest
+
+from scripts.opinfo import Outcome, check_entry, entries, sample_count
+from scripts.opinfo_refused import REFUSED
+
+PARTS = 32
 
 
-def test_no_entry_gives_a_wrong_answer(device):
+def surprises(outcomes):
+    return [outcome.surprise for outcome in outcomes if outcome.surprise]
+
+
+def test_a_seeded_slice_is_as_listed(device):
     table = entries()
     names = random.Random(0).sample(sorted(table), 40)
     quick = [name for name in names if sample_count(table[name]) <= 16]
     outcomes = [check_entry(name, table[name], device) for name in quick]
-    assert [outcome for outcome in outcomes if outcome.wrong] == []
+    assert surprises(outcomes) == []
     assert sum(outcome.verdict == "passed" for outcome in outcomes) >= 10
+    assert len(table.keys() - REFUSED.keys()) >= 540
+
+
+@pytest.mark.parametrize(
+    ("outcome", "words"),
+    [
+        (Outcome("add", passed=3, refused=1), "add is refused"),
+        (Outcome("svd", passed=3), "no longer refused"),
+        (Outcome("svd", refused=3, reason="it draws random numbers"), "but the error is"),
+        (Outcome("svd", refused=3, wrong=1, reason="no kernel"), "svd is wrong"),
+    ],
+)
+def test_a_change_either_way_is_noticed(outcome, words):
+    assert words in outcome.surprise
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_every_entry_is_as_listed(device, part):
+    chosen = sorted(entries().items())[part::PARTS]
+    assert surprises(check_entry(name, entry, device) for name, entry in chosen) == []
