@@ -21,10 +21,12 @@ def shared_plan(program, target, **ignored):
 
 def check(case, device, monkeypatch):
     monkeypatch.setattr(runner, "plan_for", shared_plan)
-    program, inputs, arrays = case.build(precision := case.precisions[0])
+    program, inputs, arrays = case.build(case.precisions[0])
     with Runner(program, device) as running:
-        for got, wanted in zip(running.run(*inputs), case.expected(arrays), strict=True):
-            assert_close(got, wanted, precision, case.floor, repr(case))
+        actual = running.run(*inputs)
+    for index, got, wanted in zip(program.output_ids, actual, case.expected(arrays), strict=True):
+        storage = "float16" if program.tensor(index).dtype == "float16" else "float32"
+        assert_close(got, wanted, storage, case.floor, repr(case))
 
 
 def convolution(x, weight, stride, padding, groups=1, transposed=False):

@@ -9,6 +9,7 @@ import wgtorch
 from tests.operators.variable import size
 from tests.web.test_player import script
 from wgtorch import Builder
+from wgtorch.ops import quantized
 from wgtorch.web import variants
 
 
@@ -134,6 +135,17 @@ def test_the_plan_follows_the_devices_cores_and_limits_on_one_set_of_weights(pag
         plan = json.loads((folder / variant["plan"]["path"]).read_text())
         weights |= {transfer["file"]["path"] for transfer in plan["weights"]}
     assert len(weights) == 1
+
+
+def test_a_large_vocabulary_is_cut_to_fit_the_default_limits():
+    b, (count, width) = Builder(), (128_256, 2048)
+    words = b.constant(np.zeros((count, width // 4), np.int32))
+    scales = b.constant(np.zeros((count, width // 32), np.float16))
+    x = b.call(quantized.EMBEDDING, words, scales, b.input("ids", (1,), "int64"), 8)
+    program = b.build([b.call(quantized.LINEAR, x, words, scales, None, 8)])
+    for variant in variants.compile_variants(program):
+        assert variant.limits.keys() <= {"maxComputeWorkgroupStorageSize"}
+        assert 2**27 < variant.plan.bytes_of("weights") < 1.1 * count * width
 
 
 def test_a_tensor_past_the_default_limits_runs_where_the_device_allows(page, site):
