@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from wgtorch.exporter import backward, recurrent
+from wgtorch.exporter import affine, backward, recurrent
 from wgtorch.exporter.dynamic.symbols import oblivious
 from wgtorch.exporter.dynamic.unfreezing import affine_grid
 from wgtorch.exporter.rules import RULES, signals
@@ -40,7 +40,9 @@ def core_table() -> dict[Any, Decomposition]:
     for operator, repair in _REPAIRS.items():
         if operator in table:
             table[operator] = functools.partial(repair, table[operator])
-    return {op: rule for op, rule in table.items() if registered_name(op) is None}
+    return {
+        op: rule for op, rule in table.items() if not (registered_name(op) or affine.rule_for(op))
+    }
 
 
 def decomposition_of(operator: Any) -> Decomposition | None:
@@ -48,7 +50,7 @@ def decomposition_of(operator: Any) -> Decomposition | None:
     # torch's rule for squeeze takes it that a length which varies is never 1, and leaves no guard.
     if not isinstance(operator, OpOverload) or operator in (aten.squeeze.dim, aten.squeeze.dims):
         return None
-    if ours := _OURS.get(operator) or RULES.get(str(operator)):
+    if ours := _OURS.get(operator) or RULES.get(str(operator)) or affine.rule_for(operator):
         return ours
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
@@ -39,6 +40,8 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
         kwargs.update(device="cpu")
     if "pin_memory" in kwargs:
         kwargs.update(pin_memory=False)
+    if "dequantize" in str(operator):  # Each names the dtype of its result in another way.
+        args, kwargs = tree_map_only(torch.dtype, eager_dtype, (args, kwargs))
     if kwargs.get("dtype") is not None:
         kwargs.update(dtype=eager_dtype(kwargs["dtype"]))
     # Real kernels need not choose the strides that tracing saw, so nothing here depends on them.

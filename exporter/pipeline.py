@@ -25,6 +25,7 @@ from wgtorch.exporter.dynamic.defaults import varying_what_can
 from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.lowering import lower
 from wgtorch.exporter.models import HUBS, load_model
+from wgtorch.exporter.packing import keep_packed
 from wgtorch.exporter.recurrent import unrolling
 from wgtorch.exporter.suppression import detectors_advised
 from wgtorch.exporter.tracing import TRACING, flat_call
@@ -183,7 +184,7 @@ def lowered(
             tried = [point for point, _ in doubts]
             others = [(point, None) for point in other_sizes(symbols) if point not in tried]
             require_agreement_at_other_sizes(observed, captured, others)
-    return program, captured
+    return keep_packed(program, captured) if opset == "full" else program, captured
 
 
 def made_up_sample(program: Program) -> Sequence[Any]:

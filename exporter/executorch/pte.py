@@ -16,9 +16,11 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.executorch.replay import Items, Replay, Slot, Step, read_tensor
 from wgtorch.exporter.executorch.steps import make_step
 from wgtorch.exporter.executorch.vulkan import read_delegate
+from wgtorch.exporter.executorch.xnnpack import XnnpackDelegate
 from wgtorch.program.messages import brief, located
 
-_OUR_DELEGATES = ("VulkanBackend", "WebGPUBackend")
+_XNNPACK = "XnnpackBackend"
+_OUR_DELEGATES = ("VulkanBackend", "WebGPUBackend", _XNNPACK)
 
 
 class Method(torch.nn.Module):
@@ -64,8 +66,8 @@ def refuse_foreign_delegates(names: Sequence[str]) -> None:
     require(
         not foreign,
         f"it is delegated to {foreign}, whose compiled graph cannot run on WebGPU. Export the "
-        "module itself with wgtorch.export, or lower it again with no partitioner or with "
-        "executorch.backends.vulkan.VulkanPartitioner.",
+        "module itself with wgtorch.export, or lower it again with no partitioner, "
+        "XnnpackPartitioner or VulkanPartitioner.",
     )
 
 
@@ -110,6 +112,12 @@ def _read(data: bytes, name: str | None) -> Method:
                 case schema.DelegateCall(delegate_index=at, args=args):
                     delegate = _item(plan.delegates, at, "delegate")
                     blob = _item(program.backend_delegate_data, delegate.processed.index, "blob")
+                    if delegate.id == _XNNPACK:
+                        ports = [_item(values, index, "value") for index in args]
+                        module = XnnpackDelegate(bytes(blob.data), named, ports)
+                        count = module.input_count
+                        steps.append(Step(delegate.id, module, args[:count], args[count:]))
+                        continue
                     graph = read_delegate(bytes(blob.data), named)
                     inner = (step(title, ids, graph.values) for title, ids in graph.calls)
                     chain = Replay(
@@ -127,7 +135,7 @@ def _read(data: bytes, name: str | None) -> Method:
     require(
         not unknown,
         f"it has operators that cannot be exported: {', '.join(unknown)}. Export the module "
-        "itself with wgtorch.export, unquantised and with fixed shapes.",
+        "itself with wgtorch.export, or lower it again without them.",
     )
     inputs = [
         index for index in plan.inputs or () if isinstance(_item(values, index, "value"), Slot)
@@ -174,15 +182,16 @@ def _tensor(tensor: schema.Tensor, program: schema.Program) -> Slot:
         "its data is in a separate .ptd file. Export the model again with external_constants=False",
     )
     shape, dtype = tuple(tensor.sizes or ()), get_scalar_type(tensor.scalar_type)
-    if (planned := tensor.allocation_info) is not None:
-        return Slot(shape, dtype, place=(planned.memory_id, planned.memory_offset))
-    if tensor.data_buffer_idx == 0:
-        return Slot(shape, dtype)
-    order = list(tensor.dim_order or ())
+    order = tuple(tensor.dim_order or ())
     require(sorted(order) == list(range(len(shape))), f"{order} is not an order of dimensions")
+    if (planned := tensor.allocation_info) is not None:
+        return Slot(shape, dtype, place=(planned.memory_id, planned.memory_offset), order=order)
+    if tensor.data_buffer_idx == 0:
+        return Slot(shape, dtype, order=order)
     data = _item(program.constant_buffer, tensor.data_buffer_idx, "constant").storage
     stored = read_tensor(data, [shape[axis] for axis in order], dtype)
-    return Slot(shape, dtype, stored.permute([order.index(axis) for axis in range(len(order))]))
+    axes = [order.index(axis) for axis in range(len(order))]
+    return Slot(shape, dtype, stored.permute(axes), order=order)
 
 
 def _rebuild(layout: Mapping[str, Any] | None, results: Iterator[Any]) -> Any:

@@ -24,13 +24,14 @@ class Slot:
     """A tensor as the file declares it. A constant has `data`.
 
     `place` is where the file's memory plan puts it. A reshape is not a call there, but another
-    tensor in the same place.
+    tensor in the same place. `order` lists its axes as they lie in memory, if that is stated.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     data: torch.Tensor | None = None
     place: tuple[int, int] | None = None
+    order: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         check_type(self.shape, dtype_name(self.dtype))
@@ -75,7 +76,7 @@ class Replay(torch.nn.Module):
         self.values, self.steps = tuple(values), tuple(steps)
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         for position, step in enumerate(steps):
-            if isinstance(step.function, Replay):
+            if isinstance(step.function, torch.nn.Module):
                 self.add_module(f"delegate_{position}", step.function)
 
     def entry(self, index: int) -> Any:

@@ -14,6 +14,7 @@ from wgtorch.errors import require
 from wgtorch.exporter.arguments import describes_storage
 from wgtorch.exporter.decomposition import decomposition_of, registered_name
 from wgtorch.exporter.evaluation import working_dtype
+from wgtorch.exporter.executorch.quantized import FUNCTIONS
 from wgtorch.exporter.executorch.replay import Items, Slot, Step
 
 aten = torch.ops.aten
@@ -51,12 +52,14 @@ def make_step(name: str, args: Sequence[int], values: Sequence[Any]) -> Step | N
 
     `args` index `values`: the schema's arguments, `out` ones included, and then the result.
     """
+    require(all(0 <= index < len(values) for index in args), f"{name} names a missing value")
+    require(len(args) > 1, f"{name} has no arguments")
+    if quantized := FUNCTIONS.get(name.rpartition(".")[0]):
+        return _quantized_step(name, quantized, args, values)
     operator = _look_up(name)
     if operator is None:
         return None
     parameters = operator._schema.arguments
-    require(all(0 <= index < len(values) for index in args), f"{name} names a missing value")
-    require(len(args) > 1, f"{name} has no arguments")
     function = _function(operator)
     if function is None:
         return None
@@ -83,6 +86,26 @@ def make_step(name: str, args: Sequence[int], values: Sequence[Any]) -> Step | N
         return function(**typed, **fixed)
 
     return Step(name, call, {p.name: index for p, index in given if p.name in wanted}, results)
+
+
+def _quantized_step(
+    name: str, function: Callable[..., Any], args: Sequence[int], values: Sequence[Any]
+) -> Step:
+    """torch need not know these operators, so arguments go by position."""
+    last = values[args[-1]]
+    results = list(last.indices) if isinstance(last, Items) else [args[-1]]
+    slots = [values[index] if index in range(len(values)) else None for index in results]
+    require(slots and all(isinstance(slot, Slot) for slot in slots), f"{name} has no tensor result")
+
+    def call(*arguments: Any) -> list[torch.Tensor]:
+        made = function(*arguments)
+        # Only scales and zero points come in pairs, and their shapes differ in axes of 1.
+        if isinstance(made, tuple):
+            made = [each.reshape(slot.shape) for each, slot in zip(made, slots, strict=True)]
+        pairs = zip(made if isinstance(made, list) else [made], slots, strict=True)
+        return [each.to(working_dtype(slot.dtype)) for each, slot in pairs]
+
+    return Step(name, call, [index for index in args[:-1] if index not in results], results)
 
 
 def _look_up(name: str) -> OpOverload | None:

@@ -123,17 +123,6 @@ def test_choice_of_method(matches, tmp_path):
         wgtorch.export(path)
 
 
-def test_other_delegates_are_refused_by_name(tmp_path):
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-
-    exported = torch.export.export(nn.Linear(3, 3), (torch.ones(1, 3),))
-    manager = exir.to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
-    with pytest.raises(WgtorchError, match=r"XnnpackBackend.*VulkanPartitioner"):
-        wgtorch.export(manager)
-    with pytest.raises(WgtorchError, match=r"model\.pte.*XnnpackBackend.*VulkanPartitioner"):
-        wgtorch.export(written(tmp_path, manager))
-
-
 @pytest.mark.filterwarnings("ignore:Mutation on a buffer")
 @pytest.mark.parametrize(
     ("function", "options", "message"),

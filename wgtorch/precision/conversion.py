@@ -73,6 +73,8 @@ class Quantization:
         if self.costliest:
             listed = ", ".join(f"{name} ({share:.0%})" for name, share in self.costliest)
             lines.append(f"The layers that cost most, by share of the squared error: {listed}.")
+        if not self.samples:
+            return [*lines, f"The model's own {self.scheme} weights stay packed, as they were."]
         if self.error is None:
             return [*lines, f"The loss from {self.scheme} was not measured: no output is a float."]
         samples = f"{self.samples} {self.inputs} sample" + "s" * (self.samples != 1)

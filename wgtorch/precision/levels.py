@@ -14,6 +14,8 @@ from wgtorch.reference.distance import HALF_MAX, HALF_NORMAL, SINGLE_NORMAL
 from wgtorch.reference.evaluation import to_torch
 from wgtorch.reference.flow import Array
 
+NEAREST = 0.5
+"""The spread that is assumed of weights which were rounded elsewhere, in levels."""
 _REACHES = {4: (1.0, 0.875, 0.925, 0.9625, 1.0375, 1.075, 1.125), 8: (1.0, 0.992)}
 """Where a group's largest weight may fall, as a share of the lowest level. Past 1 it is clipped."""
 _CACHED = 2**17
@@ -104,12 +106,17 @@ def pack(matrix: Array, bits: int, inputs: Inputs | None = None) -> Packed:
         exact = rows / each
         levels = _compensated(rows, each, half, inputs) if inputs else _nearest(exact, half)
         squares += (levels - exact).square().sum(0)
-        stored = (grouped(levels).flatten(1) + half).to(torch.uint8)
-        stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
-        packed.words[run] = stored.contiguous().numpy().view("<i4")
+        packed.words[run] = words_of(grouped(levels).flatten(1), bits)
         packed.scales[run] = scales.numpy()
     packed.words.flags.writeable = packed.scales.flags.writeable = False
     return Packed(packed.words, packed.scales, bits, float(squares.max() / len(matrix)) ** 0.5)
+
+
+def words_of(levels: torch.Tensor, bits: int) -> Array:
+    """From rows of signed levels that fill whole words."""
+    stored = (levels + 2 ** (bits - 1)).to(torch.uint8)
+    stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
+    return stored.contiguous().numpy().view("<i4")
 
 
 def _runs(matrix: Array | torch.Tensor, elements: int) -> list[slice]:

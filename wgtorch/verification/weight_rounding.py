@@ -14,6 +14,7 @@ import numpy as np
 from wgtorch.errors import WgtorchError
 from wgtorch.ops import quantized
 from wgtorch.precision.conversion import Quantization
+from wgtorch.precision.levels import NEAREST
 from wgtorch.program.model import Call, Program
 from wgtorch.reference.distance import HALF_UNIT, Distance, distance
 from wgtorch.reference.evaluation import evaluate, evaluate_call
@@ -25,8 +26,6 @@ MARGIN = 2.5
 """How many times further than any trial moved it a result may be."""
 ELEMENT_MARGIN = 8.0
 TRIALS = 8
-_NEAREST = 0.5
-"""The spread of weights that were packed elsewhere, in levels."""
 
 
 def judge(flow: Flow, segment: Segment, actual: Array, expected: Array, factor: float) -> Outcome:
@@ -90,7 +89,7 @@ def _noise(
     else:
         at, bits = 0, arguments[3]
     words, scales = arguments[at : at + 2]
-    spread = facts.spread if (facts := Quantization.of(program)) else _NEAREST
+    spread = facts.spread if (facts := Quantization.of(program)) else NEAREST
     # Uniform levels have an RMS of their range over the root of 12. Signs cancel their mean.
     factors = random.choice([-1, 1], scales.shape) * (spread * math.sqrt(12) / 2**bits)
     levels = random.integers(-(2**31), 2**31, words.shape, np.int32)
