@@ -16,6 +16,7 @@ from wgtorch.exporter.provenance import place_in_text, place_of_error
 from wgtorch.exporter.state import state_refusal
 
 _QUANTISED = "Export the float model that it was made from. quantize= packs its weights."
+_ON_MASKS = " torch's own transformer layers branch on a mask unless they are told is_causal."
 
 
 @contextlib.contextmanager
@@ -71,9 +72,8 @@ def advice(error: Exception) -> str:
         return (
             f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
             "A program is one fixed chain of calls. Compute both sides and choose with "
-            "torch.where, or export the parts on either side of the decision separately. "
-            "torch's own transformer layers branch on a mask unless they are told is_causal."
-        )
+            "torch.where, or export the parts on either side of the decision separately."
+        ) + _ON_MASKS * _tests_a_mask(error)
     if "mutation on a view chain" in text:
         return (
             f"{operator[1] if operator else 'the module'} writes in place to a slice or another "
@@ -90,6 +90,11 @@ def advice(error: Exception) -> str:
         f"torch.export could not trace the module: {failure}"
         "Check that the module runs on these example inputs, using only torch operations."
     )
+
+
+def _tests_a_mask(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in frames)
 
 
 def _involves_packing(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from wgtorch.ops.core.graph import Kernel, Launch, Node
 from wgtorch.ops.core.sizes import example, largest, varies
 from wgtorch.ops.core.target import LOOP_BUDGET, Target
 from wgtorch.ops.core.value import Block
-from wgtorch.program.messages import describe_call
+from wgtorch.program.messages import describe_call, describe_value
 from wgtorch.program.model import Program
 from wgtorch.program.validation import validate
 from wgtorch.runtime.compiler import memory, shader
@@ -220,7 +220,7 @@ class Compilation:
                 return f"state '{each.name}' of shape {list(block.shape)}"
         for index, value in schedule.values.items():
             if value.block is block:
-                return f"tensor {index} of shape {list(value.shape)}"
+                return f"{describe_value(self._program, index)}, of shape {list(value.shape)},"
         for name, output in zip(self._program.output_names, schedule.outputs, strict=True):
             if output is block:
                 return f"output '{name}' of shape {list(block.shape)}"

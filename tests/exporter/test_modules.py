@@ -294,3 +294,14 @@ def test_interpolating_bytes_is_refused():
     module = nn.Upsample(scale_factor=2, mode="bilinear")
     with pytest.raises(WgtorchError, match=r"Call \.float\(\) first"):
         wgtorch.export(module, torch.zeros(1, 3, 4, 4, dtype=torch.uint8))
+
+
+def test_errors_say_only_what_applies_and_name_the_module():
+    x, layer = torch.randn(3, 4), nn.TransformerEncoderLayer(4, 1, 4)
+    with pytest.raises(WgtorchError, match="branch on a mask unless they are told is_causal"):
+        wgtorch.export(nn.TransformerEncoder(layer, 1, None, False).eval(), (x, torch.zeros(3, 3)))
+    with pytest.raises(WgtorchError, match=r"branches on a tensor's values(?s:.*)separately\.$"):
+        wgtorch.export(lambda x: x if x.sum() > 0 else -x, x)
+    huge = Holder(lambda self, x: x + self.offset, offset=torch.tensor([2**40]))
+    with pytest.raises(WgtorchError, match=r"a constant of call 0 \(aten.add.Tensor in inner\)"):
+        wgtorch.export(Holder(lambda self, x: self.inner(x), inner=huge), x.long(), check=False)

@@ -158,7 +158,7 @@ def _vulkan(module, *inputs):
 @slow
 def test_vulkans_int4_operators(matches):
     module, ids = language()
-    module.append(nn.Linear(6, 64)).append(nn.Linear(64, 6)).append(nn.Linear(6, 3))
+    module.append(nn.Linear(6, 64)).append(nn.Linear(64, 8)).append(nn.Linear(8, 3))
     dynamic = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
     torchao(module, int4(), int4(), None, None, None, dynamic)
     program, data = _vulkan(module, ids)

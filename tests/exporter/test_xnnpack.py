@@ -11,7 +11,7 @@ from torch import nn
 
 import wgtorch
 from tests.exporter.support import Holder, convnet, operators
-from tests.exporter.test_quantized_elsewhere import ao, bits, language, pt2e, small, torchao
+from tests.exporter.test_quantized_elsewhere import ao, bits, pt2e, small, torchao
 from wgtorch import WgtorchError
 
 pytestmark = pytest.mark.filterwarnings(
@@ -130,13 +130,13 @@ def test_int8_is_executorchs_own(matches, options):
 
 @slow
 def test_int4_weights_stay_packed(matches):
-    module, ids = language()
+    module, x = nn.Sequential(nn.Linear(64, 32), nn.Linear(32, 6)), torch.randn(2, 3, 64)
     groups, rows = (
         ao.Int8DynamicActivationIntxWeightConfig(torch.int4, each)
         for each in (ao.PerGroup(32), ao.PerAxis(0))
     )
-    executable = lowered(torchao(module, None, groups, None, rows), ids)
-    assert bits(matches(wgtorch.export(executable), in_executorch(executable), ids)) == [4, 4]
+    executable = lowered(torchao(module, groups, rows), x)
+    assert bits(matches(wgtorch.export(executable), in_executorch(executable), x)) == [4, 4]
 
 
 def mobilenet():

@@ -212,7 +212,8 @@ def test_a_tensor_past_the_binding_limit_is_named():
     net = Net()
     wide = net.op("mm", net.input("x", (600, 2)), net.weight(2, 500))
     program = net.build([net.op("mean.dim", wide, [1], False)])
-    with pytest.raises(WgtorchError, match=r"tensor \d+ of shape \[600, 500\].* at most 1,048,576"):
+    named = r"the result of call 0 \(aten.mm.default\), of shape \[600, 500\].* at most 1,048,576"
+    with pytest.raises(WgtorchError, match=named):
         compile_program(program, Target(binding_bytes=2**20))
 
 

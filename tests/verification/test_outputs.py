@@ -152,3 +152,13 @@ def test_a_folded_batch_norm_is_named(device):
     changed.norm.running_mean += 0.1
     report = wgtorch.verify(model.program, model.inputs, module=changed, device=device)
     assert "in stem (Conv2d) + norm (BatchNorm2d), models.py" in report.verdict
+
+
+def test_a_layer_of_a_sequential_is_named_by_type_and_place(device):
+    module, x = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2)), torch.randn(1, 3)
+    program = wgtorch.export(module, x)
+    assert repr(program) == "<Program (input: float32 [1, 3]) -> (output: float32 [1, 2]), 3 calls>"
+    nn.init.ones_(module[2].bias)
+    assert (
+        " in layer 2 (Linear)" in wgtorch.verify(program, x, module=module, device=device).verdict
+    )

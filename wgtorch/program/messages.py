@@ -26,6 +26,17 @@ def describe_call(program: Contents, position: int) -> str:
     return f"call {position} ({brief(call.name)[1:-1]}{module})"
 
 
+def describe_value(program: Contents, index: int) -> str:
+    """A tensor by what a user knows it as. It searches the chain, so it is only for errors."""
+    if index in program.input_ids:
+        return f"input {brief(program.input_names[program.input_ids.index(index)])}"
+    for position, call in enumerate(program.chain):
+        for role, indices in (("the result", program.writes), ("a constant", program.reads)):
+            if index in indices(call):
+                return f"{role} of {describe_call(program, position)}"
+    return f"values[{index}]"
+
+
 @contextmanager
 def located(place: object) -> Iterator[None]:
     """Put a place in front of the message of any `WgtorchError` raised inside."""

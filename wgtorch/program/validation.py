@@ -28,7 +28,7 @@ from wgtorch.program.contents import (
 from wgtorch.program.inference import check_type, infer, interchangeable
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size, lifetimes
-from wgtorch.program.messages import brief, describe_call, located
+from wgtorch.program.messages import brief, describe_call, describe_value, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.sizing import Sizing
 from wgtorch.program.structure import check_structure
@@ -299,8 +299,9 @@ def _check_constants(program: Contents) -> None:
                 require(data.view(np.uint8).max(initial=0) <= 1, "a bool must be stored as 0 or 1")
             if entry.dtype == "int64":
                 for extreme in (int(data.min(initial=0)), int(data.max(initial=0))):
-                    problem = f"int64 is held in 32 bits, and this constant holds {extreme}"
-                    require(-(2**31) <= extreme < 2**31, problem)
+                    if not -(2**31) <= extreme < 2**31:
+                        what = describe_value(program, index)
+                        raise WgtorchError(f"int64 is held in 32 bits, and {what} holds {extreme}")
 
 
 def _check_annotations(program: Contents) -> None:
