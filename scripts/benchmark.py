@@ -3,7 +3,12 @@
     pip install ".[benchmark]"
     python scripts/benchmark.py -o results
 
-writes results/benchmark.json, .md and .png. docs/performance.md explains the measures.
+writes results/benchmark.json, .md and .png. For the player beside onnxruntime-web, on Dawn:
+
+    npm install --prefix build webgpu onnxruntime-web
+    python scripts/benchmark.py -o results --player build/node_modules
+
+docs/performance.md explains the measures.
 """
 
 from __future__ import annotations
@@ -21,6 +26,8 @@ from typing import Any
 import benchmark_report
 import benchmark_runners
 from benchmark_report import Row
+
+import wgtorch
 
 FOREIGN = ("selfie-segmentation", "depthart", "yolo26n")
 BOTH_PRECISIONS = (*FOREIGN, "mobilenetv2_100", "resnet50", "vit_base_patch16_224", "MiniLM-L6")
@@ -49,6 +56,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and find the exports")
     parser.add_argument("--export-only", action="store_true", help="with --keep, time nothing")
+    parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time it, in fp16")
     parser.add_argument(
         "--samples",
         type=Path,
@@ -64,10 +72,14 @@ def main() -> None:
         names = [name for name in names if name not in FOREIGN]
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = prepared(names, options.keep or Path(scratch), options.samples)
+        rows = prepared(names, options.keep or Path(scratch), options.samples, bool(options.player))
         if options.export_only:
             return
-        for _ in measure(rows, Path(scratch), options.samples):
+        if options.player:
+            progress = measure_player(rows, options.player)
+        else:
+            progress = measure(rows, Path(scratch), options.samples)
+        for _ in progress:
             (options.output / "benchmark.json").write_text(json.dumps(rows, default=str))
     report = benchmark_report.tables(rows)
     (options.output / "benchmark.md").write_text(report, "utf-8")
@@ -75,22 +87,30 @@ def main() -> None:
     print(report)
 
 
-def prepared(names: Sequence[str], exports: Path, samples: Path) -> list[Row]:
+def prepared(names: Sequence[str], exports: Path, samples: Path, player: bool) -> list[Row]:
+    def precisions(name: str) -> list[str]:
+        both = name in BOTH_PRECISIONS or KIND_OF[name] == "operator"
+        return ["fp32", "fp16"] if both and not player else ["fp16"]
+
     rows: list[Row] = [
         {"name": name, "precision": p, "kind": KIND_OF[name], "folder": exports / f"{name} {p}"}
         for name in names
-        for p in ["fp32"] * (name in BOTH_PRECISIONS or KIND_OF[name] == "operator") + ["fp16"]
+        for p in precisions(name)
     ]
-    missing = [row for row in rows if not (row["folder"] / "model.onnx").exists()]
-    print(f"Exporting {len(missing)} programs", flush=True)
+    print(f"Preparing {len(rows)} programs", flush=True)
     with _processes(os.cpu_count()) as pool:
-        jobs = [
-            (r["name"], r["precision"], r["folder"], samples, r["kind"] != "batch") for r in missing
-        ]
-        for job, future in [(job, pool.submit(_prepare, job)) for job in jobs]:
-            if error := future.exception():
-                print(f"{job[0]} {job[1]} could not be prepared: {error!r}", flush=True)
+        for row, job in [(row, pool.submit(_prepare, row, samples, player)) for row in rows]:
+            if error := job.exception():
+                print(f"{row['folder'].name} could not be prepared: {error!r}", flush=True)
     return rows
+
+
+def measure_player(rows: list[Row], node_modules: Path) -> Iterator[None]:
+    for row in rows:
+        for side in ("ours", "peer"):
+            row[side] = benchmark_runners.on_dawn(row["folder"], node_modules, side == "peer")
+            _show(row, side)
+            yield
 
 
 def measure(rows: list[Row], scratch: Path, samples: Path) -> Iterator[None]:
@@ -127,20 +147,28 @@ def _in_one_process(
                 row[column] = pool.submit(function, *arguments(row)).result()
             except Exception as error:  # The table shows the gap, and the other rows are kept.
                 row[column] = {"failure": f"{type(error).__name__}: {error}"}
-            shown = {
-                k: v for k, v in row[column].items() if k in ("latency", "resident", "failure")
-            }
-            print(row["name"], row["precision"], column, shown, flush=True)
+            _show(row, column)
+
+
+def _show(row: Row, column: str) -> None:
+    shown = {
+        k: v for k, v in row[column].items() if k in ("load", "latency", "resident", "failure")
+    }
+    print(row["name"], row["precision"], column, shown, flush=True)
 
 
 def _processes(count: int | None) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
-def _prepare(job: tuple[Any, ...]) -> None:
-    from benchmark_subjects import prepare
+def _prepare(row: Row, samples: Path, player: bool) -> None:
+    folder = row["folder"]
+    if not (folder / "model.onnx").exists():
+        from benchmark_subjects import prepare
 
-    prepare(*job)
+        prepare(row["name"], row["precision"], folder, samples, row["kind"] != "batch")
+    if player and not (folder / "site").exists():
+        wgtorch.bundle(wgtorch.load(folder / "program"), folder / "site", demo=False)
 
 
 if __name__ == "__main__":

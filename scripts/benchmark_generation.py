@@ -34,7 +34,7 @@ SHAPES = {
     "Llama-3.2-1B": ((2048, 8192, 16, 32, 8), 128_256),
 }
 WEIGHTS = ("int4", "fp16")
-CONTEXT, NEW_TOKENS, REPEATS = 2304, 128, 3
+CONTEXT, NEW_TOKENS, REPEATS = 2304, 64, 3
 PROMPTS = (100, 128, 1024, 2000)
 Figures = dict[str, float]
 
@@ -124,11 +124,25 @@ def time_peer(folder: Path) -> Figures:
     return _timed(folder, start)
 
 
+def site_of(folder: Path) -> Path:
+    if not (site := folder.with_name(f"{folder.name}-site")).exists():
+        wgtorch.bundle(wgtorch.load(folder), site, demo=False)
+    return site
+
+
+def time_player(site: Path, node_modules: Path) -> Figures:
+    command = ["node", str(Path(__file__).with_name("time_generation.mjs")), str(node_modules)]
+    command += [str(site), "--prompts=128", f"--tokens={NEW_TOKENS}", f"--repeats={REPEATS}"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    (timed,) = json.loads(printed.splitlines()[-1])["prompts"]
+    return {"first 128": timed["first_token_ms"], "rate 128": timed["tokens_per_second"]}
+
+
 def table(results: dict[str, dict[str, Figures]]) -> str:
     lines = [
         "| Model | MB | Tokens a second | | First token after 128, ms | After 1,024 | "
-        "Rate at 2,000 over at 100 |",
-        "|---" * 7 + "|",
+        "Rate at 2,000 over at 100 | generate.js |",
+        "|---" * 8 + "|",
     ]
     for name, sides in results.items():
         ours, peer = sides["ours"], sides["peer"]
@@ -136,7 +150,9 @@ def table(results: dict[str, dict[str, Figures]]) -> str:
         pairs += [f"{ours['rate 128'] / peer['rate 128']:.1f}x"]
         pairs += [f"{ours[key]:.1f} / {peer[key]:.1f}" for key in ("first 128", "first 1024")]
         kept = " / ".join(f"{side['rate 2000'] / side['rate 100']:.0%}" for side in (ours, peer))
-        lines.append(f"| {name} | {' | '.join(pairs)} | {kept} |")
+        rate = sides.get("player", {}).get("rate 128")
+        played = f"{rate:.0f} ({rate / ours['rate 128']:.0%})" if rate else "-"
+        lines.append(f"| {name} | {' | '.join(pairs)} | {kept} | {played} |")
     return "\n".join(lines)
 
 
@@ -146,6 +162,7 @@ def main() -> None:
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="for models and results")
     parser.add_argument("--export-only", action="store_true", help="time nothing")
+    parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time generate.js too")
     options = parser.parse_args()
     subjects = [(name, weights) for name in SHAPES for weights in WEIGHTS]
     sides = {"ours": (export_ours, time_ours), "peer": (export_peer, time_peer)}
@@ -163,17 +180,22 @@ def main() -> None:
         ]
         for job in jobs:
             job.result()
+        played = [subject for subject in subjects if options.player and "int4" in subject]
+        sites = dict(
+            zip(played, pool.map(site_of, [folder("ours", *s) for s in played]), strict=True)
+        )
     if options.export_only:
         return
+    results: dict[str, dict[str, Figures]] = {}
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        results = {
-            " ".join(subject): {
+        for subject in subjects:
+            figures = results[" ".join(subject)] = {
                 side: pool.submit(measure, folder(side, *subject)).result()
                 for side, (_, measure) in sides.items()
             }
-            for subject in subjects
-        }
-    (options.output / "generation.json").write_text(json.dumps(results))
+            if subject in sites:
+                figures["player"] = time_player(sites[subject], options.player)
+            (options.output / "generation.json").write_text(json.dumps(results))
     print(table(results))
 
 

@@ -42,14 +42,14 @@ def _compared(row: Row, measure: str) -> list[str]:
 
 
 def _summary(models: list[Row]) -> str:
+    """Of the models that both sides ran."""
     lines = []
-    for measure in ("latency", "resident") if models else ():
-        ratios = [_speed_up(row, measure) for row in models]
-        mean = math.exp(statistics.fmean(map(math.log, ratios)))
-        worst = min(models, key=lambda row: _speed_up(row, measure))
-        lines.append(
-            [measure, f"{mean:.2f}x", f"{_speed_up(worst, measure):.2f}x ({worst['name']})"]
-        )
+    for measure in ("latency", "resident", "load"):
+        ratios = {row["name"]: _speed_up(row, measure) for row in models}
+        if ratios := {name: ratio for name, ratio in ratios.items() if not math.isnan(ratio)}:
+            mean = statistics.geometric_mean(ratios.values())
+            worst = min(ratios, key=ratios.__getitem__)
+            lines.append([measure, f"{mean:.2f}x", f"{ratios[worst]:.2f}x ({worst})"])
     return _table("Speed-up over the peer, fp16; Geometric mean; Worst", lines)
 
 
@@ -85,8 +85,7 @@ def tables(rows: list[Row]) -> str:
     ]
     loading = [
         [*_label(row), _pair(row, "load", ".0f"), _pair(row, "load", ".0f", " again")]
-        for row in models
-        if "ours again" in row
+        for row in models + untuned
     ]
     resources = [
         [
@@ -97,6 +96,7 @@ def tables(rows: list[Row]) -> str:
             _shares(row),
         ]
         for name, row in halves.items()
+        if "profile" in row["ours"]
     ]
     scaling = [
         [

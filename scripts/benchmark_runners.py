@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -132,6 +134,17 @@ def peer(folder: Path, load_only: bool) -> Figures:
         folder, started, run, None if load_only else lambda: lambda: replay(RESIDENT_RUNS)
     )
     return figures | {"version": ort.__version__, "captured": captured}
+
+
+def on_dawn(folder: Path, node_modules: Path, is_peer: bool) -> Figures:
+    """The player, or onnxruntime-web, in a new Node process."""
+    script = Path(__file__).with_name("time_player.mjs")
+    command: list[str | Path] = ["node", script, node_modules, folder, *["--peer"] * is_peer]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    if ended.returncode:
+        return {"failure": f"status {ended.returncode}: {ended.stderr[-200:]}"}
+    figures: Figures = json.loads(ended.stdout.splitlines()[-1])
+    return figures
 
 
 def cuda_graph(name: str, precision: str, samples: Path) -> Figures:

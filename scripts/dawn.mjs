@@ -10,9 +10,10 @@ const TOGGLES = ["enable-dawn-features=allow_unsafe_apis,vulkan_enable_f16_on_nv
 const AS_MODULES = `export const load = (url, context, next) =>
   next(url, url.endsWith(".js") ? { ...context, format: "module" } : context);`;
 
-/** `addon` is the dawn.node of npm's `webgpu` package. Bundles are fetched from the disk. */
-export function installDawn(addon) {
-  const dawn = createRequire(import.meta.url)(resolve(addon));
+/** `modules` is a node_modules with npm's `webgpu` package. Bundles are fetched from the disk. */
+export function installDawn(modules) {
+  const build = `${process.platform}-${process.platform === "darwin" ? "universal" : process.arch}`;
+  const dawn = createRequire(import.meta.url)(resolve(modules, "webgpu/dist", build, "dawn.node"));
   const navigator = { gpu: dawn.create(TOGGLES), hardwareConcurrency: 1, userAgent: "" };
   Object.defineProperty(globalThis, "navigator", { value: navigator });
   Object.assign(globalThis, dawn.globals);

@@ -1,7 +1,7 @@
 // Times a bundle's generate.js on Dawn, the WebGPU of Chromium, and prints JSON.
 //
-// Usage: node scripts/time_generation.mjs DAWN_NODE BUNDLE [--prompts 128,1024] [--tokens 128]
-//        [--repeats 5]
+// Usage: node scripts/time_generation.mjs NODE_MODULES BUNDLE [--prompts 128,1024]
+//        [--tokens 128] [--repeats 5]
 //
 // For each prompt length it gives the median of the repeats, after one that is not counted. No
 // prompt starts as the last did, so nothing comes from the cache. Token n of the last prompt is

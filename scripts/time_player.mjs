@@ -1,10 +1,9 @@
 // Times one subject of the benchmark on Dawn, the WebGPU of Chromium, and prints JSON.
 //
-// Usage: node scripts/time_player.mjs DAWN_NODE FOLDER [--peer ORT_FOLDER] [--runs 50] [--cores N]
+// Usage: node scripts/time_player.mjs NODE_MODULES FOLDER [--peer] [--runs 50] [--cores N]
 //
 // FOLDER is one that benchmark_subjects.prepare wrote, with its program bundled into FOLDER/site.
-// With --peer it times onnxruntime-web in place of the player: ORT_FOLDER holds that package's
-// ort.webgpu.bundle.min.mjs and ort-wasm-simd-threaded.asyncify.wasm.
+// With --peer it times onnxruntime-web in place of the player.
 //
 // The measures are those of benchmark_runners.py, in milliseconds. `load` runs from the import to
 // the first result, with the driver's shader cache off, and `optimised` on to the player's fastest
@@ -20,7 +19,7 @@ const ARRAYS = { f2: Uint16Array, f4: Float32Array, i4: Int32Array, i8: BigInt64
 const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
-    peer: { type: "string" },
+    peer: { type: "boolean" },
     cores: { type: "string" },
     runs: { type: "string", default: "50" },
   },
@@ -98,7 +97,7 @@ async function player(arrays) {
 
 /** In its fastest mode: graph capture, with validation off. */
 async function peer(arrays) {
-  const home = folderUrl(values.peer);
+  const home = folderUrl(`${positionals[0]}/onnxruntime-web/dist`);
   // Dawn in Node refuses views of shared memory, which the peer's weights and uniforms come in.
   const { writeBuffer } = GPUQueue.prototype;
   GPUQueue.prototype.writeBuffer = function (to, at, data, ...rest) {
