@@ -1,5 +1,7 @@
+import functools
 import gc
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,6 +28,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def pytest_collection_finish(session):
+    # Each export would list torch's unchanging C++ operators dozens of times: a fifth of its time.
+    if utilities := sys.modules.get("torch._export.utils"):
+        utilities._materialize_cpp_cia_ops = functools.cache(utilities._materialize_cpp_cia_ops)
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from torch import nn
 
 import wgtorch
 from tests.exporter.support import Holder, convnet
+from tests.marks import sweep
 from wgtorch import WgtorchError
 from wgtorch.exporter.base_opset.narrowing import to_base
 from wgtorch.exporter.capture import intermediates
@@ -122,7 +123,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sweep(CASES, "convnet", "max pooling", "views", "attention"))
 def test_rewrites_keep_the_function(matches, name):
     module, x = CASES[name](), torch.randn(1, 3, 6, 8)
     module = module.eval() if isinstance(module, nn.Module) else module

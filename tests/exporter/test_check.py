@@ -12,16 +12,11 @@ from torch import nn
 
 import wgtorch
 from tests.exporter.support import Holder
+from tests.marks import sweep
 from wgtorch import WgtorchError
 from wgtorch.exporter import decomposition
 
 traced = torch.compiler.is_compiling
-
-
-def sweep(cases, *quick):
-    """Every case's name. Only the `quick` ones are in the default suite."""
-    assert set(quick) <= cases.keys()
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in cases]
 
 
 def either(when_traced, otherwise):

@@ -104,6 +104,7 @@ class Scaled(nn.Module):
         return x[::2] * scale
 
 
+@pytest.mark.slow
 def test_a_pt2_file_keeps_its_sizes(matches):
     n, x, scale = Dim("n", min=2, max=50), torch.randn(8, 3), torch.randn(4, 1)
     dynamic = {"x": {0: 2 * n}, "scale": {0: n}}

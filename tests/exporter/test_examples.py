@@ -1,4 +1,4 @@
-"""The examples run as written. The slow ones download their models."""
+"""The examples run as written. Some download their models."""
 
 import subprocess
 import sys
@@ -13,11 +13,12 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("name", "expected"),
     [
         ("own_model", "tensor([["),
-        pytest.param("sentence_embeddings", "Store a loaf", marks=pytest.mark.slow),
-        pytest.param("train_classifier", "step 10: the loss", marks=pytest.mark.slow),
-        pytest.param("detect_objects", "cup", marks=pytest.mark.slow),
+        ("sentence_embeddings", "Store a loaf"),
+        ("train_classifier", "step 10: the loss"),
+        ("detect_objects", "cup"),
     ],
 )
+@pytest.mark.slow
 def test_example(tmp_path, name, expected):
     command = [sys.executable, EXAMPLES / f"{name}.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

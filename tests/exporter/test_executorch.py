@@ -54,6 +54,7 @@ def stitched():
     return module, inputs, manager
 
 
+@pytest.mark.slow
 def test_delegates_and_portable_operators_become_one_chain(matches, stitched, tmp_path):
     module, inputs, manager = stitched
     graph = manager.exported_program().graph
@@ -132,6 +133,7 @@ def test_choice_of_method(matches, tmp_path):
         (lambda m, x: x + 1, {"dynamic_shapes": [({0: torch.export.Dim("n", max=9)},)]}, "dynamic"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_program_cannot_do_is_refused(tmp_path, function, options, message):
     manager = edge(Holder(function, count=torch.zeros(1)), torch.ones(4), **options)
     with pytest.raises(WgtorchError, match=message):
@@ -182,6 +184,7 @@ def test_third_party_files(matches, shared, name):
     matches(program, lambda _: arrays["output"], arrays["input"])
 
 
+@pytest.mark.slow
 def test_a_pte_is_verified_against_the_module_that_it_came_from(device, tmp_path):
     module, x = nn.Linear(4, 3), torch.randn(2, 5, 4)
     program = wgtorch.export(written(tmp_path, edge(module, x, vulkan={})))

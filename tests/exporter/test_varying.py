@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import wgtorch
 from tests.exporter.varying_functions import FUNCTIONS, RANGES, TABLE
+from tests.marks import sweep
 from tests.operators.variable import points, poison
 from wgtorch import WgtorchError
 from wgtorch.exporter.trees import flatten_result
@@ -44,10 +45,7 @@ QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "lstm", "
 
 
 @pytest.mark.filterwarnings("error:the export was not checked")
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FUNCTIONS],
-)
+@pytest.mark.parametrize("name", sweep(FUNCTIONS, *QUICK))
 def test_functions_match_eager_at_every_size(name, device):
     function, *shapes = FUNCTIONS[name]
     assert_matches(exported(function, *shapes), function, shapes, device)
@@ -67,7 +65,7 @@ def odd_at_one(x):
     ("function", "message"),
     [
         (lambda x: x / len(x), r"fixes size 'n'.*\n  at .*test_varying.py:\d+: .*x / len\(x\)"),
-        (nn.GRU(8, 2), r"fixes size 'n'.*\n  at .*rnn.py"),
+        (nn.LSTM(8, 4, proj_size=2), r"fixes size 'n'.*\n  at .*rnn.py"),
         (branching, r"branches on a size.*false at n=41\n  at .*: if x.shape\[0\] > 40"),
         (odd_at_one, r"false at n=1\n  at .*\nThere output 'output' differs"),
         (lambda x: x + TABLE[:50][: x.shape[0]], r"n=51(?s:.*)module itself fails there"),

@@ -5,6 +5,7 @@ import pytest
 
 import wgtorch
 from tests.exporter.varying_models import MODELS, build
+from tests.marks import sweep
 from tests.operators.variable import poison
 
 
@@ -20,7 +21,7 @@ def errors(subject, device, points):
             yield sizes, np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS, "resnet18"))
 def test_tiny_models_match_eager_at_every_size(name, device):
     subject = build(name, "tiny")
     for sizes, error in errors(subject, device, subject.points(joint=True)):

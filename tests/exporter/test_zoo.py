@@ -5,10 +5,11 @@ import torch
 
 import wgtorch
 from scripts.zoo import MODELS
+from tests.marks import sweep
 from wgtorch.exporter.trees import flatten_result
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sweep(MODELS, "unet", "vit_tiny", "smollm2"))
 def test_small_version_matches_eager_on_unseen_inputs(matches, name):
     try:
         subject = MODELS[name].build(small=True)

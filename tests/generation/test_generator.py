@@ -188,6 +188,7 @@ def test_it_runs_without_torch_or_transformers(model, folder):
     assert printed.stdout.strip() == str(greedy(model, prompt, max_new_tokens=3)), printed.stderr
 
 
+@pytest.mark.slow
 def test_an_encoder_runs_once(device):
     model = encoder_decoder()
     with wgtorch.Generator(wgtorch.export_generator(model, context=32), device) as generator:

@@ -83,7 +83,8 @@ class Case:
     A float is right within `TOLERANCE * (|expected| + floor * rms(expected))`, so `floor=0` asks
     for relative accuracy everywhere. `dtype` declares the first result's. `results` picks the
     results to compare, and `precisions` the storage types that the case makes sense in.
-    Without `every_kernel`, only a slow run tries candidates that no device would choose.
+    A software adapter compiles slowly, so there only a slow run tries the candidates that no device
+    would choose. Without `every_kernel`, they are left out where lengths vary.
     """
 
     def __init__(
@@ -134,10 +135,10 @@ class Case:
         return self._chosen(evaluate(self.name, arrays, self.dtype))
 
     def check(self, device, precision="float32", slow=False):
-        """Run with every kernel candidate in turn, and compare each result with torch's."""
+        """Run with kernel candidates in turn, and compare each result with torch's."""
         program, inputs, arrays = self.build(precision)
         expected = self.expected(arrays)
-        choose = kernel_choices if self.every_kernel or slow else default_choices
+        choose = kernel_choices if slow or not device.software else default_choices
         for choices in choose(program, device.target):
             with Runner(program, device, choices=choices) as runner:
                 actual = runner.run(*inputs)

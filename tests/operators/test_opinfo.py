@@ -1,10 +1,8 @@
 """PyTorch's own operator samples: each entry passes, or is refused for its listed reason."""
 
-import random
-
 import pytest
 
-from scripts.opinfo import Outcome, check_entry, entries, sample_count
+from scripts.opinfo import Outcome, check_entry, entries
 from scripts.opinfo_refused import REFUSED
 
 PARTS = 32
@@ -14,13 +12,11 @@ def surprises(outcomes):
     return [outcome.surprise for outcome in outcomes if outcome.surprise]
 
 
-def test_a_seeded_slice_is_as_listed(device):
+def test_some_entries_are_as_listed(device):
     table = entries()
-    names = random.Random(0).sample(sorted(table), 40)
-    quick = [name for name in names if sample_count(table[name]) <= 16]
-    outcomes = [check_entry(name, table[name], device) for name in quick]
+    outcomes = [check_entry(name, table[name], device) for name in ("atan2", "rot90", "nextafter")]
     assert surprises(outcomes) == []
-    assert sum(outcome.verdict == "passed" for outcome in outcomes) >= 10
+    assert [outcome.verdict for outcome in outcomes] == ["passed", "passed", "refused"]
     assert len(table.keys() - REFUSED.keys()) >= 540
 
 

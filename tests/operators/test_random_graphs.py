@@ -53,23 +53,23 @@ def check_variable(seed, device):
             compare(graph, runner.run(*inputs), results_in_torch(fixed, inputs), point)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_graph(seed, device):
     check(seed, device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 2000))
+@pytest.mark.parametrize("seed", range(30, 2000))
 def test_long_campaign(seed, device):
     check(seed, device)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_graph_of_varying_sizes(seed, device):
     check_variable(seed, device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24, 600))
+@pytest.mark.parametrize("seed", range(10, 600))
 def test_long_campaign_of_varying_sizes(seed, device):
     check_variable(seed, device)

@@ -17,7 +17,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 @pytest.fixture
 def documented_operators():
     before = set(OPERATORS)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)), {})
+    _, section = PAGE.read_text("utf-8").split("## Adding an operator")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), {})
     yield
     for name in set(OPERATORS) - before:
         del OPERATORS[name]

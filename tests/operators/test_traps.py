@@ -7,13 +7,16 @@ import pytest
 import torch
 
 import wgtorch
-from tests.operators.traps import TRAPS
+from tests.marks import sweep
+from tests.operators.traps import LIMITS, TRAPS
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 """Debian's chromium brings this second driver, whose mistakes differ from lavapipe's."""
 
 
-@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize(
+    "name", sweep(TRAPS, *TRAPS.keys() - LIMITS.keys(), "cat of 40", "20 outputs")
+)
 def test_trap_matches_eager(name, device):
     torch.manual_seed(0)
     module, inputs = TRAPS[name]()
@@ -27,13 +30,8 @@ def test_trap_matches_eager(name, device):
 
 
 @pytest.mark.skipif(not SWIFTSHADER.exists(), reason="needs Debian's chromium")
-@pytest.mark.parametrize(
-    "selection",
-    [
-        pytest.param("test_trap_matches_eager or awkward", id="quick"),
-        pytest.param("test_cases or test_random_graphs", id="all", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("selection", ["test_traps", "test_cases or test_random_graphs"])
 def test_on_swiftshader(selection):
     """A process has one set of Vulkan drivers, so this takes another."""
     drivers = {"VK_DRIVER_FILES": str(SWIFTSHADER), "WGTORCH_DEVICE": "swiftshader"}

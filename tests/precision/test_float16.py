@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import wgtorch
+from tests.marks import slow, sweep
 from tests.verification.models import Fn, build, relative_error, subject
 from wgtorch import WgtorchError, to_float16
 from wgtorch.precision.float16 import describe
@@ -100,9 +101,11 @@ TRAPS = {
 }
 
 
-@pytest.mark.parametrize("trap", TRAPS.values(), ids=TRAPS)
-def test_a_trap_is_within_half_a_percent(trap, device):
-    module, inputs = trap()
+@pytest.mark.parametrize(
+    "name", sweep(TRAPS, "square overflows", "phases past 2048", "hot decoder")
+)
+def test_a_trap_is_within_half_a_percent(name, device):
+    module, inputs = TRAPS[name]()
     program = wgtorch.export(module.eval(), inputs, precision="fp16")
     assert error(program, module, inputs, device) <= 5e-3, said(program)
 
@@ -139,7 +142,7 @@ HOT = {
 }
 
 
-@pytest.mark.parametrize("opset", ["full", "base"])
+@pytest.mark.parametrize("opset", ["full", slow("base")])
 @pytest.mark.parametrize("make", HOT.values(), ids=HOT)
 def test_rescaling_keeps_the_function_and_needs_no_float32(make, opset, device):
     module, inputs = make()

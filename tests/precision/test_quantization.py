@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import wgtorch
+from tests.marks import slow
 from tests.precision.quantizable import sentence, tied
 from tests.precision.test_levels import normal, relative
 from wgtorch import Builder, Runner, WgtorchError, quantize
@@ -63,7 +64,7 @@ def stack(*widths, gains=None, rows=64):
 
 @pytest.mark.parametrize(
     ("precision", "scheme", "loss", "size"),
-    [("fp32", "int8", 0.01, 0.32), ("fp16", "int4", 0.15, 0.2)],
+    [slow("fp32", "int8", 0.01, 0.32), ("fp16", "int4", 0.15, 0.2)],
 )
 def test_export_runs_and_verifies(precision, scheme, loss, size, device, tmp_path):
     module, program = tied(precision, scheme)

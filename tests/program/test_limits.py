@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import wgtorch
+from tests.marks import sweep
 from tests.program.samples import deep, random
 from wgtorch.program import limits
 from wgtorch.program.inference import _solve
@@ -81,7 +82,7 @@ def refusal_under_a_memory_cap(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 class TestUnderTwoGigabytes:
-    @pytest.mark.parametrize("name", EXCESSES)
+    @pytest.mark.parametrize("name", sweep(EXCESSES, "deep nesting", "elements", "total bytes"))
     def test_an_excess_is_refused(self, tmp_path, name):
         text, message = EXCESSES[name]
         (tmp_path / "program.json").write_text(text())

@@ -19,9 +19,9 @@ def folder(request, shared, tmp_path_factory):
     return written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("file", "tolerance"),
-    [("program-fp16.json", 2e-3), pytest.param("program.json", 1e-5, marks=pytest.mark.slow)],
+    ("file", "tolerance"), [("program-fp16.json", 2e-3), ("program.json", 1e-5)]
 )
 def test_runs_unmodified(folder, file, tolerance, device):
     expected = np.load(folder / "expected.npy")

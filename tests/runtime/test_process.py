@@ -217,6 +217,7 @@ def test_out_of_memory(device):
 
 
 @linux
+@pytest.mark.slow
 def test_memory_is_flat():
     growth = run("""
         def growth(action, count):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import wgtorch
+from tests.marks import slow
 from tests.verification.models import subject, with_argument, with_call
 from wgtorch.exporter.capture import capture
 from wgtorch.ops.core.registry import OPERATORS
@@ -14,7 +15,7 @@ from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import runner
 from wgtorch.verification import calling
 
-pytestmark = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+pytestmark = pytest.mark.parametrize("precision", [slow("fp32"), "fp16"])
 
 
 @functools.cache

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 import wgtorch
+from tests.marks import slow
 from tests.verification.models import Fn, build, subject
 from wgtorch import WgtorchError
 from wgtorch.reference.distance import distance, mask_floor
 from wgtorch.reference.samples import synthetic_inputs
 from wgtorch.verification.recorded import load_references
 
-both_precisions = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+both_precisions = pytest.mark.parametrize("precision", ["fp32", slow("fp16")])
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import torch
 
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, encoder_decoder
+from tests.marks import slow
 from tests.runtime import test_state as stateful
 from tests.verification.models import with_argument
 from wgtorch import WgtorchError
@@ -19,7 +20,6 @@ from wgtorch.runtime.gpu import profiling, tuning
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 
 X = torch.linspace(-1, 1, 4)[None]
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @functools.cache

@@ -83,11 +83,15 @@ inline float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z 
 
 using atomic_uint = uint;
 enum { memory_order_relaxed };
-inline uint atomic_fetch_max_explicit(uint* at, uint value, int) {
-  uint old = *at;
-  *at = max(old, value);
-  return old;
-}
+#define ATOMIC(name, result) \
+  inline uint atomic_##name##_explicit(uint* at, uint value, int) { \
+    uint old = *at; \
+    *at = result; \
+    return old; \
+  }
+ATOMIC(store, value) ATOMIC(fetch_max, max(old, value))
+ATOMIC(fetch_add, old + value) ATOMIC(fetch_or, old | value)
+inline uint atomic_load_explicit(uint* at, int) { return *at; }
 }  // namespace metal
 
 #pragma clang attribute pop

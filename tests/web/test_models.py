@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.marks import slow
 from tests.web.firefox import in_every_browser
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch import Builder
@@ -33,7 +34,7 @@ def run(page, url, model, features=(), **options):
     ("page", "software", "features"),
     [
         ("chromium", False, ["subgroups"]),
-        ("chromium", False, []),
+        slow("chromium", False, []),
         ("chromium", True, []),
         pytest.param("firefox", False, ["shader-f16"], marks=pytest.mark.slow),
         pytest.param("firefox", False, [], marks=pytest.mark.slow),

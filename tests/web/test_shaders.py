@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import slow
 from tests.operators.harness import all_cases, kernel_choices, plans
 from tests.operators.test_varying_cases import cases_of, most_varied
 from tests.web.metal import translate
@@ -50,9 +51,10 @@ SWEEPS = {
 @pytest.fixture(
     scope="module",
     params=[
-        *(("fixed", variant) for variant in VARIANTS),
+        ("fixed", "fp16"),
         ("some varying", "fp32"),
-        *(pytest.param(("varying", variant), marks=pytest.mark.slow) for variant in VARIANTS),
+        *(slow(("fixed", variant)) for variant in VARIANTS if variant != "fp16"),
+        *(slow(("varying", variant)) for variant in VARIANTS),
     ],
     ids=" ".join,
 )

@@ -5,7 +5,7 @@ import pytest
 
 from tests.exporter.varying_models import MODELS, build
 
-QUICK = [("minilm", False), ("upscaler", True)]
+QUICK = [("minilm", False)]
 
 LOAD = """async ([url, options]) => {
     globalThis.model = await (await import(`${url}wgtorch.js`)).load(url, options);
@@ -46,7 +46,7 @@ def errors(page, site, name, subject, points, **options):
 
 
 def cases():
-    """Every tiny model on both kinds of kernel. Two of those are quick enough to run by default."""
+    """Every tiny model on both kinds of kernel. One of those runs by default."""
     for name in MODELS:
         for browser, software in (("chromium", True), ("chromium", False), ("firefox", False)):
             quick = browser == "chromium" and (name, software) in QUICK
