@@ -52,20 +52,22 @@ def fitted(
     return scales, (low - (least / scales).round()).clamp(low, high)
 
 
-def along(x: Tensor, axis: int, *parameters: Tensor | None) -> list[Any]:
+def along(x: Tensor, axis: int, scales: Tensor, zeros: Any = None) -> tuple[Tensor, Any]:
     """Parameters that have an element for each place on one axis."""
-    shape = [-1 if n == axis % x.dim() else 1 for n in range(x.dim())]
-    return [each if each is None else each.reshape(shape) for each in parameters]
+    return _shaped([-1 if n == axis % x.dim() else 1 for n in range(x.dim())], scales, zeros)
 
 
-def in_blocks(x: Tensor, block: Sequence[int], *parameters: Tensor | None) -> list[Any]:
-    shape = [length // side for length, side in zip(x.shape, block, strict=True)]
-    return [each if each is None else each.reshape(shape) for each in parameters]
+def in_blocks(x: Tensor, block: Sequence[int], scales: Tensor, zeros: Any) -> tuple[Tensor, Any]:
+    return _shaped([n // side for n, side in zip(x.shape, block, strict=True)], scales, zeros)
 
 
-def _in_groups(x: Tensor, *parameters: Tensor | None) -> list[Any]:
+def _in_groups(x: Tensor, scales: Tensor, zeros: Any) -> tuple[Tensor, Any]:
     """One or more in each row of the last axis."""
-    return [each if each is None else each.reshape(*x.shape[:-1], -1) for each in parameters]
+    return _shaped([*x.shape[:-1], -1], scales, zeros)
+
+
+def _shaped(shape: Sequence[int], scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Any]:
+    return scales.reshape(shape), zeros if zeros is None else zeros.reshape(shape)
 
 
 def _spread(parameter: Number, x: Tensor) -> Number:

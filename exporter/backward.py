@@ -55,7 +55,10 @@ def _convolution(
         columns = _matrices(windows, summed, groups, math.prod(weight.shape[1:]))
         return torch.bmm(rows, columns.transpose(1, 2)).view(weight.shape)
 
-    rules = of_input, of_weight, lambda: grad.sum([0, *range(2, grad.dim())])
+    def of_bias() -> Tensor:
+        return grad.sum([0, *range(2, grad.dim())])
+
+    rules = of_input, of_weight, of_bias
     return [rule() if needed else None for rule, needed in zip(rules, wanted, strict=True)]
 
 
@@ -165,7 +168,7 @@ def _attention(
     return of_scores @ keys, *(each.unflatten(1, (-1, shared)).sum(2) for each in spread)
 
 
-_BY_SIDES: dict[str, Callable[..., Tensor]] = {
+_BY_SIDES: dict[str, Any] = {
     "max_pool{}d_with_indices": _max_pool,
     "adaptive_max_pool{}d": _max_pool,
     "avg_pool{}d": _average_pool,

@@ -111,7 +111,8 @@ def _key(matrix: Array) -> object:
 
 def _packed(affine: Affine, turned: bool) -> Packed | str:
     """Or the reason that the format cannot hold it."""
-    levels, scales = affine.centred, torch.atleast_2d(torch.as_tensor(affine.scales)).float()
+    levels, scales = affine.centred, torch.as_tensor(affine.scales).float()
+    scales = scales if scales.dim() == 2 else scales.reshape(1, -1)
     levels, scales = (levels.T, scales.T) if turned else (levels, scales)
     scales = scales.repeat_interleave(len(levels) // len(scales), 0)
     if scales.shape[1] > 1 and levels.shape[1] // scales.shape[1] % GROUP:

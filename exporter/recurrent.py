@@ -68,7 +68,7 @@ def layers(cell: str, *arguments: Any) -> Any:
             x, entering.flatten(0, 1), biases[0].flatten() if biased else None
         )
         initial = torch.stack([state[layer * directions :][:directions] for state in start])
-        inputs = inputs.unflatten(2, (directions, -1))
+        inputs = torch.unflatten(inputs, 2, (directions, -1))
         states = _loop(inputs, looping, biases[1] if biased else None, initial, cell)
         x = states[0].flatten(2)
         ends += [states[:, last, :, n] for n, last in enumerate((-1, 0)[:directions])]

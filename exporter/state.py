@@ -78,7 +78,7 @@ def with_assignments_recorded(
     for name, tensors, key, old in before:
         if (new := tensors.get(key)) is old:
             continue
-        tensors[key] = old  # type: ignore[assignment]
+        tensors[key] = old
         if (
             old is None
             or new is None

@@ -100,7 +100,7 @@ def speech_metadata(module: Any) -> dict[str, Any]:
 
     listens = module.main_input_name == "input_features" and module.name_or_path
     sound = _stored(transformers.AutoFeatureExtractor, module.name_or_path) if listens else None
-    if type(sound).__name__ != "WhisperFeatureExtractor":
+    if sound is None or type(sound).__name__ != "WhisperFeatureExtractor":
         return {}
     filters = tuple(
         (int((weights != 0).argmax()), tuple(np.trim_zeros(weights).tolist()))

@@ -56,8 +56,8 @@ def linear_in_torch(torch: Any, x: Any, words: Any, scales: Any, bias: Any, bits
 def _embedding_in_torch(
     torch: Any, words: Any, scales: Any, index: Any, bits: int, width: int | None
 ) -> Any:
-    rows = (torch.embedding(table, index.long()) for table in (words, scales))
-    return unpack(torch, *rows, bits)[..., :width]
+    words, scales = (torch.embedding(table, index.long()) for table in (words, scales))
+    return unpack(torch, words, scales, bits)[..., :width]
 
 
 def checked_group(words: Value, scales: Value, bits: int, width: int | None) -> int:

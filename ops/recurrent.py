@@ -91,5 +91,5 @@ def recurrent(
     trips = steps * (ceil_div(vectors, slices * _UNROLLED) + 2)
     settings |= {"unrolled": _UNROLLED}
     kernel = Kernel("loop", "recurrent.wgsl", batch * directions, vectors * slices, settings, trips)
-    shape, flops = (states, steps, batch, directions, units), 2 * steps * batch * weight.size
-    return graph.launch("recurrent", [kernel], given, shape, flops=flops)
+    result, flops = (states, steps, batch, directions, units), 2 * steps * batch * weight.size
+    return graph.launch("recurrent", [kernel], given, result, flops=flops)

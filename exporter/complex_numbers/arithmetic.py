@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Pair:
+class ComplexParts:
     """A complex tensor. The two parts have one shape and one dtype."""
 
     real: Tensor
@@ -40,7 +40,7 @@ _SEPARABLE = """
 
 
 def rule_for(operator: Any) -> Callable[..., Any] | None:
-    """A function of the operator's arguments, in which each complex tensor is a `Pair`."""
+    """A function of the operator's arguments, in which each complex tensor is a `ComplexParts`."""
     if not str(operator).startswith("aten.") or str(operator).endswith("view.dtype"):
         return None
     name = str(operator).split(".")[1]
@@ -65,96 +65,106 @@ def _separately(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*positional, **named)
 
     real, imag = on("real"), on("imag")
-    return Pair(real, imag) if isinstance(real, Tensor) else list(map(Pair, real, imag))
+    return (
+        ComplexParts(real, imag)
+        if isinstance(real, Tensor)
+        else list(map(ComplexParts, real, imag))
+    )
 
 
 def _part(value: Any, part: str) -> Any:
     if isinstance(value, list | tuple):
         return [_part(item, part) for item in value]
-    if isinstance(value, Pair | complex):
+    if isinstance(value, ComplexParts | complex):
         return getattr(value, part)
     if part == "real":
         return value
     return torch.zeros_like(value) if isinstance(value, Tensor) else 0
 
 
-def _paired(value: Any) -> Pair:
-    if not isinstance(value, Pair | Tensor):
-        return Pair(
+def _paired(value: Any) -> ComplexParts:
+    if not isinstance(value, ComplexParts | Tensor):
+        return ComplexParts(
             *(torch.full((), _part(value, p), dtype=torch.float32) for p in ("real", "imag"))
         )
-    return Pair(_part(value, "real"), _part(value, "imag"))
+    return ComplexParts(_part(value, "real"), _part(value, "imag"))
 
 
-def _product(multiply: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Pair:
-    if not isinstance(a, Pair | complex):
-        return Pair(multiply(a, b.real), multiply(a, b.imag))
-    if not isinstance(b, Pair | complex):
-        return Pair(multiply(a.real, b), multiply(a.imag, b))
+def _product(multiply: Callable[[Any, Any], Tensor], a: Any, b: Any) -> ComplexParts:
+    if not isinstance(a, ComplexParts | complex):
+        return ComplexParts(multiply(a, b.real), multiply(a, b.imag))
+    if not isinstance(b, ComplexParts | complex):
+        return ComplexParts(multiply(a.real, b), multiply(a.imag, b))
     real = multiply(a.real, b.real) - multiply(a.imag, b.imag)
-    return Pair(real, multiply(a.real, b.imag) + multiply(a.imag, b.real))
+    return ComplexParts(real, multiply(a.real, b.imag) + multiply(a.imag, b.real))
 
 
 _multiply = partial(_product, lambda a, b: a * b)
 
 
-def _sum(a: Pair, b: Pair) -> Pair:
-    return Pair(a.real + b.real, a.imag + b.imag)
+def _sum(a: ComplexParts, b: ComplexParts) -> ComplexParts:
+    return ComplexParts(a.real + b.real, a.imag + b.imag)
 
 
-def _linear(x: Pair, weight: Pair, bias: Pair | None = None) -> Pair:
+def _linear(
+    x: ComplexParts, weight: ComplexParts, bias: ComplexParts | None = None
+) -> ComplexParts:
     product = _product(aten.linear.default, x, weight)
     return product if bias is None else _sum(product, bias)
 
 
-def _add_product(bias: Pair, a: Pair, b: Pair, *, beta: Any = 1, alpha: Any = 1) -> Pair:
+def _add_product(
+    bias: ComplexParts, a: ComplexParts, b: ComplexParts, *, beta: Any = 1, alpha: Any = 1
+) -> ComplexParts:
     product = _multiply(_product(torch.mm, a, b), alpha)
     return _sum(product, _multiply(bias, beta)) if beta else product
 
 
-def _divide(a: Any, b: Any, rounding_mode: None = None) -> Pair:
+def _divide(a: Any, b: Any, rounding_mode: None = None) -> ComplexParts:
     a = _paired(a)
-    if not isinstance(b, Pair | complex):
-        return Pair(a.real / b, a.imag / b)
+    if not isinstance(b, ComplexParts | complex):
+        return ComplexParts(a.real / b, a.imag / b)
     # The divisor is scaled first, as its square may overflow or vanish.
     b = _paired(b)
     scale = torch.maximum(b.real.abs(), b.imag.abs())
     c, d = b.real / scale, b.imag / scale
-    top, bottom = _multiply(a, Pair(c, -d)), b.real * c + b.imag * d
+    top, bottom = _multiply(a, ComplexParts(c, -d)), b.real * c + b.imag * d
     parts = (top.real, a.real), (top.imag, a.imag)
-    return Pair(*(torch.where(scale == 0, own / scale, part / bottom) for part, own in parts))
+    return ComplexParts(
+        *(torch.where(scale == 0, own / scale, part / bottom) for part, own in parts)
+    )
 
 
-def _abs(z: Pair) -> Tensor:
+def _abs(z: ComplexParts) -> Tensor:
     return torch.hypot(z.real, z.imag)
 
 
-def _angle(z: Pair) -> Tensor:
+def _angle(z: ComplexParts) -> Tensor:
     return torch.atan2(z.imag, z.real)
 
 
-def _polar(length: Tensor, angle: Tensor) -> Pair:
-    return Pair(length * angle.cos(), length * angle.sin())
+def _polar(length: Tensor, angle: Tensor) -> ComplexParts:
+    return ComplexParts(length * angle.cos(), length * angle.sin())
 
 
-def _conjugate(z: Pair) -> Pair:
-    return Pair(z.real, -z.imag)
+def _conjugate(z: ComplexParts) -> ComplexParts:
+    return ComplexParts(z.real, -z.imag)
 
 
-def _sign(z: Pair) -> Pair:
+def _sign(z: ComplexParts) -> ComplexParts:
     length = _abs(z)
     return _divide(z, length.masked_fill(length == 0, 1))
 
 
-def _root(z: Pair) -> Pair:
+def _root(z: ComplexParts) -> ComplexParts:
     """The smaller part comes from the larger, so nothing cancels."""
     larger = ((_abs(z) + z.real.abs()) / 2).sqrt()
     smaller = z.imag.abs() / (2 * larger).masked_fill(larger == 0, 1)
     imag = torch.where(z.real < 0, larger, smaller).copysign(z.imag)
-    return Pair(torch.where(z.real < 0, smaller, larger), imag)
+    return ComplexParts(torch.where(z.real < 0, smaller, larger), imag)
 
 
-def _power(base: Any, exponent: Any) -> Pair:
+def _power(base: Any, exponent: Any) -> ComplexParts:
     z = _paired(base)
     if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
         return z if exponent == 1 else _multiply(z, _power(z, exponent - 1))
@@ -163,11 +173,11 @@ def _power(base: Any, exponent: Any) -> Pair:
     return _polar(length**w.real * (-w.imag * angle).exp(), turn)
 
 
-def _cast(x: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Pair | Tensor:
+def _cast(x: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> ComplexParts | Tensor:
     """The caller brings every result to its dtype."""
     if dtype == torch.complex32:  # A program computes in float32, so nothing else would round.
         z, rounded = _paired(x), torch.ops.wgtorch.round_to_half.default
-        return Pair(rounded(z.real, False), rounded(z.imag, False))
+        return ComplexParts(rounded(z.real, False), rounded(z.imag, False))
     if dtype is None or dtype.is_complex:
         return _paired(x)
     return ~_equal(x, 0) if dtype == torch.bool else _paired(x).real
@@ -175,13 +185,13 @@ def _cast(x: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Pair
 
 def _equal(a: Any, b: Any) -> Tensor:
     a, b = _paired(a), _paired(b)
-    return (a.real == b.real) & (a.imag == b.imag)
+    return torch.logical_and(a.real == b.real, a.imag == b.imag)
 
 
 _RULES: dict[str, Callable[..., Any]] = {
-    "complex": lambda real, imag: Pair(*torch.broadcast_tensors(real, imag)),  # type: ignore[no-untyped-call]
+    "complex": lambda real, imag: ComplexParts(*torch.broadcast_tensors(real, imag)),  # type: ignore[no-untyped-call]
     "polar": _polar,
-    "view_as_complex": lambda x: Pair(x.select(-1, 0), x.select(-1, 1)),
+    "view_as_complex": lambda x: ComplexParts(x.select(-1, 0), x.select(-1, 1)),
     "view_as_real": lambda z: torch.stack((z.real, z.imag), -1),
     "_to_copy": _cast,
     "_conj": _conjugate,
@@ -201,9 +211,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda z: _divide(1, _root(z)),
     "pow": _power,
     "exp": lambda z: _polar(z.real.exp(), z.imag),
-    "log": lambda z: Pair(_abs(z).log(), _angle(z)),
-    "sin": lambda z: Pair(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
-    "cos": lambda z: Pair(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
+    "log": lambda z: ComplexParts(_abs(z).log(), _angle(z)),
+    "sin": lambda z: ComplexParts(z.real.sin() * z.imag.cosh(), z.real.cos() * z.imag.sinh()),
+    "cos": lambda z: ComplexParts(z.real.cos() * z.imag.cosh(), -z.real.sin() * z.imag.sinh()),
     "eq": _equal,
     "ne": lambda a, b: ~_equal(a, b),
     "isnan": lambda z: z.real.isnan() | z.imag.isnan(),

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from wgtorch.errors import require
-from wgtorch.exporter.complex_numbers.arithmetic import Pair, rule_for
+from wgtorch.exporter.complex_numbers.arithmetic import ComplexParts, rule_for
 from wgtorch.exporter.complex_numbers.transforms import TRANSFORMS
 from wgtorch.exporter.decomposition import trace_decomposition
 from wgtorch.exporter.provenance import place_of
@@ -90,8 +90,8 @@ def _rewritten(node: Node, parts: dict[Node, Any]) -> Any:
 
     def on_parts(*tensors: Any) -> Any:
         given = iter(tensors)
-        values = {
-            source: Pair(next(given), next(given)) if source in parts else next(given)
+        values: dict[Node, Any] = {
+            source: ComplexParts(next(given), next(given)) if source in parts else next(given)
             for source in node.all_input_nodes
         }
         positional, named = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -104,7 +104,7 @@ def _rewritten(node: Node, parts: dict[Node, Any]) -> Any:
 def _as_traced(result: Any, traced: Any) -> Any:
     if isinstance(result, list):
         return list(map(_as_traced, result, traced))
-    if isinstance(result, Pair):
+    if isinstance(result, ComplexParts):
         return [part.to(traced.dtype.to_real()) for part in (result.real, result.imag)]
     return result.to(traced.dtype)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wgtorch.exporter.complex_numbers.arithmetic import Pair
+from wgtorch.exporter.complex_numbers.arithmetic import ComplexParts
 from wgtorch.ops.fourier import in_torch
 
 aten = torch.ops.aten
@@ -46,13 +46,17 @@ def _own_mirror(like: Tensor, dim: int, length: int) -> Tensor:
     return 2 * bins % length == 0
 
 
-def _complex_to_complex(z: Pair, dims: Sequence[int], normalisation: int, forward: bool) -> Pair:
+def _complex_to_complex(
+    z: ComplexParts, dims: Sequence[int], normalisation: int, forward: bool
+) -> ComplexParts:
     x = _along(torch.stack((z.real, z.imag), -1), dims, not forward)
     x = _scaled(x, [x.shape[dim] for dim in dims], normalisation)
-    return Pair(x.select(-1, 0), x.select(-1, 1))
+    return ComplexParts(x.select(-1, 0), x.select(-1, 1))
 
 
-def _real_to_complex(x: Tensor, dims: Sequence[int], normalisation: int, onesided: bool) -> Pair:
+def _real_to_complex(
+    x: Tensor, dims: Sequence[int], normalisation: int, onesided: bool
+) -> ComplexParts:
     *others, last = dims
     length, lengths = x.shape[last], [x.shape[dim] for dim in dims]
     x = _fourier(x.unsqueeze(-1), last, length, length // 2 + 1 if onesided else length, False)
@@ -62,10 +66,12 @@ def _real_to_complex(x: Tensor, dims: Sequence[int], normalisation: int, oneside
     is_real = _own_mirror(imag, last, length)
     for dim in others:
         is_real = is_real & _own_mirror(imag, dim, imag.shape[dim])
-    return Pair(real, imag.masked_fill(is_real, 0))
+    return ComplexParts(real, imag.masked_fill(is_real, 0))
 
 
-def _complex_to_real(z: Pair, dims: Sequence[int], normalisation: int, length: int) -> Tensor:
+def _complex_to_real(
+    z: ComplexParts, dims: Sequence[int], normalisation: int, length: int
+) -> Tensor:
     """Each bin that is left out adds as much to the real part as its mirror does."""
     *others, last = dims
     x = _along(torch.stack((z.real, z.imag), -1).narrow(last, 0, length // 2 + 1), others, True)

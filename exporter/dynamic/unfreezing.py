@@ -104,7 +104,7 @@ def affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: bool) -
     grid = theta[:, :, -1].reshape(batch, *[1] * len(sides), -1)
     for axis, side in enumerate(sides):
         steps = 2 * torch.arange(side, dtype=theta.dtype, device=theta.device) - (side - 1)
-        coordinates = steps / (torch.sym_max(side - 1, 1) if align_corners else side)
+        coordinates: Any = steps / (torch.sym_max(side - 1, 1) if align_corners else side)
         column = theta[:, :, len(sides) - 1 - axis].reshape(batch, *[1] * len(sides), -1)
         grid = grid + column * coordinates.reshape(side, *[1] * (len(sides) - axis))
     return grid
@@ -117,7 +117,8 @@ def _affine_grid(theta: torch.Tensor, size: Sequence[int], align_corners: Any = 
 def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> Any:
     if dim is None or not _varies(*input.shape, *indices.shape):
         return NotImplemented
-    shape = list(torch.broadcast_shapes(input.select(dim, 0).shape, indices.select(dim, 0).shape))
+    others = (each.select(dim, 0).shape for each in (input, indices))
+    shape = list(torch.broadcast_shapes(*others))  # type: ignore[no-untyped-call]
     shape.insert(dim % input.dim(), -1)
     indices = torch.where(indices < 0, indices + input.shape[dim], indices)
     return input.expand(shape).gather(dim, indices.expand(shape))
@@ -129,7 +130,7 @@ def _recurrent(cell: str, x: torch.Tensor, *others: Any, **named: Any) -> Any:
 
 def _istft(*args: Any, length: Any = None, **options: Any) -> Any:
     """The operator's schema takes only a plain number for the length."""
-    return _refs.istft(*args, length=length, **options) if _varies(length) else NotImplemented
+    return _refs.istft(*args, **options | {"length": length}) if _varies(length) else NotImplemented
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

@@ -90,7 +90,7 @@ def _q8ta_convolution(form: str) -> Callable[..., Tensor]:
         channels = x.shape[1] // groups
         levels = levels.flatten(0, 1).T if form == "depthwise" else levels
         filters = _rows(levels[:, : kernel[0] * kernel[1] * channels], scales)
-        filters = filters.unflatten(1, (*kernel, channels)).permute(0, 3, 1, 2)
+        filters = torch.unflatten(filters, 1, (*kernel, channels)).permute(0, 3, 1, 2)
         x, bias = _floats(x, scale, zero), bias if bias is None else bias[: len(filters)]
         if form == "transposed":
             filters = transposed_filters(filters, groups)
@@ -106,7 +106,7 @@ def _q8ta_convolution(form: str) -> Callable[..., Tensor]:
 
 def transposed_filters(filters: Tensor, groups: int) -> Tensor:
     """From a filter for each output channel to torch's, which has one for each input channel."""
-    return filters.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return torch.unflatten(filters, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def _q8ta_add(a: Tensor, b: Tensor, *numbers: Any) -> Tensor:

@@ -93,8 +93,8 @@ def _quantized_step(
 ) -> Step:
     """torch need not know these operators, so arguments go by position."""
     last = values[args[-1]]
-    results = list(last.indices) if isinstance(last, Items) else [args[-1]]
-    slots = [values[index] if index in range(len(values)) else None for index in results]
+    results: list[Any] = list(last.indices) if isinstance(last, Items) else [args[-1]]
+    slots: list[Any] = [values[index] if index in range(len(values)) else None for index in results]
     require(slots and all(isinstance(slot, Slot) for slot in slots), f"{name} has no tensor result")
 
     def call(*arguments: Any) -> list[torch.Tensor]:

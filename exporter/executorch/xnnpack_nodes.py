@@ -55,7 +55,8 @@ Node = Callable[..., Held]
 def run(node: Any, operands: Sequence[Held], shape: Sequence[int]) -> Held:
     known = _FLAGS.get(node.kind, 0) | flags.XNN_FLAG_KEEP_DIMS
     require(not node.flags & ~known, f"it has the flags {node.flags:#x}, which are not supported")
-    return NODES[node.kind](node, shape, *operands)
+    function: Node = NODES[node.kind]
+    return function(node, shape, *operands)
 
 
 def _pointwise(function: Callable[..., Tensor], *fields: str) -> Node:
@@ -179,7 +180,7 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
 }
 OPERANDS = {f"XNNConcatenate{count}": count for count in range(2, 6)}
 """For records that have room for more."""
-NODES: dict[str, Node] = {
+NODES: dict[str, Any] = {
     **{name: _pointwise(function) for name, function in _POINTWISE.items()},
     **dict.fromkeys(OPERANDS, _concatenate),
     **dict.fromkeys(

@@ -74,7 +74,10 @@ class Step(torch.nn.Module):
         self, tokens: torch.Tensor, start: torch.Tensor, source: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
         past, cache = start.shape[0] - 1, DynamicCache()
-        cache.layers = [_KeptLayer(kept, past) if kept else DynamicLayer() for kept in self.cache]
+        cache.layers = [
+            _KeptLayer(kept, past) if isinstance(kept, _Kept) else DynamicLayer()
+            for kept in self.cache
+        ]
         if source is not None:
             cache = EncoderDecoderCache(cache, DynamicCache())
         given = {self._cache: cache}

@@ -90,7 +90,8 @@ def _lu_unpack(factors: Tensor, pivots: Tensor, data: bool = True, order: bool =
 
 @rule("aten.linalg_lu.default")
 def _lu(a: Tensor, *, pivot: bool = True) -> Any:
-    return _lu_unpack(*aten.linalg_lu_factor_ex(a, pivot=pivot)[:2], True, pivot)
+    factors, pivots, _ = aten.linalg_lu_factor_ex(a, pivot=pivot)
+    return _lu_unpack(factors, pivots, True, pivot)
 
 
 @rule("aten.linalg_lu_solve.default")

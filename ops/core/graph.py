@@ -154,7 +154,8 @@ class Graph:
     def full(self, shape: Sequence[int], number: Number, dtype: str) -> Value:
         """A tensor of one repeated number, which takes the memory of one element."""
         if isinstance(number, Size):
-            expression, parts = "f32(a)" if working_dtype(dtype) == "float32" else "a", [number]
+            expression = "f32(a)" if working_dtype(dtype) == "float32" else "a"
+            parts: list[int] = [number]
             if working_dtype(dtype) == "float32" and not _fits_a_uniform(number):
                 high = (number + _DIGIT // 2) // _DIGIT
                 # The bounds cut nothing: they show that the rest fits, where sizes are many.

@@ -48,7 +48,7 @@ def call(
         """An argument's tensors by path. Ignoring the rest would be wrong if it has changed."""
         if name in exported:
             _check_unchanged(argument, exported[name], place)
-        elif name not in origin.spellings or origin.spellings[name] != repr(argument):
+        elif name is None or origin.spellings.get(name) != repr(argument):
             _check_unrecorded(argument, place, has_value=name in origin.parameters)
         return _tensors(argument)
 

@@ -106,7 +106,7 @@ def _within(model: Model, axes: Declared, ranges: Mapping[str, Range], method: s
     examples = model.examples(method)
     shapes = {name: list(tensor.shape) for name, tensor in examples.items()}
     for (name, position), axis in axes.items():
-        if axis.name in ranges:
+        if axis.name and axis.name in ranges:
             value = ranges[axis.name].choose((shapes[name][position] - axis.offset) // axis.scale)
             shapes[name][position] = axis.scale * value + axis.offset
     if all(list(tensor.shape) == shapes[name] for name, tensor in examples.items()):

@@ -53,7 +53,7 @@ def program_inputs(
 
     def fixed(length: int) -> int:
         given = all(symbol.name in sizes for symbol in symbols_of(length))
-        return value_at(length, sizes) if given else length  # type: ignore[no-any-return]
+        return value_at(length, sizes) if given else length
 
     ports = [port._replace(shape=tuple(map(fixed, port.shape))) for port in input_ports(program)]
     arrays = flatten_inputs(flow := Flow(program), read_inputs(paths, ports, metadata))
@@ -116,7 +116,7 @@ def read_inputs(
         else:
             raise WgtorchError(f"{path} holds {brief(list(arrays))}, but the inputs are: {wanted}")
 
-    inputs = []
+    inputs: list[NDArray[Any]] = []
     for port in ports:
         name, shape, _ = port
         require(name in given or queue, f"no file for the input {name}. Give -i for: {wanted}")

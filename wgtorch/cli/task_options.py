@@ -35,7 +35,7 @@ def with_task_options(
     metadata: Mapping[str, Any], words: Sequence[str], tokenizer: str | None, labels: Path | None
 ) -> dict[str, Any]:
     """The metadata, with what the flags give in place of the model's own."""
-    merged = dict(metadata) | ({"labels": read_labels(labels)} if labels else {})
+    merged: dict[str, Any] = dict(metadata) | ({"labels": read_labels(labels)} if labels else {})
     if not words and tokenizer is None:
         return merged
     own = merged.pop(KEY, {})

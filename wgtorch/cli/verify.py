@@ -124,7 +124,7 @@ def verify(
             given, made_up = (
                 _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
             )
-        given["steps"] = steps
+        given = {**given, "steps": steps}
     if save_references:
         with step("Recording references"):
             record_references(loaded, **given, sizes=point).save(save_references)

@@ -116,7 +116,7 @@ def words_of(levels: torch.Tensor, bits: int) -> Array:
     """From rows of signed levels that fill whole words."""
     stored = (levels + 2 ** (bits - 1)).to(torch.uint8)
     stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
-    return stored.contiguous().numpy().view("<i4")
+    return np.asarray(stored.contiguous()).view("<i4")
 
 
 def _runs(matrix: Array | torch.Tensor, elements: int) -> list[slice]:

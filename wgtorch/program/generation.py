@@ -54,7 +54,8 @@ class Settings:
             known = ", ".join(vars(self))
             require(name in vars(self), f"there is no setting {name!r}: there are {known}")
         given = {k: np.asarray(v).tolist() for k, v in changes.items() if v is not None}
-        return _converted(vars(self) | given, Settings, "a setting is wrong")
+        settings: Settings = _converted(vars(self) | given, Settings, "a setting is wrong")
+        return settings
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ def _bans(facts: Generation, count: int) -> Any:
 def _followed_by(first: Program, second: Program) -> Program:
     """The second program's inputs are the first's inputs and outputs of the same names, or new."""
     names, ids = first.input_names + first.output_names, first.input_ids + first.output_ids
-    ports, moved = dict(zip(names, ids, strict=True)), {}
+    ports, moved = dict(zip(names, ids, strict=True)), dict[int, int]()
     wanted = dict(zip(second.input_ids, second.input_names, strict=True))
     values = list(first.values)
     for index, entry in enumerate(second.values):

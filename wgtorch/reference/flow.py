@@ -29,7 +29,9 @@ class Flow:
             if isinstance(entry, Tensor) and entry.data is not None
         }
         tensors = (index for index, e in enumerate(program.values) if isinstance(e, Tensor))
-        self.has_half = not program.scales.issuperset(filter(self.is_half, tensors))
+        self.has_half = any(
+            self.is_half(index) and index not in program.scales for index in tensors
+        )
         self.fixed = set(self.constants)
         """The constants, and what is computed from them and the sizes alone."""
         self.sized: set[int] = set()

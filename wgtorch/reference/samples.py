@@ -27,6 +27,9 @@ class _Port(NamedTuple):
     dtype: str
 
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
 def split_arguments(
     inputs: Any, kwargs: Mapping[str, Any] | None = None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:

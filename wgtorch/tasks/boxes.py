@@ -49,7 +49,7 @@ def find_boxes(
     """Those that score above the threshold, best first."""
     port, picture = program.tensor(program.input_ids[0]), upright(source)
     # Boxes are placed on the whole picture, so none of it is cropped away.
-    settings = vars(ImageSettings.from_metadata(program.metadata)) | {"crop": None}
+    settings: dict[str, Any] = vars(ImageSettings.from_metadata(program.metadata)) | {"crop": None}
     shown, shape, extent = picture, port.shape[1:], np.array(picture.size)
     if task.layout == "rows":
         shape = example(shape)

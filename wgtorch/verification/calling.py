@@ -32,8 +32,7 @@ from wgtorch.program.structure import rebuild
 from wgtorch.reference.distance import HALF_UNIT, distance
 from wgtorch.reference.evaluation import without_autocast
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import flatten_inputs
-from wgtorch.verification.runs import Arguments
+from wgtorch.reference.samples import Arguments, flatten_inputs
 
 
 def module_arguments(flow: Flow, module: Any, arguments: Arguments) -> Arguments:

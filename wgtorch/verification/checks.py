@@ -16,7 +16,7 @@ from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.program.state import opened
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.samples import MADE_UP
+from wgtorch.reference.samples import MADE_UP, Arguments
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
@@ -26,7 +26,7 @@ from wgtorch.verification.plan_check import PlanCheck
 from wgtorch.verification.recorded import References, load_references
 from wgtorch.verification.replay import Evaluator, Replay
 from wgtorch.verification.report import Check, Outcome, Output, Report
-from wgtorch.verification.runs import Arguments, Steps, as_state, chosen_arguments, prepared
+from wgtorch.verification.runs import Steps, as_state, chosen_arguments, prepared
 from wgtorch.verification.single_calls import SingleCalls
 from wgtorch.verification.tolerance import Tolerance
 

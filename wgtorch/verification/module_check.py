@@ -23,11 +23,11 @@ from wgtorch.precision.conversion import Conversion
 from wgtorch.program.origin import Origin
 from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.samples import Arguments
 from wgtorch.verification import weight_rounding
 from wgtorch.verification.calling import SourceModel
 from wgtorch.verification.replay import Replay
 from wgtorch.verification.report import Layer, Outcome
-from wgtorch.verification.runs import Arguments
 from wgtorch.verification.tolerance import Tolerance
 
 

@@ -48,7 +48,7 @@ class References:
         require(self.fingerprint == fingerprint(program), problem)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        tensors = {}
+        tensors: dict[str, Array] = {}
         metadata = {"wgtorch_references": VERSION, "fingerprint": self.fingerprint}
         for number, step in enumerate((self, *self.later)):
             at, outputs = _prefix(number), step.module_outputs or ()

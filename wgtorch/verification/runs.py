@@ -19,6 +19,7 @@ from wgtorch.program.sizing import chosen_sizes, example_sizes, odd_sizes
 from wgtorch.program.state import initial_state
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import (
+    Arguments,
     flatten_inputs,
     require_sizes,
     split_arguments,
@@ -29,7 +30,6 @@ from wgtorch.runtime.inputs import as_numbers
 if TYPE_CHECKING:
     from wgtorch.verification.calling import SourceModel
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Steps = int | Sequence[Any] | None
 STEPS = 3
 """The first reads the initial state, the second what a run left, and the third what two did."""

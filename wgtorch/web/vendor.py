@@ -102,4 +102,4 @@ def _archive(package: Package) -> bytes:
     require(package.matches(archive), f"{url} is not the package: its SHA-512 differs. {advice}")
     with suppress(WgtorchError):
         write_file(kept, archive, durable=False)
-    return archive
+    return bytes(archive)

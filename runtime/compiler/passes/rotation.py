@@ -36,7 +36,9 @@ def view_rotated_halves(chain: Chain, call: Call) -> Offer | None:
         top.offset,
     )
     signs = (
-        np.float32([first, second]).repeat(shape[axis]).reshape(-1, *[1] * len(shape[axis + 1 :]))
+        np.array([first, second], np.float32)
+        .repeat(shape[axis])
+        .reshape(-1, *[1] * len(shape[axis + 1 :]))
     )
 
     def lower(graph: Graph, values: Mapping[int, Value]) -> Value:
