@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from wgtorch.errors import WgtorchError
 from wgtorch.program.model import Program
 from wgtorch.program.task import KEY, Mel, Task
+from wgtorch.tasks.images import load_image
 
 _HEADS = {
     "ForSequenceClassification": "labels",
@@ -35,11 +37,14 @@ _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 
 def timm_metadata(timm: Any, module: Any) -> dict[str, Any]:
     settings = timm.data.resolve_model_data_config(module)
+    stretched = (settings["crop_mode"], settings["crop_pct"]) == ("squash", 1)
+    if settings["crop_mode"] != "center" and not stretched:
+        _warn_of_other_preparation(f"timm's crop mode {settings['crop_mode']!r}")
     metadata: dict[str, Any] = {
         "image": {
             "mean": list(settings["mean"]),
             "std": list(settings["std"]),
-            "crop": settings["crop_pct"],
+            "crop": None if stretched else settings["crop_pct"],
             "interpolation": settings["interpolation"],
         }
     }
@@ -69,6 +74,8 @@ def transformers_metadata(module: Any, name: str) -> dict[str, Any]:
     match module.main_input_name:
         case "pixel_values" if processor := _stored(transformers.AutoImageProcessor, name):
             metadata |= _image_settings(processor, answer)
+            if answer not in (None, "picture") and getattr(config, "num_channels", 3) == 3:
+                metadata |= _tried_against(processor, metadata.get("image", {}))
             if task and answer == "boxes":
                 task |= {"layout": "queries", "scores": _box_scores(processor)}
         case "input_ids" if (task := task or _embedding(name)) and (text := text_settings(name)):
@@ -151,6 +158,27 @@ def _image_settings(processor: Any, answer: str | None) -> dict[str, Any]:
     if answer == "boxes" and size.get("shortest_edge") and size.get("longest_edge"):
         image["edges"] = [size["shortest_edge"], size["longest_edge"]]
     return {"image": image}
+
+
+def _tried_against(processor: Any, image: dict[str, Any]) -> dict[str, Any]:
+    """A processor's attributes do not say all that it does, so it prepares one smooth picture."""
+    down, across = np.meshgrid(np.linspace(0, 1, 60), np.linspace(0, 1, 90), indexing="ij")
+    picture = Image.fromarray((255 * np.stack([across, down, across * down], -1)).astype(np.uint8))
+    expected = np.asarray(processor(picture)["pixel_values"][0])
+    for settings in (image, image | {"crop": None}):
+        ours = load_image(picture, expected.shape, {"image": settings})
+        if np.abs(ours - expected).max() <= 0.015 * np.ptp(expected):
+            return {"image": settings} if image else {}
+    _warn_of_other_preparation(type(processor).__name__)
+    return {}
+
+
+def _warn_of_other_preparation(what: str) -> None:
+    warnings.warn(
+        f"{what} prepares pictures in a way that a program cannot record, so answers for a "
+        "picture will differ from the model's own. For the same answers, give it prepared arrays",
+        stacklevel=3,
+    )
 
 
 def _box_scores(processor: Any) -> str:

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import tokenizers
+import torch
 import transformers
 from transformers.image_transforms import get_size_with_aspect_ratio
 from transformers.models.whisper.tokenization_whisper import _find_longest_common_sequence
 
 from tests.tasks import programs
-from wgtorch import load
+from wgtorch import export, load
 from wgtorch.exporter.models import load_model
-from wgtorch.exporter.tasks import speech_metadata
+from wgtorch.exporter.tasks import speech_metadata, timm_metadata, transformers_metadata
 from wgtorch.program.task import Task
 from wgtorch.tasks.audio import log_mel
 from wgtorch.tasks.images import _within_edges
@@ -61,6 +63,36 @@ def test_an_embedding_has_the_models_own_pooling(tmp_path):
     (tmp_path / "modules.json").write_text(json.dumps(steps))
     with pytest.warns(UserWarning, match="no task is recorded.*a Dense step"):
         assert recorded(tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "crop"),
+    [
+        ("ConvNext", {"size": {"shortest_edge": 224}}, 0.875),
+        ("ConvNext", {"size": {"shortest_edge": 384}}, None),  # It ignores its crop_pct.
+        ("Detr", {}, None),
+        ("MobileViT", {}, "warns"),  # Blue comes first.
+        ("DeiT", {}, "warns"),  # It stretches, and then crops.
+    ],
+)
+def test_pictures_are_prepared_as_the_processor_does(tmp_path, recwarn, kind, settings, crop):
+    getattr(transformers, f"{kind}ImageProcessor")(**settings).save_pretrained(tmp_path)
+    facts = {"main_input_name": "pixel_values", "config": transformers.ViTConfig()}
+    metadata = transformers_metadata(type("ForImageClassification", (), facts)(), str(tmp_path))
+    warned = any("cannot record" in str(each.message) for each in recwarn)
+    assert ("warns" if warned else metadata["image"]["crop"]) == crop
+
+
+def test_timms_names_work_in_python_and_its_crop_mode_is_followed(monkeypatch):
+    module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+    settings = {"input_size": (3, 4, 4), "label_names": list("rgb"), "crop_mode": "squash"}
+    module.num_classes, module.pretrained_cfg = 3, settings | {"crop_pct": 1.0}
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: module)
+    program = export("timm:tiny", check=False)
+    assert (Task.of(program).answer, program.metadata["image"]["crop"]) == ("labels", None)
+    module.pretrained_cfg["crop_pct"] = 0.9
+    with pytest.warns(UserWarning, match="crop mode 'squash'"):
+        timm_metadata(timm, module)
 
 
 def test_flags_record_the_task_of_a_model_of_ones_own(command):
