@@ -13,7 +13,7 @@ from PIL import Image
 
 from tests.operators.variable import size
 from tests.tasks import programs
-from tests.web.programs import classifier, detector
+from tests.web.programs import classifier, detector, mixer
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.cli.files import input_ports, read_inputs
 from wgtorch.tasks.answers import Label, Span
@@ -122,6 +122,13 @@ def test_other_commands_take_a_recordings_first_window(tmp_path):
     np.testing.assert_array_equal(given, [programs.spoken(LONG[:12])])
 
 
+def test_a_bundles_references_may_come_from_a_recording(command):
+    programs.speller().save("p")
+    soundfile.write("a.wav", programs.spoken("AB"), programs.RATE)
+    finished = command("bundle", "p", "-o", "site", "-i", "a.wav", "--verify")
+    assert finished.status == 0, finished.err
+
+
 def upscaled(pixels):
     blurred = scipy.ndimage.uniform_filter(pixels * 1.0, (3, 3, 1), mode="constant", cval=127.5)
     return blurred.repeat(2, 0).repeat(2, 1)
@@ -183,6 +190,13 @@ def test_labels_alone_make_a_classifier_and_a_users_own_key_is_left_alone(device
     program = dataclasses.replace(program, metadata={**program.metadata, "task": "colours"})
     with Pipeline(program, device) as classify:
         assert classify(Image.new("RGB", (3, 3), "blue"))[0].label == "blue"
+
+
+def test_run_gives_the_labels_of_scores_that_are_not_flattened(command):
+    program = mixer(np.eye(3), then=lambda b, y: b.call("aten.mean.dim", y, [2, 3], True))
+    dataclasses.replace(program, metadata={"labels": ["red", "green", "blue"]}).save("p")
+    Image.new("RGB", (3, 3), "blue").save("a.png")
+    assert "blue" in command("run", "p", "-i", "a.png", "--top", "1").out
 
 
 def test_an_infinite_score_is_refused(device):

@@ -122,6 +122,7 @@ def _top_labels(
     array: NDArray[Any], task: Task, labels: Sequence[str], count: int
 ) -> list[list[dict[str, Any]]]:
     """The best labels of each row of scores, or nothing if the array is not a classifier's."""
+    array = array.reshape(array.shape[:2]) if set(array.shape[2:]) == {1} else array
     scores = array.dtype.kind == "f" and array.ndim in (1, 2) and array.shape[-1] == len(labels)
     if not (scores and count and array.size and np.isfinite(array).all()):
         return []

@@ -85,6 +85,7 @@ def bundle(
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.files import is_image, named_file
     from wgtorch.program.loading import load
+    from wgtorch.program.task import Task
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]
@@ -94,7 +95,8 @@ def bundle(
         metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
         programs.append(dataclasses.replace(program, metadata=metadata | overrides))
     files = [named_file(path)[1] for path in inputs or ()]
-    sample = files[0] if demo and files and is_image(files[0]) else None
+    listens = (task := Task.recorded(programs[0].metadata)) and task.reads == "audio"
+    sample = files[0] if demo and files and is_image(files[0]) and not listens else None
     problem = "-i takes an image for the page, or needs --verify"
     require(verify or len(files) == (sample is not None), problem)
     require(not (verify and references), "--verify makes what --references reads: give just one")
