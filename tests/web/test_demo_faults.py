@@ -171,6 +171,20 @@ def test_the_benchmark_has_realistic_inputs_and_its_time_goes_with_its_precision
     assert float(page.text_content("#inference")) > 0
 
 
+def test_the_benchmark_waits_for_the_fastest_kernels(page, url):
+    visit(page, url)
+    script = """async (url) => {
+        const { session } = await import(`${url}demo/page.js`);
+        const run = () => Promise.reject(new Error("timed too early"));
+        const optimised = Promise.reject(new Error("waited"));
+        optimised.catch(() => {});
+        session.model = { ...session.model, run, optimised };
+        const { benchmark } = await import(`${url}demo/panels.js`);
+        return benchmark().catch(({ message }) => message);
+    }"""
+    assert page.evaluate(script, url) == "waited"
+
+
 def test_an_infinite_score_is_explained_and_leaves_no_labels(page, site):
     def inverse(b, y):
         return b.call("aten.reciprocal.default", b.call("aten.mean.dim", y, [2, 3], False))

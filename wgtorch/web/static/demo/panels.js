@@ -76,6 +76,8 @@ export async function benchmark() {
   };
   say("benchmark-result", "Running…");
   try {
+    // Until then the model runs on the slower kernels that it starts with.
+    await model.optimised;
     const inputs = (last ?? (await madeUpInputs())).map((/** @type {any} */ { data, shape }) => {
       if (data instanceof GPUBuffer) return { data, shape };
       const buffer = create(data.length);
