@@ -25,11 +25,15 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> Any:
-    """Padding goes to a spare bag. An index before the first bag goes past that, and faults."""
+    """Padding goes to a spare bag. With unsound offsets all goes past that, and faults."""
     count, rows = offsets.shape[0] - include_last_offset, F.embedding(indices, weight)
     bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0]), right=True) - 1
     bags = torch.where(indices == padding_idx, count, bags)
-    bags = torch.where(bags < 0, count + 1, bags)
+    ends = torch.cat([offsets.long(), torch.full((1,), indices.shape[0])])[1:]
+    sound = (offsets[0] == 0) & (offsets <= ends).all()
+    if include_last_offset and (mode == _MEAN or (mode == _SUM and padding_idx >= 0)):
+        sound = sound & (offsets[-1] == ends[-1])  # Here torch counts what follows the last bag.
+    bags = torch.where(sound, bags, count + 1)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
     totals = weight.new_zeros((count + 1, weight.shape[1]))

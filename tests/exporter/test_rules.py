@@ -37,8 +37,18 @@ def test_embedding_bags(device):
         inputs = bagged(3, [0, 0, 7, 15])
         inputs[0][1] = 0
         torch.testing.assert_close(runner(*inputs), module(*inputs))
+        for offsets in ([1, 2, 3, 4], [-1, 2, 3, 4], [0, 5, 2, 9], [0, 2, 3, 16]):
+            with pytest.raises(wgtorch.WgtorchError, match="out of range"):
+                runner(*bagged(3, offsets))
+
+
+def test_the_last_offset_of_a_mean_must_be_the_end(device):
+    module, ids = nn.EmbeddingBag(9, 4, include_last_offset=True), torch.arange(8)
+    offsets = torch.tensor([0, 3, 8])
+    with wgtorch.Runner(wgtorch.export(module, (ids, offsets)), device) as runner:
+        torch.testing.assert_close(runner(ids, offsets), module(ids, offsets))
         with pytest.raises(wgtorch.WgtorchError, match="out of range"):
-            runner(*bagged(3, [1, 2, 3, 4]))
+            runner(ids, torch.tensor([0, 3, 6]))
 
 
 @pytest.mark.slow
