@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,15 +68,22 @@ def _update_under_mask(node: Any) -> None:
     call, whole = calls_before(node), dict[Node, Node]()
     for _ in range(after):
         mask = call(aten.unsqueeze.default, mask, -1)
+
+    def operand(each: Node, result: torch.Tensor) -> Node:
+        """What was not chosen must not make an integer overflow, or be divided by zero."""
+        if each not in whole or result.is_floating_point() or result.dtype == torch.bool:
+            return whole.get(each, each)
+        one = call(aten.full.default, [], 1, dtype=each.meta["val"].dtype, device=like.device)
+        return call(aten.where.self, mask, whole[each], one)
+
     for step in steps:
-        if step.target is not aten.index.Tensor:
-            given: Any = map_arg((step.args, step.kwargs), lambda each: whole.get(each, each))
-            whole[step] = call(step.target, *given[0], **given[1])
-        elif step.meta["val"].is_floating_point():
+        if step.target is aten.index.Tensor:
             whole[step] = step.args[0]
-        else:  # An integer that was not chosen must not be divided by.
-            one = call(aten.full.default, [], 1, dtype=step.meta["val"].dtype, device=like.device)
-            whole[step] = call(aten.where.self, mask, step.args[0], one)
+        else:
+            given: Any = map_arg(
+                (step.args, step.kwargs), partial(operand, result=step.meta["val"])
+            )
+            whole[step] = call(step.target, *given[0], **given[1])
     new = call(aten._to_copy.default, whole[values], dtype=like.dtype)
     new = call(aten.add.Tensor, target, new) if any(accumulate) else new
     replace(node, call(aten.where.self, mask, new, target))

@@ -54,6 +54,16 @@ def test_masked_updates_and_indices_that_are_tensors(matches):
     assert torch.distributions.Distribution._validate_args
 
 
+def test_what_a_mask_leaves_out_cannot_fault(exports):
+    def forward(x, whole):
+        y, z, chosen = whole.clone(), whole.clone(), whole > 1
+        y[chosen] = 7 // (whole[chosen] - 1)
+        z[chosen] = (x[chosen] * 10).long()
+        return y, z
+
+    exports(forward, torch.tensor([torch.inf, 1e20, 0.5, 2]), torch.arange(4))
+
+
 def test_state_is_not_taken_for_a_constant(device):
     def ring(self, x):
         self.memory[self.place] = x * (2 if self.gain > 0 else 1)
