@@ -384,6 +384,7 @@ def _checked(result: Any, traced: Any, symbols: Symbols) -> Any:
     # An empty result is folded, so nothing reads it: batch norm's statistics, for one.
     if not isinstance(traced, torch.Tensor) or (is_static(traced) and traced.numel() == 0):
         return result
+    require(result is not None, "a result that torch keeps for its backward pass is not computed")
     require(isinstance(result, Ref | torch.Tensor), "several results, but torch has one")
     dtype = result.dtype if isinstance(result, Ref) else dtype_name(result.dtype)
     shape = symbols.shape(traced) or traced.shape
