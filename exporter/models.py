@@ -21,7 +21,7 @@ from wgtorch.exporter.capture import is_graph, load_exported
 from wgtorch.exporter.dynamic.declaring import Declared, declared_by
 from wgtorch.exporter.dynamic.defaults import picture_axes, token_limit, transformers_axes
 from wgtorch.exporter.provenance import place_of_error
-from wgtorch.exporter.tasks import timm_metadata, transformers_metadata
+from wgtorch.exporter.tasks import picture_sides, timm_metadata, transformers_metadata
 from wgtorch.exporter.tracing import function_of
 from wgtorch.exporter.trees import name_inputs, substitute, user_inputs
 from wgtorch.extras import explain_missing
@@ -210,11 +210,14 @@ def _from_transformers(name: str, *, pretrained: bool) -> Model:
     axes: Any = transformers_axes
     if edges := metadata.get("image", {}).get("edges"):
         axes = partial(picture_axes, longest=edges[1])
-    inputs = transformers_inputs(module, config)
+    is_colour = module.main_input_name == "pixel_values" and getattr(config, "num_channels", 3) == 3
+    inputs = transformers_inputs(module, config, picture_sides(name) if is_colour else None)
     return Model(module, kwargs=inputs, metadata=metadata, default_axes=axes)
 
 
-def transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | None:
+def transformers_inputs(
+    module: Any, config: Any, sides: Sequence[int] | None = None
+) -> dict[str, torch.Tensor] | None:
     generator = torch.Generator().manual_seed(0)
 
     def tokens(count: int) -> torch.Tensor:
@@ -226,7 +229,7 @@ def transformers_inputs(module: Any, config: Any) -> dict[str, torch.Tensor] | N
             inputs = {"input_ids": tokens(count), "attention_mask": torch.ones(1, count).long()}
         case "pixel_values":
             size = getattr(config, "image_size", 224)
-            sides = (size, size) if isinstance(size, int) else size
+            sides = sides or ((size, size) if isinstance(size, int) else size)
             inputs = {"pixel_values": _noise(1, getattr(config, "num_channels", 3), *sides)}
         case "input_features" if hasattr(config, "num_mel_bins"):
             frames = 2 * config.max_source_positions

@@ -139,6 +139,16 @@ def text_settings(name: str) -> dict[str, Any]:
     return {"tokenizer": backend.to_str(), "pad_token": tokenizer.pad_token_id or 0}
 
 
+def picture_sides(name: str) -> tuple[int, ...] | None:
+    """The height and width to which the model's processor brings every picture, if it does."""
+    import transformers
+
+    processor = _stored(transformers.AutoImageProcessor, name)
+    pictures = (Image.new("RGB", sides) for sides in ((90, 60), (60, 90)) if processor)
+    found = {np.shape(processor(picture)["pixel_values"][0])[-2:] for picture in pictures}
+    return found.pop() if len(found) == 1 else None
+
+
 def _stored(kind: Any, name: str) -> Any:
     try:
         return kind.from_pretrained(name)

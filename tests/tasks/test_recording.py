@@ -83,6 +83,14 @@ def test_pictures_are_prepared_as_the_processor_does(tmp_path, recwarn, kind, se
     assert ("warns" if warned else metadata["image"]["crop"]) == crop
 
 
+def test_a_picture_has_the_processors_sides(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    assert load_model(f"hf:{tmp_path}").kwargs["pixel_values"].shape == (1, 3, 224, 224)
+    transformers.ViTImageProcessor(size={"height": 40, "width": 56}).save_pretrained(tmp_path)
+    assert load_model(f"hf:{tmp_path}").kwargs["pixel_values"].shape == (1, 3, 40, 56)
+
+
 def test_timms_names_work_in_python_and_its_crop_mode_is_followed(monkeypatch):
     module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     settings = {"input_size": (3, 4, 4), "label_names": list("rgb"), "crop_mode": "squash"}
