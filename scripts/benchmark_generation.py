@@ -187,15 +187,14 @@ def main() -> None:
     if options.export_only:
         return
     results: dict[str, dict[str, Figures]] = {}
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for subject in subjects:
-            figures = results[" ".join(subject)] = {
-                side: pool.submit(measure, folder(side, *subject)).result()
-                for side, (_, measure) in sides.items()
-            }
-            if subject in sites:
-                figures["player"] = time_player(sites[subject], options.player)
-            (options.output / "generation.json").write_text(json.dumps(results))
+    for subject in subjects:
+        figures = results[" ".join(subject)] = {}
+        for side, (_, measure) in sides.items():
+            with ProcessPoolExecutor(1, spawn) as pool:
+                figures[side] = pool.submit(measure, folder(side, *subject)).result()
+        if subject in sites:
+            figures["player"] = time_player(sites[subject], options.player)
+        (options.output / "generation.json").write_text(json.dumps(results))
     print(table(results))
 
 
