@@ -53,11 +53,14 @@ def parse_types_quickly(ffi: Any) -> None:
 
 @contextlib.contextmanager
 def quiet_without_a_desktop() -> Iterator[None]:
-    """While a driver starts. Mesa looks for Wayland, and prints errors if this is not set."""
+    """While a driver starts. Mesa looks for Wayland, and prints errors if this is not set.
+
+    It must be a folder: some builds of Mesa 26 make a file there, and crash if they cannot.
+    """
     missing = sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ
     try:
         if missing:
-            os.environ["XDG_RUNTIME_DIR"] = os.devnull
+            os.environ["XDG_RUNTIME_DIR"] = os.environ.get("TMPDIR", "/tmp")
         yield
     finally:
         if missing:

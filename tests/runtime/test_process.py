@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from wgtorch.runtime.gpu import patches
+
 PRELUDE = """
 import gc, os, signal, sys, threading, warnings
 import numpy as np, wgpu
@@ -163,7 +165,7 @@ import gc, os, weakref, cffi.cparser, wgpu
 lock, environment = cffi.cparser.lock, dict(os.environ)
 {first}
 print(cffi.cparser.lock is lock, dict(os.environ) == environment)
-os.environ.setdefault("XDG_RUNTIME_DIR", os.devnull)  # Or Mesa complains.
+os.environ.setdefault("XDG_RUNTIME_DIR", "/tmp")  # Or Mesa complains.
 print([a.summary for a in wgpu.gpu.enumerate_adapters_sync() if "OpenGL" not in a.summary])
 gpu = wgpu.gpu.request_adapter_sync().request_device_sync()
 buffer = gpu.create_buffer_with_data(data=bytes(range(64)), usage="COPY_SRC")
@@ -214,6 +216,14 @@ def test_out_of_memory(device):
         print(refused(lambda: Runner(large)))
         assert (small.run(x)[0] == x).all()
     """)
+
+
+@linux
+def test_a_driver_starts_with_a_runtime_folder_that_it_can_write(monkeypatch):
+    monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
+    with patches.quiet_without_a_desktop():
+        assert os.path.isdir(os.environ["XDG_RUNTIME_DIR"])
+    assert "XDG_RUNTIME_DIR" not in os.environ
 
 
 @linux
