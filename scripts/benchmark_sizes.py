@@ -43,14 +43,12 @@ def against_fixed(
             x = make(**point)
             with wgtorch.Runner(program.specialise(**point), choices={}) as fixed:
                 own, plain = (steady(partial(each.run, x), 50) for each in (runner, fixed))
-            # Each neighbouring size is new to the runner.
-            last, firsts = list(point)[-1], []
+            # Each neighbouring size is new to the runner, and comes twice with different data.
+            last = list(point)[-1]
+            nearby = [make(**point | {last: point[last] - n // 2}) for n in range(2, 32)]
             warm_up(partial(runner.run, x))
-            for step in range(1, 10):
-                times = milliseconds(
-                    partial(runner.run, make(**point | {last: point[last] - step})), 12
-                )
-                firsts.append(times[0] / statistics.median(times[1:]))
+            times = [milliseconds(partial(runner.run, each), 1)[0] for each in nearby]
+            firsts = [first / again for first, again in zip(times[::2], times[1::2], strict=True)]
             ratios = f"{own / plain:.2f} | {statistics.median(firsts):.2f}"
             sides = " x ".join(map(str, point.values()))
             print(f"| {name} | {sides} | {own:.2f} | {plain:.2f} | {ratios} |")

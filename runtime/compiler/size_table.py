@@ -30,24 +30,26 @@ class SizeTable:
         self._symbols = {symbol.name: n for n, symbol in enumerate(symbols)}
         self.rows: list[Row] = []
         self._found: dict[Row, int] = {}
+        self._numbers: list[int] = []
+        self._steps: list[tuple[int, Callable[[int, int], int], int, int]] = []
 
     def row(self, length: int) -> int:
         """The row that holds a number or a size. It is added if it is new."""
         return self._sum(length.terms) if isinstance(length, Size) else self._add(length)
 
     def evaluate(self, sizes: Iterable[int]) -> list[int]:
-        values = list(sizes)
-        for row in self.rows:
-            if isinstance(row, tuple):
-                values.append(_OPERATIONS[row[0]](values[row[1]], values[row[2]]))
-            else:
-                values.append(row)
+        values = [*sizes, *self._numbers]
+        for place, operation, left, right in self._steps:
+            values[place] = operation(values[left], values[right])
         return values
 
     def _add(self, row: Row) -> int:
         if row not in self._found:
-            self._found[row] = len(self._symbols) + len(self.rows)
+            self._found[row] = place = len(self._symbols) + len(self.rows)
             self.rows.append(row)
+            self._numbers.append(0 if isinstance(row, tuple) else row)
+            if isinstance(row, tuple):
+                self._steps.append((place, _OPERATIONS[row[0]], row[1], row[2]))
         return self._found[row]
 
     def _chain(self, kind: str, rows: Sequence[int]) -> int:

@@ -12,12 +12,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import wgpu
 
-from wgtorch.ops.core.sizes import varies
+from wgtorch.ops.core.sizes import largest, varies
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
 from wgtorch.runtime.compiler.tiers import GROWTH, with_load
 from wgtorch.runtime.gpu import native, workers
@@ -31,6 +32,7 @@ FEWEST_DISPATCHES = 16
 """Below this, waking a worker takes longer than encoding."""
 RUNGS = 3
 """Recordings for each tier of a Plan whose sizes vary."""
+Copies = tuple[Sequence[native.Copy], Sequence[native.Copy]]
 
 
 class Commands:
@@ -65,14 +67,17 @@ class Commands:
 class SizedCommands:
     """The same for a Plan whose sizes vary, although the next run's are not known.
 
-    A surplus workgroup returns at once. So commands are encoded for a ladder of sizes, and a run
-    takes the lowest rung that has enough workgroups. Indirect dispatch would need no ladder, but
-    wgpu checks each such dispatch with another.
+    A surplus workgroup returns at once, and a surplus element is copied but never read. So commands
+    are encoded for a ladder of sizes, and a run takes the lowest rung that has enough of both.
+    Indirect dispatch would need no ladder, but wgpu checks each such dispatch with another.
     """
 
-    def __init__(self, loaded: LoadedPlan, before: Sequence[native.Copy], skip: int = 0) -> None:
-        """The first `skip` dispatches are left out."""
-        self._loaded, self._before, self._skip = loaded, before, skip
+    def __init__(
+        self, loaded: LoadedPlan, copies: Callable[[Fit], Copies] | None = None, skip: int = 0
+    ) -> None:
+        """`copies` gives those before and after the dispatches, of which `skip` are left out."""
+        self._loaded, self._skip = loaded, skip
+        self._copies = copies or (lambda fit: (loaded.clear_status, ()))
         self._ladders: list[list[tuple[Fit, Commands]]] = []
         for position, tier in enumerate(loaded.plan.tiers):
             steps = () if loaded.device.software else reversed(range(RUNGS))
@@ -83,7 +88,7 @@ class SizedCommands:
     def take(self, fit: Fit | None) -> wgpu.GPUCommandBuffer:
         assert fit is not None
         for rung, commands in self._ladders[fit.tier]:
-            if (fit.groups <= rung.groups).all():
+            if (fit.demands <= rung.demands).all():
                 self._used.append(commands)
                 return commands.take()
         return self._recording(fit).encode()
@@ -101,11 +106,17 @@ class SizedCommands:
         """Sizes of one product round up to tiles differently, hence the margin."""
         loaded = self._loaded
         fits = [loaded.fitter.fit(point, tier) for point in with_load(loaded.program, product)]
-        groups = np.max([fit.groups for fit in fits], axis=0)
-        guarded = [varies(each.groups[0]) for each in loaded.plan.tiers[tier].dispatches]
-        groups = np.where(guarded, np.minimum(groups * 9 // 8 + 8, MAX_GROUPS), groups)
-        return dataclasses.replace(fits[0], groups=groups)
+        demands = np.max([fit.demands for fit in fits], axis=0).astype(np.int64)
+        ports, dispatches = (
+            (*loaded.plan.inputs, *loaded.plan.outputs),
+            loaded.plan.tiers[tier].dispatches,
+        )
+        most = [largest(math.prod(port.shape)) for port in ports]
+        # Only a count that varies has a guard against surplus workgroups.
+        most += [MAX_GROUPS if varies(each.groups[0]) else each.groups[0] for each in dispatches]
+        demands = np.minimum(demands * 9 // 8 + 8, most)
+        return dataclasses.replace(fits[0], demands=demands.astype(np.int32))
 
     def _recording(self, fit: Fit) -> native.Recording:
-        steps = self._loaded.steps_for(fit)[self._skip :]
-        return native.Recording(self._loaded.device.gpu, self._before, steps)
+        (before, after), steps = self._copies(fit), self._loaded.steps_for(fit)[self._skip :]
+        return native.Recording(self._loaded.device.gpu, before, steps, after)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,11 @@ from wgtorch.runtime.compiler.size_table import SizeTable, lay_out_uniforms
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """`uniforms` go at `offset` in the sizes buffer. `groups` are each dispatch's, along x."""
+    """`uniforms` go at `offset` in the sizes buffer.
+
+    `demands` are the elements of each input and output, and then each dispatch's workgroups
+    along x. Commands that were encoded for greater demands will do as well.
+    """
 
     point: Point
     inputs: Sequence[Port]
@@ -24,7 +29,15 @@ class Fit:
     tier: int
     offset: int
     uniforms: NDArray[np.int32]
-    groups: NDArray[np.int32]
+    demands: NDArray[np.int32]
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(int, self.demands[: len(self.inputs) + len(self.outputs)]))
+
+    @property
+    def groups(self) -> NDArray[np.int32]:
+        return self.demands[len(self.inputs) + len(self.outputs) :]
 
 
 class Fitter:
@@ -39,7 +52,11 @@ class Fitter:
         ]
         self.places = [lay_out_uniforms(tier.dispatches) for tier in plan.tiers]
         *self.starts, self.size = itertools.accumulate((n for _, n in self.places), initial=0)
-        self._groups = [np.array([row(d.groups[0]) for d in t.dispatches], int) for t in plan.tiers]
+        lengths = [row(math.prod(port.shape)) for port in (*plan.inputs, *plan.outputs)]
+        self._demands = [
+            np.array(lengths + [row(each.groups[0]) for each in tier.dispatches], int)
+            for tier in plan.tiers
+        ]
         self._words = [np.zeros(size // 4, int) for _, size in self.places]
         for words, (offsets, _) in zip(self._words, self.places, strict=True):
             for sizes, offset in offsets.items():
@@ -54,5 +71,10 @@ class Fitter:
         )
         # Only a step on the way to a size can be too large for 32 bits.
         numbers = np.array(values, np.int64).astype(np.int32)
-        uniforms, groups = numbers[self._words[tier]], numbers[self._groups[tier]]
-        return Fit(point, inputs, outputs, tier, self.starts[tier], uniforms, groups)
+        uniforms, demands = numbers[self._words[tier]], numbers[self._demands[tier]]
+        return Fit(point, inputs, outputs, tier, self.starts[tier], uniforms, demands)
+
+    def least(self) -> list[Fit]:
+        """One for each tier. Closing runs spare commands, even of a tier that no run has used."""
+        point = {symbol.name: symbol.min for symbol in self._plan.sizes}
+        return [self.fit(point, tier) for tier in range(len(self._demands))]

@@ -54,12 +54,13 @@ class Recycler:
         if size < PIECE_BYTES:
             return np.empty(shape, dtype)
         for _ in range(len(self._spare)):
-            if len(memory := self._spare.popleft()) == size:
+            if size <= len(memory := self._spare.popleft()) <= 2 * size:
                 break
             self._spare.append(memory)
         else:
-            memory = bytearray(size)
+            grain = 2 ** (size.bit_length() - 3)  # A size that varies may grow a little.
+            memory = bytearray(-(-size // grain) * grain)
         # Every view of it, however made, keeps this array alive.
-        owner = np.frombuffer(memory, dtype)
+        owner = np.frombuffer(memory, dtype, math.prod(shape))
         weakref.finalize(owner, self._spare.append, memory).atexit = False
         return owner.reshape(shape)

@@ -57,8 +57,8 @@ class LoadedPlan:
             places = ((self.sizes, start + offsets.get(each.sizes, 0)) for each in tier.dispatches)
             pairs = zip(tier.dispatches, places, strict=True)
             self._tiers.append([self.bind(each, compiled[each.shader], at) for each, at in pairs])
-            # Closing runs spare commands, even of a tier that no run has used.
-            self.write_sizes(fitter.fit({s.name: s.min for s in plan.sizes}, len(self._tiers) - 1))
+        for fit in fitter.least():
+            self.write_sizes(fit)
 
     def steps_for(self, fit: Fit | None) -> list[native.Step]:
         """The dispatches of a run, which has a fit if its sizes vary."""

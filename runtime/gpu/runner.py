@@ -269,7 +269,7 @@ class Runner:
             yield
 
     def _sized_commands(self) -> SizedCommands:
-        return SizedCommands(self._loaded, self._loaded.clear_status)
+        return SizedCommands(self._loaded)
 
     def _fitted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Fit | None]:
         """The inputs as things with shapes, and the numbers that follow from those."""

@@ -83,4 +83,4 @@ class Stepper(Runner):
             return int(result)
 
     def _sized_commands(self) -> SizedCommands:
-        return SizedCommands(self._loaded, self._loaded.clear_status, self.plan.held)
+        return SizedCommands(self._loaded, skip=self.plan.held)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 from wgtorch.ops.core.sizes import largest
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
-from wgtorch.runtime.gpu.commands import Commands, SizedCommands
+from wgtorch.runtime.gpu.commands import Commands, Copies, SizedCommands
 from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.host_memory import Recycler, copy
 from wgtorch.runtime.gpu.loaded import USAGE, LoadedPlan
@@ -51,7 +53,15 @@ class RoundTrip:
         self._down = native.Staging(gpu, self._status_at + 4, upload=False)
         self._commands: Commands | SizedCommands
         if plan.sizes:
-            self._commands = SizedCommands(loaded, ())
+            self._up.request()
+            memory = self._up.memory()
+            for fit in loaded.fitter.least():
+                self._stage_sizes(memory, fit)
+            self._up.unmap()
+            # A bound method would make a cycle, which holds memory until a collection.
+            self._commands = SizedCommands(
+                loaded, functools.partial(RoundTrip._copies, weakref.proxy(self))
+            )
         else:
             self._commands = Commands(loaded.device, self._recording(widths))
         self._up.request()
@@ -69,25 +79,30 @@ class RoundTrip:
                 destination = halves
             size = -(-width * math.prod(port.shape) // 4) * 4
             before.append((self._up.buffer, start, destination, 0, size))
-        after = self._downloads(plan.outputs)
+        after = self._downloads([math.prod(port.shape) for port in plan.outputs])
         return native.Recording(self._gpu, before, steps + loaded.steps, after)
 
-    def _uploads(self, fit: Fit) -> list[native.Copy]:
-        loaded, up = self._loaded, self._up.buffer
+    def _copies(self, fit: Fit) -> Copies:
+        loaded, up, lengths = self._loaded, self._up.buffer, fit.lengths
         inputs = [
-            (up, start, loaded.buffers[port.buffer], 0, 4 * math.prod(port.shape))
-            for port, start in zip(fit.inputs, self._input_starts, strict=True)
+            (up, start, loaded.buffers[port.buffer], 0, 4 * length)
+            for port, start, length in zip(fit.inputs, self._input_starts, lengths, strict=False)
         ]
-        sizes = (up, self._sizes_at, loaded.sizes, fit.offset, fit.uniforms.nbytes)
-        return [*loaded.clear_status, *inputs, sizes]
+        sizes = (up, self._sizes_at + fit.offset, loaded.sizes, fit.offset, fit.uniforms.nbytes)
+        return [*loaded.clear_status, *inputs, sizes], self._downloads(lengths[len(inputs) :])
 
-    def _downloads(self, ports: Sequence[Port]) -> list[native.Copy]:
+    def _downloads(self, lengths: Sequence[int]) -> list[native.Copy]:
         loaded, down = self._loaded, self._down.buffer
         status = [(loaded.status, 0, down, self._status_at, 4)] if loaded.status else []
         return status + [
-            (loaded.buffers[port.buffer], 0, down, start, 4 * math.prod(port.shape))
-            for port, start in zip(ports, self._output_starts, strict=True)
+            (loaded.buffers[port.buffer], 0, down, start, 4 * length)
+            for port, start, length in zip(
+                loaded.plan.outputs, self._output_starts, lengths, strict=True
+            )
         ]
+
+    def _stage_sizes(self, memory: NDArray[np.uint8], fit: Fit) -> None:
+        memory[self._sizes_at + fit.offset :][: fit.uniforms.nbytes] = fit.uniforms.view(np.uint8)
 
     def run(
         self, arrays: Sequence[NDArray[Any]], fit: Fit | None
@@ -103,14 +118,9 @@ class RoundTrip:
         for start, array in zip(self._input_starts, arrays, strict=True):
             copy(memory[start : start + array.nbytes], array.reshape(-1).view(np.uint8))
         if fit:
-            memory[self._sizes_at :][: fit.uniforms.nbytes] = fit.uniforms.view(np.uint8)
+            self._stage_sizes(memory, fit)
         self._up.unmap()
-        if fit:  # Only copies are encoded now, and those of the results while the GPU works.
-            uploads = native.Recording(gpu, self._uploads(fit)).encode()
-            native.submit(gpu, [uploads, self._commands.take(fit)])
-            native.submit(gpu, [native.Recording(gpu, self._downloads(ports)).encode()])
-        else:
-            native.submit(gpu, [self._commands.take(fit)])
+        native.submit(gpu, [self._commands.take(fit)])
         self._down.request()
         self._up.request()
         self._commands.prepare()

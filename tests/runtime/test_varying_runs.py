@@ -181,7 +181,7 @@ def test_the_ladder_covers_every_size_with_few_workgroups_to_spare(hardware, mon
         fitter, ladders = runner._loaded.fitter, runner._resident._ladders
         for batch, length in np.ndindex(4, 150):
             fit = fitter.fit({"batch": batch + 1, "length": length + 1})
-            rungs = [rung for rung, _ in ladders[fit.tier] if (fit.groups <= rung.groups).all()]
+            rungs = [rung for rung, _ in ladders[fit.tier] if (fit.demands <= rung.demands).all()]
             assert rungs, fit.point
             assert rungs[0].groups.sum() <= 8 * (fit.groups + 2).sum(), fit.point
         runner._resident.close()
