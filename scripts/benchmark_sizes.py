@@ -83,12 +83,12 @@ def stream(module: torch.nn.Module, program: wgtorch.Program, folder: Path) -> N
     print(f"\n| {SENTENCES} sentences, {lengths.min()} to {lengths.max()} tokens | ms | Error |")
     print("|---|---|---|")
     with wgtorch.Runner(program, choices={}) as runner:
-        for name, run in (
-            ("wgtorch", runner.run),
-            ("The peer, at each length", lambda ids: varying.run(None, {"tokens": ids})),
-            (f"The peer, padded to {PADDED} and captured", captured),
+        for name, run, repeats in (
+            ("wgtorch", runner.run, 3),
+            ("The peer, at each length", lambda ids: varying.run(None, {"tokens": ids}), 1),
+            (f"The peer, padded to {PADDED} and captured", captured, 3),
         ):
-            taken = steady(lambda: [run(ids) for ids in sentences], 3)  # noqa: B023
+            taken = steady(lambda: [run(ids) for ids in sentences], repeats)  # noqa: B023
             error = np.linalg.norm(run(sentences[0])[0] - expected) / np.linalg.norm(expected)
             print(f"| {name} | {taken:.0f} | {error:.1e} |")
 

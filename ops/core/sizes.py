@@ -22,6 +22,8 @@ from wgtorch.ops.core import polynomials
 from wgtorch.ops.core.polynomials import Symbol, Terms, collect
 
 MAX_TERMS = 256
+_remembered = functools.lru_cache(maxsize=8192)
+"""Every layer of a model works out the same sizes."""
 
 Point = Mapping[str, int]
 """A value for each symbol, by its name."""
@@ -70,12 +72,12 @@ class Size(_Number):
         return self.terms == other.terms or self - other == 0
 
     def __add__(self, other: int) -> int:
-        return _make(collect(self.terms + _terms(other)))
+        return _sum(self.terms, _terms(other))
 
     def __mul__(self, other: int) -> int:
         if type(other) is int and other == 1:
             return self
-        return _make(polynomials.times(self.terms, _terms(other)))
+        return _product(self.terms, _terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -255,6 +257,16 @@ def _terms(length: Any) -> Terms:
     return (((), int(length)),) if length else ()
 
 
+@_remembered
+def _sum(left: Terms, right: Terms) -> int:
+    return _make(collect(left + right))
+
+
+@_remembered
+def _product(left: Terms, right: Terms) -> int:
+    return _make(polynomials.times(left, right))
+
+
 def _make(terms: Terms) -> int:
     require(len(terms) <= MAX_TERMS, f"a size has more than {MAX_TERMS} terms")
     samples = polynomials.samples(terms)
@@ -285,7 +297,7 @@ def _at_least(left: int, right: int) -> bool:
 
 def _quotient(a: int, b: int) -> int:
     if not isinstance(b, Size):
-        return _by_number(a, dict(_terms(b)).get((), 0))
+        return _by_number(_terms(a), dict(_terms(b)).get((), 0))
     if (exact := exact_quotient(a, b)) is not None:
         return exact
     require(b > 0, f"cannot divide by {b}")
@@ -295,8 +307,10 @@ def _quotient(a: int, b: int) -> int:
     return _operation("//", a, b)
 
 
-def _by_number(a: int, divisor: int) -> int:
+@_remembered
+def _by_number(dividend_terms: Terms, divisor: int) -> int:
     """Written so that the strides of many layers still give one quotient, and equal ones agree."""
+    a = _make(dividend_terms)
     require(divisor != 0, f"cannot divide {a} by zero")
     if divisor < 0:
         return -a // -divisor

@@ -16,7 +16,7 @@ from wgtorch.ops.core.value import Block
 from wgtorch.program.messages import describe_call, describe_value
 from wgtorch.program.model import Program
 from wgtorch.program.validation import validate
-from wgtorch.runtime.compiler import memory, shader
+from wgtorch.runtime.compiler import memory, shader, templates
 from wgtorch.runtime.compiler.arrangement import arrange
 from wgtorch.runtime.compiler.attribution import work_of
 from wgtorch.runtime.compiler.fusion import Group
@@ -65,6 +65,7 @@ class Compilation:
         self._faults: dict[str, int] = {}
         self._features: set[str] = set()
         self._written: dict[Group, list[tuple[Kernel | None, shader.Shader]]] = defaultdict(list)
+        self._render = templates.Renderer()
         self._read_size = size_text.reader(program.sizes.values())
         self.tiers = tiers_of(program, target)
         general, *special = (
@@ -107,12 +108,11 @@ class Compilation:
     def shared(self, plan: Plan) -> Plan:
         """This compilation's `plan` with few, short shaders: see `sharing`. It has one tier."""
         self._lowered.graph.expected = self.tiers[-1][1]
-        settings = self._regions, self._target, self._fault_code, self._arrangement.guarded
         shaders: dict[str, int] = {}
         dispatches = []
         for (group, *_), own in zip(self._work[-1], plan.dispatches, strict=True):
             kernel = self._candidates(group.launch)[own.kernel] if group.launch else None
-            written = shader.write(group, kernel, *settings, blanks := Blanks())
+            written = self._shader(group, kernel, blanks := Blanks())
             general = replace(
                 own,
                 shader=shaders.setdefault(written.source, len(shaders)),
@@ -163,15 +163,19 @@ class Compilation:
         for earlier, written in self._written[group]:
             if earlier == kernel:
                 return written
-        written = shader.write(
-            group, kernel, self._regions, self._target, self._fault_code, self._arrangement.guarded
-        )
+        written = self._shader(group, kernel)
         count, limit = len(written.bindings), self._target.storage_buffers
         require(count <= limit, f"needs {count} buffers at once, and this device binds {limit}")
         self._written[group].append((kernel, written))
         self._on_shader(written.source)
         self._features |= written.features
         return written
+
+    def _shader(
+        self, group: Group, kernel: Kernel | None, blanks: Blanks | None = None
+    ) -> shader.Shader:
+        settings = self._regions, self._target, self._fault_code, self._arrangement.guarded
+        return shader.write(group, kernel, *settings, self._render, blanks)
 
     def _candidates(self, launch: Launch) -> dict[str, Kernel]:
         """Only software adapters are known to cut loops short, so only they refuse long ones."""

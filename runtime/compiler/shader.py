@@ -45,6 +45,7 @@ def write(
     target: Target,
     fault_code: Callable[[Node], int],
     guarded: Collection[Block],
+    render: templates.Renderer,
     blanks: Blanks | None = None,
 ) -> Shader:
     """`kernel` is the chosen candidate of the group's launch, if it has one."""
@@ -66,7 +67,7 @@ def write(
         kernel, shape = blanks.kernel(kernel), (*shape[:-1], *map(blanks.number, shape[-1:]))
         loads = {name: blanks.value(value) for name, value in loads.items()}
         stores = {name: blanks.value(value) for name, value in stores.items()}
-    body, definitions = templates.render(kernel)
+    body, definitions = render(kernel)
     whole_vectors = not ragged and "store" not in templates.words(body)
 
     slots = _slots(loads, stores, regions, target, whole_vectors)

@@ -74,6 +74,24 @@ def render(kernel: Kernel) -> tuple[str, dict[str, str]]:
     return text, definitions
 
 
+class Renderer:
+    """`render` for one program, whose layers mostly have the same kernels."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, tuple[Kernel, tuple[str, dict[str, str]]]] = {}
+
+    def __call__(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
+        source = kernel.constants.get("body") or kernel.template
+        if not source.endswith(".wgsl"):  # A user's own constants need not be comparable.
+            return render(kernel)
+        # The text tells 1 from 1.0 and True, and equality tells apart what prints alike.
+        key = repr(kernel)
+        if key not in self._done or self._done[key][0] != kernel:
+            self._done[key] = kernel, render(kernel)
+        text, definitions = self._done[key][1]
+        return text, dict(definitions)
+
+
 def with_uniforms(source: str) -> tuple[str, list[str]]:
     """The source with each quoted size read from `sizes`, and the text of each of its members."""
     members: dict[str, int] = {}
