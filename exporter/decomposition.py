@@ -129,6 +129,8 @@ def _masked_assignment(
 def _histogram(x: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> torch.Tensor:
     """Equal bounds stand for the data's own. What lies outside them goes to a bin that is cut."""
     values = x.flatten().float()
+    if isinstance(values.numel(), int) and not values.numel():
+        return x.new_zeros(bins)
     low, high = values.new_full((), min), values.new_full((), max)
     if min == max:
         low, high = values.amin(), values.amax()

@@ -9,7 +9,7 @@ from wgtorch.ops import gemm, matvec
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.layout import is_vectorisable
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import example, smallest
+from wgtorch.ops.core.sizes import example, largest, smallest
 from wgtorch.ops.core.value import Value
 
 
@@ -36,7 +36,9 @@ def matmul(graph: Graph, a: Value, b: Value) -> Value:
 def _launch(graph: Graph, a: Value, b: Value) -> Value:
     problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     a = operand(graph, a, problem.n)
+    # A weight is packed in one way. Rows suit a decoder, but have no direct tiles for an encoder.
     few = graph.has_sizes and smallest(problem.m) <= matvec.FEW_ROWS
+    few = few and (graph.has_state or largest(problem.m) <= matvec.MANY_ROWS)
     if b.is_constant and problem.batch == 1 and few:
         rows = b.reshape(b.shape[1:]).permute((1, 0))
         if not (is_vectorisable(rows.layout) and graph.constants.fits(rows)):

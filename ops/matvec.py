@@ -20,7 +20,7 @@ from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import Problem
 
 FEW_ROWS = 4
-"""Where sizes vary, a float weight is laid out in rows if A can have as few as this."""
+"""A decoder lays a float weight out in rows if A can have as few as this."""
 MANY_ROWS = 48
 """With more, teams read each weight too often, by more than their cost function knows."""
 

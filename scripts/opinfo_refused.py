@@ -16,7 +16,8 @@ _ENTRIES = {
     Reason("It draws random numbers.", "random numbers|training mode"): """
         bernoulli cauchy exponential geometric log_normal multinomial nn.functional.alpha_dropout
         nn.functional.dropout nn.functional.dropout2d nn.functional.dropout3d
-        nn.functional.feature_alpha_dropout.with_train nn.functional.fractional_max_pool3d
+        nn.functional.feature_alpha_dropout.with_train
+        nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d
         nn.functional.multi_head_attention_forward nn.functional.rrelu
         nn.functional.scaled_dot_product_attention normal normal.in_place normal.number_mean
         pca_lowrank rand_like randint randint_like randn randn_like svd_lowrank uniform
@@ -70,7 +71,7 @@ _ENTRIES = {
     """,
     Reason("It is rare in models, and has no decomposition.", "no kernel"): """
         _segment_reduce.lengths _segment_reduce.offsets _upsample_bilinear2d_aa frexp histogram
-        histogramdd nextafter nn.functional.fractional_max_pool2d
+        histogramdd nextafter
         nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
         resize_as_
     """,

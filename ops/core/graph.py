@@ -125,6 +125,7 @@ class Graph:
         """The dtype that the program declares for this call's first result: what casts cast to."""
         self.has_sizes = False
         """Whether the program's sizes vary, even if those being lowered do not."""
+        self.has_state = False
         self.expected: Point = {}
         """The sizes that candidates are being ranked for."""
         self.overwritable: dict[Block, list[Block]] = {}

@@ -61,7 +61,7 @@ def lower(
 ) -> Lowered:
     """Each of the `points` fixes some sizes for a further schedule. `in_place` numbers states."""
     graph = Graph(target, fuse=fuse)
-    graph.has_sizes = bool(program.sizes)
+    graph.has_sizes, graph.has_state = bool(program.sizes), bool(program.state)
     shared: dict[int, Value] = {}
     for index, entry in enumerate(program.values):
         if isinstance(entry, Tensor) and entry.data is not None:
