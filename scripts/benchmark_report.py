@@ -49,7 +49,8 @@ def _summary(models: list[Row]) -> str:
         if ratios := {name: ratio for name, ratio in ratios.items() if not math.isnan(ratio)}:
             mean = statistics.geometric_mean(ratios.values())
             worst = min(ratios, key=ratios.__getitem__)
-            lines.append([measure.replace("load", "cold load"), f"{mean:.2f}x", f"{ratios[worst]:.2f}x ({worst})"])
+            label = measure.replace("load", "cold load")
+            lines.append([label, f"{mean:.2f}x", f"{ratios[worst]:.2f}x ({worst})"])
     return _table("Speed-up over the peer, fp16; Geometric mean; Worst", lines)
 
 

@@ -18,17 +18,18 @@ def is_installed(name: str) -> bool:
     return bool(os.environ.get(variable) or shutil.which(name))
 
 
-def main() -> int:
-    if {"-h", "--help"} & {*sys.argv}:
-        print(__doc__)
-        return 0
-    # Packages are installed uncompiled, and each test process would compile torch anew.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    set_up("dev")
+def install_programs() -> None:
     wanted = ["chromium", "clang", "npm", *(["firefox-esr"] if "--slow" in sys.argv else [])]
     if missing := [name for name in wanted if not is_installed(name)]:
         install_system_packages("The checks of the shaders and the player lack a program", *missing)
     run("npm", "ci", "--no-audit", "--no-fund")
+
+
+def main() -> int:
+    if {"-h", "--help"} & {*sys.argv}:
+        print(__doc__)
+        return 0
+    set_up("dev", meanwhile=install_programs)
 
     # The test processes already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

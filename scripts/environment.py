@@ -8,6 +8,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,8 +38,11 @@ def run(*command: str | Path) -> None:
         sys.exit(status)
 
 
-def set_up(extras: str, *others: str) -> None:
-    """Install this checkout in .venv with some extras and other packages, and find an adapter."""
+def set_up(extras: str, *others: str, meanwhile: Callable[[], None] = lambda: None) -> None:
+    """Install this checkout in .venv with some extras and other packages, and find an adapter.
+
+    pip takes minutes on one core, so other set-up may go on `meanwhile`.
+    """
     if sys.version_info < (3, 11):  # noqa: UP036 - this runs before pip can say so.
         sys.exit(f"wgtorch needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
     if not _succeeds(PYTHON, "-m", "pip", "--version"):
@@ -47,11 +52,14 @@ def set_up(extras: str, *others: str) -> None:
     request = ["--editable", f".[{extras}]", *others]
     recipe = f"{ROOT}{request}".encode() + (ROOT / "pyproject.toml").read_bytes()
     stamp = VENV / f"installed-{hashlib.sha256(recipe + CONSTRAINTS.read_bytes()).hexdigest()[:16]}"
-    if not stamp.exists():
-        announce("Installing into .venv. The first time, PyTorch makes this a few gigabytes.")
-        # Most of torch is never imported, so compiling it all would only add minutes.
-        run(PYTHON, "-m", "pip", "install", "--no-compile", "-c", CONSTRAINTS, *request)
-        stamp.touch()
+    with ThreadPoolExecutor() as threads:
+        other = threads.submit(meanwhile)
+        if not stamp.exists():
+            announce("Installing into .venv. The first time, PyTorch makes this a few gigabytes.")
+            # Most of torch is never imported, so compiling it all would only add minutes.
+            run(PYTHON, "-m", "pip", "install", "--no-compile", "-c", CONSTRAINTS, *request)
+            stamp.touch()
+        other.result()
     _ensure_adapter()
 
 
