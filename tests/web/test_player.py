@@ -323,16 +323,25 @@ def test_verification_without_references(page, affine):
 
 
 def test_a_run_that_reads_nothing_back_still_waits_for_the_gpu(page, affine):
+    """A mapping waits for the work that uses its buffer. Two buffers may map in either order."""
     body = """
         const model = await load();
-        const { device } = model;
-        const large = device.createBuffer({ size: 2 ** 26, usage: COPY_DST });
-        const marker = device.createBuffer({ size: 4, usage: COPY_DST | MAP_READ });
-        const encoder = device.createCommandEncoder();
-        for (const buffer of [large, large, large, marker]) encoder.clearBuffer(buffer);
-        device.queue.submit([encoder.finish()]);
-        marker.mapAsync(GPUMapMode.READ);
+        const { clearBuffer } = GPUCommandEncoder.prototype, { submit } = GPUQueue.prototype;
+        const { mapAsync } = GPUBuffer.prototype;
+        const cleared = new Set(), events = [];
+        GPUCommandEncoder.prototype.clearBuffer = function (buffer, ...range) {
+            cleared.add(buffer);
+            clearBuffer.call(this, buffer, ...range);
+        };
+        GPUQueue.prototype.submit = function (commands) {
+            if (commands.length) events.push("submitted");
+            submit.call(this, commands);
+        };
+        GPUBuffer.prototype.mapAsync = async function (...range) {
+            await mapAsync.apply(this, range);
+            events.push(cleared.has(this) ? "mapped a used buffer" : "mapped an idle buffer");
+        };
         await model.run([x], { outputs: "gpu" });
-        return marker.mapState;
+        return [...events];
     """
-    assert script(page, affine, body) == "mapped"
+    assert script(page, affine, body) == ["submitted", "mapped a used buffer"]
