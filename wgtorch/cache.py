@@ -22,6 +22,8 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.writing import write_file
 
 DEFAULT_MEGABYTES = 256
+_MOST_ENTRIES = 1000
+"""Each write looks at every entry, and the size limit alone has room for 100,000 small ones."""
 _CODE = ("wgtorch.ops", "wgtorch.program", "wgtorch.runtime.compiler")
 """The packages that decide what an entry holds."""
 
@@ -51,7 +53,7 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, content: bytes) -> None:
-    """Keep an entry, and drop those unused for longest until the rest are within the limit."""
+    """Keep an entry, and drop those unused for longest until the rest are within the limits."""
     stored, room = _seal(name, content) + content, _limit()
     if len(stored) > room:
         return
@@ -62,8 +64,8 @@ def write(name: str, content: bytes) -> None:
             with suppress(FileNotFoundError):  # Another process may be doing the same.
                 status = path.stat()
                 found.append((path.name == name, status.st_mtime_ns, status.st_size, path))
-        for _, _, size, path in sorted(found, reverse=True):
-            if (room := room - size) < 0:
+        for count, (_, _, size, path) in enumerate(sorted(found, reverse=True), 1):
+            if (room := room - size) < 0 or count > _MOST_ENTRIES:
                 path.unlink(missing_ok=True)
 
 

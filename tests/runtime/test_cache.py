@@ -134,6 +134,15 @@ def test_the_limit_drops_the_least_recently_used_and_no_tuning_file(entries, dev
     assert tuning_file.load(device.info) == {"a problem": "a kernel"}
 
 
+def test_small_entries_do_not_pile_up(entries):
+    entries.mkdir(parents=True, exist_ok=True)
+    for age in range(1100):
+        (entries / str(age)).touch()
+        os.utime(entries / str(age), (age, age))
+    cache.write("new", b"plan")
+    assert {entry.name for entry in entries.iterdir()} == {"new", *map(str, range(101, 1100))}
+
+
 def test_writers_that_share_a_cache_see_whole_entries_or_none(monkeypatch):
     monkeypatch.setenv("WGTORCH_CACHE_MB", "1")
 
