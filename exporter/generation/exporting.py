@@ -22,7 +22,7 @@ from wgtorch.exporter.dynamic.defaults import (
     varying_what_can,
 )
 from wgtorch.exporter.generation.facts import facts_of
-from wgtorch.exporter.generation.fidelity import require_same_logits
+from wgtorch.exporter.generation.fidelity import require_masked_windows, require_same_logits
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
 from wgtorch.exporter.models import transformers_inputs
@@ -144,6 +144,7 @@ def _lowered(
         if check:
             progress("Comparing steps with the model's own generate()")
             require_same_logits(step, prompt, min(chunk, 3), source)
+            require_masked_windows(step, prompt[:, :1], facts.context, source)
     except WgtorchError:
         raise
     except Exception as error:

@@ -16,6 +16,8 @@ _NEW_TOKENS = 3
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
 _HALF_TOLERANCE = 5e-2
 """Relative L2 errors. The two differ only in how their sums are split."""
+_LOUD = 1e3
+"""One row of values this large shows among thousands, and still fits in float16."""
 
 
 def require_same_logits(
@@ -33,6 +35,29 @@ def require_same_logits(
         f"{name} gives other logits (by {error:.2g}) when it reads a prompt in pieces, with its "
         "keys and values kept, than in its own generate(). It may look ahead, keep other state, "
         "or depend on its prepare_inputs_for_generation.",
+    )
+
+
+def require_masked_windows(
+    step: Step, token: torch.Tensor, context: int, source: torch.Tensor | None
+) -> None:
+    """transformers drops the rows that leave a window. Ours stay, so the mask must hide them."""
+    windows = [(length, values) for length, values in step.windowed_values() if length < context]
+    if not windows:
+        return
+    name, start = type(step.model).__name__, torch.empty(context, 0)
+    with undisturbed(step):
+        expected = step(token, start, source)["logits"]
+    with undisturbed(step):
+        for length, values in step.windowed_values():
+            values[..., : max(context - length, 0), :].normal_(std=_LOUD)
+        actual = step(token, start, source)["logits"]
+    shortest = min(length for length, _ in windows)
+    require(
+        float((actual - expected).norm() / expected.norm()) <= _TOLERANCE[torch.float32],
+        f"{name} has a sliding window of {shortest:,} tokens that its attention mask does not "
+        f"apply, so it would read older tokens too. Export it with a context of at most "
+        f"{shortest:,}.",
     )
 
 

@@ -23,6 +23,7 @@ class _Kept(torch.nn.Module):
 
     def __init__(self, layer: Any, rows: int) -> None:
         super().__init__()
+        self.window: int | None = getattr(layer, "sliding_window", None)
         for name in ("keys", "values"):
             like = getattr(layer, name)
             self.register_buffer(name, like.new_zeros(*like.shape[:-2], rows, like.shape[-1]))
@@ -85,6 +86,11 @@ class Step(torch.nn.Module):
             positions = torch.arange(tokens.shape[1], device=tokens.device) + past
             given[self._positions] = positions.clamp(max=self._last_position)[None]
         return {"logits": self._call(tokens, source, **given).logits[:, -1].float()}
+
+    def windowed_values(self) -> list[tuple[int, torch.Tensor]]:
+        """The length and the kept values of each layer that has a sliding window."""
+        layers = (kept for kept in self.cache if isinstance(kept, _Kept))
+        return [(kept.window, kept.values) for kept in layers if kept.window]
 
     def _call(self, tokens: torch.Tensor, source: torch.Tensor | None, **given: Any) -> Any:
         given |= {self._tokens: tokens} | ({"logits_to_keep": 1} if self._only_last else {})

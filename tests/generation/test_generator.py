@@ -229,3 +229,19 @@ def test_memory_stays_flat_over_many_conversations(generator):
 
     settled = megabytes_after(10)
     assert megabytes_after(100) - settled < 4
+
+
+@pytest.mark.parametrize("window", [12, 2047])
+def test_a_window_that_only_the_cache_applies_is_refused(window):
+    """Both are longer than the text on which logits are compared. One hides a single row."""
+    torch.manual_seed(0)
+    config = transformers.MoshiConfig(
+        vocab_size=64,
+        hidden_size=32,
+        ffn_dim=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        sliding_window=window,
+    )
+    with pytest.raises(wgtorch.WgtorchError, match=f"with a context of at most {window:,}"):
+        wgtorch.export_generator(transformers.MoshiForCausalLM(config).eval(), context=2048)
