@@ -49,8 +49,8 @@ def require_masked_windows(
     with undisturbed(step):
         expected = step(token, start, source)["logits"]
     with undisturbed(step):
-        for length, values in step.windowed_values():
-            values[..., : max(context - length, 0), :].normal_(std=_LOUD)
+        for length, values in windows:
+            values[..., : context - length, :].normal_(std=_LOUD)
         actual = step(token, start, source)["logits"]
     shortest = min(length for length, _ in windows)
     require(
