@@ -137,6 +137,18 @@ def test_the_plan_follows_the_devices_cores_and_limits_on_one_set_of_weights(pag
     assert len(weights) == 1
 
 
+def test_no_shader_is_compiled_twice_and_the_first_start_before_the_cores_are_counted(page, fixed):
+    body = """
+        const codes = [], { queue } = device, { submit } = queue;
+        let early;
+        edit = (code) => { codes.push(code); return code; };
+        queue.submit = (given) => { early ??= codes.length; submit.call(queue, given); };
+        await (await load(url, { device, software: false })).optimised;
+        return [early > 1, new Set(codes).size === codes.length];
+    """
+    assert script(page, fixed[0], HOLD + body) == [True, True]
+
+
 def test_a_large_vocabulary_is_cut_to_fit_the_default_limits():
     b, (count, width) = Builder(), (128_256, 2048)
     words = b.constant(np.zeros((count, width // 4), np.int32))

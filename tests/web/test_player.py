@@ -75,6 +75,22 @@ def test_overlapping_runs_keep_their_own_inputs_and_results(page, affine):
     assert script(page, affine, body) == [0, 2, 4, 6]
 
 
+def test_the_next_run_is_encoded_during_this_one(page, affine):
+    body = """
+        const model = await load(), { queue } = model.device, calls = [];
+        await model.run([x]);
+        const submit = queue.submit, { beginComputePass } = GPUCommandEncoder.prototype;
+        queue.submit = (commands) => { calls.push("submit"); submit.call(queue, commands); };
+        GPUCommandEncoder.prototype.beginComputePass = function () {
+            calls.push("encode");
+            return beginComputePass.call(this);
+        };
+        const [y] = await model.run([x.fill(3)]);
+        return [calls.slice(0, 2), y[0]];
+    """
+    assert script(page, affine, body) == [["submit", "encode"], 6]
+
+
 def test_chains_gpu_buffers_on_the_callers_device(page, affine):
     body = """
         const device = await requestDevice();

@@ -264,6 +264,12 @@ export interface Fit {
   outputs: FittedPort[];
 }
 
+/** `then` puts finished commands after those recorded so far, and gives the encoder for the rest. */
+export type Recorder = (
+  encoder: GPUCommandEncoder,
+  then: (commands: GPUCommandBuffer) => GPUCommandEncoder,
+) => void;
+
 export interface Engine {
   manifest: Manifest;
   variant: Variant;
@@ -287,6 +293,6 @@ export interface Engine {
    * queue, so one submission can have only one fit.
    */
   dispatch(encoder: GPUCommandEncoder, fit: Fit, start?: number, end?: number): void;
-  /** Submit what `record` records, then read back each [buffer, offset, size]. */
-  submit(record: (encoder: GPUCommandEncoder) => void, reads: Triple[]): Promise<ArrayBuffer[]>;
+  /** Submit what `record` records, call `meanwhile`, and read back each [buffer, offset, size]. */
+  submit(record: Recorder, reads: Triple[], meanwhile?: () => void): Promise<ArrayBuffer[]>;
 }

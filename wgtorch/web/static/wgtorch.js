@@ -122,6 +122,10 @@ class Engine {
   #steps = [];
   /** @type {Format.Step[] | undefined} */
   quickSteps;
+  /** By source. @type {Map<string, Promise<GPUComputePipeline>>} */
+  #pipelines = new Map();
+  /** The next run's dispatches, encoded during the last. @type {GPUCommandBuffer | undefined} */
+  #ready;
   /** @type {Set<GPUBuffer>} */
   #owned = new Set();
   /** Read-back buffers that no run is using. @type {GPUBuffer[]} */
@@ -150,8 +154,7 @@ class Engine {
     const edition = editions.find((each) => each.precision === (precision ?? each.precision));
     const bundled = editions.map((each) => each.precision).join(" and ");
     need(edition, "usage", `The bundle has ${bundled}, not ${precision}.`);
-    const variant = await this.#choose(edition, software, cores);
-    const plan = /** @type {Format.Plan} */ (parse(await this.download(variant.plan)));
+    const [variant, plan] = await this.#choose(edition, { software, cores, quickStart });
     Object.assign(this, { edition, variant, plan });
 
     const total = plan.weights.reduce((sum, { file }) => sum + file.size, 0);
@@ -203,9 +206,13 @@ class Engine {
     signal?.removeEventListener("abort", abort);
   }
 
-  /** @param {Format.Edition} edition @param {boolean} [software] @param {number} [cores] */
-  async #choose({ variants }, software = this.device.adapterInfo?.isFallbackAdapter, cores) {
-    const { features, limits } = this.device;
+  /**
+   * @param {Format.Edition} edition @param {Api.LoadOptions} options
+   * @returns {Promise<[Format.Variant, Format.Plan]>}
+   */
+  async #choose({ variants }, options) {
+    const { features, limits, adapterInfo } = this.device;
+    const { software = adapterInfo?.isFallbackAdapter, cores, quickStart } = options;
     need(cores === undefined || cores > 0, "usage", "options.cores must be a positive number.");
     const offered = variants.filter(
       (each) => each.software === !!software && each.features.every((f) => features.has(f)),
@@ -221,16 +228,23 @@ class Engine {
     }
     // Those for each number of cores are listed fastest first.
     const wide = others.find((each) => each.cores !== narrow.cores);
+    /** @param {Format.Variant} variant @returns {Promise<Format.Plan>} */
+    const planOf = async (variant) => parse(await this.download(variant.plan));
+    const known = cores ?? measuredCores.get(this.device);
+    let plan;
+    if (wide && !known) {
+      // The two plans share most quick shaders, which so need not wait for the count.
+      [plan] = await Promise.all([planOf(narrow), this.#compile(BUSY)]);
+      for (const code of (quickStart && plan.quick?.shaders) || []) this.#compile(code);
+    }
     // Too much parallelism costs a small GPU less than too little costs a large one.
-    const isLarge = wide?.cores && (cores ?? (await this.#countCores())) > wide.cores / 5;
-    return isLarge ? wide : narrow;
+    const isLarge = wide?.cores && (known ?? (await this.#countCores())) > wide.cores / 5;
+    return isLarge ? [wide, await planOf(wide)] : [narrow, plan ?? (await planOf(narrow))];
   }
 
   /** WebGPU does not say. 128 workgroups take as long as 16 only if there are cores for them. */
   async #countCores() {
     const { device } = this;
-    const known = measuredCores.get(device);
-    if (known) return known;
     const data = this.#own(16, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST);
     this.buffers = [data];
     /** @type {Format.Dispatch} */
@@ -273,20 +287,7 @@ class Engine {
   async #build(shaders, tiers, lanes, onCompiled = () => {}) {
     const { device } = this;
     const pipelines = await inLanes(shaders, lanes, async (code) => {
-      /** @type {GPUShaderModule} */
-      let module;
-      const pipeline = await this.guard("Compiling a shader", () => {
-        module = device.createShaderModule({ code });
-        const compute = { module, entryPoint: "main" };
-        return device.createComputePipelineAsync({ layout: "auto", compute });
-      }).catch(async (error) => {
-        // Firefox gives the compiler's reason only on request.
-        const [reason] =
-          error?.code === "gpu" && module ? (await module.getCompilationInfo()).messages : [];
-        if (reason && !error.message.includes(reason.message))
-          error.message += `: ${reason.message}`;
-        throw error;
-      });
+      const pipeline = await this.#compile(code);
       onCompiled();
       return pipeline;
     });
@@ -302,6 +303,30 @@ class Engine {
     };
     const work = () => tiers.map(({ dispatches }) => dispatches.map(bind));
     return this.guard("Binding the model's buffers", work);
+  }
+
+  /** A failure is heard only by those who wait for the pipeline. @param {string} code */
+  #compile(code) {
+    const { device } = this;
+    /** @type {GPUShaderModule} */
+    let module;
+    const pipeline =
+      this.#pipelines.get(code) ??
+      this.guard("Compiling a shader", () => {
+        module = device.createShaderModule({ code });
+        const compute = { module, entryPoint: "main" };
+        return device.createComputePipelineAsync({ layout: "auto", compute });
+      }).catch(async (error) => {
+        // Firefox gives the compiler's reason only on request.
+        const [reason] =
+          error?.code === "gpu" && module ? (await module.getCompilationInfo()).messages : [];
+        if (reason && !error.message.includes(reason.message))
+          error.message += `: ${reason.message}`;
+        throw error;
+      });
+    pipeline.catch(() => {});
+    this.#pipelines.set(code, pipeline);
+    return pipeline;
   }
 
   /** @returns {Promise<Format.Manifest>} */
@@ -390,10 +415,16 @@ class Engine {
     // At once, since the caller may pass these to the next run without waiting.
     const filled = given ? outputs.map(shaped) : [];
 
-    /** @param {GPUCommandEncoder} encoder */
-    const record = (encoder) => {
-      upload(encoder);
+    const encode = () => {
+      const encoder = device.createCommandEncoder();
       this.dispatch(encoder, fit);
+      return encoder.finish();
+    };
+    /** @type {Format.Recorder} */
+    const record = (first, then) => {
+      upload(first);
+      const encoder = then(this.#ready ?? encode());
+      this.#ready = undefined;
       if (outputs === "gpu") {
         const usage = STORAGE | COPY_SRC | COPY_DST;
         const create = (/** @type {number} */ size) => device.createBuffer({ size, usage });
@@ -407,7 +438,11 @@ class Engine {
     const wanted = outputs === "cpu" ? fit.outputs : [];
     /** @type {Format.Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
-    const results = await this.submit(record, reads).catch((error) => {
+    // Encoding takes about as long as a small model's run, so the next is done during this one.
+    const prepare = () => {
+      if (!plan.sizing && !fit.quick) this.#ready = encode();
+    };
+    const results = await this.submit(record, reads, prepare).catch((error) => {
       if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
       throw error;
     });
@@ -525,7 +560,7 @@ class Engine {
   }
 
   /** @type {Format.Engine["submit"]} */
-  async submit(record, reads) {
+  async submit(record, reads, meanwhile) {
     const { device, plan, buffers } = this;
     const status = plan.buffers?.findIndex(({ role }) => role === "status") ?? -1;
     // The status word goes last. With nothing at all to read, an empty word is the fence: mapping
@@ -537,19 +572,25 @@ class Engine {
     const nudging = NEEDS_NUDGING ? setInterval(() => device.queue.submit([]), 1) : undefined;
     try {
       await this.guard("Running the model", () => {
-        const encoder = device.createCommandEncoder();
+        /** @type {GPUCommandBuffer[]} */
+        const commands = [];
+        let encoder = device.createCommandEncoder();
         if (status >= 0) encoder.clearBuffer(buffers[status]);
-        record(encoder);
+        record(encoder, (encoded) => {
+          commands.push(encoder.finish(), encoded);
+          encoder = device.createCommandEncoder();
+          return encoder;
+        });
         for (const [buffer, offset, size] of ranges) {
           const stage = this.#stage(size);
           stages.push(stage);
           if (buffer >= 0) encoder.copyBufferToBuffer(buffers[buffer], offset, stage, 0, size);
           else encoder.clearBuffer(stage, 0, size);
         }
-        device.queue.submit([encoder.finish()]);
-        return Promise.all(
-          stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, ranges[i][2])),
-        );
+        device.queue.submit([...commands, encoder.finish()]);
+        const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, ranges[i][2]));
+        meanwhile?.();
+        return Promise.all(mapped);
       });
     } catch (error) {
       for (const stage of stages) this.#free(stage);
@@ -622,7 +663,8 @@ class Engine {
   destroy() {
     this.#closed.abort(new WgtorchError("usage", "The model has been destroyed."));
     for (const buffer of this.#owned) this.#free(buffer);
-    [this.#steps, this.quickSteps] = [[], undefined];
+    [this.#steps, this.quickSteps, this.#ready] = [[], undefined, undefined];
+    this.#pipelines.clear();
     if (this.#ownsDevice) this.device.destroy();
   }
 }
