@@ -3,7 +3,8 @@
     pip install ".[benchmark]"
     python scripts/benchmark.py -o results
 
-writes results/benchmark.json, .md and .png. For the player beside onnxruntime-web, on Dawn:
+writes results/benchmark.json, .md and .png. For the player beside onnxruntime-web, on Dawn in
+Node 24 or later:
 
     npm install --prefix build webgpu onnxruntime-web
     python scripts/benchmark.py -o results --player build/node_modules

@@ -3,7 +3,8 @@
 // Usage: node scripts/time_player.mjs NODE_MODULES FOLDER [--peer] [--runs 50] [--cores N]
 //
 // FOLDER is one that benchmark_subjects.prepare wrote, with its program bundled into FOLDER/site.
-// With --peer it times onnxruntime-web in place of the player.
+// With --peer it times onnxruntime-web in place of the player. That needs Node 24: the first run of
+// its WebAssembly takes Node 20 half a minute.
 //
 // The measures are those of benchmark_runners.py, in milliseconds. `load` runs from the import to
 // the first result, with the driver's shader cache off, and `optimised` on to the player's fastest
@@ -95,7 +96,7 @@ async function player(arrays) {
   return { run, burst, optimised: model.optimised, facts: { cores, features } };
 }
 
-/** In its fastest mode: graph capture, with validation off. */
+/** In its fastest mode: validation off, and graph capture unless it refuses that for the model. */
 async function peer(arrays) {
   const home = folderUrl(`${positionals[0]}/onnxruntime-web/dist`);
   // Dawn in Node refuses views of shared memory, which the peer's weights and uniforms come in.
@@ -105,16 +106,26 @@ async function peer(arrays) {
     writeBuffer.call(this, to, at, shared ? data.slice() : data, ...rest);
   };
   const ort = await import(new URL("ort.webgpu.bundle.min.mjs", home));
-  const wasmBinary = readFileSync(new URL("ort-wasm-simd-threaded.asyncify.wasm", home));
+  // Its files come as the player's do.
+  const download = async (url) => new Uint8Array(await (await fetch(url)).arrayBuffer());
+  const [path, weights] = ["model.onnx.data", new URL("model.onnx.data", folder)];
+  const [wasmBinary, graph, data] = await Promise.all([
+    download(new URL("ort-wasm-simd-threaded.asyncify.wasm", home)),
+    download(new URL("model.onnx", folder)),
+    existsSync(weights) && download(weights),
+  ]);
   Object.assign(ort.env.wasm, { numThreads: 1, wasmBinary });
   ort.env.logLevel = "error";
-  const [path, weights] = ["model.onnx.data", new URL("model.onnx.data", folder)];
-  const session = await ort.InferenceSession.create(readFileSync(new URL("model.onnx", folder)), {
-    executionProviders: [{ name: "webgpu", validationMode: "disabled" }],
-    enableGraphCapture: true,
-    preferredOutputLocation: "gpu-buffer",
-    externalData: existsSync(weights) ? [{ path, data: readFileSync(weights) }] : [],
-  });
+  const open = async (captured) => {
+    const session = await ort.InferenceSession.create(graph, {
+      executionProviders: [{ name: "webgpu", validationMode: "disabled" }],
+      enableGraphCapture: captured,
+      preferredOutputLocation: "gpu-buffer",
+      externalData: data ? [{ path, data }] : [],
+    });
+    return { session, captured };
+  };
+  const { session, captured } = await open(true).catch(() => open(false));
   const device = await ort.env.webgpu.device;
   const { STORAGE, COPY_SRC, COPY_DST, MAP_READ } = GPUBufferUsage;
   const onGpu = ({ name, shape, type }) => {
@@ -144,7 +155,8 @@ async function peer(arrays) {
     }
     return replay(1);
   };
-  return { run, burst: () => replay(RESIDENT_RUNS), facts: { version: ort.env.versions.web } };
+  const facts = { version: ort.env.versions.web, captured };
+  return { run, burst: () => replay(RESIDENT_RUNS), facts };
 }
 
 // A browser has its GPU process running before a page opens.
