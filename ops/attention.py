@@ -108,10 +108,11 @@ def attend(
     flops = 2 * batch * heads * queries * keys * (features + width)
     # Heads lie inside queries, which is what the projection that usually follows wants.
     shape = (batch, queries, heads, width)
+    partial = (*shape[:3], splits, 4 * problem.value_vectors + 4) if span else shape
+    rereads = {"q": splits} | ({"mask": 1} if mask else {})
+    parts = graph.launch("attention", kernels, inputs, partial, flops=flops, rereads=rereads)
     if not span:
-        return graph.launch("attention", kernels, inputs, shape, flops=flops).permute((0, 2, 1, 3))
-    partial = (*shape[:3], splits, 4 * problem.value_vectors + 4)
-    parts = graph.launch("attention", kernels, inputs, partial, flops=flops)
+        return parts.permute((0, 2, 1, 3))
     joining = each("spans", "attention_join.wgsl", shape, splits, vector=True, **constants)
     return graph.launch("join", [joining], {"parts": parts}, shape).permute((0, 2, 1, 3))
 

@@ -6,7 +6,6 @@ memory take whatever is left: a few queries, very wide heads, and software adapt
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,10 @@ from typing import Any
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.target import Target
+from wgtorch.ops.gemm import MOST_MEMORY
 
 BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
 """Queries and invocations in a workgroup."""
-MOST_MEMORY = 32_768
-"""More would leave a laptop's GPU one workgroup to a core."""
 SINGLE_THREADS = 256
 SHORTEST_SPAN = 256
 """For tiles. Fewer keys do not repay the pass that joins the spans."""
@@ -58,17 +56,23 @@ class Problem:
 class Tile:
     """Each of the `teams` has four queries, and each of its `members` has `keys` keys at a time.
 
-    Keys pass through workgroup memory `depth` vectors of features at a time.
+    Keys pass through workgroup memory `depth` vectors of features at a time. With no `depth` they
+    are staged whole, and so are the values.
     """
 
     teams: int
     members: int
     keys: int
-    depth: int
+    depth: int = 0
 
     @property
     def name(self) -> str:
-        return f"tile-{self.rows}x{self.chunk}-{self.members}-d{self.depth}"
+        keys = "whole" if self.staged else f"d{self.depth}"
+        return f"tile-{self.rows}x{self.chunk}-{self.members}-{keys}"
+
+    @property
+    def staged(self) -> bool:
+        return not self.depth
 
     @property
     def rows(self) -> int:
@@ -78,17 +82,23 @@ class Tile:
     def chunk(self) -> int:
         return self.members * self.keys
 
+    def features(self, problem: Problem) -> int:
+        """The vectors of each key that are staged at once, evened out."""
+        vectors = problem.key_vectors
+        return ceil_div(vectors, ceil_div(vectors, self.depth or vectors))
+
     def stage(self, problem: Problem) -> int:
         """The vectors that hold first the keys, and then the weights."""
-        return self.chunk * max(min(self.depth, problem.key_vectors) | 1, self.teams | 1)
+        return self.chunk * max(self.features(problem) | 1, self.teams | 1)
 
     def fits(self, problem: Problem, target: Target) -> bool:
         vectors = self.rows * problem.key_vectors + self.stage(problem) + self.teams * self.members
+        vectors += self.staged * self.chunk * problem.value_vectors
         in_registers = problem.value_vectors <= 2 * self.members
         return in_registers and 16 * vectors <= min(target.workgroup_bytes, MOST_MEMORY)
 
 
-TILES = (Tile(8, 16, 4, 8), Tile(8, 8, 4, 8), Tile(4, 16, 4, 8), Tile(4, 16, 2, 8))
+TILES = (Tile(8, 16, 4), Tile(8, 16, 2), Tile(8, 16, 4, 8), Tile(8, 8, 4, 8), Tile(4, 16, 2, 8))
 """In order of preference."""
 
 
@@ -105,8 +115,11 @@ def candidates(
 
     def waste(tile: Tile) -> tuple[bool, ...]:
         groups = heads * ceil_div(queries, tile.rows) * graph.typical(constants["SPLITS"])
-        idle_members = tile.members >= 2 * problem.value_vectors
-        return groups < target.cores and tile.rows > 16, tile.chunk >= 2 * keys, idle_members
+        # Staging saves waiting, but its memory leaves a core room for fewer workgroups.
+        crowded = groups > 2 * target.cores
+        if keys >= SHORTEST_SPAN:
+            return (tile.staged == crowded,)
+        return not tile.staged, tile.chunk > 32 and (crowded or keys <= 32)
 
     fitting = sorted((tile for tile in TILES if tile.fits(problem, target)), key=waste)
     tiles = [_tiled(problem, tile, span, constants) for tile in fitting]
@@ -114,7 +127,8 @@ def candidates(
         return tiles
     ranked = sorted(BLOCKS, key=lambda pair: pair[0] > 2 * queries)
     blocks = [kernel for pair in ranked if (kernel := _blocked(graph, problem, *pair, constants))]
-    few = queries < 12 or (heads * queries < 16 * target.cores and keys < SHORTEST_SPAN)
+    few = heads * queries < 16 * target.cores and keys < SHORTEST_SPAN
+    few = queries < 12 or (few and not any(tile.staged for tile in fitting))
     return single + (blocks + tiles if target.software or few else tiles + blocks)
 
 
@@ -125,7 +139,7 @@ def _single(problem: Problem, constants: Mapping[str, Any]) -> Kernel:
 
 
 def _tiled(problem: Problem, tile: Tile, span: int, constants: Mapping[str, Any]) -> Kernel:
-    depth = ceil_div(problem.key_vectors, math.ceil(problem.key_vectors / tile.depth))
+    depth = tile.features(problem)
     settings = {**constants, "tile": tile, "DEPTH": depth, "STAGE": tile.stage(problem)}
     groups = problem.heads * ceil_div(problem.queries, tile.rows) * constants["SPLITS"]
     steps = 4 * problem.key_vectors + tile.members + tile.chunk + 8

@@ -196,7 +196,7 @@ def _depthwise(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value
 
     def kernel(strip: int) -> Kernel:
         count = images * down.result * ceil_div(across.result, strip) * vectors
-        settings = {**constants, "STRIP": strip}
+        settings = {**constants, "STRIP": strip, "SLICES": 1}
         return Kernel(
             f"strip-{strip}", "depthwise.wgsl", ceil_div(count, 128), 128, settings, down.kernel + 1
         )
@@ -209,7 +209,16 @@ def _depthwise(graph: Graph, x: Value, weight: Value, axes: list[Axis]) -> Value
         return graph.typical(each.groups) * each.threads < enough and each.name != "strip-1"
 
     def kernels() -> list[Kernel]:
-        return sorted(map(kernel, (4, 2, 1)), key=starves)
+        strips = sorted(map(kernel, (4, 2, 1)), key=starves)
+        if not 1 < down.kernel <= MAX_DEPTHWISE_WIDTH:
+            return strips
+        count, teams = math.prod(shape[:3]) * vectors, 32 if down.kernel <= 8 else 16
+        settings = {**constants, "STRIP": 1, "SLICES": down.kernel}
+        sliced = Kernel(
+            "sliced", "depthwise.wgsl", ceil_div(count, teams), teams * down.kernel, settings
+        )
+        waits = graph.typical(count) <= 16 * down.kernel**2 * graph.target.cores
+        return [sliced, *strips] if waits and not graph.target.software else [*strips, sliced]
 
     flops = 2 * math.prod(shape) * down.kernel * across.kernel
     return graph.launch("depthwise", kernels, inputs, shape, flops=flops)

@@ -12,6 +12,9 @@ from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
 
+MOST_MEMORY = 32_768
+"""Bytes for a workgroup. More would leave a laptop's GPU one workgroup to a core."""
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -43,6 +46,11 @@ class Problem:
     @property
     def vectors(self) -> int:
         return ceil_div(self.n, 4)
+
+    @property
+    def rereads(self) -> int:
+        """About how often each element of A is loaded: once for each tile across."""
+        return ceil_div(self.n, 32)
 
     @property
     def flops(self) -> int:
@@ -106,15 +114,19 @@ class Tile:
         return max(self.staging, sums)
 
     def fitted(self, problem: Problem, memory: int) -> Tile:
-        """The same tile, cut down where the problem is smaller and evened out across it."""
+        """The same tile, cut down to the problem and the memory, and evened out."""
         rows, vectors = min(self.rows, problem.m), min(self.vectors, problem.vectors)
         columns = ceil_div(problem.vectors, vectors)
         across = ceil_div(columns, ceil_div(columns, self.across))
         down = min(self.down * (self.across // across), ceil_div(problem.m, rows))
         slices = min(self.slices, problem.quads)
-        depth = min(self.depth, ceil_div(problem.quads, slices))
-        b_rows = bool(problem.row_bits)
-        return Tile(self.staged, rows, vectors, down, across, slices, depth, memory, b_rows)
+        turns, b_rows = ceil_div(problem.quads, slices), bool(problem.row_bits)
+        for most in range(self.depth, 0, -1):
+            depth = ceil_div(turns, ceil_div(turns, most)) if self.staged else min(most, turns)
+            tile = Tile(self.staged, rows, vectors, down, across, slices, depth, memory, b_rows)
+            if 16 * tile.staging <= min(memory, MOST_MEMORY):
+                break
+        return tile
 
     def groups(self, problem: Problem) -> int:
         tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
@@ -150,47 +162,60 @@ TILES = (
     Tile(False, 2, 1, 16, 8, depth=2),
     Tile(False, 4, 2, 8, 4),
     Tile(False, 8, 2, 4, 4),
-)
-ROW_TILES = (
-    *(tile for tile in TILES if tile.staged),
-    # Tall tiles unpack each quantised weight fewer times.
-    Tile(True, 8, 1, 8, 8, slices=2, depth=2),
+    # Long steps, which hide a weight's way from memory when a core has only a workgroup or two.
+    Tile(True, 3, 1, 8, 4, slices=8, depth=4),
+    Tile(True, 4, 1, 8, 8, slices=4, depth=6),
+    Tile(True, 5, 1, 4, 8, slices=8, depth=3),
+    Tile(True, 5, 1, 8, 8, slices=4, depth=6),
+    Tile(True, 5, 1, 8, 16, slices=2, depth=6),
+    Tile(True, 7, 1, 2, 8, slices=16, depth=2),
+    Tile(True, 7, 1, 4, 8, slices=8, depth=4),
+    Tile(True, 8, 1, 8, 8, slices=4, depth=4),
+    # Tall ones, which unpack each quantised weight fewer times.
+    Tile(True, 4, 2, 16, 8, slices=2, depth=4),
     Tile(True, 8, 2, 16, 8, depth=4),
+    Tile(True, 8, 2, 16, 16, depth=4),
 )
+"""Users' tuning files name these, so none may leave the list."""
+ROW_TILES = tuple(tile for tile in TILES if tile.staged)
 """For a B in rows. Where a direct tile would do, `matvec` has better."""
 
 
 def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:
     """Cycles: the instructions that a core must issue, against the waiting that it cannot hide.
 
-    The terms count what the kernel does. Their weights are a least-squares fit to timings of
-    some 170 tiles on 190 problems, and rank tiles to within about 5% of the best.
+    The terms count what the kernel does. Their weights are fitted to 7,000 timings of 265 problems,
+    each taken in its place in a model: a dispatch that is repeated alone finds its weights in the
+    cache, and so favours steps that are too short.
     """
-    steps, sums = tile.steps(problem), tile.rows * tile.vectors
-    quads, step_quads = steps * tile.depth, tile.slices * tile.depth
-    loading: float
+    steps, sums, warps = tile.steps(problem), tile.rows * tile.vectors, ceil_div(tile.threads, 32)
+    operands, step_quads = tile.rows + 4 * tile.vectors, tile.slices * tile.depth
     if tile.staged:
         a_loads = ceil_div(tile.height * step_quads, tile.threads)
         b_loads = ceil_div(4 * step_quads * tile.width, tile.threads)
-        a_load, b_load = 22 + 13 * problem.gathers, 23 + 22 * problem.is_quantized
-        fetching = (steps + 1) * (a_loads * a_load + b_loads * b_load + 34)
-        loading = quads * (tile.rows + 4 * tile.vectors) + fetching
+        loading = a_loads * (21 + 49 * problem.gathers) + b_loads * (24 + 27 * problem.is_quantized)
+        loading, lines, latency = loading + round(1.4 * operands * tile.depth), 0, 400
     else:
-        loading = quads * (tile.rows * 9.7 * (1 + problem.gathers) + 4 * tile.vectors * 8.3)
-    storing = sums * (227 / tile.slices + 15 * (tile.slices > 1))
-    instructions = 16 * quads * sums + loading + storing
+        a_loads, b_loads = tile.rows * tile.depth, 4 * tile.vectors * tile.depth
+        loading = a_loads * (5 + 13 * problem.gathers) + b_loads * 5
+        lines = a_loads * min(tile.down, ceil_div(32, tile.across))
+        lines += b_loads * min(tile.slices, ceil_div(32, tile.across * tile.down))
+        latency = 420 + 32 * (a_loads + b_loads)
+    step = 16 * sums * tile.depth + loading
+    storing = sums * (10 / tile.slices + 26 * (tile.slices > 1))
 
     groups = tile.groups(problem)
-    per_core = groups / cores + 0.3 if groups > cores else 1
-    traffic = 0.006 * quads * tile.slices * (tile.height + 4 * tile.width)
-    issuing = per_core * (instructions * ceil_div(tile.threads, 32) / 4 + traffic)
+    per_core = 0.78 * ceil_div(groups, cores) + 0.22 * (groups / cores + 0.3)
+    per_core = per_core if groups > cores else 1
+    traffic = problem.quads * (0.17 * tile.height + 0.232 * tile.width)
+    issuing = warps * (steps * math.hypot(step / 4, 0.64 * lines) + storing / 4) + traffic
 
-    operands = 4 * (tile.rows + 4 * tile.vectors) * (1.5 if tile.staged else tile.depth)
-    registers = min(32 + 4 * sums + operands, 255)
-    at_once = max(min(65_536 / registers, 2048) // max(tile.threads, 32), 1)
-    adding_up = 4.6 * tile.slices * ceil_div(tile.rows, tile.rows_at_once)
-    waiting = steps * (151 if tile.staged else 231) + adding_up + 0.7 * instructions
-    return math.hypot(issuing, waiting * max(per_core / at_once, 1))
+    registers = min(86 + 4 * sums + 5.2 * operands * tile.staged, 255)
+    at_once = max(65_536 / registers / (32 * warps), 1)
+    adding_up = 23 * tile.slices + 370 * (tile.slices > 1) * ceil_div(sums * tile.threads, 1024)
+    waiting = steps * math.hypot(latency, 1.3 * step) + adding_up + 1.3 * storing
+    fetching_code = 3.5 * (step + storing)
+    return fetching_code + math.hypot(per_core * issuing, waiting * max(per_core / at_once, 1))
 
 
 def _software_cost(tile: Tile, problem: Problem) -> float:

@@ -47,7 +47,9 @@ def _launch(graph: Graph, a: Value, b: Value) -> Value:
     inputs = {"a": a, "b": operand(graph, b, problem.m)}
     kernels = gemm.candidates(graph, "matmul.wgsl", problem)
     shape = (problem.batch, problem.m, problem.n)
-    return graph.launch("matmul", kernels, inputs, shape, flops=problem.flops)
+    return graph.launch(
+        "matmul", kernels, inputs, shape, flops=problem.flops, rereads={"a": problem.rereads}
+    )
 
 
 def operand(graph: Graph, value: Value, uses: int) -> Value:

@@ -14,6 +14,7 @@ from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, largest
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.matmul import add_bias, require_floats
+from wgtorch.ops.matvec import RmsNorm
 from wgtorch.ops.reduction import reduce
 
 LONGEST_ROW = 2**17
@@ -171,7 +172,8 @@ def rms_norm(
     graph: Graph, x: Value, shape: list[int], weight: Value | None, eps: float | None
 ) -> Value:
     eps = float(np.finfo(np.float32).eps if eps is None else eps)
-    rows = _normalised(graph, _as_rows(x, shape, weight), "rms", eps)
+    rows = _normalised(graph, given := _as_rows(x, shape, weight), "rms", eps)
+    graph.origins[rows.block] = RmsNorm(given, eps)
     return _affine(graph, rows.reshape(x.shape), weight, None)
 
 

@@ -21,7 +21,7 @@ GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 MAX_UNITS = 1024
 """One workgroup holds a layer's state, with four units to an invocation."""
 
-_THREADS, _MOST_SLICES, _UNROLLED = 256, 8, 4
+_THREADS, _MOST_SLICES = 256, 8
 
 
 def in_torch(torch: Any, inputs: Any, weight: Any, bias: Any, initial: Any, cell: str) -> Any:
@@ -88,8 +88,7 @@ def recurrent(
     slices = 1 if graph.target.software else min(_THREADS // vectors, _MOST_SLICES, vectors)
     constants = {"STEPS": steps, "DIRECTIONS": directions, "UNITS": units, "VECTORS": vectors}
     settings = {**constants, "SLICES": slices, "cell": cell, "gates": gates, "biased": bool(bias)}
-    trips = steps * (ceil_div(vectors, slices * _UNROLLED) + 2)
-    settings |= {"unrolled": _UNROLLED}
+    trips = steps * (ceil_div(vectors, slices) + 2)
     kernel = Kernel("loop", "recurrent.wgsl", batch * directions, vectors * slices, settings, trips)
     result, flops = (states, steps, batch, directions, units), 2 * steps * batch * weight.size
     return graph.launch("recurrent", [kernel], given, result, flops=flops)

@@ -63,7 +63,11 @@ Candidates = Sequence[Kernel] | Callable[[], Sequence[Kernel]]
 
 @dataclass(eq=False)
 class Launch:
-    """A kernel that fills `result`."""
+    """A kernel that fills `result`.
+
+    `rereads` names the inputs that may be computed as they are loaded, and says about how often
+    the kernel loads each of their elements.
+    """
 
     family: str
     candidates: Candidates
@@ -72,6 +76,7 @@ class Launch:
     call: int
     flops: int = 0
     fault: str | None = None
+    rereads: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Value]:
@@ -130,10 +135,19 @@ class Graph:
         """The sizes that candidates are being ranked for."""
         self.overwritable: dict[Block, list[Block]] = {}
         """The newest version of each state that may change in place, with all its versions."""
+        self.origins: dict[Block, object] = {}
+        """What each result is, for a later kernel that would rather compute it than read it.
+
+        That is its node, unless its operator has left a better description.
+        """
 
     def typical(self, length: int) -> int:
         """A number to rank candidates by. Each of them must still be right at every size."""
         return max(int(value_at(length, self.expected)), 1) if varies(length) else length
+
+    def origin(self, value: Value) -> object:
+        """That of the result that this is all of, in its own order."""
+        return self.origins.get(value.block) if self.fuse and value.is_whole else None
 
     def input(self, shape: Sequence[int], dtype: str) -> Value:
         return Block(tuple(shape), working_dtype(dtype)).whole
@@ -177,6 +191,7 @@ class Graph:
         *,
         flops: int = 0,
         fault: str | None = None,
+        rereads: Mapping[str, int] | None = None,
     ) -> Value:
         """Run a kernel that reads `load_<input>(...)` and calls `store(..., value)`.
 
@@ -187,7 +202,9 @@ class Graph:
         for length in (n for value in inputs.values() for n in value.shape if varies(n)):
             empty_together = smallest(length) > 0 or exact_quotient(result.size, length) is not None
             require(empty_together, f"its input is empty where {length} is 0: narrow the range")
-        self._add(Launch(family, candidates, inputs, result, self.call, flops, fault))
+        self._add(
+            Launch(family, candidates, inputs, result, self.call, flops, fault, rereads or {})
+        )
         return result.whole
 
     def pointwise(
@@ -310,6 +327,7 @@ class Graph:
     def _add(self, node: Node) -> None:
         if node.result.size:
             self.nodes.append(node)
+            self.origins[node.result] = node
 
 
 def _fits_a_uniform(size: int) -> bool:

@@ -4,11 +4,13 @@ started before the first barrier. A few invocations share each key's product, an
 column of every SLICES-th value.
 #}
 {% set sharers = THREADS // CHUNK %}
+{% set terms = range((KEY_VECTORS + sharers - 1) // sharers) %}
 {% set slices = [THREADS // VALUE_VECTORS, 16] | min %}
 {% set turns = range((CHUNK + slices - 1) // slices) %}
 const SHARERS = {{ sharers }};
 const SLICES = {{ slices }};
 
+var<workgroup> query: array<vec4<f32>, KEY_VECTORS>;
 var<workgroup> products: array<f32, THREADS>;
 var<workgroup> scores: array<f32, CHUNK>;
 var<workgroup> sums: array<vec4<f32>, SLICES * VALUE_VECTORS>;
@@ -26,18 +28,24 @@ fn kernel(group: i32, lane: i32) {
   let count = min(CHUNK, KEYS - start);
 
   let key = start + min(lane / SHARERS, count - 1);
-  var product = 0.0;
-{% for n in range((KEY_VECTORS + sharers - 1) // sharers) %}
-  if ({{ "lane %% SHARERS + %d < KEY_VECTORS" % (n * sharers) if (n + 1) * sharers > KEY_VECTORS else "true" }}) {
-    let d = 4 * (lane % SHARERS + {{ n * sharers }});
-    product += dot(load4_q(batch, head, 0, d), load4_k(batch, head / KEY_SHARING, key, d));
-  }
+{% for n in terms %}
+  let d{{ n }} = lane % SHARERS + {{ n * sharers }};
+  let key{{ n }} = load4_k(batch, head / KEY_SHARING, key, 4 * min(d{{ n }}, KEY_VECTORS - 1));
 {% endfor %}
   let added = bias(batch, head, 0, start + min(lane, count - 1));
   let column = lane % VALUE_VECTORS;
   let slice = lane / VALUE_VECTORS;
 {% for n in turns %}
   let value{{ n }} = load4_v(batch, head / VALUE_SHARING, start + min(slice + {{ n }} * SLICES, count - 1), 4 * column);
+{% endfor %}
+  if (lane < KEY_VECTORS) {
+    query[lane] = load4_q(batch, head, 0, 4 * lane);
+  }
+  workgroupBarrier();
+
+  var product = 0.0;
+{% for n in terms %}
+  {{ "if (d%d < KEY_VECTORS) " % n if (n + 1) * sharers > KEY_VECTORS }}{ product += dot(query[d{{ n }}], key{{ n }}); }
 {% endfor %}
   products[lane] = product;
   workgroupBarrier();

@@ -2,7 +2,10 @@
 Attention as two matrix products around an online softmax. A team of invocations has four queries,
 which are the four lanes of each vector of scores, peaks and totals. For the first product each
 member has tile.keys of a chunk's keys. The team then swaps weights through workgroup memory, and for
-the second each member has some columns of the values, which it reads where they lie.
+the second each member has some columns of the values.
+
+A staged tile holds a whole chunk's keys and values in workgroup memory, and fetches the next
+meanwhile. The others take the keys a few features at a time, and read the values where they lie.
 
 An invocation skips a product whose every term the masks hide.
 #}
@@ -20,6 +23,9 @@ const WEIGHT_PITCH = {{ tile.teams + 1 - tile.teams % 2 }};
 var<workgroup> queries: array<vec4<f32>, 4 * KEY_VECTORS * TEAMS>;
 var<workgroup> stage: array<vec4<f32>, STAGE>;
 var<workgroup> shares: array<vec4<f32>, THREADS>;
+{% if tile.staged %}
+var<workgroup> values: array<vec4<f32>, CHUNK * VALUE_VECTORS>;
+{% endif %}
 
 {% include "attention_common.wgsl" %}
 
@@ -34,6 +40,41 @@ fn are_hidden(added: vec4<f32>) -> bool {
   return all(bitcast<vec4<u32>>(added) - 0xfe000000u <= vec4(0x01800000u));
 }
 
+{# Each invocation has every THREADS-th vector of a chunk of `width` vectors a key. #}
+{% macro each_slot(width) %}
+{% for n in range((tile.chunk * width + THREADS - 1) // THREADS) %}
+{% set slot = "u32(lane + %d)" % (n * THREADS) %}
+{% set guard = "if (%s < %du) " % (slot, tile.chunk * width) if (n + 1) * THREADS > tile.chunk * width else "" %}
+{{ caller(n, "i32(%s / %du)" % (slot, width), "i32(%s %% %du)" % (slot, width), guard) -}}
+{% endfor %}
+{% endmacro %}
+
+{% macro fetch_chunk(start, declare="") %}
+{% for name, sharing, width in (("k", "KEY_SHARING", KEY_VECTORS), ("v", "VALUE_SHARING", VALUE_VECTORS)) %}
+{% call(n, key, d, guard) each_slot(width) %}
+    {{ declare }}next_{{ name }}{{ n }} = fetch4_{{ name }}(batch, head / {{ sharing }}, min({{ start }} + {{ key }}, end - 1), 4 * {{ d }});
+{% endcall %}
+{% endfor %}
+{% endmacro %}
+
+{% macro add_products(base, depth, together) %}
+      if (is_needed) {
+        for (var d = 0; d < {{ depth }}; d += {{ together }}) {
+{% for more in range(together) %}
+{% for n in keys %}
+          let k{{ more }}_{{ n }} = stage[(member + {{ n }} * MEMBERS) * KEY_PITCH + d + {{ more }}];
+{% endfor %}
+{% for l in lanes %}
+          let q{{ more }}{{ l }} = queries[(4 * ({{ base }} + d + {{ more }}) + {{ loop.index0 }}) * TEAMS + team];
+{% for n in keys %}
+          score{{ n }} = fma(q{{ more }}{{ l }}, k{{ more }}_{{ n }}.{{ l * 4 }}, score{{ n }});
+{% endfor %}
+{% endfor %}
+{% endfor %}
+        }
+      }
+{% endmacro %}
+
 fn kernel(group: i32, lane: i32) {
   let tiles = (QUERIES + 4 * TEAMS - 1) / (4 * TEAMS);
   // Under a causal mask the last queries have the most work, so they start first.
@@ -41,8 +82,9 @@ fn kernel(group: i32, lane: i32) {
   let split = group / tiles % SPLITS;
   let head = group / (tiles * SPLITS) % HEADS;
   let batch = group / (tiles * SPLITS * HEADS);
-  let team = i32(u32(lane) / u32(MEMBERS));
-  let member = i32(u32(lane) % u32(MEMBERS));
+  // Neighbouring lanes pair up, as in gemm.wgsl.
+  let team = i32(u32(lane) / u32(2 * MEMBERS) * 2u + u32(lane) % 2u);
+  let member = i32(u32(lane) / 2u % u32(MEMBERS));
   let query = first + 4 * team;
 
   for (var d = member; d < KEY_VECTORS; d += MEMBERS) {
@@ -57,12 +99,15 @@ fn kernel(group: i32, lane: i32) {
   var peak = vec4(-infinity());
   var total = vec4(0.0);
 {% for c in columns %}
-  let column{{ c }} = 4 * min(member + {{ c }} * MEMBERS, VALUE_VECTORS - 1);
+  let column{{ c }} = min(member + {{ c }} * MEMBERS, VALUE_VECTORS - 1);
 {% for l in lanes %}
   var sum{{ c }}{{ l }} = vec4(0.0);
 {% endfor %}
 {% endfor %}
   let end = {{ "min(KEYS, first + 4 * TEAMS)" if causal else "min(KEYS, (split + 1) * SPAN)" if SPAN else "KEYS" }};
+{% if tile.staged %}
+{{ fetch_chunk("split * SPAN", "var ") }}
+{% endif %}
   for (var start = split * SPAN; start < end; start += CHUNK) {
     let count = {{ "min(CHUNK, end - start)" if ragged or causal else "CHUNK" }};
 {% for n in keys %}
@@ -70,32 +115,34 @@ fn kernel(group: i32, lane: i32) {
     let added{{ n }} = biases(batch, head, query, start + min(member + {{ n }} * MEMBERS, count - 1));
 {% endfor %}
     let is_needed = {% if mask %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
+{% if tile.staged %}
+    workgroupBarrier();
+{% call(n, key, d, guard) each_slot(KEY_VECTORS) %}
+    {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = widen_k(next_k{{ n }}); }
+{% endcall %}
+{% call(n, key, d, guard) each_slot(VALUE_VECTORS) %}
+    {{ guard }}{ values[lane + {{ n * THREADS }}] = widen_v(next_v{{ n }}); }
+{% endcall %}
+    workgroupBarrier();
+    if (start + CHUNK < end) {
+{{ fetch_chunk("start + CHUNK") }}
+    }
+{{ add_products(0, "KEY_VECTORS", 1) }}
+{% else %}
     for (var base = 0; base < KEY_VECTORS; base += DEPTH) {
       let depth = {{ "min(DEPTH, KEY_VECTORS - base)" if KEY_VECTORS % DEPTH else "DEPTH" }};
       // Loads start before the barrier, so that they wait while slower invocations finish.
-{% set loads = range((tile.chunk * DEPTH + THREADS - 1) // THREADS) %}
-{% for n in loads %}
-      let key{{ n }} = i32(u32(lane + {{ n * THREADS }}) / u32(DEPTH));
-      let d{{ n }} = i32(u32(lane + {{ n * THREADS }}) % u32(DEPTH));
-      let next{{ n }} = load4_k(batch, head / KEY_SHARING, start + min(key{{ n }}, count - 1), 4 * (base + min(d{{ n }}, depth - 1)));
-{% endfor %}
+{% call(n, key, d, guard) each_slot(DEPTH) %}
+      let next{{ n }} = load4_k(batch, head / KEY_SHARING, start + min({{ key }}, count - 1), 4 * (base + min({{ d }}, depth - 1)));
+{% endcall %}
       workgroupBarrier();
-{% for n in loads %}
-      {{ "if (key%d < CHUNK) " % n if (n + 1) * THREADS > tile.chunk * DEPTH }}{ stage[key{{ n }} * KEY_PITCH + d{{ n }}] = next{{ n }}; }
-{% endfor %}
+{% call(n, key, d, guard) each_slot(DEPTH) %}
+      {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = next{{ n }}; }
+{% endcall %}
       workgroupBarrier();
-      if (is_needed) {
-        for (var d = 0; d < depth; d++) {
-{% for l in lanes %}
-          let q{{ l }} = queries[(4 * (base + d) + {{ loop.index0 }}) * TEAMS + team];
-{% endfor %}
-{% for n in keys %}
-          let k{{ n }} = stage[(member + {{ n }} * MEMBERS) * KEY_PITCH + d];
-          score{{ n }} = fma(qw, k{{ n }}.wwww, fma(qz, k{{ n }}.zzzz, fma(qy, k{{ n }}.yyyy, fma(qx, k{{ n }}.xxxx, score{{ n }}))));
-{% endfor %}
-        }
-      }
+{{ add_products("base", "depth", 1 if KEY_VECTORS % DEPTH or DEPTH % 4 else 4) }}
     }
+{% endif %}
 
     var top = vec4(-infinity());
 {% for n in keys %}
@@ -103,10 +150,10 @@ fn kernel(group: i32, lane: i32) {
     score{{ n }} = select(vec4(-infinity()), score{{ n }}, member + {{ n }} * MEMBERS < count);
     top = max(top, score{{ n }});
 {% endfor %}
-    shares[lane] = top;
+    shares[team * MEMBERS + member] = top;
     workgroupBarrier();
     for (var other = 0; other < MEMBERS; other++) {
-      top = max(top, shares[team * MEMBERS + other]);
+      top = max(top, shares[team * MEMBERS + (other ^ (team & 1))]);
     }
     let highest = max(peak, top);
     let origin = vec4({% for l in lanes %}origin_of(highest.{{ l }}){{ ", " if not loop.last }}{% endfor %});
@@ -125,7 +172,11 @@ fn kernel(group: i32, lane: i32) {
 
 {% macro add_values(number) %}
 {% for n in range(number) %}{% for c in columns %}
-      let v{{ n }}_{{ c }} = load4_v(batch, head / VALUE_SHARING, start + key + {{ n }}, column{{ c }});
+{% if tile.staged %}
+      let v{{ n }}_{{ c }} = values[(key + {{ n }}) * VALUE_VECTORS + column{{ c }}];
+{% else %}
+      let v{{ n }}_{{ c }} = load4_v(batch, head / VALUE_SHARING, start + key + {{ n }}, 4 * column{{ c }});
+{% endif %}
 {% endfor %}{% endfor %}
 {% for n in range(number) %}
       let weights{{ n }} = stage[(key + {{ n }}) * WEIGHT_PITCH + team];
@@ -145,11 +196,11 @@ fn kernel(group: i32, lane: i32) {
     }
   }
 
-  shares[lane] = total;
+  shares[team * MEMBERS + member] = total;
   workgroupBarrier();
   total = vec4(0.0);
   for (var other = 0; other < MEMBERS; other++) {
-    total += shares[team * MEMBERS + other];
+    total += shares[team * MEMBERS + (other ^ (team & 1))];
   }
 {% for c in columns %}{% for l in lanes %}
   if (query + {{ loop.index0 }} < QUERIES && member + {{ c }} * MEMBERS < VALUE_VECTORS) {

@@ -21,7 +21,7 @@ fn locate(batch: i32, m: i32) -> vec4<i32> {
   return row;
 }
 
-fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> vec4<f32> {
+fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> QuadA {
   var tap = u32(k) / {{ padded_channels }}u;
   let channel = k - i32(tap) * {{ padded_channels }};
   var inside = true;
@@ -40,8 +40,8 @@ fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> vec4<f32> {
   tap /= {{ axis.kernel }}u;
 {% endfor %}
   // Reading a clamped position, rather than branching, lets the loads of a step overlap.
-  let value = load4_a(row[0], {% for axis in axes %}{{ "i32(min(at%d, %su))" % (loop.index, axis.size - 1) if phases or axis.overhangs else "i32(at%d)" % loop.index }}, {% endfor %}batch, channel);
-  return select(vec4(0.0), value, inside);
+  let held = fetch4_a(row[0], {% for axis in axes %}{{ "i32(min(at%d, %su))" % (loop.index, axis.size - 1) if phases or axis.overhangs else "i32(at%d)" % loop.index }}, {% endfor %}batch, channel);
+  return QuadA(held, inside);
 }
 
 fn finish(batch: i32, m: i32, n: i32, value: vec4<f32>) {

@@ -22,8 +22,8 @@ fn locate(batch: i32, m: i32) -> vec4<i32> {
   return vec4(load_order(min(m, end_row - 1)));
 }
 
-fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> vec4<f32> {
-  return load4_a(0, row.x, k);
+fn fetch_a(batch: i32, row: vec4<i32>, k: i32) -> QuadA {
+  return QuadA(fetch4_a(0, row.x, k), true);
 }
 
 fn finish(batch: i32, m: i32, n: i32, value: vec4<f32>) {

@@ -2,7 +2,7 @@
 The one matrix-product core. A template that extends it says where the operands come from:
 
   locate(batch, m) -> vec4<i32>   whatever fetch_a needs to know about a row of A
-  fetch_a(batch, row, k)          A[m, k..k+4], zero past K
+  fetch_a(batch, row, k) -> QuadA starts loading A[m, k..k+4], which is zero past K or if not inside
   finish(batch, m, n, value)      stores C[m, n..n+4]
 
 Each invocation keeps tile.rows x tile.vectors vec4 sums in registers, and takes K four at a time
@@ -27,11 +27,20 @@ const TILE_VECTORS = {{ tile.width }};
 var<workgroup> scratch: array<vec4<f32>, {{ tile.scratch }}>;
 {% endif %}
 
+struct QuadA {
+  held: Held_a,
+  inside: bool,
+}
+
+fn floats_of(quad: QuadA) -> vec4<f32> {
+  return select(vec4(0.0), widen_a(quad.held), quad.inside);
+}
+
 {% block operands %}{% endblock %}
 
 {% if tile.b_rows %}
 {% include "weight_rows.wgsl" %}
-{% else %}
+{% elif not tile.staged %}
 fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% if K % 4 %}
   return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
@@ -53,7 +62,7 @@ fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 
 {% macro read_direct(tag, quad) %}
 {% for r in rows %}
-    let a{{ tag }}_{{ r }} = fetch_a(batch, row{{ r }}, 4 * ({{ quad }}));
+    let a{{ tag }}_{{ r }} = floats_of(fetch_a(batch, row{{ r }}, 4 * ({{ quad }})));
 {% endfor %}
 {% for k in range(4) %}{% for v in vectors %}
     let b{{ tag }}_{{ k }}_{{ v }} = fetch_b(batch, 4 * ({{ quad }}) + {{ k }}, column{{ v }});
@@ -68,59 +77,43 @@ const STEP_QUADS = {{ step_quads }};
 const A_PITCH = {{ tile.pitch }};  // Odd, so that neighbouring rows fall in different banks.
 const B_START = TILE_ROWS * A_PITCH;
 
-fn stage_a(batch: i32, row: vec4<i32>, quad: i32) -> vec4<f32> {
-{% if QUADS % step_quads %}
-  return select(vec4(0.0), fetch_a(batch, row, 4 * min(quad, QUADS - 1)), quad < QUADS);
-{% else %}
-  return fetch_a(batch, row, 4 * quad);
-{% endif %}
-}
-
 {% if tile.b_rows %}
 // Staged rows run over the vectors and then their four lanes, which keeps readers in different banks.
 fn staged_column(first_vector: i32, slot: u32) -> i32 {
   let row = slot / u32(STEP_QUADS);
   return min(4 * (first_vector + i32(row % u32(TILE_VECTORS))) + i32(row / u32(TILE_VECTORS)), N - 1);
 }
-{% else %}
-fn stage_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
-{% if K % (4 * step_quads) %}
-  return select(vec4(0.0), load4_b(batch, min(k, K - 1), n), k < K);
-{% else %}
-  return load4_b(batch, k, n);
-{% endif %}
-}
 {% endif %}
 {% endif %}
 
-{% macro fetch_step(step, a_loads, b_loads) %}
+{# Operands are held as they are stored, for a whole step. Past K they repeat, and are kept as zeros. #}
+{% macro fetch_step(step, a_loads, b_loads, declare="") %}
+{% set quad = "min(%s, QUADS - 1)" if QUADS % step_quads else "(%s)" %}
 {% for i in a_loads %}
-    let next_a{{ i }} = stage_a(batch, row{{ i }}, {{ step }} * STEP_QUADS + i32(slot_a{{ i }} % STEP_QUADS_U));
+    {{ declare }}next_a{{ i }} = fetch_a(batch, row{{ i }}, 4 * {{ quad % ("%s * STEP_QUADS + quad_a%d" % (step, i)) }});
 {% endfor %}
 {% for i in b_loads %}
 {% if tile.b_rows %}
-    let quad{{ i }} = {{ step }} * STEP_QUADS + i32(slot_b{{ i }} % STEP_QUADS_U);
-    let next_b{{ i }} = fetch_quad(column{{ i }}, {{ ("min(quad%d, QUADS - 1)" if QUADS % step_quads else "quad%d") % i }});
+    {{ declare }}next_b{{ i }} = fetch_quad(column{{ i }}, {{ quad % ("%s * STEP_QUADS + quad_b%d" % (step, i)) }});
 {% else %}
-    let next_b{{ i }} = stage_b(batch, {{ step }} * 4 * STEP_QUADS + i32(slot_b{{ i }} / TILE_VECTORS_U), column{{ i }});
+    {{ declare }}next_b{{ i }} = fetch4_b(batch, {{ ("min(%s, K - 1)" if K % (4 * step_quads) else "%s") % ("%s * 4 * STEP_QUADS + k_b%d" % (step, i)) }}, column{{ i }});
 {% endif %}
 {% endfor %}
 {% endmacro %}
 
 {% macro keep_step(a_loads, b_loads) %}
+{% set within = "select(vec4(0.0), %s, step * STEP_QUADS + %s < QUADS)" if QUADS % step_quads else "%s%.0s" %}
 {% for i in a_loads %}
-    {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_a{{ i }} % STEP_QUADS_U)] = next_a{{ i }}; }
+    {{ "if (lane < %d) " % (a_count - i * THREADS) if (i + 1) * THREADS > a_count }}{ scratch[i32(slot_a{{ i }} / STEP_QUADS_U) * A_PITCH + quad_a{{ i }}] = {{ within % ("floats_of(next_a%d)" % i, "quad_a%d" % i) }}; }
 {% endfor %}
 {% for i in b_loads %}
 {% set guard = "if (lane < %d) " % (b_count - i * THREADS) if (i + 1) * THREADS > b_count else "" %}
 {% if tile.b_rows %}
-{% set unpacked = "unpack_quad(next_b%d, quad%d)" % (i, i) %}
-    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }} / STEP_QUADS_U) * A_PITCH + i32(slot_b{{ i }} % STEP_QUADS_U)] = {{ "select(vec4(0.0), %s, quad%d < QUADS)" % (unpacked, i) if QUADS % step_quads else unpacked }}; }
+    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }} / STEP_QUADS_U) * A_PITCH + quad_b{{ i }}] = {{ within % ("unpack_quad(next_b%d, step * STEP_QUADS + quad_b%d)" % (i, i), "quad_b%d" % i) }}; }
 {% else %}
-    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }})] = next_b{{ i }}; }
+    {{ guard }}{ scratch[B_START + i32(slot_b{{ i }})] = {{ ("select(vec4(0.0), widen_b(next_b%d), step * 4 * STEP_QUADS + k_b%d < K)" % (i, i)) if K % (4 * step_quads) else "widen_b(next_b%d)" % i }}; }
 {% endif %}
 {% endfor %}
-    workgroupBarrier();
 {% endmacro %}
 
 {% set tiles_across = (VECTORS + tile.width - 1) // tile.width %}
@@ -131,8 +124,10 @@ fn kernel(group: i32, lane: i32) {
   let first_row = i32(u32(group) / {{ tiles_across }}u % {{ tiles_down }}u) * TILE_ROWS;
 {% endblock %}
   let first_vector = i32(u32(group) % {{ tiles_across }}u) * TILE_VECTORS;
-  let x = i32(u32(lane) % {{ tile.across }}u);
-  let y = i32(u32(lane) / {{ tile.across }}u % {{ tile.down }}u);
+{# Workgroup memory serves a vec4 sooner when neighbouring lanes want the same one, so they pair up. #}
+{% set pair = 2 if tile.staged and tile.down % 2 == 0 else 1 %}
+  let x = i32(u32(lane) / {{ pair }}u % {{ tile.across }}u);
+  let y = i32(u32(lane) % {{ team }}u / {{ pair * tile.across }}u * {{ pair }}u + u32(lane) % {{ pair }}u);
   let slice = {{ "i32(u32(lane) / %du)" % team if tile.slices > 1 else 0 }};
 {% for r in rows %}{% for v in vectors %}
   var sum{{ r }}_{{ v }} = vec4(0.0);
@@ -143,21 +138,22 @@ fn kernel(group: i32, lane: i32) {
   const TILE_VECTORS_U = u32(TILE_VECTORS);
 {% for i in a_loads %}
   let slot_a{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, a_count - 1) if (i + 1) * THREADS > a_count else "lane + %d" % (i * THREADS) }});
+  let quad_a{{ i }} = i32(slot_a{{ i }} % STEP_QUADS_U);
   let row{{ i }} = {{ row("first_row + i32(slot_a%d / STEP_QUADS_U)" % i) }};
 {% endfor %}
 {% for i in b_loads %}
   let slot_b{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, b_count - 1) if (i + 1) * THREADS > b_count else "lane + %d" % (i * THREADS) }});
+  let {{ "quad_b%d = i32(slot_b%d %% STEP_QUADS_U)" % (i, i) if tile.b_rows else "k_b%d = i32(slot_b%d / TILE_VECTORS_U)" % (i, i) }};
   let column{{ i }} = {{ "batch * N + staged_column(first_vector, slot_b%d)" % i if tile.b_rows else column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
 {% endfor %}
-  {
-{{ fetch_step(0, a_loads, b_loads) }}
-{{- keep_step(a_loads, b_loads) }}
-  }
+{{ fetch_step(0, a_loads, b_loads, "var ") }}
   for (var step = 0; step < {{ steps }}; step++) {
+{{ keep_step(a_loads, b_loads) }}
 {% if steps != 1 %}
     let following = min(step + 1, {{ steps - 1 }});
 {{ fetch_step("following", a_loads, b_loads) }}
 {% endif %}
+    workgroupBarrier();
 {% for d in range(tile.depth) %}
 {% for r in rows %}
     let a{{ d }}_{{ r }} = scratch[(y + {{ r }} * DOWN) * A_PITCH + slice + {{ d }} * SLICES];
@@ -175,9 +171,6 @@ fn kernel(group: i32, lane: i32) {
 {{ multiply(d) }}
 {% endfor %}
     workgroupBarrier();
-{% if steps != 1 %}
-{{ keep_step(a_loads, b_loads) }}
-{% endif %}
   }
 {% else %}
 {% for r in rows %}

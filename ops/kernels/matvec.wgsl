@@ -6,14 +6,19 @@ K is taken a chunk at a time: 16 bytes of levels, or four floats. The MEMBERS in
 take the chunks in turn, and each keeps tile.rows x tile.columns sums. Only ALONG members are
 neighbouring lanes. The next lanes belong to other teams, which want the same elements of A, and
 that matters because A takes up to eight loads for each load of weights.
+
+For one row it can do its neighbours' work too. A gated layer has a second weight, `_up`, whose sums
+multiply the first's `activation`. An RMS norm of A is one factor, so it waits until the end.
 #}
 {% set rows, columns, depth = range(tile.rows), range(tile.columns), range(tile.depth) %}
+{% set weights = ["", "_up"][:tile.weights] %}
 {% set step_chunks = tile.members * tile.depth %}
 {% set quads = chunk // 4 %}
 const ALONG = {{ tile.along }}u;
 const TEAMS = {{ tile.teams }}u;
 const MEMBERS = {{ tile.members }};
 const WIDTH = {{ tile.width }}u;
+const RESULTS = {{ tile.results }};
 {% if tile.members > 1 %}
 const PITCH = {{ tile.pitch }};  // Odd, so that neighbouring sums fall in different banks.
 
@@ -38,6 +43,17 @@ fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+{# What `emit` takes: the sum for each weight, then the squares. `form` wraps each. #}
+{% macro own_sums(r, c, form="%s") %}{% for w in weights %}{{ form % ("sum%s%d_%d" % (w, r, c)) }}{{ ", " if not loop.last }}{% endfor %}{{ ", " ~ form % "squares" if tile.normed }}{% endmacro %}
+{% macro folded_sums(item, count) %}{% for w in weights %}fold({{ item }} + {{ loop.index0 }} * RESULTS, 0, 1, {{ count }}){{ ", " if not loop.last }}{% endfor %}{{ ", fold(%d, 0, 1, %s)" % (tile.sums - 1, count) if tile.normed }}{% endmacro %}
+{% macro share_sums() %}
+{% for w in weights %}{% set first = loop.index0 * tile.results %}{% for r in rows %}{% for c in columns %}
+  partial[({{ first + r * tile.width + c * tile.teams }} + team) * PITCH + member] = sum{{ w }}{{ r }}_{{ c }};
+{% endfor %}{% endfor %}{% endfor %}
+{% if tile.normed %}
+  if (team == 0) { partial[{{ tile.sums - 1 }} * PITCH + member] = squares; }
+{% endif %}
+{% endmacro %}
 fn kernel(group: i32, lane: i32) {
 {% set tiles_down = (M + tile.rows - 1) // tile.rows %}
   let first_row = i32(u32(group) % {{ tiles_down }}u) * {{ tile.rows }};
@@ -54,82 +70,98 @@ fn kernel(group: i32, lane: i32) {
 {% for c in columns %}
   let column{{ c }} = {{ "first_weight + " if EXPERTS is defined }}{{ ("min(first_column + team + %d, N - 1)" if N % tile.width else "first_column + team + %d") % (c * tile.teams) }};
 {% endfor %}
-{% for r in rows %}{% for c in columns %}
-  var sum{{ r }}_{{ c }} = 0.0;
-{% endfor %}{% endfor %}
+{% for w in weights %}{% for r in rows %}{% for c in columns %}
+  var sum{{ w }}{{ r }}_{{ c }} = 0.0;
+{% endfor %}{% endfor %}{% endfor %}
+{% if tile.normed %}
+  var squares = 0.0;
+{% endif %}
 
   for (var first = member; first < CHUNKS; first += {{ step_chunks }}) {
     // Every load of a step is started before any is used.
 {% for d in depth %}
     let chunk{{ d }} = {{ ("min(first + %d * MEMBERS, CHUNKS - 1)" if d and CHUNKS % step_chunks else "first + %d * MEMBERS") % d }};
-{% for c in columns %}
+{% for w in weights %}{% for c in columns %}
 {% if bits %}
-    let held{{ d }}_{{ c }} = load4_words(column{{ c }}, 4 * chunk{{ d }});
-    let scale{{ d }}_{{ c }} = load_scales(column{{ c }}, i32(u32(chunk{{ d }}) / {{ group // chunk }}u));
+    let held{{ w }}{{ d }}_{{ c }} = load4_words{{ w }}(column{{ c }}, 4 * chunk{{ d }});
+    let scale{{ w }}{{ d }}_{{ c }} = load_scales{{ w }}(column{{ c }}, i32(u32(chunk{{ d }}) / {{ group // chunk }}u));
 {% else %}
-    let held{{ d }}_{{ c }} = fetch_quad(column{{ c }}, chunk{{ d }});
+    let held{{ w }}{{ d }}_{{ c }} = load4_b{{ w }}(column{{ c }}, 4 * chunk{{ d }});
 {% endif %}
-{% endfor %}
+{% endfor %}{% endfor %}
 {% endfor %}
 {% for d in depth %}
+{% set if_inside = "select(%%s, %%s, first + %d * MEMBERS < CHUNKS)" % d if d and CHUNKS % step_chunks else "%.0s%s" %}
     {
-{% for r in rows %}{% for c in columns %}
-      var part{{ r }}_{{ c }} = {{ "0.0" if bits else "sum%d_%d" % (r, c) }};
-{% endfor %}{% endfor %}
+{% for w in weights %}{% for r in rows %}{% for c in columns %}
+      var part{{ w }}{{ r }}_{{ c }} = {{ "0.0" if bits else "sum%s%d_%d" % (w, r, c) }};
+{% endfor %}{% endfor %}{% endfor %}
+{% if tile.normed %}
+      var more_squares = squares;
+{% endif %}
 {% for q in range(quads) %}
+{% set quad = "%d * chunk%d + %d" % (quads, d, q) %}
 {% for r in rows %}
-      let a{{ q }}_{{ r }} = fetch_a(row{{ r }}, {{ quads }} * chunk{{ d }} + {{ q }});
+      var a{{ q }}_{{ r }} = fetch_a(row{{ r }}, {{ quad }});
 {% endfor %}
-{% for c in columns %}
-      let b{{ q }}_{{ c }} = {{ "levels%d(held%d_%d[%d])" % (q % (quads // 4), d, c, q // (quads // 4)) if bits else "held%d_%d" % (d, c) }};
+{% if tile.normed %}
+      more_squares = add_dot(more_squares, a{{ q }}_0, a{{ q }}_0);
+{% if gain %}
+      a{{ q }}_0 *= load4_gain(0, 0, 4 * {{ ("min(%s, QUADS - 1)" if QUADS % quads else "(%s)") % quad }});
+{% endif %}
+{% endif %}
+{% for w in weights %}{% for c in columns %}
+{% set held = "held%s%d_%d" % (w, d, c) %}
+      let b{{ w }}{{ q }}_{{ c }} = {{ "levels%d(%s[%d])" % (q % (quads // 4), held, q // (quads // 4)) if bits else held }};
 {% for r in rows %}
-      part{{ r }}_{{ c }} = add_dot(part{{ r }}_{{ c }}, a{{ q }}_{{ r }}, b{{ q }}_{{ c }});
+      part{{ w }}{{ r }}_{{ c }} = add_dot(part{{ w }}{{ r }}_{{ c }}, a{{ q }}_{{ r }}, b{{ w }}{{ q }}_{{ c }});
 {% endfor %}
-{% endfor %}
-{% endfor %}
-{% for r in rows %}{% for c in columns %}
-{% set sum = "sum%d_%d" % (r, c) %}
-{% set added = "fma(part%d_%d, scale%d_%d, %s)" % (r, c, d, c, sum) if bits else "part%d_%d" % (r, c) %}
-      {{ sum }} = {{ "select(%s, %s, first + %d * MEMBERS < CHUNKS)" % (sum, added, d) if d and CHUNKS % step_chunks else added }};
 {% endfor %}{% endfor %}
+{% endfor %}
+{% for w in weights %}{% for r in rows %}{% for c in columns %}
+{% set sum, part = "sum%s%d_%d" % (w, r, c), "part%s%d_%d" % (w, r, c) %}
+      {{ sum }} = {{ if_inside % (sum, "fma(%s, scale%s%d_%d, %s)" % (part, w, d, c, sum) if bits else part) }};
+{% endfor %}{% endfor %}{% endfor %}
+{% if tile.normed %}
+      squares = {{ if_inside % ("squares", "more_squares") }};
+{% endif %}
     }
 {% endfor %}
   }
 
 {% if tile.members == 1 %}
 {% for r in rows %}{% for c in columns %}
-  emit(first_row, first_column, {{ r * tile.width + c * tile.teams }} + team, sum{{ r }}_{{ c }});
+  emit(first_row, first_column, {{ r * tile.width + c * tile.teams }} + team, {{ own_sums(r, c) }});
 {% endfor %}{% endfor %}
 {% elif tile.subgroup %}
   // The workgroup is one team. Where it is also one subgroup, workgroup memory goes unused.
+{% set totals = "vec%d" % (tile.weights + tile.normed) if tile.weights + tile.normed > 1 else "f32" %}
   let is_divided = subgroupAdd(1) != MEMBERS;
-  var total = 0.0;
+  var totals = {{ totals }}(0.0);
 {% for r in rows %}{% for c in columns %}
-{% set item = r * tile.columns + c %}
-  total = select(total, subgroupAdd(sum{{ r }}_{{ c }}), lane == {{ item }});
-  if (is_divided) { partial[{{ item }} * PITCH + member] = sum{{ r }}_{{ c }}; }
+  totals = select(totals, {{ totals }}({{ own_sums(r, c, "subgroupAdd(%s)") }}), lane == {{ r * tile.columns + c }});
 {% endfor %}{% endfor %}
+  if (is_divided) {
+{{ share_sums() | indent(2, first=True) }}  }
   workgroupBarrier();
-  if (lane < {{ tile.results }}) {
-    if (is_divided) { total = fold(lane, 0, 1, MEMBERS); }
-    emit(first_row, first_column, lane, total);
+  if (lane < RESULTS) {
+    if (is_divided) { totals = {{ totals }}({{ folded_sums("lane", "MEMBERS") }}); }
+    emit(first_row, first_column, lane, {% for n in range(tile.weights + tile.normed) %}totals{{ "[%d]" % n if loop.length > 1 }}{{ ", " if not loop.last }}{% endfor %});
   }
 {% else %}
-{% for r in rows %}{% for c in columns %}
-  partial[({{ r * tile.width + c * tile.teams }} + team) * PITCH + member] = sum{{ r }}_{{ c }};
-{% endfor %}{% endfor %}
+{{ share_sums() }}
   workgroupBarrier();
 {% if tile.shares < tile.members %}
   // A large team's sums are first folded into a few shares.
-  if (lane < {{ tile.results * tile.shares }}) {
-    let item = i32(u32(lane) % {{ tile.results }}u);
-    let share = i32(u32(lane) / {{ tile.results }}u);
+  if (lane < {{ tile.sums * tile.shares }}) {
+    let item = i32(u32(lane) % {{ tile.sums }}u);
+    let share = i32(u32(lane) / {{ tile.sums }}u);
     partial[item * PITCH + share] = fold(item, share, {{ tile.shares }}, MEMBERS);
   }
   workgroupBarrier();
 {% endif %}
-  for (var item = lane; item < {{ tile.results }}; item += THREADS) {
-    emit(first_row, first_column, item, fold(item, 0, 1, {{ tile.shares }}));
+  for (var item = lane; item < RESULTS; item += THREADS) {
+    emit(first_row, first_column, item, {{ folded_sums("item", tile.shares) }});
   }
 {% endif %}
 }
@@ -143,11 +175,21 @@ fn fold(item: i32, first: i32, step: i32, end: i32) -> f32 {
   return total;
 }
 {% endif %}
+{% if tile.weights > 1 %}
 
-fn emit(first_row: i32, first_column: i32, item: i32, value: f32) {
+fn activated(a: f32) -> f32 {
+  return {{ activation }};
+}
+{% endif %}
+
+fn emit(first_row: i32, first_column: i32, item: i32, {% for w in weights %}sum{{ w }}: f32{{ ", " if not loop.last }}{% endfor %}{{ ", squares: f32" if tile.normed }}) {
   let m = first_row + i32(u32(item) / WIDTH);
   let n = first_column + i32(u32(item) % WIDTH);
+{% set scaled = "(%s * scale)" if tile.normed else "%s" %}
+{% if tile.normed %}
+  let scale = inverseSqrt(squares / f32(K) + {{ literal(eps) }});
+{% endif %}
   if ({{ "m < M" if M % tile.rows else "true" }} && {{ "n < N" if N % tile.width else "true" }}) {
-    store(0, m, n, value);
+    store(0, m, n, {{ "activated(%s) * %s" % (scaled % "sum", scaled % "sum_up") if tile.weights > 1 else scaled % "sum" }});
   }
 }

@@ -26,6 +26,13 @@ fn kernel(group: i32, lane: i32) {
   var memory = load4_initial(1, direction, batch, unit);
 {% endif %}
 
+  // Each quad's weights are fetched while the last is multiplied.
+{% macro fetch_weights(quad, declare="") %}
+{% for k in range(4) %}{% for g in each_gate %}
+  {{ declare }}next{{ k }}_{{ g }} = fetch4_weight(direction, {{ ("min(4 * %s + %d, UNITS - 1)" if UNITS % 4 else "4 * %s + %d") % (quad, k) }}, {{ g }}, unit);
+{% endfor %}{% endfor %}
+{% endmacro %}
+{{ fetch_weights("slice", "var ") }}
   for (var step = 0; step < STEPS; step++) {
     let time = select(step, STEPS - 1 - step, direction == 1);
     if (slice == 0) {
@@ -37,14 +44,16 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
     workgroupBarrier();
 
-    for (var first = slice; first < VECTORS; first += {{ unrolled }} * SLICES) {
-{% for n in range(unrolled) if n * SLICES < VECTORS %}
-      let quad{{ n }} = min(first + {{ n }} * SLICES, VECTORS - 1);
-      let last{{ n }} = select(vec4(0.0), output[quad{{ n }}], first + {{ n }} * SLICES < VECTORS);
+    for (var quad = slice; quad < VECTORS; quad += SLICES) {
 {% for k in range(4) %}{% for g in each_gate %}
-      own{{ g }} = fma(last{{ n }}.{{ "xyzw"[k] * 4 }}, load4_weight(direction, {{ ("min(4 * quad%d + %d, UNITS - 1)" if UNITS % 4 else "4 * quad%d + %d") % (n, k) }}, {{ g }}, unit), own{{ g }});
+      let weight{{ k }}_{{ g }} = widen_weight(next{{ k }}_{{ g }});
 {% endfor %}{% endfor %}
-{% endfor %}
+      let following = select(slice, quad + SLICES, quad + SLICES < VECTORS);
+{{ fetch_weights("following") | indent(4, first=True) }}
+      let last = output[quad];
+{% for k in range(4) %}{% for g in each_gate %}
+      own{{ g }} = fma(last.{{ "xyzw"[k] * 4 }}, weight{{ k }}_{{ g }}, own{{ g }});
+{% endfor %}{% endfor %}
     }
 {% if SLICES > 1 %}
     if (slice > 0) {

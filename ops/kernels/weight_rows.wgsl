@@ -30,11 +30,11 @@ fn unpack_quad(held: Quad, quad: i32) -> vec4<f32> {
   return levels0(held.word{{ " >> (u32(quad & 1) * 16u)" if bits == 4 }}) * held.scale;
 }
 {% else %}
-fn fetch_quad(n: i32, quad: i32) -> vec4<f32> {
-  return load4_b(n, 4 * quad);
+fn fetch_quad(n: i32, quad: i32) -> Held_b {
+  return fetch4_b(n, 4 * quad);
 }
 
-fn unpack_quad(held: vec4<f32>, quad: i32) -> vec4<f32> {
-  return held;
+fn unpack_quad(held: Held_b, quad: i32) -> vec4<f32> {
+  return widen_b(held);
 }
 {% endif %}

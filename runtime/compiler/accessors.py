@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wgtorch.ops.core.layout import Layout, Strided, is_vectorisable
+from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
 from wgtorch.ops.core.sizes import surely, varies
 from wgtorch.runtime.compiler.plan import Storage
+
+Texts = dict[str, str]
+"""WGSL definitions, by name."""
 
 
 @dataclass
@@ -52,22 +55,47 @@ def function(name: str, rank: int, body: Sequence[str], result: str = "", extra:
     return f"fn {name}({', '.join(parameters)}){f' -> {result}' if result else ''} {{\n{lines}}}"
 
 
-def loaders(name: str, slot: Slot, layout: Layout) -> dict[str, str]:
-    """`load_<name>` and `load4_<name>`."""
+def loaders(name: str, slot: Slot, layout: Layout) -> Texts:
+    """`load_<name>`, `load4_<name>`, and the latter's two `halves`."""
     shape, element = layout[0].shape, slot.element
     rank, four = len(shape), f"vec4<{slot.element}>"
     if layout[0].size == 0:
         one, many = [f"return {element}();"], [f"return {four}();"]
     else:
         one = [*_address(layout), f"return {element}({_read_one(slot)});"]
-        many = _load_four(name, slot, layout) if rank else []
+        many = four_loads(name, four, shape, repeated=not layout[0].strides[-1]) if rank else []
+    made = {f"load_{name}": function(f"load_{name}", rank, one, element)}
+    if not (layout[0].size and slot.vector and is_vectorisable(layout)):
+        return made | unsplit(name, rank, many, four)
+    address = _address(layout, 4)
+    wide = "unpack2x16float(entry.x), unpack2x16float(entry.y)" if slot.packed else "entry"
+    many = [*address, f"let entry = {slot.name}[address];", f"return {four}({wide});"]
+    made[f"load4_{name}"] = function(f"load4_{name}", rank, many, four)
+    fetch = [*address, f"return {slot.name}[address];"]
+    return made | halves(name, rank, fetch, slot.stored, f"{four}({wide})", four)
+
+
+def halves(name: str, rank: int, fetch: Sequence[str], held: str, wide: str, four: str) -> Texts:
+    """`load4_<name>` in two: `fetch4_<name>` gives a `Held_<name>`, for `widen_<name>`.
+
+    A GPU waits for a load when it first uses it, even if only to turn f16 into f32.
+    """
+    widen = f"fn widen_{name}(entry: Held_{name}) -> {four} {{\n  return {wide};\n}}"
     return {
-        f"load_{name}": function(f"load_{name}", rank, one, element),
-        f"load4_{name}": function(f"load4_{name}", rank, many, four),
+        f"Held_{name}": f"alias Held_{name} = {held};",
+        f"fetch4_{name}": function(f"fetch4_{name}", rank, fetch, f"Held_{name}"),
+        f"widen_{name}": widen,
     }
 
 
-def writers(name: str, slot: Slot, layout: Layout) -> dict[str, str]:
+def unsplit(name: str, rank: int, body: Sequence[str], four: str) -> Texts:
+    """A `load4_<name>` that is more than one read, and so is all in its first half."""
+    fetch = [f"return load4_{name}({', '.join(coordinates(rank))});"]
+    whole = {f"load4_{name}": function(f"load4_{name}", rank, body, four)}
+    return whole | halves(name, rank, fetch, four, "entry", four)
+
+
+def writers(name: str, slot: Slot, layout: Layout) -> Texts:
     """`write_<name>`, and `write4_<name>` for four elements that are all in range."""
     rank = len(layout[0].shape)
     assignment = f"{slot.name}[address] = {slot.stored}(value);"
@@ -97,20 +125,16 @@ def _read_one(slot: Slot) -> str:
     return f"{slot.name}[address >> 2u][address & 3u]" if slot.vector else f"{slot.name}[address]"
 
 
-def _load_four(name: str, slot: Slot, layout: Layout) -> list[str]:
-    top, four = layout[0], f"vec4<{slot.element}>"
-    rank, length = len(top.shape), top.shape[-1]
-    if slot.vector and is_vectorisable(layout):
-        entry = "unpack2x16float(entry.x), unpack2x16float(entry.y)" if slot.packed else "entry"
-        read = f"let entry = {slot.name}[address];"
-        return [*_address(layout, 4), read, f"return {four}({entry});"]
+def four_loads(name: str, four: str, shape: Shape, *, repeated: bool = False) -> list[str]:
+    """The body of `load4_<name>`, an element at a time. Those past the end are zero."""
+    rank, length = len(shape), shape[-1]
     *others, last = coordinates(rank)
     lanes = []
     for step in range(4):
         if not varies(length) and step >= length:
             lanes.append("0")
         elif step == 0 or length % 4 == 0 or surely(step < length % 4):
-            lanes.append(f"load_{name}({lane(rank, step * bool(top.strides[-1]))})")
+            lanes.append(f"load_{name}({lane(rank, 0 if repeated else step)})")
         else:
             clamped = ", ".join([*others, f"min({last} + {step}, {length - 1})"])
             lanes.append(f"select(0, load_{name}({clamped}), {last} + {step} < {length})")

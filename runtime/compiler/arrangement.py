@@ -13,6 +13,7 @@ from wgtorch.program.model import Program
 from wgtorch.runtime.compiler import fusion
 from wgtorch.runtime.compiler.fusion import Group
 from wgtorch.runtime.compiler.lowering import Lowered, Schedule, lower
+from wgtorch.runtime.compiler.merging import merged
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def _grouped(lowered: Lowered, target: Target, *, fuse: bool) -> Arrangement:
         phases += [each.commits]
     can_fault = any(node.fault for node in itertools.chain(*phases))
     guarded = frozenset(lowered.state if can_fault else ())
-    held, *rest = fusion.group(phases, target.storage_buffers, guarded, fuse=fuse)
+    groups = fusion.group(phases, target.storage_buffers, guarded, fuse=fuse)
+    held, *rest = merged(groups, target, lowered.state, guarded) if fuse else groups
     own = [work + commits for work, commits in zip(rest[::2], rest[1::2], strict=True)]
     return Arrangement(lowered, held, own, guarded)
 

@@ -29,7 +29,7 @@ from wgtorch.runtime.compiler.plan import (
     StatePort,
     Tier,
 )
-from wgtorch.runtime.compiler.sharing import Blanks
+from wgtorch.runtime.compiler.sharing import Blanks, usual
 from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
 
 STATUS_BYTES = 16
@@ -111,7 +111,7 @@ class Compilation:
         shaders: dict[str, int] = {}
         dispatches = []
         for (group, *_), own in zip(self._work[-1], plan.dispatches, strict=True):
-            kernel = self._candidates(group.launch)[own.kernel] if group.launch else None
+            kernel = usual(self._candidates(group.launch), own.kernel) if group.launch else None
             written = self._shader(group, kernel, blanks := Blanks())
             general = replace(
                 own,

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from wgtorch.ops.core.graph import Launch, Node, Pointwise
-from wgtorch.ops.core.layout import Shape
+from wgtorch.ops.core.layout import Shape, compose
 from wgtorch.ops.core.value import Block, Value
 
 MAX_NODES = 40
@@ -17,10 +17,14 @@ MAX_NODES = 40
 
 @dataclass(eq=False)
 class Group:
-    """One dispatch: at most one launch, first, then pointwise nodes over the same coordinates."""
+    """One dispatch: at most one launch, first, then pointwise nodes over the same coordinates.
+
+    `feeders` are, for some of the launch's inputs, the pointwise work that loading one does.
+    """
 
     nodes: list[Node]
     stored: list[Block] = field(default_factory=list)
+    feeders: dict[str, Group] = field(default_factory=dict)
 
     @property
     def launch(self) -> Launch | None:
@@ -32,7 +36,23 @@ class Group:
 
     @property
     def reads(self) -> list[Value]:
-        return _outside_reads(self.nodes)
+        return _outside_reads([n for each in (*self.feeders.values(), self) for n in each.nodes])
+
+    @property
+    def steps(self) -> list[Pointwise]:
+        return [node for node in self.nodes if isinstance(node, Pointwise)]
+
+    def fits(self, bindings: int, guarded: Collection[Block]) -> bool:
+        """One that writes a `guarded` block also binds the status."""
+        touched = self.reads + [block.whole for block in self.stored]
+        blocks = {value.located().block for value in touched}
+        status = any(node.fault for node in self.nodes) or not blocks.isdisjoint(guarded)
+        return len(self.nodes) <= MAX_NODES and len(blocks) + status <= bindings
+
+
+def seen_through(view: Value, operand: Value) -> Value:
+    """The elements of a pointwise node's operand that make a view of its result."""
+    return Value(operand.block, compose(view.layout, operand.layout)).located()
 
 
 def place(nodes: list[Node], immovable: Iterable[Block]) -> list[Node]:
@@ -65,7 +85,7 @@ def group(
 ) -> list[list[Group]]:
     """Join each pointwise node to the dispatch that makes its newest operand, where it can.
 
-    No dispatch spans two phases. One that writes a `guarded` block also binds the status.
+    No dispatch spans two phases.
     """
     readers: dict[Block, list[Node]] = defaultdict(list)
     for node in itertools.chain(*phases):
@@ -85,10 +105,7 @@ def group(
         return [b for b in results if b.home or any(r not in inside for r in readers[b])]
 
     def fits(members: list[Node]) -> bool:
-        touched = _outside_reads(members) + [block.whole for block in stored(members)]
-        blocks = {value.located().block for value in touched}
-        status = any(member.fault for member in members) or not blocks.isdisjoint(guarded)
-        return len(members) <= MAX_NODES and len(blocks) + status <= bindings
+        return Group(members, stored(members)).fits(bindings, guarded)
 
     def reads_in_step(node: Node, position: int) -> bool:
         """Whether the node needs, from that dispatch, only the element being stored."""

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import string
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from wgtorch.ops.core.graph import Kernel, Node, Operand, Pointwise, each
+from wgtorch.ops.core.graph import Kernel, Node, each
 from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler import accessors, templates
-from wgtorch.runtime.compiler.accessors import Slot, coordinates, function
-from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.accessors import Slot, function
+from wgtorch.runtime.compiler.formulas import Formula, type_of
+from wgtorch.runtime.compiler.fusion import Group, seen_through
 from wgtorch.runtime.compiler.memory import Region
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
 from wgtorch.runtime.compiler.sharing import Blanks
@@ -49,16 +49,19 @@ def write(
     blanks: Blanks | None = None,
 ) -> Shader:
     """`kernel` is the chosen candidate of the group's launch, if it has one."""
-    steps = [node for node in group.nodes if isinstance(node, Pointwise)]
-    results = {node.result: f"result{n}" for n, node in enumerate(group.nodes)}
-    outside = dict.fromkeys(v for step in steps for v in step.reads if v.block not in results)
-    operands = {value: f"operand{n}" for n, value in enumerate(outside)}
-    loads = {name: value.located() for value, name in operands.items()}
-    stores = {results[block]: block.whole.located() for block in group.stored}
+    epilogue = Formula(group, "", blanks)
+    prologues = {name: Formula(each, f"{name}_", blanks) for name, each in group.feeders.items()}
+    loads = {name: value.located() for value, name in epilogue.operands.items()}
+    stores = {epilogue.results[block]: block.whole.located() for block in group.stored}
 
     shape = group.shape
     if group.launch and kernel:
-        loads |= {name: value.located() for name, value in group.launch.inputs.items()}
+        for name, value in group.launch.inputs.items():
+            if name in prologues:
+                operands = prologues[name].operands
+                loads |= {own: seen_through(value, each) for each, own in operands.items()}
+            else:
+                loads[name] = value.located()
     else:
         shape = _collapse(loads, stores)
         kernel = each("pointwise", "", shape, 0, vector=shape[-1] % 4 == 0)
@@ -78,18 +81,19 @@ def write(
         definitions |= accessors.loaders(name, slots[value.block], value.layout)
     for name, value in stores.items():
         definitions |= accessors.writers(name, slots[value.block], value.layout)
-    for step in steps:
-        name = f"compute_{results[step.result]}"
-        definitions[name] = _step_function(name, step, fault_code)
+    for formula in (epilogue, *prologues.values()):
+        definitions |= formula.functions(fault_code)
+    for name, formula in prologues.items():
+        definitions |= formula.loaders(name, loads[next(iter(formula.operands.values()))].shape)
     for width in (1, 4):
-        statements = _epilogue(group, results, operands, len(shape), width)
+        statements = epilogue.writes(len(shape), width)
         if width == 4 and ragged:
             statements = _lane_by_lane(shape, bool(group.launch))
         name, element = ("store4", "vec4<Element>") if width == 4 else ("store", "Element")
         value_parameter = f"result0: {element}" if group.launch else ""
         definitions[name] = function(name, len(shape), statements, extra=value_parameter)
     definitions |= {
-        "Element": f"alias Element = {_type(group.nodes[0].result.whole)};",
+        "Element": f"alias Element = {type_of(group.nodes[0].result.whole)};",
         "fault": _FAULT,
         "fault_code": "var<private> fault_code: u32;",
         "status": "",
@@ -113,7 +117,8 @@ def write(
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
         bindings.append((None, True))
         if group.launch and group.launch.fault:
-            opening.append(f"fault_code = {fault_code(group.launch)}u;")
+            code = fault_code(group.launch)
+            opening.append(f"fault_code = {blanks.number(code) if blanks else code}u;")
 
     features = {"subgroups"} if "subgroup_lane" in body else set()
     if any("f16" in slot.stored for slot in bound.values()):
@@ -127,11 +132,6 @@ def write(
         variable = f"@group(0) @binding({len(bindings)}) var<uniform> sizes: Sizes;"
         source += f"\nstruct Sizes {{ {members} }}\n{variable}\n"
     return Shader(source, bindings, groups, frozenset(features), sizes)
-
-
-def _type(operand: Operand) -> str:
-    is_float = operand.is_float if isinstance(operand, Value) else isinstance(operand, float)
-    return "f32" if is_float else "i32"
 
 
 def _slots(
@@ -180,43 +180,6 @@ def _collapse(*accesses: dict[str, Value]) -> Shape:
             layout: Layout = (Strided(tuple(shape) or (1,), strides, top.offset), *value.layout[1:])
             access[name] = dataclasses.replace(value, layout=layout)
     return tuple(shape) or (1,)
-
-
-def _step_function(name: str, step: Pointwise, fault_code: Callable[[Node], int]) -> str:
-    pairs = zip(string.ascii_lowercase, step.operands, strict=False)
-    parameters = ", ".join(f"{letter}: {_type(operand)}" for letter, operand in pairs)
-    body = f"  return {step.expression};"
-    if step.fault:
-        body = (
-            f"  let outer = fault_code;\n  fault_code = {fault_code(step)}u;\n"
-            f"  let result = {step.expression};\n  fault_code = outer;\n  return result;"
-        )
-    return f"fn {name}({parameters}) -> {_type(step.result.whole)} {{\n{body}\n}}"
-
-
-def _epilogue(
-    group: Group, results: dict[Block, str], operands: dict[Value, str], rank: int, width: int
-) -> list[str]:
-    """The pointwise steps for one element, or four, then the writes."""
-    indices, four = coordinates(rank), "4" if width == 4 else ""
-    lines = [f"let {name} = load{four}_{name}({', '.join(indices)});" for name in operands.values()]
-
-    def argument(operand: Operand, lane: str) -> str:
-        if not isinstance(operand, Value):
-            return templates.literal(operand)
-        return (results.get(operand.block) or operands[operand]) + lane
-
-    for step in group.nodes:
-        if isinstance(step, Pointwise):
-            name = results[step.result]
-            calls = [
-                f"compute_{name}({', '.join(argument(o, lane) for o in step.operands)})"
-                for lane in ((".x", ".y", ".z", ".w") if four else ("",))
-            ]
-            lines.append(f"let {name} = {'vec4' if four else ''}({', '.join(calls)});")
-    for name in (results[block] for block in group.stored):
-        lines.append(f"write{four}_{name}({', '.join([*indices, name])});")
-    return lines
 
 
 def _lane_by_lane(shape: Shape, has_value: bool) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from wgtorch.ops.convolution import Axis
 from wgtorch.ops.core import size_text
-from wgtorch.ops.core.graph import Kernel
+from wgtorch.ops.core.graph import Kernel, Number
 from wgtorch.ops.core.layout import Strided, is_vectorisable
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Size, ceil_div, largest, varies
@@ -31,9 +31,14 @@ _MOST_QUADS = 4096
 _THREADS = 64
 _FLOAT = re.compile(r"^([\d.e+-]+)f$")
 _LENGTHS = {
-    "reduce.wgsl": ("OUTER", "LENGTH", "STEPS", "INNER"),
+    "reduce.wgsl": ("OUTER", "LENGTH", "STEPS", "INNER", "PARTS"),
     "rows.wgsl": ("ROWS", "LENGTH", "STEPS"),
 }
+
+
+def usual(candidates: Mapping[str, Kernel], chosen: str) -> Kernel:
+    """Rows and reductions take one size of team, which is tolerable for any length."""
+    return candidates.get("team-32", candidates[chosen])
 
 
 class Blanks:
@@ -53,6 +58,10 @@ class Blanks:
         name = f"blank__{len(self._numbers)}"
         self._numbers[name] = number // unit + (least == 0)
         return unit * (Size.of(Symbol(name, 1, 2**31 - 1, 1000)) - (least == 0))
+
+    def operand(self, number: Number) -> Number:
+        """Whole numbers are mostly lengths, such as the divisor of a mean."""
+        return self.number(number, least=2) if type(number) is int else number
 
     def value(self, value: Value) -> Value:
         if not value.size:
@@ -74,6 +83,8 @@ class Blanks:
             case "each.wgsl" if not own["body"] or own["body"].endswith(".wgsl"):
                 groups = kernel.groups * ceil_div(kernel.threads, _THREADS)
                 domain = tuple(self.number(length, least=2) for length in own["domain"])
+                if own["body"] == "gather.wgsl":
+                    kernel = _with(kernel, LENGTH=self.number(own["LENGTH"]))
                 if own["body"] == "resize.wgsl":
                     kernel = _with(kernel, sides=[self._side(side) for side in own["sides"]])
                 return _with(replace(kernel, groups=groups, threads=_THREADS), domain=domain)
@@ -121,8 +132,9 @@ class Blanks:
         own = kernel.constants
         count = math.prod((own["IMAGES"], own["down"].result, own["across"].result, own["VECTORS"]))
         return _with(
-            replace(kernel, groups=ceil_div(count, kernel.threads)),
+            replace(kernel, groups=ceil_div(count, _THREADS), threads=_THREADS),
             STRIP=1,
+            SLICES=1,
             IMAGES=self.number(own["IMAGES"]),
             VECTORS=self.number(own["VECTORS"]),
             down=self._axis(own["down"]),

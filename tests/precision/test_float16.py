@@ -25,8 +25,8 @@ def _seed():
     torch.manual_seed(0)
 
 
-def error(program, module, inputs, device):
-    with wgtorch.Runner(program, device) as runner, torch.no_grad():
+def error(program, module, inputs, device, fuse=True):
+    with wgtorch.Runner(program, device, fuse=fuse) as runner, torch.no_grad():
         return relative_error(runner.run(*(x.numpy() for x in inputs))[0], module(*inputs))
 
 

@@ -63,7 +63,9 @@ def test_angles_are_as_precise_as_when_they_are_folded(rotary, device):
     module, program = rotary
     half, inputs = to_float16(program, [sentence(3), sentence(5)]), sentence(1999)
     folded = wgtorch.export(module, inputs, precision="fp16", check=False)
-    assert error(half, module, inputs, device) < 1.1 * error(folded, module, inputs, device) < 1e-3
+    # Unfused, both round every value. Fusion spares each program other roundings.
+    errors = [error(each, module, inputs, device, fuse=False) for each in (half, folded)]
+    assert errors[0] < 1.1 * errors[1] < 1e-3
     weights = {array.shape: array.dtype.name for array in Flow(half).constants.values()}
     assert weights[2000, 8] == "float16"
     assert "arithmetic on the sizes" in said(half)

@@ -48,6 +48,71 @@ def sibling_layers_joined(net):
     return [net.op("mul.Tensor", net.op("cat", [q, k], 1), v)]
 
 
+@graph("matmul", "pointwise")
+def siblings_joined_though_one_has_no_bias(net):
+    x, biases = net.input("x", (5, 6)), (net.weight(8), None, net.weight(8))
+    q, k, v = (net.op("linear", x, net.weight(8, 6), bias) for bias in biases)
+    return [net.op("add.Tensor", net.op("mul.Tensor", q, k), v)]
+
+
+def shifted(net, x):
+    """Not zero where `x` is, as it would be past the end of a row."""
+    return net.op("relu", net.op("add.Tensor", x, net.weight(x.shape[-1])))
+
+
+def product(net, x, columns=4):
+    return net.op("linear", x, net.weight(columns, x.shape[-1]))
+
+
+@graph("matmul")
+def pointwise_work_in_a_load(net):
+    return [product(net, shifted(net, net.input("x", (5, 8))))]
+
+
+@graph("matmul")
+def pointwise_work_in_the_load_of_a_ragged_row(net):
+    x = net.op("add.Tensor", net.input("x", (5, 7)), 3)
+    return [
+        net.op("mm", net.op("mul.Tensor", x, net.input("gate", (5, 1))), net.input("y", (7, 5)))
+    ]
+
+
+@graph("pointwise", "matmul", "rows")
+def pointwise_work_that_another_reads_is_stored(net):
+    x = shifted(net, net.input("x", (5, 8)))
+    return [product(net, x), net.op("_softmax", x, 1, False)]
+
+
+@graph("pointwise", "matmul")
+def dear_pointwise_work_is_not_repeated(net):
+    return [product(net, net.op("gelu", net.input("x", (5, 8))))]
+
+
+@graph("pointwise", "matmul")
+def nor_is_cheap_work_for_very_many_tiles(net):
+    return [product(net, shifted(net, net.input("x", (150, 8))), 4100)]
+
+
+@graph("pointwise")
+def independent_pointwise_work_side_by_side(net):
+    x, y = (net.input(name, (3, 5)) for name in "xy")
+    return [net.op("relu", x), net.op("neg", y)]
+
+
+@graph("pointwise", "pointwise")
+def pointwise_work_that_needs_other_elements_waits(net):
+    x = net.op("tanh", net.input("x", (4, 4)))
+    return [x, net.op("add.Tensor", x, net.op("flip", x, [0]))]
+
+
+@graph(*["matmul"] * 12)
+def a_dense_block_writes_each_piece_once(net):
+    pieces = [net.conv(image(net), 4)]
+    for _ in range(11):
+        pieces.append(net.conv(net.op("relu", net.op("cat", pieces, 1)), 4))
+    return [pieces[-1]]
+
+
 @graph("convolution")
 def padding_folded(net):
     padded = net.op("constant_pad_nd", image(net, 3), [0, 1, 2, -1], 0)
@@ -116,6 +181,14 @@ def attention_over_heads_with_its_product_transposed(net):
     weights = net.op("_softmax", net.op("add.Tensor", net.weight(2, 1, 7, 7), scores), 2, False)
     weights = net.op("permute_copy", net.op("view_copy", weights, [6, 7, 7]), [0, 2, 1])
     return [net.op("bmm", weights, v)]
+
+
+@graph("attention")
+def attention_with_scaled_queries_and_two_masks(net):
+    q, k, v = (net.input(name, (2, 7, 7)) for name in "qkv")
+    scores = net.op("add.Tensor", net.op("bmm", net.op("mul.Tensor", q, 0.5), k), net.weight(7, 7))
+    scores = net.op("add.Tensor", net.input("padding", (2, 1, 7)), scores)
+    return [net.op("bmm", net.op("_softmax", scores, -1, False), v)]
 
 
 @graph("matmul", "rows", "matmul")
@@ -197,6 +270,16 @@ def test_bindings_are_legal_in_a_browser(name):
                 assert a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
 
 
+def test_a_concatenation_does_not_start_from_one_that_is_rounded(device):
+    net = Net()
+    a, b, c = (net.input(name, (3,)) for name in "abc")
+    rounded = net.call("aten.cat.default", [a, b], dtype="float16")
+    program = net.build([net.op("_softmax", rounded, 0, False), net.op("cat", [a, b, c])])
+    with Runner(program, device) as runner:
+        _, joined = runner.run(*noise(3, 3))
+    np.testing.assert_array_equal(joined, noise(3, 3).ravel())
+
+
 def test_memory_does_not_grow_with_depth():
     def activations(depth):
         net = Net()
@@ -261,17 +344,38 @@ def test_every_tile_offered_fits_the_default_limits(shape, cores):
     assert all(tile.threads <= 256 and 16 * tile.scratch <= 16_384 for _, tile in ranked)
 
 
-def test_tiles_that_need_more_workgroup_memory():
-    """The operator cases run under the default limits, which rule some tiles out."""
+def test_tiles_that_need_more_workgroup_memory(pytestconfig):
+    """The operator cases run under the default limits, which shorten or rule out some tiles."""
     net = Net()
     a, b = noise(137, 301), noise(301, 140, seed=1)
     program = net.build([net.op("mm", net.input("a", a.shape), net.constant(b))])
     roomy = open_device()
-    (everywhere,), (here,) = (compile_program(program, t).dispatches for t in (None, roomy.target))
-    for name in set(here.candidates) - set(everywhere.candidates):
+    tiles = gemm.ranked(gemm.Problem(1, 137, 140, 301), False, 16, roomy.target.workgroup_bytes)
+    larger = [name for name, tile in tiles if 16 * tile.scratch > 16_384]
+    assert larger
+    for name in larger if pytestconfig.getoption("--slow") else larger[:3]:
         with Runner(program, roomy, choices={"matmul": name}) as runner:
             assert runner.plan.dispatches[0].kernel == name
             np.testing.assert_allclose(runner.run(a)[0], a.astype(float) @ b, atol=2e-4)
+
+
+@pytest.mark.parametrize("causal", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_attention_that_needs_more_workgroup_memory(causal):
+    net, shapes = Net(), {"q": (2, 45, 36), "k": (2, 139, 36), "v": (2, 139, 28)}
+    mask = None if causal else net.constant(np.tri(45, 139, 60, bool) & ~np.tri(45, 139, -9, bool))
+    inputs = map(net.input, shapes, shapes.values())
+    program = net.build([net.op("scaled_dot_product_attention", *inputs, mask, 0.0, causal)])
+    arrays, roomy = (
+        [noise(*shape, seed=n) for n, shape in enumerate(shapes.values())],
+        open_device(),
+    )
+    (dispatch,) = compile_program(program, roomy.target).dispatches
+    expected = eager(program, *arrays)[program.output_ids[0]]
+    staged = [name for name in dispatch.candidates if name.endswith("whole")]
+    assert len(staged) == 2
+    for name in staged:
+        with Runner(program, roomy, choices={"attention": name}) as runner:
+            np.testing.assert_allclose(runner.run(*arrays)[0], expected, atol=1e-5)
 
 
 def test_a_transposing_copy(device, monkeypatch):

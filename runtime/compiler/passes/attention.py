@@ -11,6 +11,7 @@ from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.layout import Layout, Shape, Strided, compose
 from wgtorch.ops.core.sizes import largest, smallest, varies
 from wgtorch.ops.core.value import FLOATS, Value
+from wgtorch.ops.pointwise import apply
 from wgtorch.program.model import Call, Tensor
 from wgtorch.runtime.compiler.passes.chain import Chain, Offer, Traced
 
@@ -37,12 +38,12 @@ class _Mask:
 
 @dataclass(frozen=True)
 class _Scores:
-    """`scale * product + mask`, where the product may be `transposed`."""
+    """`scale * product + sum(masks)`, where the product may be `transposed`."""
 
     product: Call
     transposed: bool
     scale: float
-    mask: _Mask | None = None
+    masks: tuple[_Mask, ...] = ()
 
 
 def fuse_attention(chain: Chain, call: Call) -> Offer | None:
@@ -73,7 +74,8 @@ def _offer(chain: Chain, weights: int, weighted: int, transposed: bool) -> Offer
         q, k, v = (values[index] for index in operands)
         q, k = (k.permute(_SWAP), q) if scores.transposed else (q, k.permute(_SWAP))
         q, k, v = (t.reshape((1, *t.shape)) for t in (q, k, v.permute(order)))
-        mask = scores.mask.of(values).reshape((1, *layout.shape)) if scores.mask else None
+        masks = [each.of(values).reshape((1, *layout.shape)) for each in scores.masks]
+        mask = apply("add", graph, *masks) if masks[1:] else masks[0] if masks else None
         # As in softmax, a row that is masked throughout is NaN.
         result = attend(graph, q, k, v, mask, False, scores.scale, math.nan)
         return result.reshape(result.shape[1:]).permute(order)
@@ -93,15 +95,17 @@ def _softmax_rows(chain: Chain, weights: Traced) -> Traced | None:
     return chain.trace(softmax.args[0], view.layout)
 
 
-def _masked_product(chain: Chain, scores: Traced) -> _Scores | None:
+def _masked_product(chain: Chain, scores: Traced, most: int = 2) -> _Scores | None:
+    """Two masks are common: a bias for relative positions, and one for padding or windows."""
     add = scores.made_by("aten.add.Tensor")
-    if not add:
+    if not (add and most):
         return _scaled_product(chain, scores)
     for product, mask in (add.args[:2], add.args[1::-1]):
         floats = _is_float(chain, mask) and chain.options(add)[2] == 1
         operand = _operand(chain, scores, product) if floats else None
-        if found := operand and _scaled_product(chain, operand):
-            return replace(found, mask=_Mask(mask, scores.view.block.shape, scores.view.layout))
+        if found := operand and _masked_product(chain, operand, most - 1):
+            added = _Mask(mask, scores.view.block.shape, scores.view.layout)
+            return replace(found, masks=(*found.masks, added))
     return None
 
 

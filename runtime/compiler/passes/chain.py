@@ -30,7 +30,7 @@ class Traced:
 class Chain:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
-        self._makers = {index: call for call in program.chain for index in program.writes(call)}
+        self.makers = {index: call for call in program.chain for index in program.writes(call)}
         self.readers: dict[int, list[Call]] = defaultdict(list)
         for call in program.chain:
             for index in dict.fromkeys(program.reads(call)):
@@ -41,14 +41,14 @@ class Chain:
     def trace(self, index: int, layout: Layout | None = None) -> Traced:
         """Follow a tensor, or a view of it, back through the calls that only rearrange it."""
         layout = layout or (Strided.dense(self.program.tensor(index).shape),)
-        while (call := self._makers.get(index)) and (inner := self._layout(call, index)):
+        while (call := self.makers.get(index)) and (inner := self._layout(call, index)):
             index, layout = call.args[0], compose(layout, inner)
         tensor = self.program.tensor(index)
         return Traced(index, call, Value(Block(tensor.shape, tensor.dtype), layout))
 
     def maker(self, index: int, *names: str) -> Call | None:
         """The call that makes a value, if it is one of these."""
-        call = self._makers.get(index)
+        call = self.makers.get(index)
         return call if call and call.name in names else None
 
     def options(self, call: Call) -> list[Any]:

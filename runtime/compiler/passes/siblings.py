@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wgtorch.ops import quantized
+from wgtorch.ops.core.constants import table
 from wgtorch.ops.core.graph import Graph
 from wgtorch.ops.core.registry import find
 from wgtorch.ops.core.sizes import largest
@@ -17,7 +20,7 @@ from wgtorch.runtime.compiler.passes.chain import Chain, Offer
 FEWEST = 3
 """Two, as in a gated layer, each take a pointwise step along, which a joined product could not."""
 
-_LINEARS = ("aten.linear.default", quantized.LINEAR)
+LINEARS = ("aten.linear.default", quantized.LINEAR)
 
 
 def join_siblings(chain: Chain, call: Call) -> Offer | None:
@@ -34,13 +37,27 @@ def join_siblings(chain: Chain, call: Call) -> Offer | None:
 
     def lower(graph: Graph, values: Mapping[int, Value]) -> Value:
         if family[0] not in chain.shared:
-            x, *rest = zip(*(program.arguments(other, values) for other in family), strict=True)
-            joined = (graph.constants.joined(a) if isinstance(a[0], Value) else a[0] for a in rest)
+            given = (find(call.name).taken(program.arguments(other, values)) for other in family)
+            x, *rest = zip(*given, strict=True)
+            joined = (_joined(graph, arguments, widths) for arguments in rest)
             chain.shared[family[0]] = find(call.name).lower(graph, [x[0], *joined])
         product: Value = chain.shared[family[0]]
         return product.narrow(-1, sum(widths[:own]), widths[own])
 
     return lower
+
+
+def _joined(graph: Graph, arguments: Sequence[Any], widths: Sequence[int]) -> Any:
+    """One argument of every layer. A layer with no bias, as K's often is, gets zeros."""
+    present = [each for each in arguments if isinstance(each, Value)]
+    if len(present) in (0, len(arguments)):
+        return graph.constants.joined(present) if present else arguments[0]
+
+    def biases() -> NDArray[Any]:
+        pairs = zip(arguments, widths, strict=True)
+        return np.concatenate([graph.contents(each) if each else np.zeros(n) for each, n in pairs])
+
+    return table([sum(widths)], "float32", biases)
 
 
 def _kind(chain: Chain, call: Call) -> list[Any] | None:
@@ -49,16 +66,16 @@ def _kind(chain: Chain, call: Call) -> list[Any] | None:
     A weight that something else reads as well would be on the device twice.
     """
     program = chain.program
-    if call.name not in _LINEARS or len(program.tensor(call.args[1]).shape) != 2:
+    if call.name not in LINEARS or len(program.tensor(call.args[1]).shape) != 2:
         return None
     result = program.tensor(call.args[-1])
     kind: list[Any] = [call.name, call.args[0], result.dtype, len(chain.readers[call.args[1]])]
-    for entry in (program.values[index] for index in call.args[1:-1]):
+    for entry in chain.options(call)[1:]:
         if not isinstance(entry, Tensor):
-            kind.append(entry)
+            kind += [entry] * (entry is not None)
         elif entry.data is None or entry.shape[:1] != result.shape[-1:] or not entry.size:
             return None
-        else:
-            kind.append((entry.dtype, math.prod(entry.shape[1:])))
+        elif len(entry.shape) > 1 or entry.dtype != result.dtype:
+            kind.append((entry.dtype, entry.shape[1:]))
     alone = all(other.name == call.name for other in chain.readers[call.args[1]])
     return kind if alone and result.shape[-1] % 4 == 0 else None
