@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from wgtorch.errors import require
 
 Number = Tensor | float
 _EPSILON = torch.finfo(torch.float32).eps
@@ -83,6 +86,15 @@ def _single(*parameters: Number) -> list[Any]:
     return [each.reshape(()) if isinstance(each, Tensor) else each for each in parameters]
 
 
+def _by_tokens(q: Tensor, scales: Tensor, zeros: Tensor, *_: Any, **__: Any) -> Affine:
+    """torch would spread a row of scales over the columns, and ExecuTorch over the rows."""
+    for name, given in (("scales", scales), ("zero points", zeros)):
+        last = given.shape[-1] if given.dim() else 1
+        unclear = isinstance(last, int) and last > 1 and statically_known_true(last == q.shape[-1])
+        require(not unclear, f"its {name} could be for rows or for columns: make them a column")
+    return Affine(q, *_in_groups(q, scales, zeros))
+
+
 DEQUANTIZERS: dict[str, Callable[..., Affine]] = {
     "quantized_decomposed::dequantize_per_tensor": lambda q, scale, zero, *_, **__: Affine(
         q, *_single(scale, zero)
@@ -90,12 +102,9 @@ DEQUANTIZERS: dict[str, Callable[..., Affine]] = {
     "quantized_decomposed::dequantize_per_channel": lambda q, scales, zeros, axis, *_, **__: Affine(
         q, *along(q, axis, scales, zeros)
     ),
-    **dict.fromkeys(
-        [
-            "quantized_decomposed::dequantize_per_token",
-            "quantized_decomposed::dequantize_per_channel_group",
-        ],
-        lambda q, scales, zeros, *_, **__: Affine(q, *_in_groups(q, scales, zeros)),
+    "quantized_decomposed::dequantize_per_token": _by_tokens,
+    "quantized_decomposed::dequantize_per_channel_group": lambda q, scales, zeros, *_, **__: Affine(
+        q, *_in_groups(q, scales, zeros)
     ),
     "torchao::dequantize_affine": lambda q, block, scales, zeros, *_, **__: Affine(
         q, *in_blocks(q, block, scales, zeros)
@@ -119,6 +128,7 @@ def _rounded_last(x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int)
 
 def _fake(affine: Callable[..., Affine]) -> Callable[..., tuple[Tensor, Tensor]]:
     def rule(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        x = x.masked_fill(x.isnan(), -torch.inf)  # torch gives NaN the lowest level.
         bounded, free = affine(x, *rest), affine(x, *rest[:-2], -torch.inf, torch.inf)
         return bounded.floats(), bounded.levels == free.levels
 
@@ -138,8 +148,17 @@ def _chosen_for_tensor(x: Tensor, low: int, high: int, eps: float, dtype: Any) -
     return scale.reshape(1), zero.reshape(1).long()
 
 
+def fitted_to_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As `fitted` to int8. A row too small to span the levels lies at one end of them."""
+    least, most = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    scales = ((most - least) / 255).clamp(min=_EPSILON)
+    below, above = least / scales, most / scales
+    zeros = torch.where((below - 128) + (above + 127) > 0, -128 - below, 127 - above)
+    return scales, zeros.clamp(-128, 127).round()
+
+
 def _chosen_for_tokens(x: Tensor, dtype: Any) -> Any:
-    scales, zeros = fitted(x, [-1], -128, 127, _EPSILON)
+    scales, zeros = fitted_to_tokens(x)
     return scales, zeros.long()
 
 

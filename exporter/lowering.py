@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter import affine
 from wgtorch.exporter.arguments import bind, dtype_name, written
 from wgtorch.exporter.captured import Capture
 from wgtorch.exporter.decomposition import decomposition_of, registered_name, trace_decomposition
@@ -180,8 +181,8 @@ class _Lowering:
                 raise
             raise problem from None
         except WgtorchError:
-            if name is None and str(operator) in RULES:  # What stops a rule of ours is the cause.
-                raise
+            if name is None and (str(operator) in RULES or affine.rule_for(operator)):
+                raise  # What stops a rule of ours is the cause.
             raise problem from None
 
     def _emit(self, name: str, arguments: dict[str, Any], traced: Any, site: _Site) -> Any:
@@ -260,6 +261,8 @@ class _Lowering:
             earlier = set(self.symbols.guards())
             try:
                 graph = trace_decomposition(call, list(types.values())).graph
+            except WgtorchError:
+                raise
             except Exception as error:
                 raise WgtorchError(_NO_KERNEL) from error
             restate_strides(graph)

@@ -14,7 +14,15 @@ from torch import Tensor
 from torchao.quantization import quant_primitives
 
 from wgtorch.errors import require
-from wgtorch.exporter.affine import DEQUANTIZERS, Affine, along, fitted, in_blocks, quantized
+from wgtorch.exporter.affine import (
+    DEQUANTIZERS,
+    Affine,
+    along,
+    fitted,
+    fitted_to_tokens,
+    in_blocks,
+    quantized,
+)
 
 INT8 = (-128, 127)
 _TINY = torch.finfo(torch.float32).smallest_normal
@@ -169,9 +177,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "quantized_decomposed.choose_qparams": lambda x, low, high, eps, *_: fitted(
         x, range(x.dim()), low, high, eps
     ),
-    "quantized_decomposed.choose_qparams_per_token_asymmetric": lambda x, *_: fitted(
-        x, [-1], *INT8, torch.finfo(torch.float32).eps
-    ),
+    "quantized_decomposed.choose_qparams_per_token_asymmetric": lambda x, *_: fitted_to_tokens(x),
     "quantized_decomposed.embedding_byte": _embedding(lambda levels: levels),
     "quantized_decomposed.embedding_4bit": _embedding(
         lambda bytes_: nibbles(bytes_, high_first=True)

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 from torch import nn
 from torch.export import Dim
 
@@ -96,6 +97,27 @@ def test_fake_quantisation(exports):
     x = torch.randn(3, 40)
     x[1] = torch.arange(-20, 20) / 8  # Every other one is a tie.
     assert bits(exports(module, x)) == [4]
+
+
+def test_fake_quantisation_gives_nan_the_lowest_level(exports, matches):
+    module = Holder(lambda _, x: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7))
+    matches(exports(module, torch.randn(3)), module, torch.tensor([torch.nan, torch.inf, 0.2]))
+
+
+def test_rows_near_zero_get_torchs_zero_points(exports):
+    choose = torch.ops.quantized_decomposed.choose_qparams_per_token_asymmetric
+    x = torch.tensor([[0, 0], [-2e-6, 1e-6], [-1e-6, 3e-6], [-1, 3], [2, 5], [-7, -1]])
+    exports(Holder(lambda _, x: choose(x, torch.int8)), x)
+
+
+def test_scales_that_could_be_for_rows_or_columns_are_refused():
+    def dequantised(_, levels, scales, zeros):
+        operator = torch.ops.quantized_decomposed.dequantize_per_token
+        return operator(levels, scales, zeros, -128, 127, torch.int8, torch.float32)
+
+    inputs = torch.ones(3, 3, dtype=torch.int8), torch.rand(3), torch.zeros(3, dtype=torch.int64)
+    with pytest.raises(wgtorch.WgtorchError, match="scales could be for rows or for columns"):
+        wgtorch.export(Holder(dequantised), inputs)
 
 
 def pt2e(module, inputs, quantizer=None, **options):
