@@ -35,6 +35,7 @@ SHAPES = {
 }
 WEIGHTS = ("int4", "fp16")
 CONTEXT, NEW_TOKENS, REPEATS = 2304, 64, 3
+WARM_UP_SECONDS = 1.5
 PROMPTS = (100, 128, 1024, 2000)
 Figures = dict[str, float]
 
@@ -83,6 +84,10 @@ def _timed(folder: Path, start: Callable[[Any], Iterator[Any]]) -> Figures:
     """No two prompts are alike, so that nothing is found in a cache."""
     random = np.random.default_rng(0)
     figures = {"MB": sum(file.stat().st_size for file in folder.iterdir()) / 1e6}
+    # An idle GPU runs at a fifth of its clock speed, which would fall on the shortest prompt.
+    end = time.perf_counter() + WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        list(start(random.integers(3, 40_000, PROMPTS[0], np.int32)))
     for length in PROMPTS:
         firsts, rates = [], []
         for _ in range(1 + REPEATS):
@@ -132,7 +137,7 @@ def site_of(folder: Path) -> Path:
 
 def time_player(site: Path, node_modules: Path) -> Figures:
     command = ["node", str(Path(__file__).with_name("time_generation.mjs")), str(node_modules)]
-    command += [str(site), "--prompts=128", f"--tokens={NEW_TOKENS}", f"--repeats={REPEATS}"]
+    command += [str(site), "--prompts=128", f"--tokens={NEW_TOKENS}", f"--repeats={5 * REPEATS}"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     (timed,) = json.loads(printed.splitlines()[-1])["prompts"]
     return {"first 128": timed["first_token_ms"], "rate 128": timed["tokens_per_second"]}

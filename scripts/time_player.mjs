@@ -1,6 +1,7 @@
 // Times one subject of the benchmark on Dawn, the WebGPU of Chromium, and prints JSON.
 //
 // Usage: node scripts/time_player.mjs NODE_MODULES FOLDER [--peer] [--runs 50] [--cores N]
+//        [--settle MILLISECONDS]
 //
 // FOLDER is one that benchmark_subjects.prepare wrote, with its program bundled into FOLDER/site.
 // With --peer it times onnxruntime-web in place of the player. That needs Node 24: the first run of
@@ -23,6 +24,7 @@ const { values, positionals } = parseArgs({
     peer: { type: "boolean" },
     cores: { type: "string" },
     runs: { type: "string", default: "50" },
+    settle: { type: "string", default: "2000" },
   },
 });
 Object.assign(process.env, { __GL_SHADER_DISK_CACHE: "0", MESA_SHADER_CACHE_DISABLE: "true" });
@@ -63,8 +65,8 @@ function errorOf(output) {
   return Math.sqrt(difference / expected.reduce((sum, x) => sum + x ** 2, 0));
 }
 
-async function steady(action, runs) {
-  for (const end = performance.now() + WARM_UP_MS; performance.now() < end; ) await action();
+async function steady(action, runs, warmUp) {
+  for (const end = performance.now() + warmUp; performance.now() < end; ) await action();
   const times = [];
   while (times.length < runs) {
     const start = performance.now();
@@ -137,10 +139,13 @@ async function peer(arrays) {
   const [feeds, fetches] = [session.inputMetadata, session.outputMetadata].map((ports) =>
     Object.fromEntries(ports.map(onGpu)),
   );
-  const [{ gpuBuffer: result, type }] = Object.values(fetches);
-  const stage = device.createBuffer({ size: result.size, usage: MAP_READ | COPY_DST });
+  const [[name, { gpuBuffer, type }]] = Object.entries(fetches);
+  const stage = device.createBuffer({ size: gpuBuffer.size, usage: MAP_READ | COPY_DST });
+  // A captured session reuses an output of its own. Given one, it can fail on a later run.
+  const once = () => (captured ? session.run(feeds) : session.run(feeds, fetches));
   const replay = async (count) => {
-    for (let n = 0; n < count; n++) await session.run(feeds, fetches);
+    for (let n = 1; n < count; n++) await once();
+    const result = (await once())[name].gpuBuffer;
     const encoder = device.createCommandEncoder();
     encoder.copyBufferToBuffer(result, 0, stage, 0, stage.size);
     device.queue.submit([encoder.finish()]);
@@ -173,8 +178,10 @@ try {
   await side.optimised;
   const optimised = performance.now() - began;
   const runs = Number(values.runs);
-  const latency = await steady(side.run, runs);
-  const resident = (await steady(side.burst, Math.min(BURSTS, runs))) / RESIDENT_RUNS;
+  // The GPU has idled while shaders compiled, and V8 has yet to optimise the peer's WebAssembly.
+  const burst = await steady(side.burst, Math.min(BURSTS, runs), Number(values.settle));
+  const resident = burst / RESIDENT_RUNS;
+  const latency = await steady(side.run, runs, WARM_UP_MS);
   const error = Math.max(...[first, await side.burst(), await side.run()].map(errorOf));
   if (!Number.isFinite(error)) throw new Error("the result is not finite");
   const figures = { load, optimised, latency, resident, error };
