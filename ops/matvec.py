@@ -241,7 +241,8 @@ def gated(graph: Graph, gate: Value, up: Value) -> Value | None:
         return None
     kinds = [{name: part.shape for name, part in each.weight.items()} for each in (first, second)]
     alike = (first.a, first.bits, gate.shape) == (second.a, second.bits, up.shape)
-    if not (alike and kinds[0] == kinds[1] and gate.is_float and first.a.shape[1] == 1):
+    movable = first.a.shape[1] == 1 and not graph.may_change(first.a)
+    if not (alike and kinds[0] == kinds[1] and gate.is_float and movable):
         return None
     ups = {f"{name}_up": part for name, part in second.weight.items()}
     both = replace(first, weight={**first.weight, **ups})
@@ -283,6 +284,8 @@ def _norm_of(graph: Graph, a: Value) -> tuple[RmsNorm | None, dict[str, Value]]:
         pairs = (made.reads, made.reads[::-1])
         choices = [(graph.origin(x), {"gain": gain.reshape(a.shape)}) for x, gain in pairs]
     for norm, gain in choices:
-        if isinstance(norm, RmsNorm) and norm.x.shape == a.shape[1:]:
+        if not isinstance(norm, RmsNorm) or any(map(graph.may_change, (norm.x, *gain.values()))):
+            continue
+        if norm.x.shape == a.shape[1:]:
             return norm, gain
     return None, {}

@@ -173,7 +173,8 @@ def rms_norm(
 ) -> Value:
     eps = float(np.finfo(np.float32).eps if eps is None else eps)
     rows = _normalised(graph, given := _as_rows(x, shape, weight), "rms", eps)
-    graph.origins[rows.block] = RmsNorm(given, eps)
+    if rows.is_whole:
+        graph.origins[rows.block] = RmsNorm(given, eps)
     return _affine(graph, rows.reshape(x.shape), weight, None)
 
 

@@ -88,7 +88,9 @@ def recurrent(
     slices = 1 if graph.target.software else min(_THREADS // vectors, _MOST_SLICES, vectors)
     constants = {"STEPS": steps, "DIRECTIONS": directions, "UNITS": units, "VECTORS": vectors}
     settings = {**constants, "SLICES": slices, "cell": cell, "gates": gates, "biased": bool(bias)}
-    trips = steps * (ceil_div(vectors, slices) + 2)
+    unrolled = 4 if graph.target.software else 1  # Only there are loop trips scarce.
+    trips = steps * (ceil_div(vectors, slices * unrolled) + 2)
+    settings |= {"unrolled": unrolled}
     kernel = Kernel("loop", "recurrent.wgsl", batch * directions, vectors * slices, settings, trips)
     result, flops = (states, steps, batch, directions, units), 2 * steps * batch * weight.size
     return graph.launch("recurrent", [kernel], given, result, flops=flops)

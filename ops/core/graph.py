@@ -149,6 +149,10 @@ class Graph:
         """That of the result that this is all of, in its own order."""
         return self.origins.get(value.block) if self.fuse and value.is_whole else None
 
+    def may_change(self, value: Value) -> bool:
+        """Whether it is of a state that is written in place, and so must not be read any later."""
+        return any(value.block in versions for versions in self.overwritable.values())
+
     def input(self, shape: Sequence[int], dtype: str) -> Value:
         return Block(tuple(shape), working_dtype(dtype)).whole
 

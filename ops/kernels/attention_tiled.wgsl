@@ -6,12 +6,12 @@ the second each member has some columns of the values.
 
 A staged tile holds a whole chunk's keys and values in workgroup memory, and fetches the next
 meanwhile. The others take the keys a few features at a time, and read the values where they lie.
-
-An invocation skips a product whose every term the masks hide.
+They have the long problems, so there an invocation skips a product whose every term the mask hides.
 #}
 {% set keys = range(tile.keys) %}
 {% set columns = range((VALUE_VECTORS + tile.members - 1) // tile.members) %}
 {% set lanes = ["x", "y", "z", "w"] %}
+{% set skips = mask and not tile.staged %}
 {% set ragged = KEYS % tile.chunk or SPAN % tile.chunk %}
 const TEAMS = {{ tile.teams }};
 const MEMBERS = {{ tile.members }};
@@ -114,7 +114,7 @@ fn kernel(group: i32, lane: i32) {
     var score{{ n }} = vec4(0.0);
     let added{{ n }} = biases(batch, head, query, start + min(member + {{ n }} * MEMBERS, count - 1));
 {% endfor %}
-    let is_needed = {% if mask %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
+    let is_needed = {% if skips %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
 {% if tile.staged %}
     workgroupBarrier();
 {% call(n, key, d, guard) each_slot(KEY_VECTORS) %}
@@ -186,7 +186,7 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
 {%- endmacro %}
 {% set at_once = 8 // columns | length %}
-    let taken = {{ "select(count, 0, all(bitcast<vec4<u32>>(exp(top - origin)) == vec4(0u)))" if mask else "count" }};
+    let taken = {{ "select(count, 0, all(bitcast<vec4<u32>>(exp(top - origin)) == vec4(0u)))" if skips else "count" }};
     var key = 0;
     for (; key + {{ at_once }} <= taken; key += {{ at_once }}) {
 {{ add_values(at_once) }}

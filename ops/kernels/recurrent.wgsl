@@ -44,16 +44,21 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
     workgroupBarrier();
 
-    for (var quad = slice; quad < VECTORS; quad += SLICES) {
+    for (var first = slice; first < VECTORS; first += {{ unrolled }} * SLICES) {
+{% for n in range(unrolled) if n * SLICES < VECTORS %}
+      if (first + {{ n }} * SLICES < VECTORS) {
+        let quad = first + {{ n }} * SLICES;
 {% for k in range(4) %}{% for g in each_gate %}
-      let weight{{ k }}_{{ g }} = widen_weight(next{{ k }}_{{ g }});
+        let weight{{ k }}_{{ g }} = widen_weight(next{{ k }}_{{ g }});
 {% endfor %}{% endfor %}
-      let following = select(slice, quad + SLICES, quad + SLICES < VECTORS);
-{{ fetch_weights("following") | indent(4, first=True) }}
-      let last = output[quad];
+        let following = select(slice, quad + SLICES, quad + SLICES < VECTORS);
+{{ fetch_weights("following") | indent(6, first=True) }}
+        let last = output[quad];
 {% for k in range(4) %}{% for g in each_gate %}
-      own{{ g }} = fma(last.{{ "xyzw"[k] * 4 }}, weight{{ k }}_{{ g }}, own{{ g }});
+        own{{ g }} = fma(last.{{ "xyzw"[k] * 4 }}, weight{{ k }}_{{ g }}, own{{ g }});
 {% endfor %}{% endfor %}
+      }
+{% endfor %}
     }
 {% if SLICES > 1 %}
     if (slice > 0) {

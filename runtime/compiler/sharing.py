@@ -37,8 +37,8 @@ _LENGTHS = {
 
 
 def usual(candidates: Mapping[str, Kernel], chosen: str) -> Kernel:
-    """Rows and reductions take one size of team, which is tolerable for any length."""
-    return candidates.get("team-32", candidates[chosen])
+    """Rows and reductions take one size of team, and attention the kernel with the fewest loads."""
+    return next(candidates[name] for name in ("team-32", "block-8", chosen) if name in candidates)
 
 
 class Blanks:

@@ -10,6 +10,7 @@ from tests.runtime.programs import Net, eager, noise
 from wgtorch import Runner, WgtorchError
 from wgtorch.ops import gemm
 from wgtorch.ops.core.target import Target
+from wgtorch.ops.recurrent import RECURRENT
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu.device import open_device
 
@@ -376,6 +377,25 @@ def test_attention_that_needs_more_workgroup_memory(causal):
     for name in staged:
         with Runner(program, roomy, choices={"attention": name}) as runner:
             np.testing.assert_allclose(runner.run(*arrays)[0], expected, atol=1e-5)
+
+
+def test_short_attention_keeps_a_nan_that_its_mask_hides(device):
+    net, shapes = Net(), {"q": (32, 8), "k": (128, 8), "v": (128, 8)}
+    inputs, mask = map(net.input, shapes, shapes.values()), net.constant(np.arange(128) < 64)
+    program = net.build([net.op("scaled_dot_product_attention", *inputs, mask)])
+    q, k, v = (noise(*shape) for shape in shapes.values())
+    v[100, 3] = np.nan
+    (dispatch,) = compile_program(program).dispatches
+    with Runner(program, device, choices={"attention": dispatch.kernel}) as runner:
+        assert np.isnan(runner.run(q, k, v)[0]).nonzero()[1].tolist() == [3] * 32
+
+
+def test_a_long_recurrent_layer_fits_a_software_adapters_loops():
+    net, units = Net(), 512
+    inputs = net.input("x", (1500, 1, 1, 4 * units)), net.input("weight", (1, 4 * units, units))
+    call = net.call(RECURRENT, *inputs, None, net.input("initial", (2, 1, 1, units)), "lstm")
+    plan = compile_program(net.build([call]), Target(software=True))
+    assert plan.dispatches[-1].family == "recurrent"
 
 
 def test_a_transposing_copy(device, monkeypatch):

@@ -83,6 +83,30 @@ def test_what_one_kernel_cannot_do_stays_apart(options, families, device):
     check(program, expected, device, {})
 
 
+def test_a_long_norm_in_another_order_is_not_taken_along(device):
+    net, x = Net(), noise(300, 500)
+    net.input("unread", (size("length", 1, 4),))
+    turned = net.op("permute_copy", net.input("x", x.shape), [1, 0])
+    normed = net.op("permute_copy", net.op("rms_norm", turned, [500, 300], None, EPS), [1, 0])
+    matrix = noise(4, x.size, seed=1)
+    program = net.build(
+        [net.op("linear", net.op("view_copy", normed, [1, -1]), net.constant(matrix))]
+    )
+    with Runner(program, device) as runner:
+        expected = matrix @ x.ravel().astype(float) / np.sqrt(np.mean(x**2.0) + EPS)
+        assert_close(runner.run([0.0], x)[0][0], expected)
+
+
+def test_a_state_that_is_normed_is_still_written_in_place():
+    net, (words, scales, _) = Net(), weight(8, 32, 8)
+    state = net.state("rows", noise(50, 32))
+    normed = net.op("rms_norm", net.op("slice_copy.Tensor", state, 0, 3, 4, 1), [32], None, EPS)
+    net.update(state, net.op("slice_scatter", state, net.input("x", (1, 32)), 0, 3, 4, 1))
+    product = net.call(LINEAR, normed, *map(net.constant, (words, scales)), None, 8)
+    plan = compile_program(net.build([product]))
+    assert [each.family for each in plan.dispatches] == ["rows", "pointwise", "quantized"]
+
+
 def test_a_large_product_leaves_its_norm_a_dispatch(device):
     program, _ = layer(4, 8192)
     plan = compile_program(program, dataclasses.replace(device.target, cores=1))
