@@ -8,6 +8,8 @@ from wgtorch.exporter.dynamic.symbols import Guard, Symbols
 from wgtorch.ops.core.sizes import describe, symbols_of
 from wgtorch.program.sizing import odd_sizes
 
+NARROW = "Narrow the range, or make the axis a multiple, as in 8 * Dim('blocks')."
+
 
 def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, int], Guard]]:
     """Sizes at which an assumption of the trace fails, although the graph may still be right.
@@ -32,12 +34,11 @@ def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, 
 def outside(symbols: Symbols, guard: Guard, point: dict[str, int], how: str = "") -> WgtorchError:
     at = f"\n  at {guard.place.quote}" if guard.place.quote else ""
     what = "branches on a size" if guard.is_branch else "does not suit every size in the range"
-    narrow = "Narrow the range, or make the axis a multiple, as in 8 * Dim('blocks')."
     several = len(guard.expression.free_symbols) > 1
     return WgtorchError(
         f"the model {what}: the trace assumes {symbols.describe(guard)}, "
         f"which is false at {describe(point)}{at}\n{how}"
-        f"{SHARE if guard.ties_lengths and several else narrow}"
+        f"{SHARE if guard.ties_lengths and several else NARROW}"
     )
 
 

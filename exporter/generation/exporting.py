@@ -21,6 +21,7 @@ from wgtorch.exporter.dynamic.defaults import (
     transformers_axes,
     varying_what_can,
 )
+from wgtorch.exporter.dynamic.trials import NARROW
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import require_masked_windows, require_same_logits
 from wgtorch.exporter.generation.samples import samples_of
@@ -157,7 +158,13 @@ def _lowered(
     metadata = {**(speech_metadata(model) if facts.tokenizer else {}), **(metadata or {})}
     metadata |= facts.as_metadata()
     attempt = partial(lowered, step, examples, None, None, "full", metadata, check)
-    program, captured = varying_what_can(axes, attempt)
+    try:
+        program, captured = varying_what_can(axes, attempt)
+    except WgtorchError as error:
+        # The ranges of a generator are not the user's to narrow.
+        advice_here = "One step must serve every position and every length of prompt."
+        error.args = (str(error).replace(NARROW, advice_here),)
+        raise
     for caution in captured.cautions:
         warnings.warn(caution, stacklevel=3)
     return step, replace(program, held_ids=program.input_ids[2:], structure=None)
@@ -172,4 +179,16 @@ def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:
     axes = transformers_axes(model, {name: example}).items()
     varied = {(SOURCE, n): replace(axis, name=SOURCE) for (_, n), axis in axes if n}
     dtype = model.dtype if example.is_floating_point() else example.dtype
-    return example.to(model.device, dtype), Declared(varied)
+    example = example.to(model.device, dtype)
+    fixed = name == "input_features" and _refuses_fewer_frames(model, example)
+    return example, Declared({} if fixed else varied)
+
+
+def _refuses_fewer_frames(model: Any, features: torch.Tensor) -> bool:
+    """Whisper's encoder takes only 30 seconds, so there is no range to try for."""
+    try:
+        with torch.no_grad():
+            model.get_encoder()(features[..., :-2])
+    except (ValueError, RuntimeError):
+        return True
+    return False

@@ -57,7 +57,7 @@ def test_export_leaves_the_model_as_it_was(model, folder):
 def test_a_step_takes_few_dispatches_and_copies_no_cache(generator):
     single, *_ = generator._stepper.plan.tiers
     assert single.limit == 1
-    assert len(single.dispatches) <= 2 * 13 + 14
+    assert len(single.dispatches) <= 2 * 7 + 14
 
 
 def test_the_models_own_end_and_suppressed_tokens(model, generator, device):
@@ -203,6 +203,17 @@ def test_an_encoder_runs_once(device):
             list(generator.generate([999]))
         with pytest.raises(WgtorchError, match="no tokenizer"):
             generator.complete("hello")
+
+
+def test_a_model_that_branches_on_its_position_gets_no_advice_about_ranges():
+    def branch(module, args, kwargs):
+        if kwargs["hidden_states"].shape[1] > 5:
+            kwargs["hidden_states"] = 2 * kwargs["hidden_states"]
+
+    model = decoder()
+    model.model.layers[0].self_attn.register_forward_pre_hook(branch, with_kwargs=True)
+    with pytest.raises(WgtorchError, match=r"(?s)branches on a size.*One step must serve every"):
+        wgtorch.export_generator(model, context=16, check=False)
 
 
 def test_what_cannot_generate_is_refused_by_name():

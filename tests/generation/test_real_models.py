@@ -30,6 +30,7 @@ def test_greedy_text(name, kind, device):
     assert tokens == greedy(model, tokenizer.encode(TEXT), **STEPS)
 
 
+@pytest.mark.filterwarnings("error:size 'source' is fixed")
 def test_greedy_transcript(device):
     name = "openai/whisper-tiny"
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, dtype=torch.float32).eval()
