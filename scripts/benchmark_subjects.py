@@ -58,6 +58,9 @@ def _timm(name: str, batch: int) -> Subject:
     for norm in (each for each in module.modules() if isinstance(each, nn.BatchNorm2d)):
         norm.weight.data.fill_(1.0 if norm.weight.any() else 0.2)
         norm.momentum = 1.0
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear) and not layer.weight.any():  # As a mixer's head starts.
+            layer.reset_parameters()
     module(torch.randn(2, 3, 224, 224))
     return module, (torch.randn(batch, 3, 224, 224),)
 
