@@ -49,10 +49,17 @@ def fitted(
     x: Tensor, axes: Sequence[int], low: int, high: int, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The scales and zeros whose levels span these axes of `x`, and zero."""
+    least, _, scales = _spanned(x, axes, high - low, eps)
+    return scales, (low - (least / scales).round()).clamp(low, high)
+
+
+def _spanned(
+    x: Tensor, axes: Sequence[int], steps: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ends of a range that holds zero too, and the length of each of its steps."""
     least = x.amin(tuple(axes), keepdim=True).clamp(max=0)
     most = x.amax(tuple(axes), keepdim=True).clamp(min=0)
-    scales = ((most - least) / (high - low)).clamp(min=eps)
-    return scales, (low - (least / scales).round()).clamp(low, high)
+    return least, most, ((most - least) / steps).clamp(min=eps)
 
 
 def along(x: Tensor, axis: int, scales: Tensor, zeros: Any = None) -> tuple[Tensor, Any]:
@@ -150,8 +157,7 @@ def _chosen_for_tensor(x: Tensor, low: int, high: int, eps: float, dtype: Any) -
 
 def fitted_to_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     """As `fitted` to int8. A row too small to span the levels lies at one end of them."""
-    least, most = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    scales = ((most - least) / 255).clamp(min=_EPSILON)
+    least, most, scales = _spanned(x, [-1], 255, _EPSILON)
     below, above = least / scales, most / scales
     zeros = torch.where((below - 128) + (above + 127) > 0, -128 - below, 127 - above)
     return scales, zeros.clamp(-128, 127).round()

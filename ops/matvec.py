@@ -168,7 +168,13 @@ def _software_cost(tile: Teams, problem: Problem) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _ranked(
-    problem: Problem, software: bool, subgroups: bool, cores: int, memory: int, *extras: Any
+    problem: Problem,
+    software: bool,
+    subgroups: bool,
+    cores: int,
+    memory: int,
+    weights: int,
+    normed: bool,
 ) -> tuple[tuple[str, Teams | gemm.Tile], ...]:
     def rank(tile: Teams | gemm.Tile) -> tuple[bool, float]:
         if isinstance(tile, gemm.Tile):
@@ -180,7 +186,7 @@ def _ranked(
 
     distinct: dict[Teams | gemm.Tile, str] = {}
     for teams in TEAMS:
-        fitted = replace(teams, weights=extras[0], normed=extras[1]).fitted(problem)
+        fitted = replace(teams, weights=weights, normed=normed).fitted(problem)
         if 4 * fitted.scratch <= memory and teams.subgroup <= subgroups:
             distinct.setdefault(fitted, teams.name)
     if problem.m > FEW_ROWS:

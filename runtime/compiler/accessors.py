@@ -60,12 +60,12 @@ def loaders(name: str, slot: Slot, layout: Layout) -> Texts:
     shape, element = layout[0].shape, slot.element
     rank, four = len(shape), f"vec4<{slot.element}>"
     if layout[0].size == 0:
-        one, many = [f"return {element}();"], [f"return {four}();"]
-    else:
-        one = [*_address(layout), f"return {element}({_read_one(slot)});"]
-        many = four_loads(name, four, shape, repeated=not layout[0].strides[-1]) if rank else []
+        made = {f"load_{name}": function(f"load_{name}", rank, [f"return {element}();"], element)}
+        return made | unsplit(name, rank, [f"return {four}();"], four)
+    one = [*_address(layout), f"return {element}({_read_one(slot)});"]
     made = {f"load_{name}": function(f"load_{name}", rank, one, element)}
-    if not (layout[0].size and slot.vector and is_vectorisable(layout)):
+    if not (slot.vector and is_vectorisable(layout)):
+        many = four_loads(name, four, shape, repeated=not layout[0].strides[-1]) if rank else []
         return made | unsplit(name, rank, many, four)
     address = _address(layout, 4)
     wide = "unpack2x16float(entry.x), unpack2x16float(entry.y)" if slot.packed else "entry"

@@ -12,7 +12,7 @@ from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler.fusion import Group, seen_through
 
-CHEAP = frozenset({"add", "sub", "mul", "neg", "relu", "clamp", "batch_norm", "square"})
+CHEAP = frozenset({"add", "sub", "mul", "neg", "relu", "clamp", "batch_norm"})
 """A kernel has many loads, and each gets its own copy of the code."""
 STEPS_FOR_A_STORE = 32
 """Storing an element and loading it again takes about as long as this many cheap steps."""
@@ -36,17 +36,15 @@ def merged(
 
     def into_loads(groups: list[Group]) -> list[Group]:
         feeders = {each.stored[0]: each for each in groups if each.reads and is_movable(each)}
-        moved = set()
         for host in groups:
-            for name, times in host.launch.rereads.items() if host.launch else ():
-                assert host.launch is not None
-                value = host.launch.inputs[name]
-                feeder = feeders.get(value.block)
-                if feeder and _repays(feeder, value, times, target):
+            if not (launch := host.launch):
+                continue
+            for name, times in launch.rereads.items():
+                feeder = feeders.get(launch.inputs[name].block)
+                if feeder and _repays(feeder, launch.inputs[name], times, target):
                     fed = {**host.feeders, name: feeder}
-                    if fits(replace(host, feeders=fed)):
-                        host.feeders = fed
-                        moved.add(feeder)
+                    host.feeders = fed if fits(replace(host, feeders=fed)) else host.feeders
+        moved = {feeder for host in groups for feeder in host.feeders.values()}
         return [each for each in groups if each not in moved]
 
     def side_by_side(groups: list[Group]) -> list[Group]:
