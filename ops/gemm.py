@@ -178,7 +178,7 @@ TILES = (
 )
 """Users' tuning files name these, so none may leave the list."""
 ROW_TILES = tuple(tile for tile in TILES if tile.staged)
-"""For a B in rows. Where a direct tile would do, `matvec` has better."""
+"""For a B in rows. Where a direct tile would do, `teams` has better."""
 
 
 def _gpu_cost(tile: Tile, problem: Problem, cores: int) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops import gemm, matvec
+from wgtorch.ops import excitation, gemm, matvec, teams
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.layout import is_vectorisable
 from wgtorch.ops.core.registry import operator
@@ -37,19 +37,23 @@ def _launch(graph: Graph, a: Value, b: Value) -> Value:
     problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     a = operand(graph, a, problem.n)
     # A weight is packed in one way. Rows suit a decoder, but have no direct tiles for an encoder.
-    few = graph.has_sizes and smallest(problem.m) <= matvec.FEW_ROWS
-    few = few and (graph.has_state or largest(problem.m) <= matvec.MANY_ROWS)
+    few = graph.has_sizes and smallest(problem.m) <= teams.FEW_ROWS
+    few = few and (graph.has_state or largest(problem.m) <= teams.MANY_ROWS)
     if b.is_constant and problem.batch == 1 and few:
         rows = b.reshape(b.shape[1:]).permute((1, 0))
         if not (is_vectorisable(rows.layout) and graph.constants.fits(rows)):
             rows = gemm.padded(graph, rows, 1, shared=True)
         return matvec.launch(graph, a, {"b": rows}, problem.n)
     inputs = {"a": a, "b": operand(graph, b, problem.m)}
-    kernels = gemm.candidates(graph, "matmul.wgsl", problem)
-    shape = (problem.batch, problem.m, problem.n)
-    return graph.launch(
-        "matmul", kernels, inputs, shape, flops=problem.flops, rereads={"a": problem.rereads}
-    )
+    shape, rereads = (problem.batch, problem.m, problem.n), {"a": problem.rereads}
+
+    def alone() -> Value:
+        kernels = gemm.candidates(graph, "matmul.wgsl", problem)
+        return graph.launch("matmul", kernels, inputs, shape, flops=problem.flops, rereads=rereads)
+
+    if b.is_constant and problem.batch == 1:
+        return excitation.product(graph, a, inputs["b"], problem.n, alone)
+    return alone()
 
 
 def operand(graph: Graph, value: Value, uses: int) -> Value:

@@ -88,6 +88,10 @@ class Blanks:
                 if own["body"] == "resize.wgsl":
                     kernel = _with(kernel, sides=[self._side(side) for side in own["sides"]])
                 return _with(replace(kernel, groups=groups, threads=_THREADS), domain=domain)
+            case "excitation.wgsl":
+                lengths = (name for name in own if name.startswith(("LENGTH", "VECTORS", "PARTS")))
+                stages = [self._stage(stage) for stage in own["stages"]]
+                return _with(kernel, stages=stages, **{n: self.number(own[n]) for n in lengths})
         names = _LENGTHS.get(kernel.template, ())
         return _with(kernel, **{name: self.number(own[name], least=2) for name in names})
 
@@ -114,6 +118,10 @@ class Blanks:
             return f"bitcast<f32>({self.number(int(np.float32(found[1]).view(np.int32)), least=0)})"
 
         return replace(side, length=self.number(side.length), scale=_FLOAT.sub(bits, side.scale))
+
+    def _stage(self, stage: dict[str, Any]) -> dict[str, Any]:
+        steps = [(text, [*map(self.operand, operands)]) for text, operands in stage["steps"]]
+        return {**stage, "steps": steps}
 
     def _product(self, kernel: Kernel) -> Kernel:
         own, problem = kernel.constants, kernel.constants["problem"]

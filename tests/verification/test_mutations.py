@@ -254,7 +254,7 @@ def rebased(seen, buffer, offset):
 
 
 @pytest.mark.parametrize(
-    ("name", "victim", "intruder"), [("cnn", "stem", "mean"), ("transformer", "embed", "qkv")]
+    ("name", "victim", "intruder"), [("cnn", "stem", "sigmoid"), ("transformer", "embed", "qkv")]
 )
 def test_two_live_tensors_in_one_buffer(name, victim, intruder, precision, device, monkeypatch):
     model = subject(name, precision)

@@ -55,11 +55,11 @@ def test_a_row_describes_its_call(device):
 
 
 def test_later_calls_carry_an_error_but_are_not_blamed_for_it(device, monkeypatch):
-    break_kernel(monkeypatch, "aten.mean.dim", "a * 1.5")
+    break_kernel(monkeypatch, "aten.sigmoid.default", "a * 1.5")
     model = subject("cnn")
     report = wgtorch.verify(model.program, model.inputs, device=device)
-    after = report.rows[model.find("sigmoid")]
-    assert [row.index for row in report.failures] == [model.find("mean")]
+    after = report.rows[model.find("hardswish")]
+    assert [row.index for row in report.failures] == [model.find("sigmoid")]
     assert report.first_failure.error.relative == pytest.approx(0.5, rel=1e-4)
     assert after.error.relative < 1e-6 < 1e-3 < after.accumulated.relative
     assert not report
