@@ -58,8 +58,8 @@ fn kernel(group: i32, lane: i32) {
   workgroupBarrier();
 
   var tops = vec4(-infinity());
-  for (var n = 0; n < CHUNK; n += 4) {
-    tops = max(tops, vec4(scores[n], scores[n + 1], scores[n + 2], scores[n + 3]));
+  for (var n = 0; n < CHUNK / 4; n++) {
+    tops = max(tops, vec4(scores[4 * n], scores[4 * n + 1], scores[4 * n + 2], scores[4 * n + 3]));
   }
   let peak = max(max(tops.x, tops.y), max(tops.z, tops.w));
   if (slice < SLICES) {

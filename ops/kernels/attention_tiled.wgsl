@@ -5,8 +5,9 @@ member has tile.keys of a chunk's keys. The team then swaps weights through work
 the second each member has some columns of the values.
 
 A staged tile holds a whole chunk's keys and values in workgroup memory, and fetches the next
-meanwhile. The others take the keys a few features at a time, and read the values where they lie.
-They have the long problems, so there an invocation skips a product whose every term the mask hides.
+meanwhile. The others take the keys a few features at a time, and read the values where they lie,
+a few keys ahead. They have the long problems, so there an invocation skips a product whose every
+term the mask hides.
 #}
 {% set keys = range(tile.keys) %}
 {% set columns = range((VALUE_VECTORS + tile.members - 1) // tile.members) %}
@@ -57,9 +58,10 @@ fn are_hidden(added: vec4<f32>) -> bool {
 {% endfor %}
 {% endmacro %}
 
-{% macro add_products(base, depth, together) %}
+{% macro add_products(base, turns, together) %}
       if (is_needed) {
-        for (var d = 0; d < {{ depth }}; d += {{ together }}) {
+        for (var turn = 0; turn < {{ turns }}; turn++) {
+          let d = {{ together }} * turn;
 {% for more in range(together) %}
 {% for n in keys %}
           let k{{ more }}_{{ n }} = stage[(member + {{ n }} * MEMBERS) * KEY_PITCH + d + {{ more }}];
@@ -129,7 +131,8 @@ fn kernel(group: i32, lane: i32) {
     }
 {{ add_products(0, "KEY_VECTORS", 1) }}
 {% else %}
-    for (var base = 0; base < KEY_VECTORS; base += DEPTH) {
+    for (var part = 0; part < (KEY_VECTORS + DEPTH - 1) / DEPTH; part++) {
+      let base = part * DEPTH;
       let depth = {{ "min(DEPTH, KEY_VECTORS - base)" if KEY_VECTORS % DEPTH else "DEPTH" }};
       // Loads start before the barrier, so that they wait while slower invocations finish.
 {% call(n, key, d, guard) each_slot(DEPTH) %}
@@ -140,7 +143,7 @@ fn kernel(group: i32, lane: i32) {
       {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = next{{ n }}; }
 {% endcall %}
       workgroupBarrier();
-{{ add_products("base", "depth", 1 if KEY_VECTORS % DEPTH or DEPTH % 4 else 4) }}
+{{ add_products("base", "depth", 1) if KEY_VECTORS % DEPTH or DEPTH % 4 else add_products("base", "DEPTH / 4", 4) }}
     }
 {% endif %}
 
@@ -168,12 +171,19 @@ fn kernel(group: i32, lane: i32) {
 {% for c in columns %}{% for l in lanes %}
     sum{{ c }}{{ l }} *= fade.{{ l }};
 {% endfor %}{% endfor %}
+{% set at_once = 8 // columns | length %}
+{% for n in range(at_once) if not tile.staged %}{% for c in columns %}
+    var next_v{{ n }}_{{ c }} = fetch4_v(batch, head / VALUE_SHARING, start + min({{ n }}, count - 1), 4 * column{{ c }});
+{% endfor %}{% endfor %}
     workgroupBarrier();
 
 {% macro add_values(number) %}
 {% for n in range(number) %}{% for c in columns %}
 {% if tile.staged %}
       let v{{ n }}_{{ c }} = values[(key + {{ n }}) * VALUE_VECTORS + column{{ c }}];
+{% elif number > 1 %}
+      let v{{ n }}_{{ c }} = widen_v(next_v{{ n }}_{{ c }});
+      next_v{{ n }}_{{ c }} = fetch4_v(batch, head / VALUE_SHARING, start + min(key + {{ number }}, taken - {{ number }}) + {{ n }}, 4 * column{{ c }});
 {% else %}
       let v{{ n }}_{{ c }} = load4_v(batch, head / VALUE_SHARING, start + key + {{ n }}, 4 * column{{ c }});
 {% endif %}
@@ -185,13 +195,14 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}{% endfor %}
 {% endfor %}
 {%- endmacro %}
-{% set at_once = 8 // columns | length %}
     let taken = {{ "select(count, 0, all(bitcast<vec4<u32>>(exp(top - origin)) == vec4(0u)))" if skips else "count" }};
-    var key = 0;
-    for (; key + {{ at_once }} <= taken; key += {{ at_once }}) {
+    let turns = i32(u32(taken) / {{ at_once }}u);
+    for (var turn = 0; turn < {{ tile.chunk // at_once }}; turn++) {
+      if (turn == turns) { break; }
+      let key = {{ at_once }} * turn;
 {{ add_values(at_once) }}
     }
-    for (; key < taken; key++) {
+    for (var key = {{ at_once }} * turns; key < taken; key++) {
 {{ add_values(1) }}
     }
   }

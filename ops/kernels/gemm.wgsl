@@ -214,7 +214,8 @@ fn kernel(group: i32, lane: i32) {
   scratch[slice * {{ count }} + (y + {{ r - batch_of_rows[0] }} * DOWN) * TILE_VECTORS + x + {{ v }} * ACROSS] = sum{{ r }}_{{ v }};
 {% endfor %}{% endfor %}
   workgroupBarrier();
-  for (var item = lane; item < {{ count }}; item += THREADS) {
+  for (var next = lane; next < {{ count }}; next += THREADS) {
+    let item = i32(min(u32(next), {{ count - 1 }}u));  // Its range is then plain to see.
     var total = scratch[item];
     for (var other = 1; other < SLICES; other++) {
       total += scratch[other * {{ count }} + item];

@@ -77,7 +77,11 @@ fn kernel(group: i32, lane: i32) {
   var squares = 0.0;
 {% endif %}
 
-  for (var first = member; first < CHUNKS; first += {{ step_chunks }}) {
+  for (var step = 0; step < {{ (CHUNKS + step_chunks - 1) // step_chunks }}; step++) {
+    let first = step * {{ step_chunks }} + member;
+{% if 0 < CHUNKS % step_chunks < tile.members %}
+    if (first >= CHUNKS) { break; }
+{% endif %}
     // Every load of a step is started before any is used.
 {% for d in depth %}
     let chunk{{ d }} = {{ ("min(first + %d * MEMBERS, CHUNKS - 1)" if d and CHUNKS % step_chunks else "first + %d * MEMBERS") % d }};
@@ -156,7 +160,7 @@ fn kernel(group: i32, lane: i32) {
   if (lane < {{ tile.sums * tile.shares }}) {
     let item = i32(u32(lane) % {{ tile.sums }}u);
     let share = i32(u32(lane) / {{ tile.sums }}u);
-    partial[item * PITCH + share] = fold(item, share, {{ tile.shares }}, MEMBERS);
+    partial[item * PITCH + share] = fold(item, share, {{ tile.shares }}, {{ (tile.members + tile.shares - 1) // tile.shares }});
   }
   workgroupBarrier();
 {% endif %}
@@ -167,10 +171,11 @@ fn kernel(group: i32, lane: i32) {
 }
 {% if tile.members > 1 %}
 
-fn fold(item: i32, first: i32, step: i32, end: i32) -> f32 {
+fn fold(item: i32, first: i32, step: i32, count: i32) -> f32 {
   var total = 0.0;
-  for (var base = 0; base < end; base += step) {
-    if (base + first < end) { total += partial[item * PITCH + base + first]; }
+  for (var n = 0; n < MEMBERS; n++) {
+    if (n == count) { break; }
+    if (n * step + first < MEMBERS) { total += partial[item * PITCH + n * step + first]; }
   }
   return total;
 }

@@ -71,6 +71,7 @@ def write(
         loads = {name: blanks.value(value) for name, value in loads.items()}
         stores = {name: blanks.value(value) for name, value in stores.items()}
     body, definitions = render(kernel)
+    body = _with_bounded_lane(body, kernel.threads)
     whole_vectors = not ragged and "store" not in templates.words(body)
 
     slots = _slots(loads, stores, regions, target, whole_vectors)
@@ -132,6 +133,16 @@ def write(
         variable = f"@group(0) @binding({len(bindings)}) var<uniform> sizes: Sizes;"
         source += f"\nstruct Sizes {{ {members} }}\n{variable}\n"
     return Shader(source, bindings, groups, frozenset(features), sizes)
+
+
+def _with_bounded_lane(body: str, threads: int) -> str:
+    """Chromium clamps each index whose range it cannot prove within the function that has it.
+
+    Each clamped index takes a register, which can cost a product a fifth of its speed.
+    """
+    bounded = f"  let lane = i32(min(u32(any_lane), {threads - 1}u));"
+    header = "fn kernel(group: i32, {}: i32) {{\n"
+    return body.replace(header.format("lane"), f"{header.format('any_lane')}{bounded}\n")
 
 
 def _slots(
