@@ -75,6 +75,26 @@ def test_overlapping_runs_keep_their_own_inputs_and_results(page, affine):
     assert script(page, affine, body) == [0, 2, 4, 6]
 
 
+def test_a_large_input_reuses_one_staging_buffer_and_no_run_sees_anothers(page, site):
+    length = 2**20 + 3
+    body = f"""
+        const model = await load(), {{ createBuffer }} = model.device, made = [];
+        model.device.createBuffer = (wanted) => {{
+            if (wanted.usage & GPUBufferUsage.MAP_WRITE) made.push(wanted.size);
+            return createBuffer.call(model.device, wanted);
+        }};
+        const image = new Float32Array({length} + 1).subarray(1);
+        const run = async (n) => {{
+            const [y] = await model.run([image.fill(n)]);
+            return y.every((each, i) => each === 2 * n + i);
+        }};
+        const right = [await run(1), await run(2), ...(await Promise.all([3, 4, 5].map(run)))];
+        return [[...right, await run(6)], made];
+    """
+    url = site.publish("large", programs.affine(length=length), demo=False)
+    assert script(page, url, body) == [[True] * 6, [4 * length]]
+
+
 def test_the_next_run_is_encoded_during_this_one(page, affine):
     body = """
         const model = await load(), { queue } = model.device, calls = [];

@@ -220,6 +220,22 @@ def test_runs_that_overlap_take_room_for_their_own_size_only(page, wide):
     assert sized(page, wide[0], body) == 32
 
 
+def test_a_large_input_may_grow_and_shrink(page, site):
+    b = Builder()
+    x = b.input("x", (size("length", 1, 2**21),))
+    body = """
+        const model = await load(), right = [];
+        for (const length of [2 ** 20 + 9, 2 ** 20 + 1, 5, 2 ** 20 + 1, 2 ** 20 + 9]) {
+            const data = ramp(length).data.reverse();
+            const [y] = await model.run([{ data, shape: [length] }]);
+            right.push(y.length === length && y.every((each, i) => each === -data[i]));
+        }
+        return right;
+    """
+    url = site.publish("large-sizes", b.build([b.call("aten.neg.default", x)]), demo=False)
+    assert sized(page, url, body) == [True] * 5
+
+
 def test_quotients_round_down_and_slices_stop_at_the_end(page, site):
     b = Builder()
     x = b.input("x", (size("n", 1, 30, 12),))

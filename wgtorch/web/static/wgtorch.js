@@ -1,4 +1,4 @@
-// The wgtorch player: replays a compiled plan on WebGPU. wgtorch.d.ts documents the interface.
+// The wgtorch player: replays a plan on WebGPU. See wgtorch.d.ts.
 
 /** @import * as Api from "./wgtorch.js" */
 /** @import * as Format from "./format.js" */
@@ -25,6 +25,8 @@ const OPERATIONS = {
 };
 /** More would download no faster, and each is held in memory until it is on the GPU. */
 const FILES_AT_ONCE = 6;
+/** For a larger `writeBuffer`, Chromium makes a new staging buffer each time. */
+const LARGE_BYTES = 2 ** 22;
 /** Parsing a shader holds up the queue, so later ones leave the first run time, and come in fours. */
 const [HEAD_START_MS, SHADERS_AT_ONCE] = [100, 4];
 /** One workgroup of this keeps one core busy, for `data[0]` rounds. */
@@ -99,7 +101,7 @@ export const load = async (folder = new URL(".", import.meta.url), options = {})
     run: /** @type {Api.Model["run"]} */ (engine.run.bind(engine)),
     reset: () => engine.reset(),
     destroy: () => engine.destroy(),
-    // For the other modules of a bundle, which are versioned with this file. Not public.
+    // For the other modules of a bundle. Not public.
     [Symbol.for("wgtorch.engine")]: engine,
   };
 };
@@ -130,6 +132,8 @@ class Engine {
   #owned = new Set();
   /** Read-back buffers that no run is using. @type {GPUBuffer[]} */
   #idle = [];
+  /** For each large input. @type {Map<GPUBuffer, GPUBuffer>} */
+  #uploads = new Map();
   #closed = new AbortController();
   #base;
   #ownsDevice;
@@ -337,7 +341,7 @@ class Engine {
     try {
       manifest = parse(bytes);
     } catch {
-      // Reported below: many hosts answer a wrong path with a page of HTML.
+      // Reported below: many hosts answer a wrong path with HTML.
     }
     need(manifest?.format === "wgtorch-bundle", "format", `${url} is not a whole wgtorch bundle.`);
     const { version } = manifest;
@@ -438,7 +442,7 @@ class Engine {
     const wanted = outputs === "cpu" ? fit.outputs : [];
     /** @type {Format.Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
-    // Encoding takes about as long as a small model's run, so the next is done during this one.
+    // Encoding takes as long as a small model's run, so the next is done during this one.
     const prepare = () => {
       if (!plan.sizing && !fit.quick) this.#ready = encode();
     };
@@ -470,7 +474,7 @@ class Engine {
 
   /** @type {Format.Engine["accept"]} */
   accept(inputs) {
-    const { device, plan, buffers } = this;
+    const { plan, buffers } = this;
     const tensors = arrange(inputs, plan.inputs).map((input, i) => unpack(input, plan.inputs[i]));
     const fit = this.fit(tensors.map(({ shape }) => shape));
     const sources = tensors.map(({ data }, index) => {
@@ -481,12 +485,30 @@ class Engine {
     const upload = (encoder) => {
       for (const [index, source] of sources.entries()) {
         const { buffer, length } = fit.inputs[index];
-        if (ArrayBuffer.isView(source)) device.queue.writeBuffer(buffers[buffer], 0, source);
+        if (ArrayBuffer.isView(source)) this.#upload(encoder, fit.inputs[index], source);
         else
           encoder.copyBufferToBuffer(source.buffer, source.offset, buffers[buffer], 0, length * 4);
       }
     };
     return { fit, upload };
+  }
+
+  /** @param {GPUCommandEncoder} encoder @param {Format.FittedPort} port @param {any} source */
+  #upload(encoder, port, source) {
+    const [target, size] = [this.buffers[port.buffer], port.length * 4];
+    let stage = this.#uploads.get(target);
+    // Runs that overlap find it in use.
+    if (size <= LARGE_BYTES || (stage && stage.mapState !== "mapped")) {
+      return this.device.queue.writeBuffer(target, 0, source);
+    }
+    if (stage?.size !== size) {
+      if (stage) this.#free(stage);
+      stage = this.#own(size, GPUBufferUsage.MAP_WRITE | GPUBufferUsage.COPY_SRC, true);
+      this.#uploads.set(target, stage);
+    }
+    new (arrayOf(port))(stage.getMappedRange()).set(source);
+    stage.unmap();
+    encoder.copyBufferToBuffer(stage, 0, target, 0, size);
   }
 
   /** @type {Format.Engine["fit"]} */
@@ -569,6 +591,8 @@ class Engine {
     const ranges = fence ? [...reads, [status, 0, 4]] : reads;
     /** @type {GPUBuffer[]} */
     const stages = [];
+    /** @type {ArrayBuffer[]} */
+    const results = [];
     const nudging = NEEDS_NUDGING ? setInterval(() => device.queue.submit([]), 1) : undefined;
     try {
       await this.guard("Running the model", () => {
@@ -588,8 +612,13 @@ class Engine {
           else encoder.clearBuffer(stage, 0, size);
         }
         device.queue.submit([...commands, encoder.finish()]);
+        for (const stage of this.#uploads.values()) {
+          if (stage.mapState === "unmapped") stage.mapAsync(GPUMapMode.WRITE).catch(() => {});
+        }
         const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, ranges[i][2]));
         meanwhile?.();
+        // New memory is slow at first, so it is written while the GPU works.
+        for (const [, , size] of ranges) results.push(new Uint8Array(size).fill(0).buffer);
         return Promise.all(mapped);
       });
     } catch (error) {
@@ -598,8 +627,8 @@ class Engine {
     } finally {
       clearInterval(nudging);
     }
-    const results = stages.map((stage, i) => stage.getMappedRange(0, ranges[i][2]).slice(0));
-    for (const stage of stages) {
+    for (const [i, stage] of stages.entries()) {
+      new Uint8Array(results[i]).set(new Uint8Array(stage.getMappedRange(0, ranges[i][2])));
       stage.unmap();
       if (this.verifying) this.#free(stage);
       else this.#idle.push(stage);
@@ -648,8 +677,8 @@ class Engine {
   }
 
   /** @param {number} size @param {number} usage */
-  #own(size, usage) {
-    const buffer = this.device.createBuffer({ size, usage });
+  #own(size, usage, mappedAtCreation = false) {
+    const buffer = this.device.createBuffer({ size, usage, mappedAtCreation });
     this.#owned.add(buffer);
     return buffer;
   }
