@@ -12,9 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from wgtorch.runtime.gpu import workers
 
-PIECE_BYTES = 2**19
+PIECE_BYTES = 2**20
 """Less is copied sooner than a worker wakes."""
-MOST_PIECES = 4
+MOST_PIECES = 8
+RECYCLED_BYTES = 2**19
 
 
 def copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
@@ -51,7 +52,7 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < PIECE_BYTES:
+        if size < RECYCLED_BYTES:
             return np.empty(shape, dtype)
         for _ in range(len(self._spare)):
             if size <= len(memory := self._spare.popleft()) <= 2 * size:

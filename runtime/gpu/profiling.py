@@ -67,9 +67,9 @@ def sample_inputs(ports: Sequence[Port]) -> list[NDArray[Any]]:
     ]
 
 
-def warm_up(action: Callable[[], object]) -> None:
+def warm_up(action: Callable[[], object], seconds: float = WARM_UP_SECONDS) -> None:
     """An idle GPU runs at a fifth of its clock speed, and takes a moment of work to speed up."""
-    end = time.perf_counter() + WARM_UP_SECONDS
+    end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         action()
 
@@ -128,7 +128,9 @@ def benchmark(
         latencies = milliseconds(lambda: runner.run(*inputs), runs, rewind)
         burst = _runs_in_a_row(runner, inputs, min(runs, RESIDENT_RUNS))
         rewind()
-        bursts = milliseconds(resident_runs(runner, inputs, burst), max(runs // burst, 1), rewind)
+        # The first burst builds up the stock of encoded commands.
+        action = resident_runs(runner, inputs, burst)
+        _, *bursts = milliseconds(action, 1 + max(runs // burst, 1), rewind)
         rewind()
         try:
             dispatches = profile(runner, min(runs, 9))

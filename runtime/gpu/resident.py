@@ -35,20 +35,22 @@ class GpuTensor:
         require(dtype in DTYPES, f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         whole = isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)
         require(whole and min(shape, default=0) >= 0, f"{shape!r:.60} is not a shape")
-        self._buffer, self.shape, self.dtype = buffer, tuple(shape), dtype
+        self._wrap(buffer, shape, dtype)
         problem = f"a tensor of shape {list(shape)} takes {self.nbytes:,} bytes"
         require(self.nbytes <= buffer.size, f"{problem}, and the buffer has {buffer.size:,}")
+        self._history.exposed = True
+
+    def _wrap(self, buffer: wgpu.GPUBuffer, shape: Sequence[int], dtype: str) -> None:
+        self._buffer, self.shape, self.dtype = buffer, tuple(shape), dtype
         self._in_runner = False
         self._check_current: Callable[[], None] = check_process
         self._history = history_of(buffer)
-        self._history.exposed = True
 
     @staticmethod
     def _of_our_own(buffer: wgpu.GPUBuffer, shape: Sequence[int], dtype: str) -> GpuTensor:
-        """Around a buffer that did not come from the caller."""
-        exposed = history_of(buffer).exposed
-        tensor = GpuTensor(buffer, shape, dtype)
-        tensor._history.exposed = exposed
+        """Around a buffer that did not come from the caller, and so needs no checks."""
+        tensor = GpuTensor.__new__(GpuTensor)
+        tensor._wrap(buffer, shape, dtype)
         return tensor
 
     @staticmethod

@@ -297,7 +297,6 @@ class Runner:
                 require(False, f"output '{port.name}' was overwritten by a later run: {advice}")
 
         run = self._runs
-        check_current()
         tensor = GpuTensor._of_our_own(self._loaded.buffers[port.buffer], port.shape, port.dtype)
         tensor._check_current, tensor._in_runner = check_current, True
         return tensor
