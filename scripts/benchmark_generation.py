@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 
 import wgtorch
+from wgtorch.runtime.gpu.profiling import warm_up
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -84,10 +85,7 @@ def _timed(folder: Path, start: Callable[[Any], Iterator[Any]]) -> Figures:
     """No two prompts are alike, so that nothing is found in a cache."""
     random = np.random.default_rng(0)
     figures = {"MB": sum(file.stat().st_size for file in folder.iterdir()) / 1e6}
-    # An idle GPU runs at a fifth of its clock speed, which would fall on the shortest prompt.
-    end = time.perf_counter() + WARM_UP_SECONDS
-    while time.perf_counter() < end:
-        list(start(random.integers(3, 40_000, PROMPTS[0], np.int32)))
+    warm_up(lambda: list(start(random.integers(3, 40_000, PROMPTS[0], np.int32))), WARM_UP_SECONDS)
     for length in PROMPTS:
         firsts, rates = [], []
         for _ in range(1 + REPEATS):

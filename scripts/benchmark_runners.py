@@ -24,6 +24,8 @@ from wgtorch.runtime.gpu.profiling import (
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 RUNS, BURSTS = 50, 7
+WINDOW_MS = 750
+"""A shared host's speed changes from moment to moment, so a measure lasts at least this long."""
 Figures = dict[str, Any]
 
 
@@ -38,7 +40,10 @@ def _error(folder: Path, outputs: list[NDArray[Any]]) -> float:
 
 def steady(action: Callable[[], Any], runs: int) -> float:
     warm_up(action)
-    return statistics.median(milliseconds(action, runs))
+    times = milliseconds(action, runs)
+    while sum(times) < WINDOW_MS:
+        times += milliseconds(action, runs)
+    return statistics.median(times)
 
 
 def _measure(

@@ -15,7 +15,7 @@ import { existsSync, readFileSync } from "node:fs";
 import { parseArgs } from "node:util";
 import { finish, folderUrl, installDawn, median } from "./dawn.mjs";
 
-const [RESIDENT_RUNS, BURSTS, WARM_UP_MS] = [20, 7, 300];
+const [RESIDENT_RUNS, BURSTS, WARM_UP_MS, WINDOW_MS] = [20, 7, 300, 750];
 const ARRAYS = { f2: Uint16Array, f4: Float32Array, i4: Int32Array, i8: BigInt64Array };
 
 const { values, positionals } = parseArgs({
@@ -68,7 +68,10 @@ function errorOf(output) {
 async function steady(action, runs, warmUp) {
   for (const end = performance.now() + warmUp; performance.now() < end; ) await action();
   const times = [];
-  while (times.length < runs) {
+  for (
+    const end = performance.now() + WINDOW_MS;
+    times.length < runs || performance.now() < end;
+  ) {
     const start = performance.now();
     await action();
     times.push(performance.now() - start);
@@ -149,10 +152,13 @@ async function peer(arrays) {
     const encoder = device.createCommandEncoder();
     encoder.copyBufferToBuffer(result, 0, stage, 0, stage.size);
     device.queue.submit([encoder.finish()]);
-    await stage.mapAsync(GPUMapMode.READ);
-    const bytes = stage.getMappedRange().slice(0);
+    const mapped = stage.mapAsync(GPUMapMode.READ);
+    // The peer leaves this read-back to its caller, so it is done as the player does it.
+    const bytes = new Uint8Array(stage.size).fill(0);
+    await mapped;
+    bytes.set(new Uint8Array(stage.getMappedRange()));
     stage.unmap();
-    return new (type === "float16" ? Uint16Array : Float32Array)(bytes);
+    return new (type === "float16" ? Uint16Array : Float32Array)(bytes.buffer);
   };
   const run = () => {
     for (const [i, { gpuBuffer }] of Object.values(feeds).entries()) {

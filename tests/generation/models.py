@@ -59,6 +59,23 @@ def encoder_decoder():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
+def whisper(vocabulary, positions):
+    torch.manual_seed(0)
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sides.items()},
+        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=vocabulary,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=positions,
+        max_target_positions=32,
+        init_std=0.5,
+        begin_suppress_tokens=None,
+    )
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
 def greedy(model, prompt, **settings):
     (ids,) = model.generate(torch.tensor([prompt]), do_sample=False, **settings).tolist()
     return ids[1 if model.config.is_encoder_decoder else len(prompt) :]

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import skimage.data
 import soundfile
-import torch
 import transformers
 from PIL import Image
 from playwright.sync_api import expect
 
 import wgtorch
-from tests.generation.models import byte_tokenizer
+from tests.generation.models import byte_tokenizer, whisper
 from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
@@ -197,20 +196,7 @@ def test_a_chat_streams_stops_and_goes_on(page, site):
 
 @pytest.mark.slow
 def test_a_generator_transcribes_as_it_does_in_python(page, site, device, tmp_path):
-    torch.manual_seed(0)
-    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
-    config = transformers.WhisperConfig(
-        **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sides.items()},
-        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
-        vocab_size=96,
-        d_model=16,
-        num_mel_bins=8,
-        max_source_positions=50,
-        max_target_positions=32,
-        init_std=0.5,
-        begin_suppress_tokens=None,
-    )
-    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model = whisper(vocabulary=96, positions=50)
     model.generation_config.max_new_tokens = 12
     model.generation_config.lang_to_id = {"<|en|>": 60, "<|de|>": 61}
     transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(tmp_path)

@@ -6,11 +6,9 @@ import re
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 import wgtorch
-from tests.generation.models import byte_tokenizer, decoder, encoder_decoder
+from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, whisper
 from tests.web import programs
 from tests.web.firefox import in_every_browser
 from tests.web.test_player import script
@@ -199,20 +197,7 @@ def test_an_encoder_takes_ids(page, site, device):
 
 @pytest.mark.slow
 def test_an_encoder_takes_features_and_the_language_is_detected(page, site, device):
-    torch.manual_seed(0)
-    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
-    config = transformers.WhisperConfig(
-        **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sides.items()},
-        **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
-        vocab_size=64,
-        d_model=16,
-        num_mel_bins=8,
-        max_source_positions=10,
-        max_target_positions=32,
-        init_std=0.5,
-        begin_suppress_tokens=None,
-    )
-    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model = whisper(vocabulary=64, positions=10)
     model.generation_config.lang_to_id = {"<|en|>": 60, "<|de|>": 61, "<|fr|>": 62}
     program = wgtorch.export_generator(model, context=32)
     features = np.random.default_rng(0).normal(size=(8, 20)).astype(np.float32)
