@@ -45,15 +45,14 @@ def _launch(graph: Graph, a: Value, b: Value) -> Value:
             rows = gemm.padded(graph, rows, 1, shared=True)
         return matvec.launch(graph, a, {"b": rows}, problem.n)
     inputs = {"a": a, "b": operand(graph, b, problem.m)}
-    shape, rereads = (problem.batch, problem.m, problem.n), {"a": problem.rereads}
-
-    def alone() -> Value:
-        kernels = gemm.candidates(graph, "matmul.wgsl", problem)
-        return graph.launch("matmul", kernels, inputs, shape, flops=problem.flops, rereads=rereads)
-
+    kernels = gemm.candidates(graph, "matmul.wgsl", problem)
+    shape = (problem.batch, problem.m, problem.n)
+    result = graph.launch(
+        "matmul", kernels, inputs, shape, flops=problem.flops, rereads={"a": problem.rereads}
+    )
     if b.is_constant and problem.batch == 1:
-        return excitation.product(graph, a, inputs["b"], problem.n, alone)
-    return alone()
+        graph.origins[result.block] = excitation.Stage(a, inputs["b"], problem.n)
+    return result
 
 
 def operand(graph: Graph, value: Value, uses: int) -> Value:

@@ -13,7 +13,7 @@ from wgtorch.ops.core.lines import fold
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, example, largest, smallest
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.excitation import note_pooling
+from wgtorch.ops.excitation import Stage
 
 _FLOAT_FOLDS: dict[str, tuple[str, Number]] = {
     "sum": ("a + b", 0.0),
@@ -98,7 +98,7 @@ def _fold(graph: Graph, x: Value, kind: str) -> Value:
     shape = (outer, parts, inner)
     result = graph.launch("reduce", kernels, {"x": x}, shape, x.dtype, flops=x.size, fault=fault)
     if x.is_float and kind == "sum" and parts == 1:
-        note_pooling(graph, x, result)
+        graph.origins[result.block] = Stage(x, None, inner)
     return result if parts == 1 else _fold(graph, result, kind)
 
 

@@ -5,8 +5,6 @@ Neighbouring lanes have neighbouring columns, and where those are few, slices sh
 A row has PARTS workgroups, which all do the earlier stages, and divide the last between them.
 #}
 {% set at_once = range(8) %}
-const MOST_SLICES = 64;
-
 var<workgroup> partial: array<vec4<f32>, THREADS>;
 // A stage reads one half, and writes the other.
 var<workgroup> results: array<f32, 2 * WIDEST>;

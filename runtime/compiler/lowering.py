@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops import excitation
 from wgtorch.ops.core.constants import stored
 from wgtorch.ops.core.graph import Graph, Node
 from wgtorch.ops.core.layout import Strided
@@ -107,6 +108,7 @@ def lower(
         for block, value in changes.items():
             graph.assemble(Block(block.shape, block.dtype), [(value, block.whole)])
         wanted = [*results, *newest, *(node.result for node in graph.nodes)]
+        nodes = excitation.fused(graph, nodes, _needed([*held, *nodes, *graph.nodes], wanted))
         needed.update(_needed([*held, *nodes, *graph.nodes], wanted))
         return Schedule(
             fixed, values, [n for n in nodes if n in needed], results, graph.nodes, versions

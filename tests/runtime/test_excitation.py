@@ -6,7 +6,7 @@ import pytest
 from tests.operators.harness import assert_close
 from tests.runtime.programs import Net, eager, noise
 from tests.runtime.test_sharing import shared_plan
-from wgtorch import Runner
+from wgtorch import Runner, verify
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import runner
@@ -84,11 +84,22 @@ def test_a_dispatch_takes_the_stages_that_suit_it(program, expected, device):
     check(program, device)
 
 
-def test_a_stage_that_others_read_is_still_stored(device):
-    net = Net()
-    means = pooled(net, (2, 3, 3, 8))
-    hidden = net.op("relu", net.conv(means, 4))
-    check(net.build([net.conv(hidden, 8), hidden, means]), device)
+@pytest.mark.parametrize("repeated", [False, True])
+def test_a_stage_that_others_read_is_computed_once(repeated, device):
+    """These means cancel, so a second order of adding would give other ones."""
+    net, x = Net(), noise(2, 50, 16)
+    given = net.input("x", x.shape)
+    means = net.op("mean.dim", given, [1], False)
+    product = net.op("linear", means, net.weight(16, 16), None)
+    program = net.build([product, net.op("mean.dim", given, [1], False) if repeated else means])
+    assert families(program) == ["reduce", "matmul"]
+    assert verify(program, (x - x.mean(1, keepdims=True),), device=device).ok
+
+
+def test_a_very_wide_result_stays_within_a_software_adapters_loops(device):
+    program = block((1, 3, 3, 2), 2, 250_000)
+    assert families(program, device.target) == ["excitation"]
+    check(program, device)
 
 
 def test_a_nan_reaches_its_own_image_only(device):

@@ -220,9 +220,14 @@ def test_runs_that_overlap_take_room_for_their_own_size_only(page, wide):
     assert sized(page, wide[0], body) == 32
 
 
-def test_a_large_input_may_grow_and_shrink(page, site):
+@pytest.fixture(scope="module")
+def negated(site):
     b = Builder()
     x = b.input("x", (size("length", 1, 2**21),))
+    return site.publish("negated", b.build([b.call("aten.neg.default", x)]), demo=False)
+
+
+def test_a_large_input_may_grow_and_shrink(page, negated):
     body = """
         const model = await load(), right = [];
         for (const length of [2 ** 20 + 9, 2 ** 20 + 1, 5, 2 ** 20 + 1, 2 ** 20 + 9]) {
@@ -232,8 +237,19 @@ def test_a_large_input_may_grow_and_shrink(page, site):
         }
         return right;
     """
-    url = site.publish("large-sizes", b.build([b.call("aten.neg.default", x)]), demo=False)
-    assert sized(page, url, body) == [True] * 5
+    assert sized(page, negated, body) == [True] * 5
+
+
+def test_the_model_outlives_a_large_input_that_found_no_memory(page, negated):
+    body = """
+        const model = await load();
+        await model.run([ramp(2 ** 20 + 1)]);
+        model.device.createBuffer = () => { throw new RangeError("no memory"); };
+        const message = await failure(model.run([ramp(2 ** 20 + 2)]));
+        delete model.device.createBuffer;
+        return [message, (await model.run([ramp(2 ** 20 + 2)]))[0][3]];
+    """
+    assert sized(page, negated, body) == ["gpu: Running the model failed: no memory", -3]
 
 
 def test_quotients_round_down_and_slices_stop_at_the_end(page, site):

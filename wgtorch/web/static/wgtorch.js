@@ -503,6 +503,7 @@ class Engine {
     }
     if (stage?.size !== size) {
       if (stage) this.#free(stage);
+      this.#uploads.delete(target);
       stage = this.#own(size, GPUBufferUsage.MAP_WRITE | GPUBufferUsage.COPY_SRC, true);
       this.#uploads.set(target, stage);
     }
