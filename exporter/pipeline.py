@@ -11,24 +11,24 @@ from typing import Any
 import numpy as np
 
 from wgtorch.errors import require
-from wgtorch.exporter.base_opset.narrowing import to_base
-from wgtorch.exporter.capture import capture, is_graph
-from wgtorch.exporter.captured import Capture
-from wgtorch.exporter.check import (
+from wgtorch.exporter.check.agreement import (
     observe_graph,
     observe_module,
     require_agreement,
     require_agreement_at_other_sizes,
     require_agreement_over_steps,
 )
-from wgtorch.exporter.dynamic.defaults import varying_what_can
-from wgtorch.exporter.dynamic.trials import doubtful_sizes, other_sizes
-from wgtorch.exporter.lowering import lower
-from wgtorch.exporter.models import HUBS, load_model
-from wgtorch.exporter.packing import keep_packed
-from wgtorch.exporter.recurrent import unrolling
-from wgtorch.exporter.suppression import detectors_advised
-from wgtorch.exporter.tracing import TRACING, flat_call
+from wgtorch.exporter.custom_ops.nms import detectors_advised
+from wgtorch.exporter.custom_ops.recurrent import unrolling
+from wgtorch.exporter.lower.base_opset.narrowing import to_base
+from wgtorch.exporter.lower.lowering import lower
+from wgtorch.exporter.lower.packed_weights import keep_packed
+from wgtorch.exporter.rewrite.aten_graph import Capture
+from wgtorch.exporter.shapes.defaults import varying_what_can
+from wgtorch.exporter.shapes.trials import doubtful_sizes, other_sizes
+from wgtorch.exporter.sources.capture import capture, is_graph
+from wgtorch.exporter.sources.loading import HUBS, load_model
+from wgtorch.exporter.trace.tracing import TRACING, flat_call
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program, Tensor

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from wgtorch.errors import require
-from wgtorch.ops import gemm, matvec, quantized, teams
+from wgtorch.ops import gemm, matvec, matvec_kernels, quantized
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
@@ -123,7 +123,9 @@ def _launch(
     problem, constants = matvec.described(inputs["a"], weight, n, bits)
     constants["EXPERTS"] = count
 
-    def kernel(name: str, template: str, tile: teams.Teams | gemm.Tile, groups: int) -> Kernel:
+    def kernel(
+        name: str, template: str, tile: matvec_kernels.Teams | gemm.Tile, groups: int
+    ) -> Kernel:
         trips = tile.trips(problem) + count.bit_length() + 1
         return Kernel(name, template, groups, tile.threads, {**constants, "tile": tile}, trips)
 
@@ -132,7 +134,7 @@ def _launch(
         # Rows that share no weight are as much work as one row with all of their columns.
         alone = [
             kernel(name, "matvec.wgsl", tile, tile.groups(problem))
-            for name, tile in teams.ranked(target, replace(problem, m=1, n=rows * n))
+            for name, tile in matvec_kernels.ranked(target, replace(problem, m=1, n=rows * n))
         ]
         if "order" not in inputs:
             return alone
@@ -141,7 +143,7 @@ def _launch(
         together = [
             kernel(name, "experts.wgsl", tile, _tiles(tile, problem, count)) for name, tile in tiles
         ]
-        few = target.software or rows <= teams.FEW_ROWS * count // 2
+        few = target.software or rows <= matvec_kernels.FEW_ROWS * count // 2
         return alone + together if few else together + alone
 
     shape, fault = (1, problem.m, n), out_of_range(count)

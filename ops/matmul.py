@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from wgtorch.errors import require
-from wgtorch.ops import excitation, gemm, matvec, teams
+from wgtorch.ops import excitation, gemm, matvec, matvec_kernels
 from wgtorch.ops.core.graph import Graph, Number
 from wgtorch.ops.core.layout import is_vectorisable
 from wgtorch.ops.core.registry import operator
@@ -37,8 +37,8 @@ def _launch(graph: Graph, a: Value, b: Value) -> Value:
     problem = gemm.Problem(a.shape[0], a.shape[1], b.shape[2], a.shape[2])
     a = operand(graph, a, problem.n)
     # A weight is packed in one way. Rows suit a decoder, but have no direct tiles for an encoder.
-    few = graph.has_sizes and smallest(problem.m) <= teams.FEW_ROWS
-    few = few and (graph.has_state or largest(problem.m) <= teams.MANY_ROWS)
+    few = graph.has_sizes and smallest(problem.m) <= matvec_kernels.FEW_ROWS
+    few = few and (graph.has_state or largest(problem.m) <= matvec_kernels.MANY_ROWS)
     if b.is_constant and problem.batch == 1 and few:
         rows = b.reshape(b.shape[1:]).permute((1, 0))
         if not (is_vectorisable(rows.layout) and graph.constants.fits(rows)):

@@ -13,7 +13,7 @@ from typing import Any
 from wgtorch.ops.core.graph import Graph, Kernel, Pointwise
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import Problem
-from wgtorch.ops.teams import Teams, chunk_of, chunks_of, ranked
+from wgtorch.ops.matvec_kernels import Teams, chunk_of, chunks_of, ranked
 
 MOST_NORMED = 2**19
 """Weights for each core. With more, each team's own RMS norm costs more than a dispatch for it."""

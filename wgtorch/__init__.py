@@ -12,8 +12,8 @@ from wgtorch.extras import explain_missing
 
 if TYPE_CHECKING:
     from wgtorch.exporter import export
+    from wgtorch.exporter.custom_ops.nms import nms
     from wgtorch.exporter.generation.exporting import export_generator
-    from wgtorch.exporter.suppression import nms
     from wgtorch.precision.float16 import to_float16
     from wgtorch.precision.quantization import quantize
     from wgtorch.program.builder import Builder
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from wgtorch.tasks.generation import Generator
     from wgtorch.tasks.images import load_image
     from wgtorch.tasks.pipeline import Pipeline
-    from wgtorch.verification.checks import verify
+    from wgtorch.verification.checks.verify import verify
     from wgtorch.verification.recorded import record_references
     from wgtorch.verification.report import Report
     from wgtorch.verification.testing import assert_verifies
@@ -72,12 +72,12 @@ _HOMES = {
     "export_generator": "wgtorch.exporter.generation.exporting",
     "load": "wgtorch.program.loading",
     "load_image": "wgtorch.tasks.images",
-    "nms": "wgtorch.exporter.suppression",
+    "nms": "wgtorch.exporter.custom_ops.nms",
     "open_device": "wgtorch.runtime.gpu.device",
     "quantize": "wgtorch.precision.quantization",
     "record_references": "wgtorch.verification.recorded",
     "to_float16": "wgtorch.precision.float16",
-    "verify": "wgtorch.verification.checks",
+    "verify": "wgtorch.verification.checks.verify",
 }
 
 

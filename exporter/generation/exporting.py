@@ -13,23 +13,23 @@ from typing import Any
 import torch
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.advice import advice
-from wgtorch.exporter.dynamic.declaring import Axis, Declared
-from wgtorch.exporter.dynamic.defaults import TOKENS as USUAL_CONTEXT
-from wgtorch.exporter.dynamic.defaults import (
-    stated_token_limit,
-    transformers_axes,
-    varying_what_can,
-)
-from wgtorch.exporter.dynamic.trials import NARROW
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import require_masked_windows, require_same_logits
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
-from wgtorch.exporter.models import transformers_inputs
 from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
-from wgtorch.exporter.tasks import speech_metadata
-from wgtorch.exporter.tracing import TRACING
+from wgtorch.exporter.shapes.declaring import Axis, Declared
+from wgtorch.exporter.shapes.defaults import TOKENS as USUAL_CONTEXT
+from wgtorch.exporter.shapes.defaults import (
+    stated_token_limit,
+    transformers_axes,
+    varying_what_can,
+)
+from wgtorch.exporter.shapes.trials import NARROW
+from wgtorch.exporter.sources.loading import transformers_inputs
+from wgtorch.exporter.sources.task_detection import speech_metadata
+from wgtorch.exporter.trace.error_messages import advice
+from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16

@@ -9,8 +9,8 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.eager import undisturbed
 from wgtorch.exporter.generation.step import Step
+from wgtorch.exporter.trace.eager import undisturbed
 
 _NEW_TOKENS = 3
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}

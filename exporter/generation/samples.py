@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from wgtorch.errors import require
-from wgtorch.exporter.eager import undisturbed
 from wgtorch.exporter.generation.step import Step
+from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.ops.core.sizes import example, largest
 from wgtorch.program.generation import SOURCE, Generation, vocabulary_of
 from wgtorch.program.model import Program

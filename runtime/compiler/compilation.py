@@ -29,7 +29,7 @@ from wgtorch.runtime.compiler.plan import (
     StatePort,
     Tier,
 )
-from wgtorch.runtime.compiler.sharing import Blanks, usual
+from wgtorch.runtime.compiler.shader_reuse import Blanks, usual
 from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
 
 STATUS_BYTES = 16

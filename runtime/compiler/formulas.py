@@ -11,7 +11,7 @@ from wgtorch.ops.core.value import Value
 from wgtorch.runtime.compiler import templates
 from wgtorch.runtime.compiler.accessors import coordinates, four_loads, function, unsplit
 from wgtorch.runtime.compiler.fusion import Group
-from wgtorch.runtime.compiler.sharing import Blanks
+from wgtorch.runtime.compiler.shader_reuse import Blanks
 
 
 def type_of(operand: Operand) -> str:

@@ -17,7 +17,7 @@ from wgtorch.runtime.compiler.formulas import Formula, type_of
 from wgtorch.runtime.compiler.fusion import Group, seen_through
 from wgtorch.runtime.compiler.memory import Region
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
-from wgtorch.runtime.compiler.sharing import Blanks
+from wgtorch.runtime.compiler.shader_reuse import Blanks
 
 _FAULT = """fn fault() {
   atomicMax(&status, fault_code);

@@ -108,7 +108,7 @@ def test_a_malformed_program_is_status_2_before_any_gpu_work(command, monkeypatc
 
 def test_a_bug_of_ours_is_not_blamed_on_the_user(command, monkeypatch):
     monkeypatch.delenv("WGTORCH_TRACEBACK", raising=False)
-    monkeypatch.setattr("wgtorch.cli.inspect.load", lambda path: 1 / 0)
+    monkeypatch.setattr("wgtorch.cli.commands.inspect.load", lambda path: 1 / 0)
     finished = command("inspect", "p")
     assert finished.status == 70
     assert finished.err.startswith("internal error: ZeroDivisionError")

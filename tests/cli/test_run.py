@@ -9,8 +9,8 @@ from PIL import Image
 
 from tests.program.samples import doubling, random
 from wgtorch import Builder, load
-from wgtorch.cli.calibration import read_calibration
 from wgtorch.cli.files import read_inputs
+from wgtorch.cli.options.calibration import read_calibration
 from wgtorch.ops.core.registry import OPERATORS
 
 A, B = random(2, 3), random(2, 3, seed=1)

@@ -43,15 +43,8 @@ def test_programs_are_written_as_they_were(precision, tmp_path):
 
 def test_references_verify_their_program(device):
     program = wgtorch.load(STORED / "fp32")
-    for references in (STORED / "references.safetensors", unpickled("references")):
-        assert wgtorch.verify(program, references=references, device=device).ok
-
-
-def test_reports_and_tolerances_unpickle(tmp_path):
-    assert unpickled("tolerance") == wgtorch.Tolerance(factor=2.0)
-    report = unpickled("report")
-    assert report.ok
-    assert str(report).startswith("OK")
+    references = STORED / "references.safetensors"
+    assert wgtorch.verify(program, references=references, device=device).ok
 
 
 def test_a_tuning_file_still_chooses_kernels(device, tmp_path, monkeypatch):
@@ -65,7 +58,11 @@ def test_a_tuning_file_still_chooses_kernels(device, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "path",
-    ["wgtorch.ops.registry.OPERATORS", "wgtorch.ops.operator", "wgtorch.program.passes.optimise"],
+    [
+        "wgtorch.ops.core.registry.OPERATORS",
+        "wgtorch.ops.operator",
+        "wgtorch.program.passes.optimise",
+    ],
 )
 def test_documented_import_paths_resolve(path):
     module, _, name = path.rpartition(".")

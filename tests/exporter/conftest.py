@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import wgtorch
-from wgtorch.exporter.trees import flatten_result, name_inputs
+from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs
 
 
 @pytest.fixture(autouse=True)

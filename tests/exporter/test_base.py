@@ -13,8 +13,8 @@ import wgtorch
 from tests.exporter.support import Holder, convnet
 from tests.marks import sweep
 from wgtorch import WgtorchError
-from wgtorch.exporter.base_opset.narrowing import to_base
-from wgtorch.exporter.capture import intermediates
+from wgtorch.exporter.lower.base_opset.narrowing import to_base
+from wgtorch.exporter.sources.capture import intermediates
 from wgtorch.program.model import Source, Tensor
 from wgtorch.reference.evaluation import evaluate
 
@@ -202,7 +202,7 @@ def test_what_has_no_base_form_is_named():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2"])
 def test_classifiers(matches, name):
-    from scripts.zoo import MODELS
+    from scripts.sweeps.zoo_models import MODELS
 
     subject = MODELS[name].build()
     program = wgtorch.export(subject.module, kwargs=subject.inputs, opset="base")

@@ -14,7 +14,7 @@ import wgtorch
 from tests.exporter.support import Holder
 from tests.marks import sweep
 from wgtorch import WgtorchError
-from wgtorch.exporter import decomposition
+from wgtorch.exporter.rewrite import decomposition
 
 traced = torch.compiler.is_compiling
 

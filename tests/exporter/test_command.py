@@ -14,7 +14,7 @@ import wgtorch
 from tests.exporter.support import constants
 from wgtorch import WgtorchError
 from wgtorch.cli.application import application
-from wgtorch.exporter.models import load_model
+from wgtorch.exporter.sources.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp16 ranges are measured on made-up")
 

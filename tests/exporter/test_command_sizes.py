@@ -12,10 +12,10 @@ from torch.export import Dim
 import wgtorch
 from wgtorch import WgtorchError
 from wgtorch.cli.application import application
-from wgtorch.cli.shapes import parse_input, parse_ranges
-from wgtorch.exporter.dynamic.declaring import Axis, Declared
-from wgtorch.exporter.dynamic.defaults import token_limit
-from wgtorch.exporter.models import load_model
+from wgtorch.cli.options.shapes import parse_input, parse_ranges
+from wgtorch.exporter.shapes.declaring import Axis, Declared
+from wgtorch.exporter.shapes.defaults import token_limit
+from wgtorch.exporter.sources.loading import load_model
 from wgtorch.ops.core.target import Target
 
 SOURCE = """

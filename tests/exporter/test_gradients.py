@@ -11,7 +11,7 @@ from torch.export.experimental import _export_forward_backward
 
 import wgtorch
 from tests.exporter.support import Holder
-from wgtorch.exporter import backward
+from wgtorch.exporter.rewrite import backward
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch import nn
 import wgtorch
 from tests.exporter.support import Holder, constants, convnet, operators, stored_elements
 from wgtorch import WgtorchError
-from wgtorch.exporter.capture import intermediates
+from wgtorch.exporter.sources.capture import intermediates
 from wgtorch.ops import operator
 from wgtorch.ops.core.registry import OPERATORS
 

@@ -11,7 +11,7 @@ from tests.exporter.varying_functions import FUNCTIONS, RANGES, TABLE
 from tests.marks import sweep
 from tests.operators.variable import points, poison
 from wgtorch import WgtorchError
-from wgtorch.exporter.trees import flatten_result
+from wgtorch.exporter.fx.pytrees import flatten_result
 
 
 def exported(function, *shapes):

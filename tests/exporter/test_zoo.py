@@ -1,12 +1,12 @@
-"""Small versions of the sweep's models. scripts/sweep.py runs them at full size."""
+"""Small versions of the sweep's models. scripts/sweeps/zoo.py runs them at full size."""
 
 import pytest
 import torch
 
 import wgtorch
-from scripts.zoo import MODELS
+from scripts.sweeps.zoo_models import MODELS
 from tests.marks import sweep
-from wgtorch.exporter.trees import flatten_result
+from wgtorch.exporter.fx.pytrees import flatten_result
 
 
 @pytest.mark.parametrize("name", sweep(MODELS, "unet", "vit_tiny", "smollm2"))

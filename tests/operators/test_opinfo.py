@@ -2,8 +2,8 @@
 
 import pytest
 
-from scripts.opinfo import Outcome, check_entry, entries
-from scripts.opinfo_refused import REFUSED
+from scripts.sweeps.opinfo import Outcome, check_entry, entries
+from scripts.sweeps.opinfo_refused import REFUSED
 
 PARTS = 32
 

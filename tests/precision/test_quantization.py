@@ -12,7 +12,7 @@ from tests.precision.quantizable import sentence, tied
 from tests.precision.test_levels import normal, relative
 from wgtorch import Builder, Runner, WgtorchError, quantize
 from wgtorch.cli import main
-from wgtorch.exporter.base_opset.narrowing import to_base
+from wgtorch.exporter.lower.base_opset.narrowing import to_base
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.quantized import EMBEDDING, LINEAR, NAMES
 from wgtorch.precision.conversion import Quantization
@@ -265,7 +265,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_what_smollm2_loses():
-    from scripts.quantisation import measure
+    from scripts.benchmarks.quantisation import measure
 
     int8, int4, calibrated = measure()
     assert int8.divergence <= 0.005

@@ -14,8 +14,12 @@ from transformers.models.whisper.tokenization_whisper import _find_longest_commo
 
 from tests.tasks import programs
 from wgtorch import export, load
-from wgtorch.exporter.models import load_model
-from wgtorch.exporter.tasks import speech_metadata, timm_metadata, transformers_metadata
+from wgtorch.exporter.sources.loading import load_model
+from wgtorch.exporter.sources.task_detection import (
+    speech_metadata,
+    timm_metadata,
+    transformers_metadata,
+)
 from wgtorch.program.task import Task
 from wgtorch.tasks.audio import log_mel
 from wgtorch.tasks.images import _within_edges

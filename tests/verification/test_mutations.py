@@ -9,7 +9,7 @@ import pytest
 import wgtorch
 from tests.marks import slow
 from tests.verification.models import subject, with_argument, with_call
-from wgtorch.exporter.capture import capture
+from wgtorch.exporter.sources.capture import capture
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import runner

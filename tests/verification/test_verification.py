@@ -16,7 +16,7 @@ from wgtorch import Tolerance, WgtorchError
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.reference.distance import distance
 from wgtorch.runtime.gpu.device import open_device
-from wgtorch.verification.ties import settle_ties
+from wgtorch.verification.rounding.ties import settle_ties
 from wgtorch.verification.tolerance import reduction_length, rule_for
 
 INF, NAN = np.inf, np.nan

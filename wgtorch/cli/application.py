@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from wgtorch.cli.bench import bench, tune
-from wgtorch.cli.convert import convert
-from wgtorch.cli.devices import devices
-from wgtorch.cli.export import export
-from wgtorch.cli.generate import generate
-from wgtorch.cli.inspect import inspect
-from wgtorch.cli.run import run
-from wgtorch.cli.verify import verify
-from wgtorch.cli.web import bundle, serve
+from wgtorch.cli.commands.bench import bench, tune
+from wgtorch.cli.commands.convert import convert
+from wgtorch.cli.commands.devices import devices
+from wgtorch.cli.commands.export import export
+from wgtorch.cli.commands.generate import generate
+from wgtorch.cli.commands.inspect import inspect
+from wgtorch.cli.commands.run import run
+from wgtorch.cli.commands.verify import verify
+from wgtorch.cli.commands.web import bundle, serve
 from wgtorch.errors import WgtorchError
 from wgtorch.importing import import_code
 

@@ -15,15 +15,15 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.exporter.capture import capture, final_outputs, is_graph
-from wgtorch.exporter.captured import Capture
-from wgtorch.exporter.dynamic.declaring import Settled
-from wgtorch.exporter.evaluation import working_copy, working_dtype
-from wgtorch.exporter.gradients import with_autograd_if_needed
-from wgtorch.exporter.recurrent import unrolling
-from wgtorch.exporter.state import Writes, attributes_restored
-from wgtorch.exporter.tracing import flat_call, function_of, owner_of, weight_dtype
-from wgtorch.exporter.trees import flatten_result, name_inputs, substitute, with_tensors
+from wgtorch.exporter.custom_ops.recurrent import unrolling
+from wgtorch.exporter.fx.evaluation import working_copy, working_dtype
+from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, substitute, with_tensors
+from wgtorch.exporter.rewrite.aten_graph import Capture
+from wgtorch.exporter.shapes.declaring import Settled
+from wgtorch.exporter.sources.capture import capture, final_outputs, is_graph
+from wgtorch.exporter.trace.gradients import with_autograd_if_needed
+from wgtorch.exporter.trace.hidden_state import Writes, attributes_restored
+from wgtorch.exporter.trace.tracing import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.ops.recurrent import RECURRENT
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program

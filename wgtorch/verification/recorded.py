@@ -76,8 +76,8 @@ def record_references(
     References hold one size: that of the inputs, or else `sizes`, or else the example's. With
     state they hold several `steps`, as `verify` takes them.
     """
-    from wgtorch.verification.drift import record
-    from wgtorch.verification.weight_rounding import judge_output
+    from wgtorch.verification.rounding.drift import record
+    from wgtorch.verification.rounding.weight_rounding import judge_output
 
     validate(program)
     whole, state, recorded = Flow(opened(program)), as_state(program), []

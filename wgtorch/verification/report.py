@@ -324,7 +324,7 @@ class Report:
 
     def to_html(self, title: str = "Verification") -> str:
         """One page that needs no other file and no network."""
-        from wgtorch.verification.page import render  # Pillow is slow to import.
+        from wgtorch.verification.html_report import render  # Pillow is slow to import.
 
         return render(self, title)
 

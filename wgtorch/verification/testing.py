@@ -9,7 +9,7 @@ from typing import Any
 
 from wgtorch.exporter import export
 from wgtorch.runtime.gpu.device import DeviceChoice
-from wgtorch.verification.checks import verify
+from wgtorch.verification.checks.verify import verify
 from wgtorch.verification.report import Report
 from wgtorch.verification.tolerance import Tolerance
 

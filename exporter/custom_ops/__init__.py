@@ -1,0 +1,1 @@
+"""Operators that torch is taught, so that a whole layer stays one call while it is traced."""

@@ -1,0 +1,1 @@
+"""Tools for reading, editing and evaluating torch.fx graphs. Every stage uses them."""

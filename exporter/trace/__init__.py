@@ -1,0 +1,1 @@
+"""From a module to a graph, with its state, and messages for what cannot be traced."""

@@ -1,0 +1,206 @@
+"""`wgtorch export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from wgtorch.cli.commands.export_generator import exported_generator
+from wgtorch.cli.common import (
+    CropOption,
+    InputsOption,
+    InterpolationOption,
+    MeanOption,
+    Opset,
+    QuantizeOption,
+    StdOption,
+    console,
+    format_bytes,
+    plain,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.options.quantizing import describe_quantizing, quantized, require_full_opset
+from wgtorch.cli.options.shapes import parse_ranges
+from wgtorch.cli.options.tasks import LabelsOption, TaskOption, TokenizerOption, with_task_options
+from wgtorch.errors import require
+from wgtorch.program.model import Program, Tensor
+from wgtorch.program.task import Task
+
+
+def _fp16_option(name: str, help: str, metavar: str) -> Any:
+    return typer.Option(
+        name, help=help, metavar=metavar, rich_help_panel="With --fp16 or --quantize"
+    )
+
+
+def export(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="file.py:name, package.module:name, timm:NAME, hf:NAME, a .pt2 or a .pte.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the program.")
+    ],
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--input",
+            metavar="[NAME=]SHAPE[:DTYPE]",
+            help="One for each input, such as 1x3x224x224 or input_ids=1xlength:int64.",
+        ),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--size",
+            metavar="NAME=MIN..MAX[@EXAMPLE]",
+            help="The range of a size that --input or the model names. One number fixes it.",
+        ),
+    ] = None,
+    files: InputsOption = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .safetensors file for the module.")
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The method to export. Default: forward.")
+    ] = None,
+    opset: Annotated[
+        Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
+    ] = Opset.full,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not compare the exported graph with the module.")
+    ] = False,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
+    quantize: QuantizeOption = None,
+    calibration: Annotated[
+        list[Path] | None,
+        _fp16_option("--calibration", "Typical inputs: files, or a folder.", "PATH"),
+    ] = None,
+    keep_float32: Annotated[
+        list[str] | None,
+        _fp16_option("--keep-float32", "A module path or glob to leave in fp32.", "MODULE"),
+    ] = None,
+    budget: Annotated[
+        float | None, _fp16_option("--budget", "The relative L2 error for fp16.", "ERROR")
+    ] = None,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Export a language model for `wgtorch generate`.")
+    ] = False,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="TOKENS", help="With --generate, the most in prompt and reply."),
+    ] = None,
+    task: TaskOption = None,
+    tokenizer: TokenizerOption = None,
+    labels: LabelsOption = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+) -> None:
+    """Export a PyTorch or ExecuTorch model as a program."""
+    require(
+        fp16 or quantize or not (calibration or keep_float32),
+        "--calibration and --keep-float32 need --fp16 or --quantize",
+    )
+    require(fp16 or budget is None, "--budget needs --fp16")
+    require_full_opset(quantize, opset)
+    require(not output.is_file() or output.suffix == ".json", f"{output} is a file, not a folder")
+    require(generate or context is None, "--context needs --generate")
+    require(
+        not generate or not (shapes or sizes or files or method or budget or opset is Opset.base),
+        "--generate takes none of --input, --size, -i, --method, --budget and --opset base",
+    )
+    problem = "--generate records the model's own task: leave out --task, --tokenizer and --labels"
+    require(not generate or not (task or tokenizer or labels), problem)
+    ranges = parse_ranges(sizes or ())
+    with step(f"Loading {model}"):
+        from wgtorch import exporter
+        from wgtorch.cli.options.calibration import read_calibration
+        from wgtorch.cli.options.examples import shaped
+        from wgtorch.exporter.pipeline import made_up_sample
+        from wgtorch.exporter.sources.loading import load_model
+        from wgtorch.exporter.sources.task_detection import without_unfit_task
+        from wgtorch.precision.float16 import to_float16
+
+        loaded = load_model(model, weights)
+    if generate:
+        program = exported_generator(
+            loaded,
+            calibration or (),
+            context=context,
+            precision="fp16" if fp16 else "fp32",
+            quantize=quantize and quantize.value,
+            keep_float32=keep_float32 or (),
+            check=not no_check,
+        )
+        _write(program, output)
+        return
+    metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
+    metadata = with_task_options(metadata, task or (), tokenizer, labels)
+    loaded, axes = shaped(loaded, shapes or (), ranges, files or (), method)
+    if opset is Opset.base:
+        axes = axes.without_defaults()
+    require(
+        loaded.args or loaded.kwargs or loaded.is_exported,
+        f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
+    )
+    with step("Exporting"):
+        program = exporter.export(
+            loaded.module,
+            loaded.args,
+            kwargs=loaded.kwargs,
+            dynamic_shapes=axes or None,
+            opset=opset.value,
+            method=method,
+            metadata=metadata,
+            check=not no_check,
+        )
+    if (task or tokenizer or labels) and (stated := Task.of(program)):
+        stated.check(program)
+    program = without_unfit_task(program)
+    # Only now are the inputs' names and shapes known for every kind of model.
+    given = [read_inputs(files, input_ports(program), metadata)] if files else []
+    examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]
+    samples = read_calibration(calibration, program) if calibration else []
+    if quantize:
+        program = quantized(program, quantize, samples, examples, keep_float32 or ())
+    if fp16:
+        with step("Converting to fp16"):
+            program = to_float16(
+                program,
+                samples or examples or [made_up_sample(program)],
+                keep_float32=keep_float32 or (),
+                budget=budget,
+                opset=opset.value,
+            )
+    _write(program, output)
+
+
+def _write(program: Program, output: Path) -> None:
+    from wgtorch.precision.float16 import describe
+
+    path = program.save(output)
+    for line in (*describe_quantizing(program), *describe(program)):
+        console.print(plain(line))
+    for kind, names, ids in (
+        ("input", program.input_names, program.input_ids),
+        ("output", program.output_names, program.output_ids),
+    ):
+        for name, index in zip(names, ids, strict=True):
+            if isinstance(tensor := program.values[index], Tensor):
+                console.print(plain(f"{kind} {name}: {tensor.dtype} {list(tensor.shape)}"))
+    for name, each in program.sizes.items():
+        console.print(plain(f"size {name}: {each.min} to {each.max}, example {each.example}"))
+    size = sum(
+        e.data.nbytes for e in program.values if isinstance(e, Tensor) and e.data is not None
+    )
+    summary = f"Wrote {path}: {len(program.chain)} calls, {format_bytes(size)} of weights."
+    console.print(plain(summary), soft_wrap=True)

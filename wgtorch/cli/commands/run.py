@@ -1,0 +1,168 @@
+"""`wgtorch run`: files in, files or a summary out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from rich.table import Table
+from rich.text import Text
+
+from wgtorch.cli.commands.run_task import answer, print_answers, wants_answer
+from wgtorch.cli.common import (
+    CropOption,
+    DeviceOption,
+    InputsOption,
+    InterpolationOption,
+    JsonOption,
+    MeanOption,
+    ProgramArgument,
+    SizesOption,
+    StdOption,
+    console,
+    given_sizes,
+    messages,
+    plain,
+    print_json,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.files import check_destination, program_inputs, write_arrays
+from wgtorch.errors import require
+from wgtorch.ops.core.sizes import describe
+from wgtorch.program.loading import load
+from wgtorch.program.task import Task
+from wgtorch.tasks.answers import chances
+
+_LABELLED_ROWS = 16
+
+
+def run(
+    program: ProgramArgument,
+    inputs: InputsOption = None,
+    texts: Annotated[
+        list[str] | None, typer.Option("--text", metavar="TEXT...", help="For a model of text.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .npy, .npz or .safetensors, or a picture."
+        ),
+    ] = None,
+    sizes: SizesOption = None,
+    top: Annotated[int, typer.Option(min=0, help="How many of a classifier's labels to show.")] = 5,
+    threshold: Annotated[float, typer.Option(help="The score that a box must exceed.")] = 0.5,
+    device: DeviceOption = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a program on texts, recordings, pictures or arrays."""
+    from wgtorch.runtime.gpu.runner import Runner
+    from wgtorch.runtime.inputs import sizes_of_inputs
+
+    with step("Loading"):
+        loaded = load(program)
+    metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
+    task = Task.of(loaded)
+    if texts or wants_answer(task, inputs or (), output):
+        require(not sizes, "--size is for arrays: the task chooses its own sizes")
+        if metadata != loaded.metadata:
+            loaded = dataclasses.replace(loaded, metadata=metadata)
+        given = texts or (), inputs or ()
+        report = answer(loaded, *given, output, device, top=top, threshold=threshold)
+        if as_json:
+            print_json(report)
+        elif task:
+            print_answers(report, task)
+            messages.print(_closing(report), soft_wrap=True)
+        return
+    if output is not None:
+        check_destination(output, len(loaded.output_ids))
+    arrays = program_inputs(loaded, inputs, metadata, given_sizes(loaded, sizes))
+    with step("Compiling and running"), Runner(loaded, device) as runner:
+        results = dict(zip(loaded.output_names, runner.run(*arrays), strict=True))
+        adapter = runner.device.name
+    if output is not None:
+        write_arrays(output, results)
+    task = task or Task("labels")
+    labels = (loaded.metadata.get("labels") or ()) if task.answer == "labels" else ()
+    report = {
+        "adapter": adapter,
+        "file": None if output is None else str(output),
+        "sizes": sizes_of_inputs(loaded, arrays),
+        "outputs": [
+            {"name": name, **_summary(array), "top": _top_labels(array, task, labels, top)}
+            for name, array in results.items()
+        ],
+    }
+    (print_json if as_json else _print_report)(report)
+
+
+def _summary(array: NDArray[Any]) -> dict[str, Any]:
+    finite = array[np.isfinite(array)]
+    return {
+        "shape": list(array.shape),
+        "dtype": array.dtype.name,
+        "min": float(finite.min()) if finite.size else None,
+        "mean": float(finite.mean(dtype=np.float64)) if finite.size else None,
+        "max": float(finite.max()) if finite.size else None,
+        "nonFinite": array.size - finite.size,
+    }
+
+
+def _top_labels(
+    array: NDArray[Any], task: Task, labels: Sequence[str], count: int
+) -> list[list[dict[str, Any]]]:
+    """The best labels of each row of scores, or nothing if the array is not a classifier's."""
+    array = array.reshape(array.shape[:2]) if set(array.shape[2:]) == {1} else array
+    scores = array.dtype.kind == "f" and array.ndim in (1, 2) and array.shape[-1] == len(labels)
+    if not (scores and count and array.size and np.isfinite(array).all()):
+        return []
+    rows = []
+    for row in array.reshape(-1, len(labels)).astype(np.float64):
+        shares = chances(row, task.scores)
+        best = np.argsort(-row, kind="stable")[:count].tolist()
+        rows.append(
+            [
+                {"index": i, "label": labels[i], "score": row[i], "probability": shares[i]}
+                for i in best
+            ]
+        )
+    return rows
+
+
+def _print_report(report: Mapping[str, Any]) -> None:
+    for output in report["outputs"]:
+        line = plain(output["name"], "bold")
+        line.append(f"  {output['dtype']} {output['shape']}", "not bold")
+        for figure in ("min", "mean", "max"):
+            if output[figure] is not None:
+                line.append(f"  {figure} {output[figure]:.4g}", "not bold")
+        if output["nonFinite"]:
+            line.append(f"  {output['nonFinite']:,} infinite or NaN", "red")
+        console.print(line, soft_wrap=True)
+        for position, row in enumerate(output["top"][:_LABELLED_ROWS]):
+            table = Table.grid(padding=(0, 2), pad_edge=True)
+            table.add_column(justify="right")
+            if len(output["top"]) > 1:
+                table.add_row("", plain(f"item {position}", "dim"))
+            for entry in row:
+                table.add_row(f"{entry['probability']:.1%}", plain(entry["label"]))
+            console.print(table)
+        if len(output["top"]) > _LABELLED_ROWS:
+            console.print(f"  --json has the labels of all {len(output['top'])} items.")
+    console.print(_closing(report), soft_wrap=True)
+
+
+def _closing(report: Mapping[str, Any]) -> Text:
+    written = f" Wrote {report['file']}." if report["file"] else ""
+    at = f" at {describe(report['sizes'])}" if report.get("sizes") else ""
+    return plain(f"Ran{at} on {report['adapter']}.{written}", "dim")

@@ -1,0 +1,270 @@
+"""`wgtorch verify`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from numpy.typing import NDArray
+from rich import box
+from rich.table import Table
+
+from wgtorch.cli.common import (
+    CropOption,
+    DeviceOption,
+    InputsOption,
+    InterpolationOption,
+    MeanOption,
+    ProgramArgument,
+    SizesOption,
+    StdOption,
+    console,
+    given_sizes,
+    messages,
+    plain,
+    print_json,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.files import input_ports, program_inputs, read_inputs
+from wgtorch.errors import require
+from wgtorch.program import generation
+from wgtorch.program.loading import load
+from wgtorch.program.model import Program
+from wgtorch.writing import write_file
+
+if TYPE_CHECKING:
+    from wgtorch.exporter.sources.loading import LoadedModel
+    from wgtorch.verification.report import Report, Row
+
+_FAILURES_SHOWN = 8
+_LARGEST_SHOWN = 4
+
+
+def _file(name: str, help: str, metavar: str = "FILE") -> Any:
+    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Files")
+
+
+def _limit(help: str) -> Any:
+    return typer.Option(help=help, metavar="NUMBER", rich_help_panel="Tolerances")
+
+
+def verify(
+    program: ProgramArgument,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="Compare with this module too.")
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .safetensors file for the module.")
+    ] = None,
+    inputs: InputsOption = None,
+    sizes: SizesOption = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text that a generator reads.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Runs in a row, of a program with state. [default: 3]")
+    ] = None,
+    device: DeviceOption = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs of the plan, to expose races.")] = 2,
+    everything: Annotated[bool, typer.Option("--all", help="Print every call's row.")] = False,
+    json_file: Annotated[Path | None, _file("--json", "Write all of it as JSON. - prints.")] = None,
+    html_file: Annotated[Path | None, _file("--html", "Write it as one web page.")] = None,
+    save_failure: Annotated[
+        Path | None, _file("--save-failure", "Write the first failing call as a program.", "DIR")
+    ] = None,
+    save_references: Annotated[
+        Path | None, _file("--save-references", "Write torch's activations, for --references.")
+    ] = None,
+    references: Annotated[
+        Path | None, _file("--references", "Verify against saved activations, without torch.")
+    ] = None,
+    factor: Annotated[float, _limit("Multiplies every derived limit.")] = 1.0,
+    rtol: Annotated[float | None, _limit("A fixed relative limit for each element.")] = None,
+    atol: Annotated[float | None, _limit("A fixed absolute limit for each element.")] = None,
+    output_limit: Annotated[float | None, _limit("The outputs' relative L2 limit.")] = None,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+) -> None:
+    """Check every call against eager torch, and name the first that is wrong."""
+    from wgtorch.reference.samples import MADE_UP
+    from wgtorch.verification.checks.verify import verify as verify_program
+    from wgtorch.verification.recorded import record_references
+    from wgtorch.verification.tolerance import Tolerance
+
+    require(model or not weights, "--weights needs --model")
+    require(
+        not references or not (model or inputs or save_references or prompt or steps),
+        "--references brings its own inputs and answers: leave out -i, --model, --save-references, "
+        "--prompt and --steps",
+    )
+    tolerance = Tolerance(factor, rtol, atol, output_limit)
+    with step("Loading"):
+        original = None
+        if model:  # First, since its file may register operators that the program calls.
+            from wgtorch.exporter.sources.loading import load_model
+
+            original = load_model(model, weights)
+        loaded = load(program)
+        metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
+        point = given_sizes(loaded, sizes)
+        given: dict[str, Any]
+        if generation.KEY in loaded.metadata:
+            module = original.module if original else None
+            given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
+        else:
+            require(prompt is None, "--prompt is for a program that generates: give -i")
+            arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
+            given, made_up = (
+                _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
+            )
+        given = {**given, "steps": steps}
+    if save_references:
+        with step("Recording references"):
+            record_references(loaded, **given, sizes=point).save(save_references)
+        _wrote(save_references)
+    with step("Verifying") as progress:
+        report = verify_program(
+            loaded,
+            **given,
+            sizes=point,
+            references=references,
+            device=device,
+            tolerance=tolerance,
+            repeats=repeats,
+            progress=progress,
+        )
+    if made_up:
+        report = replace(report, notes=(MADE_UP, *report.notes))
+
+    if json_file == Path("-"):
+        print_json(report.to_json())
+    else:
+        _print_report(report, everything)
+        if json_file:
+            _write(json_file, json.dumps(report.to_json(), indent=2, allow_nan=False))
+    if html_file:
+        _write(html_file, report.to_html(f"Verification of {program.resolve().name}"))
+    if save_failure and report.reproduction:
+        _wrote(report.save_failure(save_failure))
+    elif save_failure and not report.ok:
+        messages.print("No one call shows this failure, so none was saved.")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
+    given = [*([] if text is None else [text]), *read_inputs(files, None)]
+    require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
+    return given[0] if given else None
+
+
+def _module_call(
+    model: LoadedModel, program: Program, arrays: Sequence[NDArray[Any]] | None
+) -> tuple[dict[str, Any], bool]:
+    """The inputs, in the places of the model's own examples, and whether they were made up."""
+    import torch
+
+    from wgtorch.exporter.fx.pytrees import name_inputs, substitute
+    from wgtorch.exporter.trace.tracing import function_of
+    from wgtorch.reference.flow import Flow
+    from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
+    from wgtorch.verification.calling import method_of
+
+    if arrays is None and (program.sizes or program.state):  # `verify` makes up several runs.
+        return {"module": model.module}, False
+    args, kwargs = model.args or (), dict(model.kwargs or {})
+    examples = {}
+    if args or kwargs:
+        function = function_of(model.module, method_of(program, model.module))
+        examples = name_inputs(getattr(function, "forward", function), args, kwargs)
+    ports = input_ports(program)
+    made_up = arrays is None
+    if arrays is None:
+        shapes = [(name, tuple(tensor.shape)) for name, tensor in examples.items()]
+        if shapes == [(p.name, p.shape) for p in ports] and model.real_examples is not None:
+            return {"module": model.module, "inputs": args, "kwargs": kwargs}, False
+        arrays = synthetic_inputs(program)
+    arrays = flatten_inputs(Flow(program), list(arrays))
+    if list(examples) != [port.name for port in ports]:
+        return {"module": model.module, "inputs": arrays}, made_up
+    pairs = zip(arrays, examples.values(), strict=True)
+    filling = (torch.tensor(array).to(example.dtype) for array, example in pairs)
+    args, kwargs = substitute(args, filling), substitute(kwargs, filling)
+    return {"module": model.module, "inputs": args, "kwargs": kwargs}, made_up
+
+
+def _write(path: Path, text: str) -> None:
+    write_file(path, text.encode(errors="backslashreplace"))
+    _wrote(path)
+
+
+def _wrote(path: Path) -> None:
+    messages.print(plain(f"Wrote {path}", "dim"), soft_wrap=True)
+
+
+def _print_report(report: Report, everything: bool) -> None:
+    rows = report.rows if everything else _rows_that_matter(report)
+    if rows:
+        console.print(_table(rows, console.width))
+    if len(rows) < len(report.rows):
+        which = "largest own errors" if report.ok else "first failures"
+        at = f" at {report.where}" if report.where else ""
+        legend = f"The {which}, of {len(report.rows)} calls{at}. --all prints every row."
+        console.print(legend, style="dim", soft_wrap=True)
+    console.print(plain(f"Checked on {report.device}.", "dim"), soft_wrap=True)
+    for output in report.shown_outputs:
+        console.print(plain(report.describe(output), "" if output.ok else "red"), soft_wrap=True)
+    for other, line in zip(report.others, report.elsewhere, strict=True):
+        console.print(plain(line, "" if other.ok else "red"), soft_wrap=True)
+    for note in report.notes:
+        console.print(plain(note, "yellow"), soft_wrap=True)
+    colour = "red" if not report.ok else "yellow" if report.blank_outputs else "green"
+    console.print(plain(report.verdict, f"bold {colour}"), soft_wrap=True)
+
+
+def _rows_that_matter(report: Report) -> Sequence[Row]:
+    if report.failures:
+        return report.failures[:_FAILURES_SHOWN]
+    ranked = sorted(report.rows, key=lambda row: -row.error.relative if row.error else 0)
+    return sorted(ranked[:_LARGEST_SHOWN], key=lambda row: row.index)
+
+
+def _table(rows: Sequence[Row], width: int) -> Table:
+    """A narrow terminal gets the columns that say who is to blame."""
+
+    def error(distance: Any, measure: str) -> str:
+        return f"{getattr(distance, measure):.1e}" if distance else "fused"
+
+    def cells(row: Row) -> dict[str, tuple[int, str]]:
+        span = "" if row.minimum is None else f"{row.minimum:.3g} to {row.maximum:.3g}"
+        return {
+            "call": (0, str(row.index)),
+            "operator": (0, row.short_op),
+            "module": (0, row.place),
+            "shape": (100, "x".join(map(str, row.shape))),
+            "dtype": (110, row.dtype),
+            "own max": (130, error(row.error, "largest")),
+            "own L2": (0, error(row.error, "relative")),
+            "so far max": (160, error(row.accumulated, "largest")),
+            "so far L2": (0, error(row.accumulated, "relative")),
+            "range": (140, span),
+            "non-finite": (180, str(row.non_finite)),
+            "near overflow": (180, str(row.near_overflow)),
+            "result": (0, row.result),
+        }
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    shown = [name for name, (needed, _) in cells(rows[0]).items() if width >= needed]
+    for name in shown:
+        table.add_column(name, overflow="fold", no_wrap=name not in ("operator", "module"))
+    for row in rows:
+        texts = cells(row)
+        table.add_row(*(plain(texts[name][1]) for name in shown), style="" if row.ok else "red")
+    return table

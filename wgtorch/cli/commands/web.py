@@ -1,0 +1,178 @@
+"""`wgtorch bundle` and `wgtorch serve`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
+
+import typer
+
+from wgtorch.cli.common import (
+    CropOption,
+    InterpolationOption,
+    MeanOption,
+    StdOption,
+    console,
+    format_bytes,
+    messages,
+    plain,
+    step,
+    with_image_options,
+)
+from wgtorch.cli.options.tasks import read_labels
+from wgtorch.errors import WgtorchError, require
+
+if TYPE_CHECKING:
+    from wgtorch.program.model import Program
+    from wgtorch.verification.recorded import References
+
+
+def bundle(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="PROGRAM...",
+            help="A program, or the fp32 and fp16 forms of one. A folder gives all that it holds.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")],
+    view: Annotated[
+        str | None,
+        typer.Option(
+            metavar="labels|mask|depth|boxes|picture",
+            help="How the page draws the first output. Default: the program's task.",
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The page's title. Default: the program's folder.")
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--input-file",
+            "-i",
+            metavar="FILE...",
+            help="An image for the page to start with, and the inputs for --verify.",
+        ),
+    ] = None,
+    verify: Annotated[
+        bool,
+        typer.Option(
+            "--verify", help="Add PyTorch's results, so that the page can check a visitor's GPU."
+        ),
+    ] = False,
+    references: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="The same without torch, from `verify --save-references`. One for each program.",
+        ),
+    ] = None,
+    demo: Annotated[bool, typer.Option(help="Write the demo page.")] = True,
+    mean: MeanOption = None,
+    std: StdOption = None,
+    crop: CropOption = None,
+    interpolation: InterpolationOption = None,
+) -> None:
+    """Write a static folder that runs a program in the browser."""
+    from wgtorch.cli.files import is_image, named_file
+    from wgtorch.program.loading import load
+    from wgtorch.program.task import Task
+    from wgtorch.web import bundle as bundling
+
+    paths = [path for source in sources for path in _programs_in(source)]
+    overrides = {"labels": read_labels(labels)} if labels else {}
+    programs = []
+    for program in map(load, paths):
+        metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
+        programs.append(dataclasses.replace(program, metadata=metadata | overrides))
+    files = [named_file(path)[1] for path in inputs or ()]
+    listens = (task := Task.recorded(programs[0].metadata)) and task.reads == "audio"
+    sample = files[0] if demo and files and is_image(files[0]) and not listens else None
+    problem = "-i takes an image for the page, or needs --verify"
+    require(verify or len(files) == (sample is not None), problem)
+    require(not (verify and references), "--verify makes what --references reads: give just one")
+
+    recorded = _record(programs, inputs) if verify else []
+    if references:
+        recorded = _read_references(programs, references)
+    with step("Compiling for browsers"):
+        result = bundling.bundle(
+            programs,
+            output,
+            name=name or paths[0].resolve().parent.name,
+            view=view,
+            sample=sample,
+            references=recorded,
+            demo=demo,
+        )
+    fetched = " or ".join(f"{format_bytes(n)} for {kind}" for kind, n in result.downloads.items())
+    lines = [f"Wrote {output} ({format_bytes(result.size)}). A visitor downloads {fetched}."]
+    if demo:
+        shown = (
+            f"has the {result.view} view"
+            if result.view
+            else "shows no task (see --view, and export's --task)"
+        )
+        lines.append(f"The page {shown}. Try it: wgtorch serve {shlex.quote(str(output))}")
+    console.print(plain("\n".join(lines)), soft_wrap=True)
+
+
+def _programs_in(source: Path) -> list[Path]:
+    """With program.json first. A folder with none is left for `load` to explain."""
+    return sorted(source.glob("program*.json"), key=lambda path: path.stem) or [source]
+
+
+def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:
+    from wgtorch.cli.files import input_ports, read_inputs
+    from wgtorch.verification.recorded import record_references
+
+    first = programs[0]
+    inputs = read_inputs(paths, input_ports(first), first.metadata) if paths else None
+    with step("Running PyTorch for the references"):
+        return [record_references(program, inputs) for program in programs]
+
+
+def _read_references(programs: list[Program], paths: list[Path]) -> list[References]:
+    from wgtorch.verification.recorded import load_references
+
+    problem = f"give --references once for each program: {len(programs)}, not {len(paths)}"
+    require(len(paths) == len(programs), problem)
+    return [load_references(path, program) for path, program in zip(paths, programs, strict=True)]
+
+
+def serve(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, or a site with one.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
+) -> None:
+    """Serve a bundle to the browser on this machine."""
+    from wgtorch.web.folder import MANIFEST, find_bundles
+    from wgtorch.web.server import Server
+
+    require(folder.is_dir(), f"{folder}: no such folder")
+    if not (bundles := find_bundles(folder)):
+        is_program = any(folder.glob("program*.json"))
+        found = "is a program, not a bundle" if is_program else f"holds no bundle's {MANIFEST}"
+        source = shlex.quote(str(folder)) if is_program else "PROGRAM"
+        raise WgtorchError(
+            f"{folder} {found}. Run `wgtorch bundle {source} -o site`, and serve that"
+        )
+    with Server(folder, host, port) as server, suppress(KeyboardInterrupt):
+        console.print(plain(f"Serving {folder} at {server.url} (Ctrl-C stops)"), soft_wrap=True)
+        for inner in bundles:
+            if inner != folder:
+                address = quote(os.fsencode(inner.relative_to(folder).as_posix()))
+                console.print(plain(f"A bundle is at {server.url}{address}/"), soft_wrap=True)
+        if not server.is_private:
+            note = "Other machines can read this folder. Their browsers need HTTPS for WebGPU."
+            messages.print(plain(note, "yellow"), soft_wrap=True)
+        server.serve_forever()

@@ -1,0 +1,1 @@
+"""Groups of options, and what is read from them."""

@@ -1,0 +1,77 @@
+"""The flags of `wgtorch export` that record a task for a model of one's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program.generation import Tokenizing
+from wgtorch.program.task import ANSWERS, KEY, Task
+
+
+def _option(name: str, help: str, metavar: str) -> Any:
+    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="The task")
+
+
+TaskOption = Annotated[
+    list[str] | None,
+    _option(
+        "--task",
+        f"{', '.join(ANSWERS)} or none, then any settings. Default: the model's own.",
+        "ANSWER [KEY=VALUE...]",
+    ),
+]
+TokenizerOption = Annotated[
+    str | None, _option("--tokenizer", "For a model that reads text.", "tokenizer.json|hf:NAME")
+]
+LabelsOption = Annotated[Path | None, _option("--labels", "Class names, one a line.", "FILE")]
+
+
+def with_task_options(
+    metadata: Mapping[str, Any], words: Sequence[str], tokenizer: str | None, labels: Path | None
+) -> dict[str, Any]:
+    """The metadata, with what the flags give in place of the model's own."""
+    merged: dict[str, Any] = dict(metadata) | ({"labels": read_labels(labels)} if labels else {})
+    if not words and tokenizer is None:
+        return merged
+    own = merged.pop(KEY, {})
+    named = [word for word in words if "=" not in word] or [own.get("answer")]
+    require(len(named) == 1, f"--task takes one answer, not {' and '.join(named * bool(words))}")
+    require(named[0], f"say what the model is for with --task: {', '.join(ANSWERS)}")
+    if list(words) == ["none"] and tokenizer is None:
+        return merged
+    kept = ANSWERS.get(named[0], ("", ()))[1]
+    document = {name: value for name, value in own.items() if name in kept}
+    document |= _text_settings(tokenizer) if tokenizer is not None else {}
+    document |= dict(word.split("=", 1) for word in words if "=" in word)
+    return merged | Task.parse({**document, "answer": named[0]}).as_metadata()
+
+
+def read_labels(path: Path) -> list[str]:
+    # A blank line among the labels keeps the later ones at their indices.
+    return _read(path, "labels").rstrip().splitlines()
+
+
+def _text_settings(source: str) -> dict[str, Any]:
+    from wgtorch.exporter.sources.task_detection import text_settings
+    from wgtorch.tasks.text import Tokenizer
+
+    if source.startswith("hf:"):
+        settings = text_settings(source.removeprefix("hf:"))
+        require(settings, f"{source} has no tokenizer that is built on the tokenizers library")
+        return settings
+    definition = _read(Path(source), "tokenizer")
+    return {"tokenizer": definition, "pad_token": Tokenizer(Tokenizing(definition)).pad_token}
+
+
+def _read(path: Path, what: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise WgtorchError(f"{path}: cannot read the {what}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise WgtorchError(f"{path}: {what} must be UTF-8 text: {error}") from None

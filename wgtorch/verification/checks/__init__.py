@@ -1,0 +1,1 @@
+"""`verify`, and a file for each of its checks."""

@@ -1,0 +1,1 @@
+"""How much of a difference rounding can explain."""
