@@ -15,6 +15,8 @@ from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, gr
 from wgtorch import WgtorchError
 from wgtorch.program.generation import Generation, Tokenizing
 from wgtorch.runtime.gpu import native
+from wgtorch.tasks.generation.detokenising import stream
+from wgtorch.tasks.generation.templates import ChatTemplate
 from wgtorch.tasks.text import Tokenizer
 
 PROMPT = list(range(40, 61))
@@ -55,7 +57,7 @@ def test_export_leaves_the_model_as_it_was(model, folder):
 
 
 def test_a_step_takes_few_dispatches_and_copies_no_cache(generator):
-    single, *_ = generator._stepper.plan.tiers
+    single, *_ = generator._decoder.stepper.plan.tiers
     assert single.limit == 1
     assert len(single.dispatches) <= 2 * 7 + 14
 
@@ -98,7 +100,7 @@ def test_a_conversation_reuses_its_cache(model, generator):
 
 def test_streamed_text_never_splits_a_character(generator):
     tokenizer = Tokenizer(Generation.of(generator.program).tokenizer)
-    assert list(tokenizer.stream(tokenizer.encode("a世🙂é"))) == list("a世🙂é")
+    assert list(stream(tokenizer, tokenizer.encode("a世🙂é"))) == list("a世🙂é")
 
 
 def test_streamed_text_follows_a_prompt_that_ends_in_bytes():
@@ -109,14 +111,14 @@ def test_streamed_text_follows_a_prompt_that_ends_in_bytes():
     tokenizer = Tokenizer(Tokenizing(backend.to_str()))
     ids = tokenizer.encode("a世界🙂\na")
     for cut, rest in ((7, "🙂\na"), (10, "🙂\na"), (12, "a")):
-        assert "".join(tokenizer.stream(ids[cut:], ids[:cut])) == rest
-    assert "".join(tokenizer.stream([10, 0xE4, 256])) == "\n\ufffda"
+        assert "".join(stream(tokenizer, ids[cut:], ids[:cut])) == rest
+    assert "".join(stream(tokenizer, [10, 0xE4, 256])) == "\n\ufffda"
 
 
 def test_a_template_sees_what_transformers_gives_it():
     theirs, messages = byte_tokenizer(), [{"role": "user", "content": ""}]
     theirs.chat_template = "{% if tools is none and documents is none %}plain{% endif %}"
-    ours = Tokenizer(Tokenizing(theirs.backend_tokenizer.to_str(), theirs.chat_template))
+    ours = ChatTemplate(Tokenizing(theirs.backend_tokenizer.to_str(), theirs.chat_template))
     assert ours.render(messages, {}) == theirs.apply_chat_template(messages, tokenize=False) != ""
 
 
@@ -151,7 +153,7 @@ def test_a_template_can_refuse_but_not_escape(generator):
     with pytest.raises(WgtorchError, match="no robots"):
         generator.chat([{"role": "robot", "content": ""}])
     facts = Generation.of(generator.program).tokenizer
-    prying = Tokenizer(dataclasses.replace(facts, chat_template="{{ ''.__class__.__mro__ }}"))
+    prying = ChatTemplate(dataclasses.replace(facts, chat_template="{{ ''.__class__.__mro__ }}"))
     with pytest.raises(WgtorchError, match="unsafe"):
         prying.render([{"role": "user", "content": ""}], {})
 
@@ -195,7 +197,7 @@ def test_an_encoder_runs_once(device):
         for source in (PROMPT, [7], PROMPT[::3]):
             tokens = list(generator.generate(source, max_new_tokens=6))
             assert tokens == greedy(model, source, max_new_tokens=6)
-        plan, chain = generator._stepper.plan, generator._stepper.program.chain
+        plan, chain = generator._decoder.stepper.plan, generator._decoder.stepper.program.chain
         repeated = (chain[n].source for d in plan.dispatches[plan.held :] for n in d.calls)
         modules = {source.module for source in repeated if source}
         assert not [m for m in modules if ".encoder" in m or m.endswith("EncDecAttention.k")]

@@ -13,6 +13,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.task import Task, holding, hop_of, lengths_of
 from wgtorch.tasks.audio import Samples, log_mel, windows
 from wgtorch.tasks.generation import Generator, Outcome
+from wgtorch.tasks.generation.detokenising import stream
 from wgtorch.tasks.text import Tokenizer
 
 
@@ -39,7 +40,7 @@ def dictated(generator: Generator, task: Task, samples: Samples, **settings: Any
     facts = Generation.of(generator.program)
     assert facts.tokenizer is not None
     tokens = _joined(generator, task, samples, facts.end_tokens, settings)
-    pieces = itertools.dropwhile(str.isspace, Tokenizer(facts.tokenizer).stream(tokens))
+    pieces = itertools.dropwhile(str.isspace, stream(Tokenizer(facts.tokenizer), tokens))
     yield next(pieces, "").lstrip()
     yield from pieces
 
