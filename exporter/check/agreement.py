@@ -111,7 +111,7 @@ def require_agreement_at_other_sizes(
             trial = subject.run(inputs)
         except Exception as error:
             if guard:
-                failure = f"The module itself fails there: {_summary(error)}\n"
+                failure = f"\nThe module itself fails there: {_summary(error)}"
                 raise outside(symbols, guard, point, failure) from error
             _warn_unchecked(f"the module does not run on {words}: {_summary(error)}")
             continue
@@ -120,7 +120,7 @@ def require_agreement_at_other_sizes(
         except Exception as error:
             problem = f"the graph fails: {_summary(error)}"
         if problem and guard:
-            raise outside(symbols, guard, point, f"There {problem}.\n")
+            raise outside(symbols, guard, point, f"\nThere {problem}.")
         if problem:
             raise _disagreement(words, problem, explain(call, captured, trial, _FROZEN))
 

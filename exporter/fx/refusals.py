@@ -1,14 +1,32 @@
-"""Collecting every call that cannot be exported, to report them all at once."""
+"""The kinds of refusal, which carry as data whatever a later stage acts on."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError
 
 _MODULES_NAMED = 6
+
+
+class ExportError(WgtorchError):
+    """A problem, and advice that a caller who knows better may replace.
+
+    The model might export if some of `sizes` were fixed. None stands for any size.
+    """
+
+    def __init__(self, problem: str, advice: str = "", sizes: Collection[str] | None = ()) -> None:
+        super().__init__(problem)
+        self.problem, self.advice, self.sizes = problem, advice, sizes
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.advice}".rstrip()
+
+
+class RangeError(ExportError):
+    """The graph is right at only some of the sizes in a range."""
 
 
 @dataclass(frozen=True)

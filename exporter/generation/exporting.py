@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import WgtorchError, refusing, require
+from wgtorch.exporter.fx.refusals import RangeError
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import require_masked_windows, require_same_logits
 from wgtorch.exporter.generation.samples import samples_of
@@ -25,7 +26,6 @@ from wgtorch.exporter.shapes.defaults import (
     transformers_axes,
     varying_what_can,
 )
-from wgtorch.exporter.shapes.trials import NARROW
 from wgtorch.exporter.sources.loading import transformers_inputs
 from wgtorch.exporter.sources.task_detection import speech_metadata
 from wgtorch.exporter.trace.error_messages import advice
@@ -140,18 +140,13 @@ def _lowered(
     seeded = torch.Generator().manual_seed(0)
     count = min(_CHECKED_TOKENS, facts.context - 4)
     prompt = torch.randint(vocabulary, (1, count), generator=seeded).to(model.device)
-    try:
+    name = type(model).__name__
+    with refusing(lambda error: f"{name} cannot be run a step at a time. {advice(error)}"):
         step = Step(model, facts.context, chunk, source).eval()
         if check:
             progress("Comparing steps with the model's own generate()")
             require_same_logits(step, prompt, min(chunk, 3), source)
             require_masked_windows(step, prompt[:, :1], facts.context, source)
-    except WgtorchError:
-        raise
-    except Exception as error:
-        raise WgtorchError(
-            f"{type(model).__name__} cannot be run a step at a time. {advice(error)}"
-        ) from error
     progress("Capturing a step")
     # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
     examples = prompt[:, : min(chunk, 3)], torch.empty(6, 0), *([] if source is None else [source])
@@ -160,10 +155,8 @@ def _lowered(
     attempt = partial(lowered, step, examples, None, None, "full", metadata, check)
     try:
         program, captured = varying_what_can(axes, attempt)
-    except WgtorchError as error:
-        # The ranges of a generator are not the user's to narrow.
-        advice_here = "One step must serve every position and every length of prompt."
-        error.args = (str(error).replace(NARROW, advice_here),)
+    except RangeError as error:  # The ranges of a generator are not the user's to narrow.
+        error.advice = "One step must serve every position and every length of prompt."
         raise
     for caution in captured.cautions:
         warnings.warn(caution, stacklevel=3)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from wgtorch.errors import WgtorchError
+from wgtorch.exporter.fx.refusals import RangeError
 from wgtorch.exporter.shapes.ranges import SHARE, fixed_size
 from wgtorch.exporter.shapes.symbols import Guard, Symbols
 from wgtorch.ops.core.sizes import describe, symbols_of
 from wgtorch.program.sizing import odd_sizes
 
-NARROW = "Narrow the range, or make the axis a multiple, as in 8 * Dim('blocks')."
+_NARROW = "Narrow the range, or make the axis a multiple, as in 8 * Dim('blocks')."
 
 
 def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, int], Guard]]:
@@ -31,14 +31,15 @@ def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, 
     return doubts
 
 
-def outside(symbols: Symbols, guard: Guard, point: dict[str, int], how: str = "") -> WgtorchError:
+def outside(symbols: Symbols, guard: Guard, point: dict[str, int], how: str = "") -> RangeError:
     at = f"\n  at {guard.place.quote}" if guard.place.quote else ""
     what = "branches on a size" if guard.is_branch else "does not suit every size in the range"
     several = len(guard.expression.free_symbols) > 1
-    return WgtorchError(
+    return RangeError(
         f"the model {what}: the trace assumes {symbols.describe(guard)}, "
-        f"which is false at {describe(point)}{at}\n{how}"
-        f"{SHARE if guard.ties_lengths and several else NARROW}"
+        f"which is false at {describe(point)}{at}{how}",
+        SHARE if guard.ties_lengths and several else _NARROW,
+        list(point),
     )
 
 
