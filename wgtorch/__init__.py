@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.resident import GpuTensor
     from wgtorch.runtime.gpu.runner import Runner
     from wgtorch.tasks.generation import Generator
-    from wgtorch.tasks.images import load_image
+    from wgtorch.tasks.inputs.images import load_image
     from wgtorch.tasks.pipeline import Pipeline
     from wgtorch.verification.checks.verify import verify
     from wgtorch.verification.recorded import record_references
@@ -71,7 +71,7 @@ _HOMES = {
     "export": "wgtorch.exporter",
     "export_generator": "wgtorch.exporter.generation.exporting",
     "load": "wgtorch.program.loading",
-    "load_image": "wgtorch.tasks.images",
+    "load_image": "wgtorch.tasks.inputs.images",
     "nms": "wgtorch.exporter.custom_ops.nms",
     "open_device": "wgtorch.runtime.gpu.device",
     "quantize": "wgtorch.precision.quantization",

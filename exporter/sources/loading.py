@@ -30,7 +30,7 @@ from wgtorch.exporter.sources.task_detection import (
 from wgtorch.exporter.trace.tracing import function_of
 from wgtorch.extras import explain_missing
 from wgtorch.importing import import_code
-from wgtorch.program.task import KEY as TASK
+from wgtorch.tasks.task import KEY as TASK
 
 FORMS = "file.py:name, package.module:name, timm:NAME, hf:NAME, or a .pt2 or .pte file"
 HUBS = ("timm:", "hf:")

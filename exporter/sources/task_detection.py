@@ -16,20 +16,12 @@ from PIL import Image
 
 from wgtorch.errors import WgtorchError
 from wgtorch.program.model import Program
-from wgtorch.program.task import KEY, Mel, Task
-from wgtorch.tasks.images import load_image
+from wgtorch.tasks.inputs.audio import Mel
+from wgtorch.tasks.inputs.images import load_image
+from wgtorch.tasks.labels import Labels
+from wgtorch.tasks.task import KEY, Task, kinds
+from wgtorch.tasks.transcript import Transcript
 
-_HEADS = {
-    "ForSequenceClassification": "labels",
-    "ForImageClassification": "labels",
-    "ForImageClassificationWithTeacher": "labels",
-    "ForTokenClassification": "spans",
-    "ForCTC": "transcript",
-    "ForObjectDetection": "boxes",
-    "ForImageSuperResolution": "picture",
-    "ForSemanticSegmentation": "mask",
-    "ForDepthEstimation": "depth",
-}
 _POOLINGS = {"mean": "mean", "cls": "first", "max": "max", "lasttoken": "last"}
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """By Pillow's numbers."""
@@ -53,7 +45,7 @@ def timm_metadata(timm: Any, module: Any) -> dict[str, Any]:
     elif subset := timm.data.infer_imagenet_subset(module):
         classes = timm.data.ImageNetInfo(subset)
         metadata["labels"] = [classes.index_to_description(i) for i in range(classes.num_classes())]
-    return metadata | (Task("labels", "softmax").as_metadata() if module.num_classes else {})
+    return metadata | (Labels(scores="softmax").as_metadata() if module.num_classes else {})
 
 
 def transformers_metadata(module: Any, name: str) -> dict[str, Any]:
@@ -61,7 +53,7 @@ def transformers_metadata(module: Any, name: str) -> dict[str, Any]:
     import transformers
 
     config = module.config
-    answer = next((a for head, a in _HEADS.items() if type(module).__name__.endswith(head)), None)
+    answer = next((a for a, k in kinds().items() if type(module).__name__.endswith(k.heads)), None)
     labels = [config.id2label[index] for index in sorted(config.id2label or {})]
     named = labels and (labels[0] != "LABEL_0" or answer in ("labels", "spans", "boxes"))
     metadata: dict[str, Any] = {"labels": labels} if named else {}
@@ -114,7 +106,7 @@ def speech_metadata(module: Any) -> dict[str, Any]:
         for weights in sound.mel_filters.T
     )
     mel = Mel(sound.n_fft, filters)
-    return Task("transcript", rate=sound.sampling_rate, hop=sound.hop_length, mel=mel).as_metadata()
+    return Transcript(rate=sound.sampling_rate, hop=sound.hop_length, mel=mel).as_metadata()
 
 
 def without_unfit_task(program: Program) -> Program:

@@ -16,7 +16,8 @@ from tests.tasks import programs
 from tests.web.programs import classifier, detector, mixer
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.cli.files import input_ports, read_inputs
-from wgtorch.tasks.answers import Label, Span
+from wgtorch.tasks.labels import Label
+from wgtorch.tasks.spans import Span
 
 LONG = "AA_A|B_b" * 5 + "|AB"
 SURE = np.exp(3) / (np.exp(3) + 4)
@@ -209,7 +210,7 @@ def test_an_infinite_score_is_refused(device):
     ("make", "task", "message"),
     [
         (programs.unlabelled, {}, "records no task"),
-        (classifier, {"answer": "poses"}, "must be one of labels, spans"),
+        (classifier, {"answer": "poses"}, "must be one of .*labels, mask"),
         (classifier, {"answer": "labels", "pooling": "max"}, "no setting 'pooling'"),
         (classifier, {"answer": "labels", "scores": "tanh"}, "wrong setting"),
         (classifier, {"answer": "picture"}, r"but this model gives float32 \[1, 3\]"),

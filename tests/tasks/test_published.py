@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from wgtorch.tasks.audio import load_audio
+from wgtorch.tasks.inputs.audio import load_audio
 
 pytestmark = pytest.mark.slow
 

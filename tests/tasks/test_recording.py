@@ -20,10 +20,11 @@ from wgtorch.exporter.sources.task_detection import (
     timm_metadata,
     transformers_metadata,
 )
-from wgtorch.program.task import Task
-from wgtorch.tasks.audio import log_mel
-from wgtorch.tasks.images import _within_edges
-from wgtorch.tasks.transcripts import seam
+from wgtorch.tasks.embedding import Embedding
+from wgtorch.tasks.inputs.audio import log_mel
+from wgtorch.tasks.inputs.images import _within_edges
+from wgtorch.tasks.task import Task
+from wgtorch.tasks.transcript import seam
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
@@ -114,8 +115,8 @@ def test_flags_record_the_task_of_a_model_of_ones_own(command):
     export = ["export", "net.py:net", "--input", "1x6:int64", "--no-check", "-o", "p"]
     export += ["--tokenizer", "tokenizer.json"]
     assert command(*export, "--task", "embedding", "pooling=max", "normalise=true").status == 0
-    assert Task.of(load("p")) == Task(
-        "embedding", tokenizer=programs.word_pieces(), pooling="max", normalise=True
+    assert Task.of(load("p")) == Embedding(
+        tokenizer=programs.word_pieces(), pooling="max", normalise=True
     )
     assert "embedding, tokenizer, pooling max" in command("inspect", "p").out
     for flags, message in (

@@ -17,8 +17,8 @@ from tests.generation.models import byte_tokenizer, whisper
 from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
-from wgtorch.program.task import Task
-from wgtorch.tasks.audio import log_mel
+from wgtorch.tasks.inputs.audio import log_mel
+from wgtorch.tasks.task import Task
 
 
 def read(page, text):

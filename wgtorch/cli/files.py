@@ -18,10 +18,10 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
 from wgtorch.program import limits
 from wgtorch.program.messages import brief, located
-from wgtorch.program.model import Program, Tensor
-from wgtorch.program.task import Task
-from wgtorch.tasks.audio import first_window
-from wgtorch.tasks.images import load_image
+from wgtorch.program.model import Program
+from wgtorch.tasks.inputs.images import load_image
+from wgtorch.tasks.rows import AudioTask
+from wgtorch.tasks.task import Task
 from wgtorch.writing import replacing
 
 _ARCHIVES = (".npz", ".safetensors")
@@ -39,9 +39,7 @@ Port = tuple[str, Sequence[int], str]
 
 
 def input_ports(program: Program) -> list[InputPort]:
-    """The inputs that a caller gives. A scalar input keeps its stored value."""
-    entries = zip(program.input_names, (program.values[i] for i in program.input_ids), strict=True)
-    return [InputPort(name, e.shape, e.dtype) for name, e in entries if isinstance(e, Tensor)]
+    return [InputPort(name, each.shape, each.dtype) for name, each in program.inputs.items()]
 
 
 def program_inputs(
@@ -145,8 +143,8 @@ def _read_port(
         arrays = read_arrays(first, [port])
         require(len(arrays) == 1, f"{first} holds {brief(list(arrays))}: which one is {name}?")
         return next(iter(arrays.values()))
-    if (task := Task.recorded(metadata)) and task.reads == "audio":
-        return first_window(first, task, tuple(shape))
+    if isinstance(task := Task.recorded(metadata), AudioTask) and task.rate:
+        return task.first_window(first, tuple(shape))
     if len(shape) != 4:
         return load_image(first, shape, metadata, dtype)
     least, most = smallest(shape[0]), largest(shape[0])

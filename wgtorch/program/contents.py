@@ -150,10 +150,18 @@ class Contents:
         return (*self.output_ids, *(i for each in self.state for i in (each.write, each.initial)))
 
     @property
+    def inputs(self) -> dict[str, Tensor]:
+        """The tensors that a caller gives, by name. A scalar input keeps its stored value."""
+        return self._named(self.input_names, self.input_ids)
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return self._named(self.output_names, self.output_ids)
+
+    @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of the tensor inputs, by name."""
-        entries = zip(self.input_names, (self.values[i] for i in self.input_ids), strict=False)
-        return {name: entry.shape for name, entry in entries if isinstance(entry, Tensor)}
+        return {name: tensor.shape for name, tensor in self.inputs.items()}
 
     @functools.cached_property
     def sizes(self) -> Mapping[str, Symbol]:
@@ -188,6 +196,10 @@ class Contents:
     def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
         """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
         return [self._argument(index, tensors) for index in call.args[:-1]]
+
+    def _named(self, names: Sequence[str], ids: Sequence[int]) -> dict[str, Tensor]:
+        entries = zip(names, (self.values[index] for index in ids), strict=False)
+        return {name: entry for name, entry in entries if isinstance(entry, Tensor)}
 
     def _argument(self, index: int, tensors: Mapping[int, Any]) -> Any:
         match self.values[index]:

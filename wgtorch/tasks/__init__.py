@@ -1,1 +1,4 @@
-"""What turns files into tensors, and tensors into answers."""
+"""What programs are for. Each task is one file here, with its settings, preparation and answer.
+
+Its twin for the browser has the same name, in runtime/js/src/tasks.
+"""

@@ -1,22 +1,23 @@
-"""From a detector's output to boxes on the photograph. demo/answers.js does the same."""
+"""Object detection: boxes on a photograph."""
 
 from __future__ import annotations
 
 import colorsys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from wgtorch.program.metadata import ImageSettings
-from wgtorch.program.model import Program
-from wgtorch.program.task import Task, example
-from wgtorch.tasks.answers import chances, name_of
-from wgtorch.tasks.images import load_image, upright
+from wgtorch.tasks.inputs.images import load_image, upright
+from wgtorch.tasks.inputs.lengths import example
+from wgtorch.tasks.scores import Scores, chances, name_of
+from wgtorch.tasks.session import Session
+from wgtorch.tasks.task import Shape, Task
 
 _MOST_BOXES = 100
 _MOST_OVERLAP = 0.5
@@ -39,33 +40,52 @@ class Box:
     bottom: float
 
 
-def find_boxes(
-    program: Program,
-    task: Task,
-    source: Any,
-    run: Callable[[NDArray[Any]], Sequence[NDArray[Any]]],
-    threshold: float,
-) -> list[Box]:
-    """Those that score above the threshold, best first."""
-    port, picture = program.tensor(program.input_ids[0]), upright(source)
-    # Boxes are placed on the whole picture, so none of it is cropped away.
-    settings: dict[str, Any] = vars(ImageSettings.from_metadata(program.metadata)) | {"crop": None}
-    shown, shape, extent = picture, port.shape[1:], np.array(picture.size)
-    if task.layout == "rows":
-        shape = example(shape)
-        height, width = shape[1:] if shape[0] in (1, 3, 4) else shape[:2]
-        shown, offset, inner = _letterboxed(picture, (width, height), settings["interpolation"])
-    outputs = run(load_image(shown, shape, {"image": settings}, port.dtype))
-    if task.layout == "rows":
-        rows = _from_rows(outputs[0], task, threshold)
-        found = [(label, score, (corners - offset) / inner) for label, score, corners in rows]
-    else:
-        found = _from_queries(outputs[0], outputs[1], task, threshold)
-    labels = program.metadata.get("labels") or ()
-    return [
-        Box(name_of(labels, label), score, *(corners * extent).ravel().tolist())
-        for label, score, corners in found
-    ]
+@dataclass(frozen=True, kw_only=True)
+class Boxes(Task):
+    answer = "boxes"
+    output = (
+        "[batch, 4 + classes, boxes], or with layout=queries [batch, boxes, classes] and then "
+        "[batch, boxes, 4]"
+    )
+    heads = ("ForObjectDetection",)
+
+    layout: Literal["rows", "queries"] = "rows"
+    scores: Scores | None = None
+
+    def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
+        match self.layout, outputs[0]:
+            case "rows", (_, rows, _) if rows > 4:
+                return rows - 4
+            case "queries", (batch, boxes, classes) if outputs[1:] == ((batch, boxes, 4),):
+                return classes - (self.scores in (None, "softmax"))
+        return None
+
+    def run(self, session: Session, given: Any, *, threshold: float = 0.5) -> list[Box]:
+        """Those that score above the threshold, best first."""
+        port, picture = session.input, upright(given)
+        # Boxes are placed on the whole picture, so none of it is cropped away.
+        settings: Any = vars(ImageSettings.from_metadata(session.program.metadata)) | {"crop": None}
+        shown, shape, extent = picture, port.shape[1:], np.array(picture.size)
+        if self.layout == "rows":
+            shape = example(shape)
+            height, width = shape[1:] if shape[0] in (1, 3, 4) else shape[:2]
+            shown, offset, inner = _letterboxed(picture, (width, height), settings["interpolation"])
+        pixels = load_image(shown, shape, {"image": settings}, port.dtype)
+        outputs = session.run(pixels, count=1 + (self.layout == "queries"))
+        if self.layout == "rows":
+            rows = _from_rows(outputs[0], self, threshold)
+            found = [(label, score, (corners - offset) / inner) for label, score, corners in rows]
+        else:
+            found = _from_queries(outputs[0], outputs[1], self, threshold)
+        return [
+            Box(name_of(session.labels, label), score, *(corners * extent).ravel().tolist())
+            for label, score, corners in found
+        ]
+
+    def rows(self, answer: list[Box]) -> list[tuple[str, ...]]:
+        form = ".4g" if self.scores == "none" else ".1%"
+        place = "({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
+        return [(format(b.score, form), b.label, place.format(**vars(b))) for b in answer]
 
 
 def _letterboxed(
@@ -86,7 +106,7 @@ def _letterboxed(
 
 
 def _from_queries(
-    logits: NDArray[Any], boxes: NDArray[Any], task: Task, threshold: float
+    logits: NDArray[Any], boxes: NDArray[Any], task: Boxes, threshold: float
 ) -> _Found:
     """Under a softmax the last class is "nothing", and a query gives one box at most."""
     scores = chances(logits, task.scores or "softmax")
@@ -98,7 +118,7 @@ def _from_queries(
     return sorted(found, key=lambda box: -box[1])[:_MOST_BOXES]
 
 
-def _from_rows(rows: NDArray[Any], task: Task, threshold: float) -> _Found:
+def _from_rows(rows: NDArray[Any], task: Boxes, threshold: float) -> _Found:
     """A box that repeats a better one of its class is dropped."""
     corners, scores = rows[:4].T.reshape(-1, 2, 2), chances(rows[4:].T, task.scores or "none")
     labels, best = scores.argmax(1), scores.max(1)

@@ -12,8 +12,11 @@ from wgtorch.program import generation
 from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
-from wgtorch.program.task import Task, example, holding, hop_of, lengths_of, roles_of
 from wgtorch.reference.samples import synthetic_inputs
+from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
+from wgtorch.tasks.rows import roles_of
+from wgtorch.tasks.task import Task
+from wgtorch.tasks.transcript import Transcript
 from wgtorch.web.store import Json, Store
 
 _VIEWS = ("labels", "mask", "depth", "boxes", "picture")
@@ -33,7 +36,7 @@ def demo_json(store: Store, program: Program, view: str | None, sample: Path | N
             f"but this model takes {inputs or 'none'}"
         )
     if view and (task is None or view != task.answer):
-        task = Task(view)
+        task = Task.parse({"answer": view})
     page: Json = {"view": None, "module": None, "task": None, "madeUp": []}
     page["sample"] = _add_sample(store, sample) if sample else None
     if generation.KEY not in program.metadata:
@@ -46,15 +49,16 @@ def demo_json(store: Store, program: Program, view: str | None, sample: Path | N
         shown = {"module": "looking", "image": _prepared(image, program, None)} if sample else {}
         return page | shown
     task.check(program)
-    page |= {"view": task.answer, "module": _MODULES[task.reads], "task": dataclasses.asdict(task)}
+    settings = dataclasses.asdict(task) | {"answer": task.answer}
+    page |= {"view": task.answer, "module": _MODULES[task.reads], "task": settings}
     if task.reads == "image":
         module = "redrawing" if task.answer == "picture" else "looking"
         return page | {"module": module, "image": _prepared(image, program, task)}
-    if task.tokenizer:
-        page["task"]["tokenizer"] = store.add_file(task.tokenizer.encode(), ".json")
-    if task.mel:
+    if tokenizer := settings.get("tokenizer"):
+        page["task"]["tokenizer"] = store.add_file(tokenizer.encode(), ".json")
+    if settings.get("mel"):
         return page
-    page["task"]["hop"] = hop_of(program, task) if task.answer == "transcript" else None
+    page["task"]["hop"] = task.hop_in(program) if isinstance(task, Transcript) else None
     batches, lengths = lengths_of(next(iter(program.input_shapes.values())))
     row = {"batch": holding(batches, 1), "lengths": _lengths(lengths), "roles": roles_of(program)}
     return page | {"row": row}
@@ -106,7 +110,7 @@ def _prepared(image: Json | None, program: Program, task: Task | None) -> Json:
         problem = f"{name} has {len(numbers)} numbers, for {channels} channels"
         require(len(numbers) in (1, channels), problem)
     # A result that is drawn over the picture must cover all of it.
-    answer = task and (task.layout if task.answer == "boxes" else task.answer)
+    answer = getattr(task, "layout", task.answer) if task else None
     fit = {"labels": "crop" if settings.crop else "stretch", "rows": "letterbox"}
     return image | {
         "mean": (list(settings.mean) * 3)[:3],
@@ -119,7 +123,7 @@ def _prepared(image: Json | None, program: Program, task: Task | None) -> Json:
 
 
 def _add_sample(store: Store, path: Path) -> Json:
-    from wgtorch.tasks.image_files import opened
+    from wgtorch.tasks.inputs.image_files import opened
 
     with located(path), opened(path) as image:
         image.load()

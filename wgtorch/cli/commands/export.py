@@ -28,7 +28,7 @@ from wgtorch.cli.options.shapes import parse_ranges
 from wgtorch.cli.options.tasks import LabelsOption, TaskOption, TokenizerOption, with_task_options
 from wgtorch.errors import require
 from wgtorch.program.model import Program, Tensor
-from wgtorch.program.task import Task
+from wgtorch.tasks.task import Task
 
 
 def _fp16_option(name: str, help: str, metavar: str) -> Any:

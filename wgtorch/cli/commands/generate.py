@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -23,7 +23,7 @@ from wgtorch.cli.files import holds_arrays, input_ports, read_inputs
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.loading import load
-from wgtorch.program.task import Task
+from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
     from wgtorch.tasks.generation import Generator
@@ -63,10 +63,10 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Generate text from a program that `export --generate` wrote."""
-    from wgtorch.tasks.audio import load_audio
     from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.inputs.audio import load_audio
     from wgtorch.tasks.pipeline import task_of
-    from wgtorch.tasks.transcripts import dictated
+    from wgtorch.tasks.transcript import Transcript, dictated
 
     with step("Loading"):
         loaded = load(program)
@@ -80,7 +80,7 @@ def generate(
     recorded = file is not None and not holds_arrays(file)
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
-        task = task_of(loaded)
+        task = cast(Transcript, task_of(loaded))
         given = load_audio(file, task.rate or 0)
     elif file is not None:
         require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")

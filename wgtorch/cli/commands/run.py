@@ -36,8 +36,9 @@ from wgtorch.cli.files import check_destination, program_inputs, write_arrays
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import describe
 from wgtorch.program.loading import load
-from wgtorch.program.task import Task
-from wgtorch.tasks.answers import chances
+from wgtorch.tasks.labels import Labels
+from wgtorch.tasks.scores import chances
+from wgtorch.tasks.task import Task
 
 _LABELLED_ROWS = 16
 
@@ -77,11 +78,11 @@ def run(
         if metadata != loaded.metadata:
             loaded = dataclasses.replace(loaded, metadata=metadata)
         given = texts or (), inputs or ()
-        report = answer(loaded, *given, output, device, top=top, threshold=threshold)
+        report, found = answer(loaded, *given, output, device, top=top, threshold=threshold)
         if as_json:
             print_json(report)
         elif task:
-            print_answers(report, task)
+            print_answers(report, found, task)
             messages.print(_closing(report), soft_wrap=True)
         return
     if output is not None:
@@ -92,8 +93,8 @@ def run(
         adapter = runner.device.name
     if output is not None:
         write_arrays(output, results)
-    task = task or Task("labels")
-    labels = (loaded.metadata.get("labels") or ()) if task.answer == "labels" else ()
+    labels = (loaded.metadata.get("labels") or ()) if isinstance(task, Labels | None) else ()
+    task = task if isinstance(task, Labels) else Labels()
     report = {
         "adapter": adapter,
         "file": None if output is None else str(output),
@@ -119,7 +120,7 @@ def _summary(array: NDArray[Any]) -> dict[str, Any]:
 
 
 def _top_labels(
-    array: NDArray[Any], task: Task, labels: Sequence[str], count: int
+    array: NDArray[Any], task: Labels, labels: Sequence[str], count: int
 ) -> list[list[dict[str, Any]]]:
     """The best labels of each row of scores, or nothing if the array is not a classifier's."""
     array = array.reshape(array.shape[:2]) if set(array.shape[2:]) == {1} else array

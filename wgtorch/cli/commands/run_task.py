@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from wgtorch.cli.common import console, plain, step
 from wgtorch.cli.files import check_destination, holds_arrays, is_image, write_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
-from wgtorch.program.task import Task
+from wgtorch.tasks.task import Task
 from wgtorch.writing import replacing
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tiff": "TIFF"}
@@ -35,10 +34,10 @@ def answer(
     output: Path | None,
     device: str | None,
     **options: Any,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Any]:
     from wgtorch.runtime.gpu.device import open_device
-    from wgtorch.tasks.answers import unit
     from wgtorch.tasks.boxes import draw_boxes
+    from wgtorch.tasks.embedding import unit
     from wgtorch.tasks.pipeline import Pipeline, task_of
 
     task = task_of(program)
@@ -52,7 +51,7 @@ def answer(
         "file": None if output is None else str(output),
         "task": task.answer,
         "answers": [
-            {"input": str(each), task.answer: _as_json(task, result)}
+            {"input": str(each), task.answer: task.as_json(result)}
             for each, result in zip(given, found, strict=True)
         ],
     }
@@ -70,7 +69,7 @@ def answer(
                 image.save(draft, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
         except ValueError as error:  # Each format has a largest size.
             raise WgtorchError(f"{output}: {error}") from None
-    return report
+    return report, found
 
 
 def _check_output(task: Task, output: Path | None, count: int) -> None:
@@ -86,53 +85,26 @@ def _check_output(task: Task, output: Path | None, count: int) -> None:
     require(output.suffix.lower() in _FORMATS, problem)
 
 
-def _as_json(task: Task, result: Any) -> Any:
-    match task.answer:
-        case "embedding":
-            return result.tolist()
-        case "picture":
-            return {"width": result.width, "height": result.height}
-        case "transcript":
-            return result
-    return [asdict(each) for each in result]
+def print_answers(report: Mapping[str, Any], found: Sequence[Any], task: Task) -> None:
+    inputs = [each["input"] for each in report["answers"]]
+    if "similarities" in report and len(inputs) > 1:
+        console.print(plain(f"Similarity to: {inputs[0]}", "bold"), soft_wrap=True)
+        others = zip(report["similarities"][0][1:], inputs[1:], strict=True)
+        ranked = sorted(others, key=lambda each: -each[0])
+        _print_rows([(f"{score:.3f}", text) for score, text in ranked])
+        return
+    for given, each in zip(inputs, found, strict=True):
+        if len(inputs) > 1:
+            console.print(plain(given, "bold"), soft_wrap=True)
+        _print_rows(task.rows(each) or [(f"  No {task.answer}.",)])
 
 
-def print_answers(report: Mapping[str, Any], task: Task) -> None:
-    kind, answers = report["task"], report["answers"]
-    if kind == "embedding":
-        _print_embeddings(answers, report["similarities"])
-    for each in answers if kind != "embedding" else ():
-        if len(answers) > 1:
-            console.print(plain(each["input"], "bold"), soft_wrap=True)
-        if kind == "transcript":
-            console.print(plain(each[kind]), soft_wrap=True)
-        elif kind == "picture":
-            console.print(plain("{width} x {height} pixels".format(**each[kind])))
-        else:
-            _print_findings(each[kind], kind, ".4g" if task.scores == "none" else ".1%")
-
-
-def _print_findings(findings: Sequence[Mapping[str, Any]], kind: str, form: str) -> None:
+def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
+    if len(rows[0]) == 1:
+        console.print(plain("\n".join(line for (line,) in rows)), soft_wrap=True)
+        return
     table = Table.grid(padding=(0, 2), pad_edge=True)
     table.add_column(justify="right")
-    for found in findings:
-        cells = [plain(format(found["score"], form)), plain(found["label"])]
-        if kind == "spans":
-            cells += plain(found["text"], "bold"), plain("{start}..{end}".format(**found), "dim")
-        elif kind == "boxes":
-            place = "({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
-            cells.append(plain(place.format(**found), "dim"))
-        table.add_row(*cells)
-    console.print(table if findings else f"  No {kind}.")
-
-
-def _print_embeddings(answers: Sequence[Mapping[str, Any]], similarities: Any) -> None:
-    if len(answers) == 1:
-        vector = answers[0]["embedding"]
-        start = " ".join(f"{number:.4f}" for number in vector[:6])
-        console.print(plain(f"{len(vector)} numbers: {start} ... (--json or -o gives them all)"))
-        return
-    console.print(plain(f"Similarity to: {answers[0]['input']}", "bold"), soft_wrap=True)
-    others = zip(similarities[0][1:], answers[1:], strict=True)
-    ranked = [{"score": score, "label": each["input"]} for score, each in others]
-    _print_findings(sorted(ranked, key=lambda each: -each["score"]), "texts", ".3f")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    console.print(table)

@@ -85,7 +85,7 @@ def bundle(
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.files import is_image, named_file
     from wgtorch.program.loading import load
-    from wgtorch.program.task import Task
+    from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]

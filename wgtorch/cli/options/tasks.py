@@ -10,7 +10,7 @@ import typer
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Tokenizing
-from wgtorch.program.task import ANSWERS, KEY, Task
+from wgtorch.tasks.task import KEY, Task, kinds
 
 
 def _option(name: str, help: str, metavar: str) -> Any:
@@ -21,7 +21,7 @@ TaskOption = Annotated[
     list[str] | None,
     _option(
         "--task",
-        f"{', '.join(ANSWERS)} or none, then any settings. Default: the model's own.",
+        f"{', '.join(kinds())} or none, then any settings. Default: the model's own.",
         "ANSWER [KEY=VALUE...]",
     ),
 ]
@@ -41,10 +41,10 @@ def with_task_options(
     own = merged.pop(KEY, {})
     named = [word for word in words if "=" not in word] or [own.get("answer")]
     require(len(named) == 1, f"--task takes one answer, not {' and '.join(named * bool(words))}")
-    require(named[0], f"say what the model is for with --task: {', '.join(ANSWERS)}")
+    require(named[0], f"say what the model is for with --task: {', '.join(kinds())}")
     if list(words) == ["none"] and tokenizer is None:
         return merged
-    kept = ANSWERS.get(named[0], ("", ()))[1]
+    kept = kinds().get(named[0], Task).settings()
     document = {name: value for name, value in own.items() if name in kept}
     document |= _text_settings(tokenizer) if tokenizer is not None else {}
     document |= dict(word.split("=", 1) for word in words if "=" in word)

@@ -71,7 +71,7 @@ def upright(source: Any) -> Image:
     """A file or a PIL image, decoded once, for those who need its size before its pixels."""
     from PIL.Image import Image, fromarray
 
-    from wgtorch.tasks.image_files import decode
+    from wgtorch.tasks.inputs.image_files import decode
 
     named = isinstance(source, str | bytes | os.PathLike)
     readable = named or isinstance(source, Image) or hasattr(source, "read")
@@ -91,7 +91,7 @@ def _pixels(
     settings: ImageSettings,
 ) -> NDArray[Any]:
     """Height x width x channels, from 0 to 1."""
-    from wgtorch.tasks.image_files import decode
+    from wgtorch.tasks.inputs.image_files import decode
 
     images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
     require(images[0].width and images[0].height, "it has no pixels")

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.messages import located
-from wgtorch.program.task import Mel, Task, holding, lengths_of
 from wgtorch.runtime.inputs import as_numbers
 
 Samples = NDArray[np.float32]
 _MOST_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Mel:
+    """A log-mel spectrogram, scaled as Whisper's. A filter is its first bin and its weights."""
+
+    window: Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+    filters: tuple[tuple[Annotated[int, msgspec.Meta(ge=0)], tuple[float, ...]], ...]
 
 
 class Window(NamedTuple):
@@ -43,20 +51,6 @@ def load_audio(source: Any, rate: int) -> Samples:
         require(1000 <= own <= 2**20, f"a rate of {own} samples a second is not that of sound")
     mono: Samples = samples.mean(1, dtype=np.float32)
     return mono if own == rate else soxr.resample(mono, own, rate)
-
-
-def first_window(path: os.PathLike[str], task: Task, shape: tuple[int, ...]) -> Samples:
-    """A recording as one input of this shape, for the commands that run a model just once."""
-    samples, lengths = load_audio(path, task.rate or 0), lengths_of(shape)[-1]
-    room = lengths[-1] * ((task.hop or 1) if task.mel else 1)
-    if len(samples) > room:
-        seconds = room / (task.rate or 1)
-        warnings.warn(f"{path}: only its first {seconds:.1f} s fit in one input", stacklevel=2)
-    samples = samples[:room]
-    if task.mel:
-        return log_mel(samples, task.mel, task.hop or 1, lengths[-1])[None]
-    samples = standardised(samples) if task.standardise else samples
-    return np.pad(samples, (0, holding(lengths, len(samples)) - len(samples)))[None]
 
 
 def _channels(given: Any) -> NDArray[Any]:

@@ -1,0 +1,1 @@
+"""From texts, recordings and pictures to tensors. The tasks share these."""

@@ -1,0 +1,53 @@
+"""Classification: the best labels for a text, a recording or a picture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wgtorch.tasks.inputs.audio import load_audio
+from wgtorch.tasks.inputs.images import load_image
+from wgtorch.tasks.rows import AudioTask, TextTask
+from wgtorch.tasks.scores import Scores, chances, name_of
+from wgtorch.tasks.session import Session
+from wgtorch.tasks.task import Shape
+
+
+@dataclass(frozen=True)
+class Label:
+    label: str
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Labels(TextTask, AudioTask):
+    answer = "labels"
+    output = "[batch, classes]"
+    heads = (
+        "ForSequenceClassification",
+        "ForImageClassification",
+        "ForImageClassificationWithTeacher",
+    )
+
+    scores: Scores | None = None
+
+    def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
+        return outputs[0][1] if len(outputs[0]) > 1 and set(outputs[0][2:]) <= {1} else None
+
+    def run(self, session: Session, given: Any, *, top: int = 5) -> list[Label]:
+        if self.tokenizer:
+            logits, _ = self.read(session, given)
+        elif self.rate:
+            logits = self.listen(session, load_audio(given, self.rate))
+        else:
+            port, metadata = session.input, session.program.metadata
+            (logits,) = session.run(load_image(given, port.shape[1:], metadata, port.dtype))
+        scores = chances(logits.ravel(), self.scores)
+        best = np.argsort(-logits.ravel(), kind="stable")[:top].tolist()
+        return [Label(name_of(session.labels, index), float(scores[index])) for index in best]
+
+    def rows(self, answer: list[Label]) -> list[tuple[str, ...]]:
+        form = ".4g" if self.scores == "none" else ".1%"
+        return [(format(each.score, form), each.label) for each in answer]

@@ -1,0 +1,139 @@
+"""What every task has in common, and the record of one in a program's metadata.
+
+This one record is read by `Pipeline`, by the commands, and by the bundled page.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from wgtorch.errors import WgtorchError, require
+from wgtorch.program import generation
+from wgtorch.program.messages import located
+from wgtorch.program.model import Program
+from wgtorch.tasks.inputs.lengths import example
+from wgtorch.tasks.session import Session
+
+KEY = "task"
+Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A subclass in any module of this package is found by its `answer`. Fields are settings."""
+
+    answer: ClassVar[str]
+    output: ClassVar[str]
+    """The shape that the answer is read from, for messages."""
+    heads: ClassVar[tuple[str, ...]] = ()
+    """How the names of transformers' classes for this task end."""
+    needs_labels: ClassVar[bool] = False
+
+    @property
+    def reads(self) -> str:
+        """`text`, `audio` or `image`."""
+        return "image"
+
+    def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
+        """How many the outputs score: 0 if the answer has none, and None if they do not fit it."""
+        raise NotImplementedError
+
+    def run(self, session: Session, given: Any) -> Any:
+        """The answer for one input. Further parameters are options of a `Pipeline` call."""
+        raise WgtorchError(
+            f"only the bundled page draws the {self.answer} task: a Runner gives its numbers"
+        )
+
+    def gather(self, answers: list[Any]) -> Any:
+        """What a list of inputs gives."""
+        return answers
+
+    def as_json(self, answer: Any) -> Any:
+        return [asdict(each) for each in answer]
+
+    def rows(self, answer: Any) -> list[tuple[str, ...]]:
+        """The answer as a table, for a terminal."""
+        raise NotImplementedError
+
+    def check(self, program: Program) -> None:
+        """Refuse a program that cannot give this answer."""
+        require(generation.KEY not in program.metadata, "a generator's task is a transcript")
+        outputs = list(program.outputs.values())[:2]
+        got = " and ".join(f"{each.dtype} {list(each.shape)}" for each in outputs)
+        wanted = f"the {self.answer} view needs a first output of floats, {self.output}"
+        classes = self.classes(program)
+        require(classes is not None, f"{wanted}, but this model gives {got or 'none'}")
+        labels = program.metadata.get("labels") or ()
+        if classes and (labels or self.needs_labels):
+            require(len(labels) == classes, f"there are {len(labels)} labels for {classes} classes")
+
+    def classes(self, program: Program) -> int | None:
+        outputs = list(program.outputs.values())[:2]
+        floats = [each for each in outputs if each.dtype.startswith("float")]
+        if not floats or floats[0] is not outputs[0] or 0 in example(floats[0].shape):
+            return None
+        given = example(next(iter(program.input_shapes.values()), ()))
+        return self.classes_in(given, *(example(each.shape) for each in floats))
+
+    @classmethod
+    def settings(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    def as_metadata(self) -> dict[str, Any]:
+        document = msgspec.json.decode(msgspec.json.encode(self))
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return {KEY: {"answer": self.answer} | {name: document[name] for name in changed}}
+
+    @staticmethod
+    def parse(document: Mapping[str, Any]) -> Task:
+        """Numbers and booleans may be text, as they are on the command line."""
+        answer, choices = document.get("answer"), ", ".join(kinds())
+        require(answer in list(kinds()), f"the task must be one of {choices}, not {answer!r}")
+        kind = kinds()[str(answer)]
+        for name in document.keys() - {"answer", *kind.settings()}:
+            listed = ", ".join(kind.settings()) or "none"
+            raise WgtorchError(f"the {answer} task has no setting {name!r}: it has {listed}")
+        try:
+            return msgspec.convert(document, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise WgtorchError(f"the {answer} task has a wrong setting: {error}") from None
+
+    @staticmethod
+    def recorded(metadata: Mapping[str, Any] | None) -> Task | None:
+        document = (metadata or {}).get(KEY)
+        # Metadata is free, so a program's author may have used the key for something else.
+        if not isinstance(document, Mapping) or "answer" not in document:
+            return None
+        with located(f"metadata.{KEY}"):
+            return Task.parse(document)
+
+    @staticmethod
+    def of(program: Program) -> Task | None:
+        """The recorded one, unchecked. Labels alone, one for each score, make a classifier."""
+        if task := Task.recorded(program.metadata):
+            return task
+        labels = Task.parse({"answer": "labels"})
+        scored = program.metadata.get("labels") and labels.classes(program) is not None
+        return labels if scored else None
+
+
+@functools.cache
+def kinds() -> dict[str, type[Task]]:
+    """Every task, by its answer."""
+    assert __package__ is not None
+    found: dict[str, type[Task]] = {}
+    for each in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
+        if not each.ispkg:
+            members = vars(importlib.import_module(f"{__package__}.{each.name}")).values()
+            tasks: Any = (m for m in members if isinstance(m, type) and Task in m.__mro__)
+            found |= {task.answer: task for task in tasks if "answer" in vars(task)}
+    return found
