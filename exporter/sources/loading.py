@@ -210,6 +210,8 @@ def _from_transformers(name: str, *, pretrained: bool) -> LoadedModel:
         module = architecture.from_pretrained(name, config=config, dtype=torch.float32)
     else:
         module = getattr(architecture, "from_config", architecture)(config)
+        if module.can_generate():
+            module.generation_config = _generation_config(transformers, name)
     metadata = transformers_metadata(module, name)
     axes: Any = transformers_axes
     if edges := metadata.get("image", {}).get("edges"):
@@ -217,6 +219,14 @@ def _from_transformers(name: str, *, pretrained: bool) -> LoadedModel:
     is_colour = module.main_input_name == "pixel_values" and getattr(config, "num_channels", 3) == 3
     inputs = transformers_inputs(module, config, picture_sides(name) if is_colour else None)
     return LoadedModel(module, kwargs=inputs, metadata=metadata, default_axes=axes)
+
+
+def _generation_config(transformers: Any, name: str) -> Any:
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        return read(name)
+    except OSError:  # Older checkpoints keep these settings with the model's.
+        return read(name, config_file_name="config.json", _from_model_config=True)
 
 
 def transformers_inputs(

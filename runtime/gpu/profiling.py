@@ -112,7 +112,7 @@ def benchmark(
     A generator is timed on one token, unless its sizes are given. Every run, and every burst of
     resident ones, starts from the initial state: a state may fill up, or grow without limit.
     """
-    if generation.KEY in program.metadata:
+    if generation.generates(program):
         place = min(DECODING_PLACE, generation.Generation.of(program).context)
         sizes = {"length": 1, generation.START: place, **(sizes or {})}
     opened = open_device(device)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import wgtorch
+from wgtorch.cli import main
 from wgtorch.runtime.gpu import tuning_file
 
 STORED = Path(__file__).with_name("version-1")
@@ -67,3 +68,27 @@ def test_a_tuning_file_still_chooses_kernels(device, tmp_path, monkeypatch):
 def test_documented_import_paths_resolve(path):
     module, _, name = path.rpartition(".")
     assert hasattr(importlib.import_module(module), name)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"generation": 3, "task": "sorting", "quantization": "none", "origin": "our lab"},
+        {"generation": {"context": 8}, "task": {"answer": "42"}, "quantization": {"bits": 8}},
+    ],
+)
+def test_keys_that_were_free_are_still_the_authors(own, tmp_path, capsys):
+    folder = shutil.copytree(STORED / "fp32", tmp_path / "program")
+    document = json.loads((folder / "program.json").read_bytes())
+    (folder / "program.json").write_text(json.dumps(document | {"metadata": own}))
+    np.save(tmp_path / "x.npy", TENSORS["input"])
+    for command, *options in (
+        ["inspect"],
+        ["bench", "--runs", "1"],
+        ["bundle", "-o", tmp_path / "site"],
+        ["run", "-i", tmp_path / "x.npy"],
+        ["convert", "--fp16", "--calibration", tmp_path / "x.npy", "-o", tmp_path / "half"],
+    ):
+        assert main([command, *map(str, (folder, *options))]) == 0, capsys.readouterr().err
+    assert "generates" not in repr(wgtorch.load(folder))
+    assert own.items() <= wgtorch.load(tmp_path / "half").metadata.items()

@@ -51,7 +51,8 @@ class Quantization:
 
     @staticmethod
     def of(program: Program) -> Quantization | None:
-        match program.metadata.get("quantization"):
+        # Version 1 had no quantised weights, and left the key free for its users.
+        match program.metadata.get("quantization") if program.is_quantized else None:
             case None:
                 return None
             case {

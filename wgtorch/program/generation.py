@@ -90,7 +90,7 @@ class Generation:
         problem = f"expected a Program, not {type(program).__name__}: wgtorch.load reads one"
         require(isinstance(program, Program), problem)
         require(
-            KEY in program.metadata,
+            generates(program),
             "this program does not generate: export the model with wgtorch.export_generator, or "
             "`wgtorch export --generate`",
         )
@@ -110,13 +110,19 @@ class Generation:
         return {KEY: msgspec.json.decode(msgspec.json.encode(self))}
 
 
+def generates(program: Program) -> bool:
+    """Version 1 left the key free for its users. It had neither sizes that vary nor state."""
+    fits = program.input_names[:2] == (TOKENS, START) and bool(program.sizes or program.state)
+    return fits and KEY in program.metadata
+
+
 def vocabulary_of(program: Program) -> int:
     return program.tensor(program.output_ids[0]).size
 
 
 def starts_a_text(program: Program, inputs: Sequence[Any]) -> bool:
     """Such a run reads nothing that earlier ones left in the cache."""
-    return KEY in program.metadata and len(inputs[1]) == 1
+    return generates(program) and len(inputs[1]) == 1
 
 
 def with_sampler(program: Program) -> Program:

@@ -52,6 +52,6 @@ class Program(Contents):
         count = len(self.state)
         state = f", state of {count} tensor{'s' * (count > 1)}" * bool(count)
         match self.metadata:
-            case {"generation": {"context": int(context)}}:
+            case {"generation": {"context": int(context)}} if self.sizes:
                 state += f", generates in a context of {context}"
         return f"<Program ({inputs}) -> ({outputs}){ranges}{state}, {len(self.chain)} calls>"

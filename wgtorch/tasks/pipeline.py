@@ -64,7 +64,7 @@ def task_of(program: Program) -> Task:
     """The program's task, if it is one that a pipeline can carry out."""
     task = Task.of(program)
     require(
-        task or generation.KEY not in program.metadata,
+        task or not generation.generates(program),
         "this program generates text: use `wgtorch generate` or wgtorch.Generator",
     )
     require(task, "this program records no task: export it with --task, or give it arrays")

@@ -26,7 +26,7 @@ class Session:
         self.program = program
         self.labels: Sequence[str] = program.metadata.get("labels") or ()
         self.input = next(iter(program.inputs.values()))
-        generates = generation.KEY in program.metadata
+        generates = generation.generates(program)
         self.engine: Any = (Generator if generates else Runner)(program, device)
         self._kept: dict[Callable[..., Any], Any] = {}
 

@@ -66,7 +66,7 @@ class Task:
 
     def check(self, program: Program) -> None:
         """Refuse a program that cannot give this answer."""
-        require(generation.KEY not in program.metadata, "a generator's task is a transcript")
+        require(not generation.generates(program), "a generator's task is a transcript")
         outputs = list(program.outputs.values())[:2]
         got = " and ".join(f"{each.dtype} {list(each.shape)}" for each in outputs)
         wanted = f"the {self.answer} view needs a first output of floats, {self.output}"
@@ -111,7 +111,7 @@ class Task:
     def recorded(metadata: Mapping[str, Any] | None) -> Task | None:
         document = (metadata or {}).get(KEY)
         # Metadata is free, so a program's author may have used the key for something else.
-        if not isinstance(document, Mapping) or "answer" not in document:
+        if not isinstance(document, Mapping) or document.get("answer") not in list(kinds()):
             return None
         with located(f"metadata.{KEY}"):
             return Task.parse(document)

@@ -7,6 +7,9 @@ import tokenizers
 from wgtorch.errors import WgtorchError
 from wgtorch.program.generation import Tokenizing
 
+_CUT = 256
+"""More tokens than cutting a text inside a word can add."""
+
 
 class Tokenizer:
     def __init__(self, facts: Tokenizing) -> None:
@@ -20,6 +23,18 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         return list(self.encoding(text, special=special).ids)
+
+    def overflows(self, text: str, limit: int) -> bool:
+        """Whether a beginning of the text is already far past `limit` tokens.
+
+        It tokenises little more than that beginning. False leaves the exact count to the caller.
+        """
+        length = 16 * (limit + _CUT)
+        while length < len(text):
+            if len(self.encoding(text[:length], special=False)) > limit + _CUT:
+                return True
+            length *= 4
+        return False
 
     def encoding(self, text: str, *, special: bool = True) -> tokenizers.Encoding:
         """The ids, and each one's word and place in the text."""

@@ -40,7 +40,7 @@ class Transcript(AudioTask):
 
     def check(self, program: Program) -> None:
         require(self.rate, "the transcript task needs a sample rate, as in rate=16000")
-        if generation.KEY in program.metadata:
+        if generation.generates(program):
             self._check_generator(program)
             return
         require(self.mel is None, "only a generator reads a spectrogram: export with --generate")

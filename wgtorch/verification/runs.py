@@ -62,7 +62,7 @@ def chosen_arguments(
     require(sound, f"steps must be 1 or more, or a list of each step's inputs, not {steps!r}")
     assert isinstance(steps, int | None)
     points = [sizes] if sizes else _trial_sizes(program) if every_size else [example_sizes(program)]
-    if generation.KEY in program.metadata:
+    if generation.generates(program):
         require(not kwargs, "a generator takes a prompt, and no keywords")
         return [(tuple(each), {}) for each in _reading(program, inputs, sizes, steps, every_size)]
     if given:
@@ -79,7 +79,7 @@ def prepared(
 ) -> Iterator[tuple[list[Run], SourceModel | None]]:
     """The runs with their inputs checked, and the module made ready to take them."""
     with contextlib.ExitStack() as stack:
-        original, generates = None, generation.KEY in flow.program.metadata
+        original, generates = None, generation.generates(flow.program)
         if module is not None:
             from wgtorch.verification.calling import SourceModel, as_step, module_arguments
 

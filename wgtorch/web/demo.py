@@ -39,7 +39,7 @@ def demo_json(store: Store, program: Program, view: str | None, sample: Path | N
         task = Task.parse({"answer": view})
     page: Json = {"view": None, "module": None, "task": None, "madeUp": []}
     page["sample"] = _add_sample(store, sample) if sample else None
-    if generation.KEY not in program.metadata:
+    if not generation.generates(program):
         page["madeUp"] = _made_up(store, program)
     elif task is None and _takes_text(program):
         return page | {"view": "chat", "module": "chatting"}

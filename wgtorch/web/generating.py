@@ -15,7 +15,7 @@ from wgtorch.web.store import Json, Store
 
 def json_of(store: Store, programs: Sequence[Program]) -> Json | None:
     """None if the programs do not generate."""
-    if not any(generation.KEY in program.metadata for program in programs):
+    if not any(generation.generates(program) for program in programs):
         return None
     facts, *others = map(Generation.of, programs)
     problem = "the programs are not the same model: their tokenizers or generation settings differ"

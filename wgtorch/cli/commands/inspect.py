@@ -93,7 +93,7 @@ def _contents(program: Program, point: Point) -> dict[str, Any]:
         "state": [
             {"name": each.name, **_value(program, each.read, point)} for each in program.state
         ],
-        "generation": _generation(program) if generation.KEY in program.metadata else None,
+        "generation": _generation(program) if generation.generates(program) else None,
         "sizes": {
             name: {"min": s.min, "max": s.max, "example": s.example, "shown": point[name]}
             for name, s in program.sizes.items()

@@ -115,7 +115,7 @@ def verify(
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
         point = given_sizes(loaded, sizes)
         given: dict[str, Any]
-        if generation.KEY in loaded.metadata:
+        if generation.generates(loaded):
             module = original.module if original else None
             given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
         else:
