@@ -15,7 +15,7 @@ from wgtorch.runtime.compiler.compilation import compile_program
 
 
 def weight(rows, width, bits, seed=0):
-    """Words, scales and the floats that they stand for, as docs/format.md defines them."""
+    """Words, scales and the floats they stand for, as docs/reference/format.md defines them."""
     random = np.random.default_rng(seed)
     levels = random.integers(0, 2**bits, (rows, width))
     scales = random.normal(0, 2.0**-bits, (rows, width // 32)).astype(np.float16)

@@ -11,13 +11,13 @@ from wgtorch.program.model import Call
 from wgtorch.reference.traits import traits
 from wgtorch.verification.tolerance import rule_for
 
-PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[2] / "docs" / "guides" / "custom-operators.md"
 
 
 @pytest.fixture
 def documented_operators():
     before = set(OPERATORS)
-    _, section = PAGE.read_text("utf-8").split("## Adding an operator")
+    section, _ = PAGE.read_text("utf-8").split("## Export a model that calls it")
     exec("\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), {})
     yield
     for name in set(OPERATORS) - before:

@@ -117,7 +117,7 @@ def test_every_kernel_variant_translates_to_msl_and_hlsl(shaders):
 def dawn():
     """Runs a job on Chromium's WebGPU in Node, on an adapter that has shader-f16."""
     if "WGTORCH_DAWN" not in os.environ:
-        pytest.skip("set WGTORCH_DAWN to a folder with npm's webgpu package: see docs/browser.md")
+        pytest.skip("set WGTORCH_DAWN as docs/contributing/testing.md says")
 
     def run(job):
         command = ["node", HERE / "dawn.js", os.environ["WGTORCH_DAWN"]]

@@ -123,8 +123,8 @@ class Contents:
 
     `input_names` and `output_names` run parallel to the ids. `pools` maps a pool's id to its
     size in bytes. `structure` describes the module's result, and `metadata` holds optional JSON
-    facts such as image preprocessing and labels; docs/format.md has both. `held_ids` are inputs
-    that tend to stay the same for many runs, so that work on them alone need not be repeated.
+    facts such as image preprocessing and labels; docs/reference/format.md has both. `held_ids` are
+    inputs that tend to stay the same for many runs, so work on them alone need not be repeated.
     """
 
     chain: tuple[Call, ...]

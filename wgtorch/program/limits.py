@@ -1,4 +1,4 @@
-"""How large a program may be. docs/limits.md lists these figures.
+"""How large a program may be. docs/reference/limits.md lists these figures.
 
 They lie far above real use, and are checked before the work that they bound.
 """

@@ -1,7 +1,7 @@
 """The shape of a module's result: how its tuples, dicts and records hold the flat outputs.
 
-A structure is JSON, described in docs/format.md. A file names classes only as a hint: nothing is
-imported for it, and no constructor of a class that it names is run on its say-so.
+A structure is JSON, described in docs/reference/format.md. A file names classes only as a hint:
+nothing is imported for it, and no constructor of a class that it names is run on its say-so.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """How far rounding alone can put a result from its reference. Needs no torch.
 
-docs/verify.md derives the constants. They follow from float32's unit roundoff and from what WGSL
-promises of its built-ins, never from what one driver happens to give.
+docs/reference/verification.md gives the constants. They follow from float32's unit roundoff and
+from what WGSL promises of its built-ins, never from what one driver happens to give.
 """
 
 from __future__ import annotations
