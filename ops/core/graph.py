@@ -116,7 +116,11 @@ def each(name: str, template: str, shape: Sequence[int], trips: int, **constants
 
 
 class Graph:
-    """Collects nodes in execution order."""
+    """What an operator's function adds its work to, with `pointwise` or `launch`.
+
+    The compiler makes it, and passes it as that function's first argument. It collects nodes in
+    execution order.
+    """
 
     def __init__(self, target: Target, *, fuse: bool = True) -> None:
         self.target = target
@@ -157,6 +161,7 @@ class Graph:
         return Block(tuple(shape), working_dtype(dtype)).whole
 
     def constant(self, array: NDArray[Any]) -> Value:
+        """A value that holds this array, which is uploaded once with the weights."""
         return stored(Source(lambda: array), array.shape, array.dtype.name)
 
     def contents(self, value: Value) -> NDArray[Any]:

@@ -80,14 +80,17 @@ class Value:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis. One that varies is a `Size`."""
         return self.layout[0].shape
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -97,6 +100,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
+        """Whether kernels load it as f32. Any other is loaded as i32."""
         return self.dtype == "float32"
 
     @property
@@ -121,6 +125,7 @@ class Value:
         return axis % rank
 
     def reshape(self, shape: Sequence[int]) -> Value:
+        """The same elements in another shape. One length may be -1, and is then inferred."""
         problem = f"cannot view {list(self.shape)} as {list(shape)}"
         known = math.prod(length for length in shape if length != -1)
         if list(shape).count(-1) == 1 and known != 0:
@@ -129,6 +134,7 @@ class Value:
         return Value(self.block, compose((Strided.dense(shape),), self.layout))
 
     def permute(self, order: Sequence[int]) -> Value:
+        """The axes in another order, as `torch.permute` gives them."""
         axes = [self.axis(axis) for axis in order]
         require(sorted(axes) == list(range(self.rank)), f"{list(order)} is not a permutation")
         return self._with(self.layout[0].permute(axes))
@@ -138,6 +144,7 @@ class Value:
         return self.permute(sorted(range(len(order)), key=order.__getitem__))
 
     def move_axis(self, source: int, destination: int) -> Value:
+        """One axis moved to another position, as `torch.movedim` does."""
         order = list(range(self.rank))
         order.insert(self.axis(destination), order.pop(self.axis(source)))
         return self.permute(order)

@@ -166,10 +166,13 @@ def open_device(
     strict: bool = False,
     features: Collection[str] = OPTIONAL_FEATURES,
 ) -> Device:
-    """Choose by part of a name, `high-performance` or `low-power`; or take the caller's device.
+    """Open a device, to pass as `device=` to a `Runner` or to `verify`.
 
-    With no choice, `WGTORCH_DEVICE` decides, or else `high-performance`. A `strict` device is
-    held to WebGPU's default limits. `features` are the optional ones to use where present.
+    Args:
+        choice: Part of an adapter's name, `high-performance`, `low-power`, or your own wgpu
+            device. By default `WGTORCH_DEVICE` decides, or else `high-performance`.
+        strict: Hold the device to WebGPU's default limits, as a browser does.
+        features: The optional WebGPU features to use where the adapter has them.
     """
     check_process()
     if isinstance(choice, Device):

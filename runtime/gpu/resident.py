@@ -75,6 +75,7 @@ class GpuTensor:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes in its buffer: 4 for each element."""
         return 4 * math.prod(self.shape)
 
     def numpy(self) -> NDArray[Any]:

@@ -52,10 +52,15 @@ def to_float16(
 ) -> Program:
     """The program with its float tensors stored as float16, wherever the samples show that is safe.
 
-    Each sample is a tuple of inputs, or a mapping by name. `keep_float32` lists module paths or
-    globs. `budget` is the relative L2 error that any output may have on any sample. With
-    `opset="base"` every float is float16, and a program that this would spoil is refused.
-    `describe` tells what was done.
+    It needs torch, but no GPU. `metadata["float16"]` of the result records what was done.
+
+    Args:
+        program: An fp32 program. It is not changed.
+        samples: Typical inputs, on which ranges are measured. Each is a tensor, a tuple of them,
+            or a dict by input name.
+        keep_float32: Module paths, or globs of them, to leave in float32.
+        budget: The relative L2 error that any output may have on any sample.
+        opset: With `"base"` every float is float16, and a program that this spoils is refused.
     """
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
     valid = budget is None or (isinstance(budget, int | float) and 0 <= budget < math.inf)

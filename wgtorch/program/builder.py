@@ -59,6 +59,7 @@ class Builder:
         self._state: dict[int, State] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike = "float32") -> Ref:
+        """Declare the next input of the program, and return a `Ref` to pass to `call`."""
         with located(f"input {brief(name)}"):
             require(name not in self._inputs, "the name is taken")
             require(isinstance(shape, Iterable), f"{brief(shape)} is not a shape")

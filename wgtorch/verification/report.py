@@ -229,14 +229,17 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether every call and output passed. It is also the truth value of the report."""
         return not self.failures and all(output.ok for output in self.shown_outputs)
 
     @property
     def failures(self) -> list[Row]:
+        """The rows of the calls that failed a check, in order."""
         return [row for row in self.rows if not row.ok]
 
     @property
     def first_failure(self) -> Row | None:
+        """The row of the first call that failed, with its `index`, `op` and `source`, or None."""
         return next(iter(self.failures), None)
 
     @property
@@ -246,6 +249,7 @@ class Report:
 
     @property
     def verdict(self) -> str:
+        """The result in words: that all is well, or which call is to blame and why."""
         at = f"at {self.where}, " if self.where else ""
         if first := self.first_failure:
             more = len(self.failures) - 1

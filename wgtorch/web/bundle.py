@@ -48,11 +48,19 @@ def bundle(
     references: Sequence[References] = (),
     demo: bool = True,
 ) -> Bundle:
-    """Write one program, or the fp32 and fp16 forms of one, for the browser.
+    """Write a static folder that runs a program in the browser. It needs no torch or GPU.
 
-    The first program is the player's default, and its metadata gives the task. `view` draws the
-    result of a picture in another way, and `sample` is a picture that the page starts with.
-    `references`, one for each program, let a page verify the visitor's GPU.
+    Args:
+        programs: One program, or the fp32 and fp16 forms of one. The first is the player's
+            default, and its metadata gives the task.
+        folder: Where to write. An earlier bundle there is replaced.
+        name: The page's title.
+        view: How the page draws the result for a picture, in place of the task: `"labels"`,
+            `"mask"`, `"depth"`, `"boxes"` or `"picture"`.
+        sample: A picture that the page starts with.
+        references: From `record_references`, one for each program. They let a page verify the
+            visitor's GPU.
+        demo: Whether to include the demo page.
     """
     programs = programs if isinstance(programs, Sequence) else [programs]
     valid = programs and all(isinstance(program, Program) for program in programs)
