@@ -1,4 +1,4 @@
-"""Set up this checkout, then run every check: lint, types, layers, the browser code and the tests.
+"""Set up this checkout, then check its code, manual and workflow, and run the tests.
 
 Usage: python scripts/check.py [PYTEST ARGUMENTS]. `--slow` adds the long sweeps.
 """
@@ -9,7 +9,9 @@ import os
 import shutil
 import sys
 
-from environment import announce, attempt, install_system_packages, run, set_up
+from environment import ROOT, VENV, announce, attempt, install_system_packages, run, set_up
+
+ACTIONLINT = "1.7.12"
 
 
 def is_installed(name: str) -> bool:
@@ -19,10 +21,26 @@ def is_installed(name: str) -> bool:
 
 
 def install_programs() -> None:
-    wanted = ["chromium", "clang", "npm", *(["firefox-esr"] if "--slow" in sys.argv else [])]
+    wanted = ["npm"]
+    if shutil.which("apt-get"):  # Elsewhere, a test that lacks its program says so.
+        wanted += ["chromium", "clang", *(["firefox-esr"] if "--slow" in sys.argv else [])]
     if missing := [name for name in wanted if not is_installed(name)]:
         install_system_packages("The checks of the shaders and the player lack a program", *missing)
     run("npm", "ci", "--no-audit", "--no-fund")
+
+
+def actionlint() -> list[str] | None:
+    """The command that runs it. Its authors publish it on neither PyPI nor npm."""
+    if shutil.which("actionlint"):
+        return ["actionlint"]
+    if shutil.which("micromamba"):
+        prefix, package = VENV / f"actionlint-{ACTIONLINT}", f"actionlint={ACTIONLINT}"
+        if not any(prefix.glob("conda-meta/actionlint-*")):
+            attempt("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package)
+        return ["micromamba", "run", "-p", str(prefix), "actionlint"]
+    if shutil.which("go"):
+        return ["go", "run", f"github.com/rhysd/actionlint/cmd/actionlint@v{ACTIONLINT}"]
+    return None
 
 
 def main() -> int:
@@ -37,13 +55,24 @@ def main() -> int:
     checks = {
         "lint": ["ruff", "check"],
         "format": ["ruff", "format", "--check"],
-        "types": ["mypy", "wgtorch"],
+        # One platform, so that every system gives the same verdict.
+        "types": ["mypy", "--platform=linux", "wgtorch"],
         "layers": ["lint-imports"],
         "browser code": ["npm", "run", "check"],
+        "manual": ["mkdocs", "build", "--strict"],
+        "workflow": actionlint(),
         "tests": ["pytest", *parallel, *sys.argv[1:]],
     }
-    failed = [name for name, command in checks.items() if attempt(*command)]
-    announce(f"Failed: {', '.join(failed)}." if failed else "All checks passed.")
+    skipped = {} if checks["workflow"] else {"workflow": "needs actionlint, micromamba or Go"}
+    if not (ROOT / "wgtorch" / "ops").is_dir():  # Git on Windows writes a link as a plain file.
+        skipped |= dict.fromkeys(["types", "layers", "manual"], "needs a clone with core.symlinks")
+    failed = [name for name, command in checks.items() if name not in skipped and attempt(*command)]
+    for name, reason in skipped.items():
+        announce(f"Skipped the {name} check, which {reason}.")
+    if os.environ.get("CI"):
+        failed += skipped
+    passed = "The other checks passed." if skipped else "All checks passed."
+    announce(f"Failed: {', '.join(failed)}." if failed else passed)
     return 1 if failed else 0
 
 

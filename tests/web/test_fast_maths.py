@@ -1,6 +1,7 @@
 """Metal's compiler may take every float to be finite. Masks, infinities and NaN must survive it."""
 
 import dataclasses
+import sys
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,8 @@ from tests.web.metal import FastMaths
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.inputs import sizes_of_inputs
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="links a Unix shared library")
 
 INF, LOWEST = float("inf"), torch.finfo(torch.float32).min
 
