@@ -46,10 +46,11 @@ class Ref:
 class Builder:
     """Builds a `Program` from ATen-level calls.
 
-    >>> builder = Builder()
-    >>> x = builder.input("x", (2, 3))
-    >>> weight = builder.constant(np.ones((3, 4), np.float32))
-    >>> program = builder.build({"y": builder.call("aten.mm.default", x, weight)})
+    Examples:
+        >>> builder = Builder()
+        >>> x = builder.input("x", (2, 3))
+        >>> weight = builder.constant(np.ones((3, 4), np.float32))
+        >>> program = builder.build({"y": builder.call("aten.mm.default", x, weight)})
     """
 
     def __init__(self) -> None:
