@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from wgtorch.errors import require
@@ -14,6 +15,7 @@ from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, varies
 from wgtorch.ops.core.value import Value
+from wgtorch.ops.timestamps import Timestamps
 
 NEXT_TOKEN = "wgtorch.next_token.default"
 NO_TOKEN = -1
@@ -51,7 +53,9 @@ class Choice(NamedTuple):
     banned: int = Ban.ALWAYS
 
 
-def _in_torch(torch: Any, logits: Any, history: Any, bans: Any, settings: Any) -> Any:
+def _in_torch(
+    torch: Any, logits: Any, history: Any, bans: Any, settings: Any, timestamps: Sequence[int] = ()
+) -> Any:
     choice, tokens = Choice(*settings.tolist()), history.long().flatten().tolist()
     scores, size, penalty = logits.flatten().clone(), len(tokens), choice.repetition_penalty
     seen = scores[tokens]
@@ -61,6 +65,8 @@ def _in_torch(torch: Any, logits: Any, history: Any, bans: Any, settings: Any) -
         scores[[tokens[i] for i in ends]] = -math.inf
     active = int(choice.banned) | Ban.AT_FIRST * (size == choice.first)
     scores[bans & (active | Ban.UNTIL_LONG_ENOUGH * (size < choice.long_enough)) != 0] = -math.inf
+    if timestamps:
+        Timestamps(*timestamps).in_torch(scores, tokens, int(choice.first))
     if not scores.max().isfinite():
         return torch.tensor([[NO_TOKEN]])
     if choice.temperature > 0:
@@ -87,9 +93,18 @@ def _mixed(x: Any) -> Any:
 
 
 @operator(
-    NEXT_TOKEN, "Tensor logits, Tensor history, Tensor bans, Tensor settings", reference=_in_torch
+    NEXT_TOKEN,
+    "Tensor logits, Tensor history, Tensor bans, Tensor settings, int[] timestamps=[]",
+    reference=_in_torch,
 )
-def next_token(graph: Graph, logits: Value, history: Value, bans: Value, settings: Value) -> Value:
+def next_token(
+    graph: Graph,
+    logits: Value,
+    history: Value,
+    bans: Value,
+    settings: Value,
+    timestamps: Sequence[int],
+) -> Value:
     count, length = logits.size, history.size
     require(logits.is_float and count and not varies(count), "there must be a logit for each token")
     require(not history.is_float and length, "the history must hold at least one token")
@@ -105,6 +120,10 @@ def next_token(graph: Graph, logits: Value, history: Value, bans: Value, setting
     inputs |= {"bans": bans, "settings": settings}
     kernel = Kernel("blocks", "score_tokens.wgsl", blocks, THREADS, constants, scans)
     inputs = {"scores": graph.launch("scores", [kernel], inputs, [count]), "settings": settings}
+    if timestamps:
+        require(len(timestamps) == len(Timestamps._fields), "timestamps must be three tokens")
+        given = inputs | {"history": history.reshape([length])}
+        inputs["scores"] = Timestamps(*timestamps).applied(graph, given, constants)
     constants |= {"NO_TOKEN": NO_TOKEN}
     kernel = Kernel("radix", "choose_token.wgsl", 1, THREADS, constants, 55 * blocks + 2500)
     return graph.launch("choose", [kernel], inputs, (1, 1), "int64")
