@@ -14,12 +14,10 @@ from transformers.models.whisper.tokenization_whisper import _find_longest_commo
 
 from tests.tasks import programs
 from wgtorch import export, load
+from wgtorch.exporter.sources.hugging_face import pictures
+from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.loading import load_model
-from wgtorch.exporter.sources.task_detection import (
-    speech_metadata,
-    timm_metadata,
-    transformers_metadata,
-)
+from wgtorch.exporter.sources.timm_models import timm_metadata
 from wgtorch.tasks.embedding import Embedding
 from wgtorch.tasks.inputs.audio import log_mel
 from wgtorch.tasks.inputs.images import _within_edges
@@ -83,7 +81,9 @@ def test_an_embedding_has_the_models_own_pooling(tmp_path):
 def test_pictures_are_prepared_as_the_processor_does(tmp_path, recwarn, kind, settings, crop):
     getattr(transformers, f"{kind}ImageProcessor")(**settings).save_pretrained(tmp_path)
     facts = {"main_input_name": "pixel_values", "config": transformers.ViTConfig()}
-    metadata = transformers_metadata(type("ForImageClassification", (), facts)(), str(tmp_path))
+    metadata = pictures.describe(
+        type("ForImageClassification", (), facts)(), str(tmp_path)
+    ).metadata
     warned = any("cannot record" in str(each.message) for each in recwarn)
     assert ("warns" if warned else metadata["image"]["crop"]) == crop
 
@@ -105,7 +105,7 @@ def test_timms_names_work_in_python_and_its_crop_mode_is_followed(monkeypatch):
     assert (Task.of(program).answer, program.metadata["image"]["crop"]) == ("labels", None)
     module.pretrained_cfg["crop_pct"] = 0.9
     with pytest.warns(UserWarning, match="crop mode 'squash'"):
-        timm_metadata(timm, module)
+        timm_metadata(module)
 
 
 def test_flags_record_the_task_of_a_model_of_ones_own(command):

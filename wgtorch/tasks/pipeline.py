@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,17 @@ _FOR_ANY_TASK = ("top", "threshold", "progress")
 
 
 class Pipeline:
-    """A program with its task, loaded on a device. It needs neither torch nor transformers."""
+    """A program with its task, loaded on a device. It needs neither torch nor transformers.
+
+    Threads may share one: their calls take turns.
+    """
 
     def __init__(self, program: Program, device: DeviceChoice = None) -> None:
         problem = f"expected a Program, not {type(program).__name__}: wgtorch.load reads one"
         require(isinstance(program, Program), problem)
         self.program, self.task = program, task_of(program)
-        self._session = Session(program, device)
+        self._session = Session.open(program, device)
+        self._turn = threading.RLock()
 
     def __call__(self, given: Any, **options: Any) -> Any:
         """The answer for a text, a recording or a picture, or a list of them for a list.
@@ -45,13 +50,15 @@ class Pipeline:
             taken = value is None or name in (*known, *_FOR_ANY_TASK)
             require(taken, f"this model takes no {name}")
         options = {name: options[name] for name in known if options.get(name) is not None}
-        if isinstance(given, list):
-            return self.task.gather([self(each, **options) for each in given])
-        return self.task.run(self._session, given, **options)
+        with self._turn:
+            if isinstance(given, list):
+                return self.task.gather(self.task.run_all(self._session, given, **options))
+            return self.task.run(self._session, given, **options)
 
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
-        self._session.close()
+        with self._turn:
+            self._session.close()
 
     def __enter__(self) -> Pipeline:
         return self

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,18 +18,27 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import DeviceChoice
 
 
+_BATCH_BYTES = 2**26
+"""Of inputs in one run."""
+
+
 class Session:
-    def __init__(self, program: Program, device: DeviceChoice) -> None:
+    """`engine` is a `Runner` or a `Generator`. For the check of answers, torch stands in."""
+
+    def __init__(self, program: Program, engine: Any) -> None:
+        self.program, self.engine = program, engine
+        self.labels: Sequence[str] = program.metadata.get("labels") or ()
+        self.input = next(iter(program.inputs.values()))
+        self._kept: dict[Callable[..., Any], Any] = {}
+
+    @staticmethod
+    def open(program: Program, device: DeviceChoice) -> Session:
         # Bundling reads tasks too, and must start no GPU driver.
         from wgtorch.runtime.gpu.runner import Runner
         from wgtorch.tasks.generation import Generator
 
-        self.program = program
-        self.labels: Sequence[str] = program.metadata.get("labels") or ()
-        self.input = next(iter(program.inputs.values()))
-        generates = generation.generates(program)
-        self.engine: Any = (Generator if generates else Runner)(program, device)
-        self._kept: dict[Callable[..., Any], Any] = {}
+        engine = Generator if generation.generates(program) else Runner
+        return Session(program, engine(program, device))
 
     def kept(self, make: Callable[..., Any], *args: Any) -> Any:
         """What `make` gave the first time, such as a tokenizer."""
@@ -37,16 +47,30 @@ class Session:
         return self._kept[make]
 
     def run(self, *items: NDArray[Any], count: int = 1, scores: bool = True) -> list[NDArray[Any]]:
-        """The first `count` results for one item. A batch that must be larger is filled with it."""
-        batch = holding(lengths_of(self.input.shape)[0], 1)
-        outputs = self.engine.run(*(np.stack([item] * batch) for item in items))
-        used = [output[0] for output in outputs[:count]]
-        require(
-            # Minus infinity is how a model rules a class out.
-            all(np.isfinite(each.max(-1) if scores else each).all() for each in used),
-            "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts",
-        )
-        return used
+        """The first `count` results for one item, which has an array for each input."""
+        return next(self.run_each([items], count=count, scores=scores))
+
+    def run_each(
+        self, items: Iterable[Sequence[NDArray[Any]]], *, count: int = 1, scores: bool = True
+    ) -> Iterator[list[NDArray[Any]]]:
+        """As `run`, for each item in turn. Neighbours of the same shapes share a batch.
+
+        Items are drawn a batch at a time. A batch that must be larger is filled with its first.
+        """
+        batches = lengths_of(self.input.shape)[0]
+        for _, alike in itertools.groupby(items, lambda item: [each.shape for each in item]):
+            for first in alike:
+                fitting = _BATCH_BYTES // max(sum(each.nbytes for each in first), 1)
+                rows = [first, *itertools.islice(alike, holding(batches, max(fitting, 1)) - 1)]  # noqa: B031
+                filled = rows + [first] * (holding(batches, len(rows)) - len(rows))
+                outputs = self.engine.run(*map(np.stack, zip(*filled, strict=True)))[:count]
+                require(
+                    # Minus infinity is how a model rules a class out.
+                    all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
+                    "the model's output holds NaN or infinity. `wgtorch verify` finds where it "
+                    "starts",
+                )
+                yield from ([output[row] for output in outputs] for row in range(len(rows)))
 
     def close(self) -> None:
         self.engine.close()

@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ KEY = "task"
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Shape = tuple[int, ...]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,13 @@ class Task:
         raise WgtorchError(
             f"only the bundled page draws the {self.answer} task: a Runner gives its numbers"
         )
+
+    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
+        """The answers for a list. A task that can batch them overrides this.
+
+        It first passes every item through `each_named`, so that a bad one stops it before any work.
+        """
+        return each_named(items, lambda item: self.run(session, item, **options))
 
     def gather(self, answers: list[Any]) -> Any:
         """What a list of inputs gives."""
@@ -124,6 +132,17 @@ class Task:
         labels = Task.parse({"answer": "labels"})
         scored = program.metadata.get("labels") and labels.classes(program) is not None
         return labels if scored else None
+
+
+def each_named(items: Sequence[Any], function: Callable[[Any], _T]) -> list[_T]:
+    """The function of each item. Among several, an error says which one is at fault."""
+    if len(items) == 1:
+        return [function(items[0])]
+    results = []
+    for number, item in enumerate(items, 1):
+        with located(f"item {number} of {len(items)}"):
+            results.append(function(item))
+    return results
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
 
 if TYPE_CHECKING:
-    from wgtorch.exporter.sources.loading import LoadedModel
+    from wgtorch.exporter.sources.loaded_model import LoadedModel
 
 
 def exported_generator(loaded: LoadedModel, calibration: Sequence[Path], **options: Any) -> Program:

@@ -38,7 +38,7 @@ from wgtorch.program.model import Program
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
-    from wgtorch.exporter.sources.loading import LoadedModel
+    from wgtorch.exporter.sources.loaded_model import LoadedModel
     from wgtorch.verification.report import Report, Row
 
 _FAILURES_SHOWN = 8

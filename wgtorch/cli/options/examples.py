@@ -14,7 +14,7 @@ from wgtorch.cli.options.shapes import Input, Range, parse_input
 from wgtorch.errors import require
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.symbols import resized
-from wgtorch.exporter.sources.loading import LoadedModel
+from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.ops.core.value import DTYPES
 from wgtorch.program.inference import check_type
 from wgtorch.program.messages import located

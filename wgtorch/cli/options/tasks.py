@@ -57,7 +57,7 @@ def read_labels(path: Path) -> list[str]:
 
 
 def _text_settings(source: str) -> dict[str, Any]:
-    from wgtorch.exporter.sources.task_detection import text_settings
+    from wgtorch.exporter.sources.hugging_face.text import text_settings
     from wgtorch.tasks.text import Tokenizer
 
     if source.startswith("hf:"):

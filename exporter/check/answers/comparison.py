@@ -1,0 +1,115 @@
+"""Runs samples through a model's library and through our task, and acts on a difference."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError, refusing
+from wgtorch.exporter.check.answers.audio import AudioReference
+from wgtorch.exporter.check.answers.pictures import PictureReference
+from wgtorch.exporter.check.answers.reference import Reference, Sample
+from wgtorch.exporter.check.answers.text import TextReference
+from wgtorch.exporter.sources.loaded_model import LoadedModel
+from wgtorch.exporter.trace.tracing import TRACING, quietly
+from wgtorch.program.model import Program
+from wgtorch.tasks.session import Session
+from wgtorch.tasks.task import KEY, Task
+
+_REFERENCES: dict[str, type[Reference]] = {
+    "text": TextReference,
+    "image": PictureReference,
+    "audio": AudioReference,
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`refused` is by wgtorch, and `unanswered` by the library. `message` is a whole clause."""
+
+    verdict: Literal["right", "wrong", "refused", "unanswered"]
+    message: str
+
+
+class TorchEngine:
+    """Stands in for a `Runner` of the model's program, and keeps the inputs of its last run."""
+
+    def __init__(self, model: LoadedModel, program: Program) -> None:
+        self._model, self._names = model, list(program.inputs)
+        self.inputs: Sequence[NDArray[Any]] | None = None
+
+    def run(self, *inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        self.inputs = inputs
+        with refusing(lambda error: f"the module fails: {type(error).__name__}: {error}"):
+            return list(self._model.run(dict(zip(self._names, inputs, strict=True))).values())
+
+
+def reference_for(model: LoadedModel, program: Program) -> Reference:
+    assert model.checkpoint is not None
+    session = Session(program, TorchEngine(model, program))
+    return _REFERENCES[model.checkpoint.reads](model, session)
+
+
+def compare(reference: Reference, sample: Sample) -> Comparison:
+    library = reference.checkpoint.library
+    with TRACING, quietly(), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        try:
+            found = reference.found(sample)
+        except WgtorchError as error:
+            return Comparison("refused", f"{sample.name} is refused: {error}")
+        try:
+            with refusing(lambda error: f"{type(error).__name__}: {error}"):
+                expected = reference.expected(sample)
+        except WgtorchError as error:
+            return Comparison("unanswered", f"{library} fails on {sample.name}: {error}")
+    if problem := reference.difference(found, expected):
+        return Comparison("wrong", f"its answer for {sample.name} is not {library}'s: {problem}")
+    return Comparison("right", f"its answer for {sample.name} is {library}'s")
+
+
+def objection(reference: Reference, samples: Iterable[Sample]) -> Comparison | None:
+    """The first wrong answer. Or else, if no answer at all could be compared, the first cause."""
+    results = []
+    for sample in samples:
+        results.append(compare(reference, sample))
+        if results[-1].verdict == "wrong":
+            return results[-1]
+    return None if any(each.verdict == "right" for each in results) else next(iter(results), None)
+
+
+def with_checked_task(program: Program, model: LoadedModel, *, check: bool) -> Program:
+    """Without the checkpoint's task, and with a warning, unless it gives the library's answers.
+
+    Settings that the user has changed are theirs to answer for, so those are not compared.
+    """
+    assert model.checkpoint is not None
+    own, keys = model.checkpoint.metadata, _REFERENCES[model.checkpoint.reads].keys
+    try:
+        if task := Task.recorded(program.metadata):
+            task.check(program)
+    except WgtorchError as error:
+        if program.metadata[KEY] != own.get(KEY):
+            raise
+        return _without(program, [KEY], str(error))
+    unchanged = all(program.metadata.get(key) == own.get(key) for key in keys)
+    if not (check and unchanged and own.keys() & keys):
+        return program
+    with quietly(), warnings.catch_warnings(action="ignore"):
+        reference = reference_for(model, replace(program, metadata={**program.metadata, **own}))
+    found = objection(reference, reference.samples())
+    return _without(program, keys, found.message) if found else program
+
+
+def _without(program: Program, keys: Sequence[str], cause: str) -> Program:
+    advice = "Give the program arrays that the model's own library has prepared"
+    warnings.warn(f"no task is recorded, because {cause}. {advice}", stacklevel=4)
+    # Labels alone would make a classifier of pictures of it again.
+    dropped = (*keys, "labels") if "image" in keys else keys
+    return replace(
+        program, metadata={k: v for k, v in program.metadata.items() if k not in dropped}
+    )

@@ -1,0 +1,1 @@
+"""`hf:NAME`: the checkpoints of transformers, with a file for each kind of input."""
