@@ -126,7 +126,8 @@ def to_copy(graph: Graph, x: Value) -> Value:
     result = cast(graph, x, graph.result_dtype or x.dtype)
     if graph.result_dtype == "float16":
         # Storage alone would not round: the result may be fused away, or kept in f32.
-        return graph.pointwise("cast", "round_to_half(a)", [result])
+        # What would round to infinity is left as it is, for its store to report.
+        return graph.pointwise("cast", "select(round_to_half(a), a, abs(a) > 65504.0)", [result])
     return result
 
 

@@ -49,3 +49,19 @@ fn is_nan(x: f32) -> bool {
 fn is_nan4(x: vec4<f32>) -> vec4<bool> {
   return (bitcast<vec4<u32>>(x) & vec4(0x7fffffffu)) > vec4(infinity_bits());
 }
+
+// How far a magnitude's bits are past those of 65520, the least that float16 rounds to infinity.
+// Doubling drops the sign, and a smaller magnitude wraps round to above every other. So the least
+// excess of many values is a finite overflow's if there is one, whatever masks are among them.
+fn excess_over_half(x: f32) -> u32 {
+  return bitcast<u32>(x) * 2u - 0x477ff000u * 2u;
+}
+
+fn excess_over_half4(x: vec4<f32>) -> u32 {
+  let excess = bitcast<vec4<u32>>(x) * 2u - vec4(0x477ff000u * 2u);
+  return min(min(excess.x, excess.y), min(excess.z, excess.w));
+}
+
+fn overflowed(excess: u32) -> bool {
+  return excess < (infinity_bits() - 0x477ff000u) * 2u;
+}

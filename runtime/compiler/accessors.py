@@ -22,8 +22,8 @@ class Slot:
     packed: bool
     writable: bool = False
     vector: bool = False
-    guarded: bool = False
-    """Written only while the run has had no fault."""
+    condition: str = ""
+    """It is written only while this WGSL expression holds."""
 
     @property
     def element(self) -> str:
@@ -95,19 +95,27 @@ def unsplit(name: str, rank: int, body: Sequence[str], four: str) -> Texts:
     return whole | halves(name, rank, fetch, four, "entry", four)
 
 
-def writers(name: str, slot: Slot, layout: Layout) -> Texts:
-    """`write_<name>`, and `write4_<name>` for four elements that are all in range."""
+def writers(name: str, slot: Slot, layout: Layout, *, watched: bool) -> Texts:
+    """`write_<name>`, and `write4_<name>` for four elements that are all in range.
+
+    If `watched`, they keep the least `excess_over_half` of what they write in `excess_<name>`.
+    """
     rank = len(layout[0].shape)
     assignment = f"{slot.name}[address] = {slot.stored}(value);"
-    if slot.guarded:
-        assignment = f"if (earlier_status == 0u) {{ {assignment} }}"
+    if slot.condition:
+        assignment = f"if ({slot.condition}) {{ {assignment} }}"
+
+    def watch(four: str) -> list[str]:
+        return [f"excess_{name} = min(excess_{name}, excess_over_half{four}(value));"] * watched
+
     if slot.vector:
-        many = [*_address(layout, 4), assignment]
+        many = [*_address(layout, 4), assignment, *watch("4")]
     else:
         many = [f"write_{name}({lane(rank, n)}, value[{n}]);" for n in range(4)]
-    one = [*_address(layout), assignment]
+    one = [*_address(layout), assignment, *watch("")]
     element = slot.element
     return {
+        f"excess_{name}": f"var<private> excess_{name}: u32 = 0xffffffffu;",
         f"write_{name}": function(f"write_{name}", rank, one, extra=f"value: {element}"),
         f"write4_{name}": function(f"write4_{name}", rank, many, extra=f"value: vec4<{element}>"),
     }

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from wgtorch.ops.core.graph import Pointwise
 from wgtorch.ops.core.sizes import Point
 from wgtorch.ops.core.target import Target
-from wgtorch.ops.core.value import Block
+from wgtorch.ops.core.value import Block, Value
+from wgtorch.program import generation
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler import fusion
-from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.fusion import RESTORE, Group
 from wgtorch.runtime.compiler.lowering import Lowered, Schedule, lower
 from wgtorch.runtime.compiler.merging import merged
 
@@ -21,7 +23,7 @@ class Arrangement:
     """A run is the `held` dispatches, then the `own` of one of the lowered schedules.
 
     A `guarded` block is written only while the run has had no fault, so that a run which fails
-    leaves the state as it was.
+    leaves the state as it was. What is written before a store that may overflow is undone instead.
     """
 
     lowered: Lowered
@@ -51,24 +53,54 @@ def arrange(
         arrangement = _grouped(lowered, target, fuse=fuse)
         pairs = zip(lowered.schedules, arrangement.own, strict=True)
         if not (unsafe := {number for pair in pairs for number in _unsafe_in_place(*pair)}):
-            return arrangement
+            break
         in_place -= unsafe
+    if generation.KEY in program.metadata:  # A generator forgets its KV cache when a step fails.
+        return arrangement
+    return replace(arrangement, own=[_undoable(own, lowered, target) for own in arrangement.own])
 
 
 def _grouped(lowered: Lowered, target: Target, *, fuse: bool) -> Arrangement:
     inputs = list(lowered.inputs.values())
+    nodes = [*lowered.held, *(node for each in lowered.schedules for node in each.nodes)]
+    for node in nodes:  # A kernel that takes every binding has none left to report an overflow.
+        if node.result.half and not Group([node], [node.result]).fits(target.storage_buffers, ()):
+            node.result.half = False
     phases = [fusion.place(lowered.held, inputs) if fuse else lowered.held]
     newest = max((node.result.serial for node in lowered.held), default=-1)
     for each in lowered.schedules:
         earlier = (v.block for node in each.nodes for v in node.reads if v.block.serial <= newest)
         phases += [fusion.place(each.nodes, [*inputs, *earlier]) if fuse else each.nodes]
         phases += [each.commits]
-    can_fault = any(node.fault for node in itertools.chain(*phases))
-    guarded = frozenset(lowered.state if can_fault else ())
+    faults = any(node.fault for node in itertools.chain(*phases))
+    halves = any(node.result.whole.located().block.half for node in itertools.chain(*phases))
+    guarded = frozenset(lowered.state if faults or halves else ())
     groups = fusion.group(phases, target.storage_buffers, guarded, fuse=fuse)
     held, *rest = merged(groups, target, lowered.state, guarded) if fuse else groups
     own = [work + commits for work, commits in zip(rest[::2], rest[1::2], strict=True)]
-    return Arrangement(lowered, held, own, guarded)
+    faults |= any(group.narrowed for group in itertools.chain(held, *own))
+    return Arrangement(lowered, held, own, guarded if faults else frozenset())
+
+
+def _undoable(groups: list[Group], lowered: Lowered, target: Target) -> list[Group]:
+    """Saves what a run overwrites before its last possible overflow, to put back after a fault.
+
+    Nearly every float16 dispatch can overflow. Giving up writes in place for that would copy a
+    whole KV cache in each run, and this copies only the rows that change.
+    """
+    last = max((at for at, group in enumerate(groups) if group.narrowed), default=-1)
+    written = (block.whole.located() for group in groups[: last + 1] for block in group.stored)
+
+    def copy(name: str, source: Value, result: Block) -> Group:
+        return Group([Pointwise(name, "a", [source], result, -1)], [result])
+
+    saves, restores = [], []
+    for place in (place for place in written if place.block in lowered.state):
+        saved = Block(place.shape, place.dtype, half=place.block.half)
+        saves.append(copy("copy", place, saved))
+        restores.append(copy(RESTORE, saved.whole, Block(place.shape, place.dtype, home=place)))
+    saves, restores = merged([saves, restores], target, lowered.state, lowered.state)
+    return [*saves, *groups, *restores]
 
 
 def _unsafe_in_place(schedule: Schedule, groups: list[Group]) -> Iterator[int]:

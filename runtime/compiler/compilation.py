@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core import size_text
-from wgtorch.ops.core.graph import Kernel, Launch, Node
+from wgtorch.ops.core.graph import Kernel, Launch
 from wgtorch.ops.core.sizes import example, largest, varies
 from wgtorch.ops.core.target import LOOP_BUDGET, Target
 from wgtorch.ops.core.value import Block
@@ -19,6 +19,7 @@ from wgtorch.program.validation import validate
 from wgtorch.runtime.compiler import memory, shader, templates
 from wgtorch.runtime.compiler.arrangement import arrange
 from wgtorch.runtime.compiler.attribution import work_of
+from wgtorch.runtime.compiler.faults import Faults
 from wgtorch.runtime.compiler.fusion import Group
 from wgtorch.runtime.compiler.plan import (
     Binding,
@@ -31,8 +32,6 @@ from wgtorch.runtime.compiler.plan import (
 )
 from wgtorch.runtime.compiler.shader_reuse import Blanks, usual
 from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
-
-STATUS_BYTES = 16
 
 
 def compile_program(
@@ -62,7 +61,7 @@ class Compilation:
         self._lowered = arranged.lowered
         self._buffers, self._regions = memory.allocate(program, arranged, target, self._describe)
         self._shaders: dict[str, int] = {}
-        self._faults: dict[str, int] = {}
+        self._faults = Faults(program, arranged)
         self._features: set[str] = set()
         self._written: dict[Group, list[tuple[Kernel | None, shader.Shader]]] = defaultdict(list)
         self._render = templates.Renderer()
@@ -86,14 +85,14 @@ class Compilation:
 
         names = dict(zip(program.input_ids, program.input_names, strict=True))
         outputs = lowered.schedules[0].outputs
-        status = [Buffer("status", STATUS_BYTES)] if self._faults else []
+        status = [Buffer("status", self._faults.buffer_bytes)] if self._faults.messages else []
         return Plan(
             shaders=self.shaders,
             buffers=(*self._buffers, *status),
             dispatches=tiers[-1].dispatches,
             inputs=tuple(port(names[i], i, block) for i, block in lowered.inputs.items()),
             outputs=tuple(map(port, program.output_names, program.output_ids, outputs)),
-            faults=tuple(self._faults),
+            faults=tuple(self._faults.messages),
             features=frozenset(self._features),
             sizes=tuple(program.sizes.values()),
             smaller=tuple(tiers[:-1]),
@@ -103,6 +102,7 @@ class Compilation:
                 for s, block in zip(program.state, lowered.state, strict=True)
             ),
             held=len(self._arrangement.held),
+            overflows=self._faults.overflows,
         )
 
     def shared(self, plan: Plan) -> Plan:
@@ -116,7 +116,7 @@ class Compilation:
             general = replace(
                 own,
                 shader=shaders.setdefault(written.source, len(shaders)),
-                bindings=tuple(self._binding(*binding) for binding in written.bindings),
+                bindings=tuple(self._binding(group, *each) for each in written.bindings),
                 groups=written.groups,
                 sizes=blanks.filled(written.sizes, plan.sizes),
             )
@@ -145,7 +145,7 @@ class Compilation:
             raise WgtorchError(f"{where}: {error}") from None
         return Dispatch(
             shader=self._shaders.setdefault(written.source, len(self._shaders)),
-            bindings=tuple(self._binding(*binding) for binding in written.bindings),
+            bindings=tuple(self._binding(group, *each) for each in written.bindings),
             groups=written.groups,
             family=launch.family if launch else "pointwise",
             kernel=kernel.name if kernel else "pointwise",
@@ -174,7 +174,7 @@ class Compilation:
     def _shader(
         self, group: Group, kernel: Kernel | None, blanks: Blanks | None = None
     ) -> shader.Shader:
-        settings = self._regions, self._target, self._fault_code, self._arrangement.guarded
+        settings = self._regions, self._target, self._faults.code, self._arrangement.guarded
         return shader.write(group, kernel, *settings, self._render, blanks)
 
     def _candidates(self, launch: Launch) -> dict[str, Kernel]:
@@ -199,15 +199,13 @@ class Compilation:
         inputs = [signature(value.shape, value.located().block) for value in launch.reads]
         return f"{launch.family} {' '.join(inputs)} -> {sides(launch.result.shape)}"
 
-    def _binding(self, block: Block | None, writable: bool) -> Binding:
+    def _binding(self, group: Group, block: Block | None, writable: bool) -> Binding:
         if block is None:
-            return Binding(len(self._buffers), 0, STATUS_BYTES, writable, "int32")
+            return Binding(
+                len(self._buffers), 0, self._faults.binding_bytes(group), writable, "int32"
+            )
         region = self._regions[block]
         return Binding(region.buffer, region.offset, region.size, writable, region.storage)
-
-    def _fault_code(self, node: Node) -> int:
-        message = f"{describe_call(self._program, node.call)}: {node.fault}"
-        return self._faults.setdefault(message, len(self._faults) + 1)
 
     def _traffic(self, group: Group) -> int:
         """The bytes that a dispatch must move, if it touches each element once."""

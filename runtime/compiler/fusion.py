@@ -13,6 +13,8 @@ from wgtorch.ops.core.value import Block, Value
 
 MAX_NODES = 40
 """Longer chains gain nothing measurable, and slow the driver's compiler."""
+RESTORE = "restore"
+"""The name of a copy into the state that is made only after a fault."""
 
 
 @dataclass(eq=False)
@@ -42,11 +44,24 @@ class Group:
     def steps(self) -> list[Pointwise]:
         return [node for node in self.nodes if isinstance(node, Pointwise)]
 
+    @property
+    def narrowed(self) -> list[Block]:
+        """The results that may overflow as they are stored. A copy of stored halves cannot."""
+        results = {node.result for node in self.nodes}
+        copies = {
+            node.result
+            for node in self.steps
+            if node.name in ("copy", RESTORE)
+            and all(v.block not in results and v.located().block.half for v in node.reads)
+        }
+        return [b for b in self.stored if b.whole.located().block.half and b not in copies]
+
     def fits(self, bindings: int, guarded: Collection[Block]) -> bool:
-        """One that writes a `guarded` block also binds the status."""
+        """One that can fault, or that writes a `guarded` block, also binds the status."""
         touched = self.reads + [block.whole for block in self.stored]
         blocks = {value.located().block for value in touched}
-        status = any(node.fault for node in self.nodes) or not blocks.isdisjoint(guarded)
+        faults = any(node.fault for node in self.nodes) or bool(self.narrowed)
+        status = faults or not blocks.isdisjoint(guarded)
         return len(self.nodes) <= MAX_NODES and len(blocks) + status <= bindings
 
 

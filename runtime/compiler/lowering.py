@@ -18,6 +18,7 @@ from wgtorch.program.contents import numbers_in
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Call, Program, Tensor, TensorList
 from wgtorch.program.sizing import specialised
+from wgtorch.runtime.compiler.masks import masked
 from wgtorch.runtime.compiler.passes import PASSES
 from wgtorch.runtime.compiler.passes.chain import Chain
 
@@ -70,12 +71,14 @@ def lower(
     inputs = {i: _block(program, i) for i in program.input_ids if _is_tensor(program, i)}
     outputs = [_block(program, index) for index in program.output_ids]
     state = [_block(program, each.read) for each in program.state]
+    # Without shader-f16 a shader can still unpack f16 weights, but not write half a word.
     for each, block in zip(program.state, state, strict=True):
-        block.half = program.tensor(each.read).dtype == "float16"
+        block.half = target.f16 and program.tensor(each.read).dtype == "float16"
+    halves = _halves(program) if target.f16 else set()
 
     first, rest = _order(program)
     shared |= {index: block.whole for index, block in inputs.items()}
-    _lower_calls(graph, program, first, shared)
+    _lower_calls(graph, program, first, shared, halves)
     held = graph.nodes
 
     def schedule(fixed: Program) -> Schedule:
@@ -91,7 +94,7 @@ def lower(
         values |= {each.read: b.whole for b, each in zip(found, program.state, strict=True)}
         versions = {number: [found[number]] for number in in_place}
         graph.overwritable = {chain[0]: chain for chain in versions.values()}
-        _lower_calls(graph, fixed, rest, values)
+        _lower_calls(graph, fixed, rest, values, halves)
 
         graph.call = -1
         for index, block in zip(program.output_ids, results, strict=True):
@@ -127,6 +130,13 @@ def _block(program: Program, index: int) -> Block:
     return Block(program.tensor(index).shape, working_dtype(program.tensor(index).dtype))
 
 
+def _halves(program: Program) -> set[int]:
+    """The results to store in float16."""
+    results = (index for call in program.chain for index in program.writes(call))
+    declared = {index for index in results if program.tensor(index).dtype == "float16"}
+    return declared and declared - masked(program)
+
+
 def _order(program: Program) -> tuple[list[int], list[int]]:
     """The positions of the calls that need only held inputs, and of the others.
 
@@ -150,7 +160,11 @@ def _order(program: Program) -> tuple[list[int], list[int]]:
 
 
 def _lower_calls(
-    graph: Graph, program: Program, positions: Sequence[int], values: dict[int, Value]
+    graph: Graph,
+    program: Program,
+    positions: Sequence[int],
+    values: dict[int, Value],
+    halves: Collection[int],
 ) -> None:
     chain = Chain(program, graph.target)
     done: dict[Hashable, list[Value]] = {}
@@ -160,13 +174,15 @@ def _lower_calls(
         if key not in done:
             graph.call = position
             try:
-                done[key] = _lower_call(graph, chain, call, values)
+                done[key] = _lower_call(graph, chain, call, values, halves)
             except WgtorchError as error:
                 raise WgtorchError(f"{describe_call(program, position)}: {error}") from None
         values.update(zip(program.writes(call), done[key], strict=True))
 
 
-def _lower_call(graph: Graph, chain: Chain, call: Call, values: dict[int, Value]) -> list[Value]:
+def _lower_call(
+    graph: Graph, chain: Chain, call: Call, values: dict[int, Value], halves: Collection[int]
+) -> list[Value]:
     program = chain.program
     declared = [program.tensor(index) for index in program.writes(call)]
     graph.result_dtype = declared[0].dtype if declared else None
@@ -181,11 +197,11 @@ def _lower_call(graph: Graph, chain: Chain, call: Call, values: dict[int, Value]
     results = [graph.copy(value) if len(value.layout) > MAX_LEVELS else value for value in results]
     # A result that the call itself builds on, such as a norm's mean, must not be rounded first.
     built_on = {value.block for node in graph.nodes[first_node:] for value in node.reads}
-    for value, tensor in zip(results, declared, strict=True):
+    for value, tensor, index in zip(results, declared, program.writes(call), strict=True):
         require(value.shape == tensor.shape, f"it gives {list(value.shape)} at some sizes")
         block = value.located().block
         if block.serial > newest_before and block.recipe is None and block not in built_on:
-            block.half = value.is_float and tensor.dtype == "float16"
+            block.half = value.is_float and index in halves
     return results
 
 

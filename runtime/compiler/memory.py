@@ -118,20 +118,20 @@ def allocate(
     regions: dict[Block, Region] = {}
 
     def assign(block: Block, offset: int = 0) -> int:
-        size = _size(block, target)
+        size = _size(block)
         limit = min(target.binding_bytes, target.buffer_bytes)
         if size > limit:
             problem = f"{describe(block)} takes {size:,} bytes"
             error = TooLargeError(f"{problem}, and this device binds at most {limit:,} at once")
             error.size = size
             raise error
-        regions[block] = Region(len(buffers), offset, size, _storage(block, target))
+        regions[block] = Region(len(buffers), offset, size, _storage(block))
         return size
 
     for block in lowered.inputs.values():
         buffers.append(Buffer("input", assign(block)))
     for each, block in zip(program.state, lowered.state, strict=True):
-        initial = initial_weights(program, each, _storage(block, target))
+        initial = initial_weights(program, each, _storage(block))
         buffers.append(Buffer("state", assign(block), initial))
 
     uses: dict[Block, _Use] = defaultdict(_Use)
@@ -147,7 +147,7 @@ def allocate(
     while constants:
         weights: list[Weight] = []
         end = 0
-        while constants and (not end or end + _size(constants[-1], target) <= WEIGHT_BUFFER_BYTES):
+        while constants and (not end or end + _size(constants[-1]) <= WEIGHT_BUFFER_BYTES):
             block, offset = constants.pop(), _round_up(end, ALIGNMENT)
             end = offset + assign(block, offset)
             weights.append(weight_of(block, offset, regions[block].storage))
@@ -155,18 +155,18 @@ def allocate(
 
     ports = set(outputs)
     scratch = {block: use for block, use in uses.items() if block not in regions}
-    for pool in _share(scratch, ports, target):
+    for pool in _share(scratch, ports):
         for block, offset in pool.offsets.items():
             assign(block, offset)
         buffers.append(Buffer("scratch" if ports.isdisjoint(pool.offsets) else "output", pool.size))
     return buffers, regions
 
 
-def _share(uses: dict[Block, _Use], outputs: set[Block], target: Target) -> list[_Pool]:
+def _share(uses: dict[Block, _Use], outputs: set[Block]) -> list[_Pool]:
     """Largest first, each into the first pool with room. An output must start its buffer."""
     pools: list[_Pool] = []
-    for block in sorted(uses, key=lambda block: -_size(block, target)):
-        size, use = _size(block, target), uses[block]
+    for block in sorted(uses, key=lambda block: -_size(block)):
+        size, use = _size(block), uses[block]
         for pool in pools[:POOLS_TRIED]:
             offset = pool.room(size, use)
             if offset == 0 or (offset and block not in outputs):
@@ -178,15 +178,14 @@ def _share(uses: dict[Block, _Use], outputs: set[Block], target: Target) -> list
     return pools
 
 
-def _storage(block: Block, target: Target) -> Storage:
+def _storage(block: Block) -> Storage:
     if block.dtype != "float32":
         return "int32"
-    # Without shader-f16 a shader can still unpack f16 weights, but not write half a word.
-    return "float16" if block.half and (target.f16 or block.recipe is not None) else "float32"
+    return "float16" if block.half else "float32"
 
 
-def _size(block: Block, target: Target) -> int:
-    return _round_up(max(largest(block.size), 1) * item_bytes(_storage(block, target)), 16)
+def _size(block: Block) -> int:
+    return _round_up(max(largest(block.size), 1) * item_bytes(_storage(block)), 16)
 
 
 def _round_up(size: int, multiple: int) -> int:

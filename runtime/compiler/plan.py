@@ -159,7 +159,8 @@ class Plan:
     `features` are those that the shaders use: `shader-f16` and `subgroups`. A browser must put
     `enable subgroups;` before a shader that names a subgroup builtin, since naga rejects it.
     If there are `faults`, one buffer has the role `status`: a first u32 of n > 0 after a run
-    means that the run failed with `faults[n - 1]`, and the host must clear it.
+    means that the run failed with `faults[n - 1]`, and the host must clear it. The first
+    `overflows` of them are float16 stores that were given a finite value beyond their range.
 
     Where `sizes` vary, the buffers have room for the largest, and `dispatches` are right at any.
     Each of the `smaller` tiers does the same work with kernels that are faster for its sizes.
@@ -181,6 +182,7 @@ class Plan:
     load: tuple[str, ...] = ()
     state: tuple[StatePort, ...] = ()
     held: int = 0
+    overflows: int = 0
 
     @property
     def tiers(self) -> tuple[Tier, ...]:

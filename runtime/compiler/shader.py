@@ -14,13 +14,14 @@ from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler import accessors, templates
 from wgtorch.runtime.compiler.accessors import Slot, function
 from wgtorch.runtime.compiler.formulas import Formula, type_of
-from wgtorch.runtime.compiler.fusion import Group, seen_through
+from wgtorch.runtime.compiler.fusion import RESTORE, Group, seen_through
 from wgtorch.runtime.compiler.memory import Region
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
 from wgtorch.runtime.compiler.shader_reuse import Blanks
 
-_FAULT = """fn fault() {
-  atomicMax(&status, fault_code);
+_REPORT = """fn report(code: u32) {
+  // Later faults may only follow from the first.
+  if (atomicLoad(&status[0]) == 0u) { atomicMax(&status[0], code); }
 }"""
 
 
@@ -75,13 +76,18 @@ def write(
     whole_vectors = not ragged and "store" not in templates.words(body)
 
     slots = _slots(loads, stores, regions, target, whole_vectors)
-    for block in slots.keys() & guarded:
-        slots[block].guarded = True
+    watched = [epilogue.results[block] for block in group.narrowed]
+    # One that reports overflows cannot read the status too, and its writes are undone instead.
+    for block in () if watched else slots.keys() & guarded:
+        restores = any(step.name == RESTORE for step in group.steps)
+        slots[block].condition = f"earlier_status {'!=' if restores else '=='} 0u"
     definitions |= templates.library()
     for name, value in loads.items():
         definitions |= accessors.loaders(name, slots[value.block], value.layout)
     for name, value in stores.items():
-        definitions |= accessors.writers(name, slots[value.block], value.layout)
+        definitions |= accessors.writers(
+            name, slots[value.block], value.layout, watched=name in watched
+        )
     for formula in (epilogue, *prologues.values()):
         definitions |= formula.functions(fault_code)
     for name, formula in prologues.items():
@@ -95,7 +101,8 @@ def write(
         definitions[name] = function(name, len(shape), statements, extra=value_parameter)
     definitions |= {
         "Element": f"alias Element = {type_of(group.nodes[0].result.whole)};",
-        "fault": _FAULT,
+        "report": _REPORT,
+        "fault": "fn fault() {\n  report(fault_code);\n}",
         "fault_code": "var<private> fault_code: u32;",
         "status": "",
         "earlier_status": "",
@@ -103,7 +110,12 @@ def write(
         **{slot.name: "" for slot in slots.values()},
     }
 
-    used = templates.needed(body, definitions)
+    # Stores do not branch: one test, as the invocation ends, covers them all. See `Faults`.
+    closing = [
+        f"if (overflowed(excess_{name})) {{ report(arrayLength(&status) - {before_last}u); }}"
+        for before_last, name in enumerate(reversed(watched))
+    ]
+    used = templates.needed("\n".join([body, *closing]), definitions)
     bound = {block: slot for block, slot in slots.items() if slot.name in used}
     declarations = [slot.declaration(n) for n, slot in enumerate(bound.values())]
     bindings: list[tuple[Block | None, bool]] = [(b, slot.writable) for b, slot in bound.items()]
@@ -114,7 +126,7 @@ def write(
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
         bindings.append((None, False))
     if "status" in used:
-        variable = "var<storage, read_write> status: atomic<u32>;"
+        variable = "var<storage, read_write> status: array<atomic<u32>>;"
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
         bindings.append((None, True))
         if group.launch and group.launch.fault:
@@ -125,7 +137,7 @@ def write(
     if any("f16" in slot.stored for slot in bound.values()):
         features.add("shader-f16")
         declarations.insert(0, "enable f16;")
-    main, groups = _entry_point(kernel, opening, "subgroups" in features)
+    main, groups = _entry_point(kernel, opening, closing, "subgroups" in features)
     parts = ["\n".join(declarations), *(definitions[name] for name in reversed(used)), body, main]
     source, sizes = templates.with_uniforms("\n\n".join(filter(None, parts)))
     if sizes:
@@ -203,7 +215,7 @@ def _lane_by_lane(shape: Shape, has_value: bool) -> list[str]:
 
 
 def _entry_point(
-    kernel: Kernel, opening: list[str], subgroups: bool
+    kernel: Kernel, opening: list[str], closing: list[str], subgroups: bool
 ) -> tuple[str, tuple[int, int, int]]:
     rows = ceil_div(largest(kernel.groups), MAX_GROUPS)
     columns = ceil_div(kernel.groups, rows)
@@ -220,6 +232,6 @@ def _entry_point(
     if subgroups:
         builtins += ["@builtin(subgroup_invocation_id) own: u32", "@builtin(subgroup_size) n: u32"]
         lines += ["subgroup_lane = i32(own);", "subgroup_width = i32(n);"]
-    body = "".join(f"  {line}\n" for line in [*lines, "kernel(group, i32(lane));"])
+    body = "".join(f"  {line}\n" for line in [*lines, "kernel(group, i32(lane));", *closing])
     header = f"@compute @workgroup_size({kernel.threads})\nfn main({', '.join(builtins)})"
     return f"{header} {{\n{body}}}\n", (columns, rows, 1)

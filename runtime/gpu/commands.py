@@ -73,10 +73,17 @@ class SizedCommands:
     """
 
     def __init__(
-        self, loaded: LoadedPlan, copies: Callable[[Fit], Copies] | None = None, skip: int = 0
+        self,
+        loaded: LoadedPlan,
+        copies: Callable[[Fit], Copies] | None = None,
+        skip: int = 0,
+        last: Sequence[native.Step] = (),
     ) -> None:
-        """`copies` gives those before and after the dispatches, of which `skip` are left out."""
-        self._loaded, self._skip = loaded, skip
+        """`copies` gives those before and after the dispatches, of which `skip` are left out.
+
+        The `last` steps follow the Plan's own.
+        """
+        self._loaded, self._skip, self._last = loaded, skip, last
         self._copies = copies or (lambda fit: (loaded.clear_status, ()))
         self._ladders: list[list[tuple[Fit, Commands]]] = []
         for position, tier in enumerate(loaded.plan.tiers):
@@ -119,4 +126,4 @@ class SizedCommands:
 
     def _recording(self, fit: Fit) -> native.Recording:
         (before, after), steps = self._copies(fit), self._loaded.steps_for(fit)[self._skip :]
-        return native.Recording(self._loaded.device.gpu, before, steps, after)
+        return native.Recording(self._loaded.device.gpu, before, [*steps, *self._last], after)

@@ -16,6 +16,18 @@ from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.loaded import LoadedPlan, download
 
 SLOTS = 256
+_LOG = f"""
+@group(0) @binding(0) var<storage, read_write> status: u32;
+@group(0) @binding(1) var<storage, read_write> slots: Slots;
+struct Slots {{ runs: u32, codes: array<u32, {SLOTS}> }}
+
+@compute @workgroup_size(1)
+fn main() {{
+  slots.codes[slots.runs % {SLOTS}u] = status;
+  slots.runs += 1u;
+  status = 0u;
+}}
+"""
 
 
 @dataclass(eq=False)
@@ -65,35 +77,51 @@ def history_of(buffer: wgpu.GPUBuffer) -> History:
 
 
 class FaultLog:
-    """Each run copies its status word to a slot of its own. Calls are made under `lock`."""
+    """Each run ends with `steps`, which move its status word to the next slot of a ring.
+
+    The GPU counts the runs itself, so they can be encoded ahead like those of a program that has
+    no faults. Calls are made under `lock`.
+    """
 
     def __init__(self, loaded: LoadedPlan, lock: threading.RLock) -> None:
         self._loaded, self._lock = loaded, lock
-        self._slots = loaded.own_buffer(4 * SLOTS) if loaded.status else None
+        self.steps: list[native.Step] = []
+        self._slots = loaded.own_buffer(4 + 4 * SLOTS) if loaded.status else None
+        if loaded.status and self._slots:
+            (pipeline,) = loaded.device.pipelines([_LOG])
+            ranges = [(loaded.status, 0, 4), (self._slots, 0, self._slots.size)]
+            self.steps.append((pipeline, loaded.bind_group(pipeline, ranges), (1, 1, 1)))
+        self._settled = 0
+        """The GPU's count of runs before those that are pending."""
+        self.next_run: int | None = None
+        """The runner's number for a run that directly follows a logged one. It sets this."""
         self._pending: list[Verdict] = []
         self._failed: list[Verdict] = []
 
-    def record(self) -> tuple[Verdict, list[native.Copy]]:
-        """The next run's verdict, and the copy to submit after that run."""
+    def record(self, run: int) -> Verdict:
+        """The verdict of the run that is about to be submitted."""
         if self._loaded.status is None or self._slots is None:
-            return Verdict(None, ""), []
-        if len(self._pending) == SLOTS:
-            self.settle()
+            return Verdict(None, "")
+        follows, self.next_run = run == self.next_run, None
+        if not follows or len(self._pending) == SLOTS:
+            self.settle()  # An interrupted submit has a verdict, and may have no slot.
+        if not follows:
+            self._loaded.execute(self._loaded.clear_status)
         self._pending.append(verdict := Verdict(self._settle_in_turn))
-        return verdict, [(self._loaded.status, 0, self._slots, 4 * len(self._pending) - 4, 4)]
+        return verdict
 
     def settle(self) -> None:
         """Wait for the runs submitted so far, and fill in their verdicts."""
         if not self._pending or self._slots is None:
             return
         loaded = self._loaded
-        codes = download(loaded.device, self._slots, 4 * len(self._pending)).view(np.uint32)
-        for verdict, code in zip(self._pending, codes.tolist(), strict=True):
+        words = download(loaded.device, self._slots, self._slots.size).view(np.uint32)
+        runs, *codes = words.tolist()
+        for at, verdict in enumerate(self._pending):
+            code = codes[(self._settled + at) % SLOTS] if at < (runs - self._settled) % 2**32 else 0
             verdict.fault, verdict.settle = loaded.plan.faults[code - 1] if code else "", None
         failed = (v for v in (*self._failed, *self._pending) if v.fault and not v.reported)
-        self._failed, self._pending = list(failed)[-SLOTS:], []
-        if codes.any():  # An interrupted submit leaves its slot as it was.
-            loaded.device.gpu.queue.write_buffer(self._slots, 0, bytes(4 * SLOTS))
+        self._failed, self._pending, self._settled = list(failed)[-SLOTS:], [], runs
 
     def _settle_in_turn(self) -> None:
         with self._lock, self._loaded.device.reporting("run the program"):

@@ -157,9 +157,11 @@ class LoadedPlan:
         memory = download(self.device, self.buffers[seen.buffer], size, start)
         return gather(memory.view(seen.storage), layout)
 
-    def check_status(self, code: int | None = None) -> None:
-        """Raise the fault that a kernel reported in this run."""
-        if self.status and (code := int(self.read(-1, "uint32")[0]) if code is None else code):
+    def check_status(self, code: int | None = None, ignored: int = 0) -> None:
+        """Raise the fault that a kernel reported in this run, unless it is among the first few."""
+        if code is None:
+            code = int(self.read(-1, "uint32")[0]) if self.status else 0
+        if code > ignored:
             raise WgtorchError(self.plan.faults[code - 1])
 
     def close(self) -> None:

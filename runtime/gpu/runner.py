@@ -96,7 +96,7 @@ class Runner:
             self._fit = loaded.fitter.fit(example_sizes(program))
             self._resident = self._sized_commands()
         else:
-            recording = native.Recording(self.device.gpu, loaded.clear_status, loaded.steps)
+            recording = native.Recording(self.device.gpu, (), loaded.steps + self._faults.steps)
             self._resident = Commands(self.device, recording)
         self._runs = 0
         self._free = functools.partial(
@@ -155,8 +155,7 @@ class Runner:
             before, arrays = self._copies(ports.inputs, given)
             after = self._copies_out(ports.outputs, out) if out is not None else []
             commands = [native.Recording(gpu, before).encode()] if before else []
-            verdict, logging = self._faults.record()
-            after += logging
+            verdict = self._faults.record(self._runs)
             last = [native.Recording(gpu, after).encode()] if after else []
             # Reading a result raises any fault of the runs that led to it.
             earlier = [
@@ -175,6 +174,7 @@ class Runner:
             self._runs, self._fit = self._runs + 1, fit
             commands.append(self._resident.take(fit))
             native.submit(gpu, commands + last)
+            self._faults.next_run = self._runs
             self._resident.prepare()
             if self._runs % MAX_IN_FLIGHT == 0:
                 native.wait(gpu)
@@ -211,7 +211,8 @@ class Runner:
         """Run a dispatch at a time, yielding each with the program's values that it completes.
 
         With `poison`, scratch and output memory is first filled with NaN, so that reading what
-        was never written shows. So is the room that inputs have for larger sizes.
+        was never written shows. So is the room that inputs have for larger sizes. A fault is
+        raised at once, but a float16 overflow only at the end, since the values show it.
         """
         given, fit = self._fitted(match_inputs(self.plan.inputs, args, {}))
         plan, loaded = self.plan.at(fit.point if fit else {}), self._loaded
@@ -233,7 +234,7 @@ class Runner:
                 require(run == self._runs, "the runner was used for another run during this trace")
                 loaded.execute(steps=[steps[position]])
                 stored = {seen: loaded.observe(seen) for seen in dispatch.observations}
-                loaded.check_status()
+                loaded.check_status(ignored=plan.overflows)
             values = {
                 seen.value: array.astype(
                     self.program.tensor(seen.value).dtype if seen.storage == "int32" else "float32"
@@ -241,6 +242,8 @@ class Runner:
                 for seen, array in stored.items()
             }
             yield dispatch, values
+        with self._turn():
+            loaded.check_status(None if run == self._runs else 0)
 
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
@@ -269,7 +272,7 @@ class Runner:
             yield
 
     def _sized_commands(self) -> SizedCommands:
-        return SizedCommands(self._loaded)
+        return SizedCommands(self._loaded, lambda fit: ((), ()), last=self._faults.steps)
 
     def _fitted(self, given: Sequence[Any]) -> tuple[Sequence[Any], Fit | None]:
         """The inputs as things with shapes, and the numbers that follow from those."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from wgtorch.program.messages import describe_call
 from wgtorch.reference.distance import HALF_MAX, HEADROOM, distance, gaps, magnitudes
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.runtime.gpu.runner import Runner
@@ -109,6 +110,13 @@ class Findings:
         if all(known.ok for known in row.checks if known.check == outcome.check):
             others = (known for known in row.checks if known.check != outcome.check)
             self._rows[position] = replace(row, checks=(*others, outcome))
+
+    def add_fault(self, message: str) -> None:
+        """Fail the call that the run's fault names, unless a check has shown the cause."""
+        if all(each.ok for row in self._rows for each in row.checks if each.check == "plan"):
+            names = (describe_call(self._flow.program, row.index) for row in self._rows)
+            position = next((at for at, name in enumerate(names) if message.startswith(name)), -1)
+            self.amend(position, Outcome.failure("plan", f"the run stopped: {message}"))
 
     def add_output(self, output: Output, index: int | None, actual: Array, expected: Array) -> None:
         """`index` is given for an output whose error built up along the chain, past its limit."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -82,6 +83,14 @@ class PlanCheck:
         if not outcome.ok and (clash := self._overwritten(index)):
             return outcome.because(f"{clash}. {outcome.reason}")
         return outcome
+
+    def fault(self) -> str | None:
+        """Finishes the trace. A float16 overflow does not stop one, but fails every whole run."""
+        try:
+            deque(self._trace, maxlen=0)
+        except WgtorchError as error:
+            return str(error)
+        return None
 
     def repeat(self, repeats: int) -> tuple[list[Array], dict[int, str]]:
         """The outputs of an ordinary run, and why any value is not the same on every run.

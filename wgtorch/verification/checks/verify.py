@@ -159,7 +159,9 @@ class _Walk:
         """The report, and the results of a whole run on the device."""
         outputs: list[Output] = []
         results: list[Array] = []
-        if not self._execution.stopped:
+        if not self._execution.stopped and (fault := self._execution.fault()):
+            self.findings.add_fault(fault)
+        elif not self._execution.stopped:
             results, unstable = self._execution.repeat(repeats)
             for index, reason in unstable.items():
                 if index in self._flow.producers:
