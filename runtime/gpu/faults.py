@@ -16,17 +16,17 @@ from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.loaded import LoadedPlan, download
 
 SLOTS = 256
-_LOG = f"""
+_LOG = """
 @group(0) @binding(0) var<storage, read_write> status: u32;
 @group(0) @binding(1) var<storage, read_write> slots: Slots;
-struct Slots {{ runs: u32, codes: array<u32, {SLOTS}> }}
+struct Slots { runs: u32, codes: array<u32> }
 
 @compute @workgroup_size(1)
-fn main() {{
-  slots.codes[slots.runs % {SLOTS}u] = status;
+fn main() {
+  slots.codes[slots.runs % arrayLength(&slots.codes)] = status;
   slots.runs += 1u;
   status = 0u;
-}}
+}
 """
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import wgtorch
+from tests.generation.models import decoder
 from tests.runtime.programs import noise
 from tests.verification.models import build
 from wgtorch import WgtorchError
@@ -170,3 +171,15 @@ def test_each_submitted_run_keeps_its_own_verdict(device, monkeypatch):
                     out.numpy()
             else:
                 assert not out.numpy().any()
+
+
+def test_a_generator_names_the_layer_and_goes_on_afterwards(device):
+    model = decoder(layers=1)
+    model.model.embed_tokens.weight.data[257] *= 1e6
+    program = wgtorch.export_generator(model, context=32)
+    samples = [(np.array([[5, 9, 30, 7]]), np.empty((start, 0), "float32")) for start in (1, 5)]
+    with wgtorch.Generator(wgtorch.to_float16(program, samples), device) as generator:
+        first = list(generator.generate([5, 9], max_new_tokens=4))
+        with pytest.raises(WgtorchError, match=r"in model\..*float16 overflows"):
+            list(generator.generate([5, 9, 3, 257, 4], max_new_tokens=4))
+        assert list(generator.generate([5, 9], max_new_tokens=4)) == first

@@ -5,7 +5,7 @@ import pytest
 
 from tests.operators.harness import assert_close
 from tests.runtime.programs import Net, eager, noise
-from tests.runtime.test_sharing import shared_plan
+from tests.runtime.test_shader_reuse import shared_plan
 from wgtorch import Runner, verify
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler.compilation import compile_program
