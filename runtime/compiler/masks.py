@@ -49,7 +49,7 @@ def _name(call: Call) -> str:
 def _is_mask(entry: Entry) -> bool:
     """Infinities are not: float16 holds them, and their sums."""
     if isinstance(entry, Scalar) and type(entry.value) in (int, float):
-        return _stands_in(float(entry.value))  # type: ignore[arg-type]
+        return _stands_in(float(entry.value))
     if not isinstance(entry, Tensor) or entry.data is None or not entry.size:
         return False
     if entry.size == 1:
