@@ -17,23 +17,30 @@ from wgtorch.exporter.check.agreement import (
     require_agreement,
     require_agreement_at_other_sizes,
     require_agreement_over_steps,
+    require_no_hazards,
 )
-from wgtorch.exporter.custom_ops.nms import detectors_advised
+from wgtorch.exporter.check.other_sizes import doubtful_sizes, other_sizes
 from wgtorch.exporter.custom_ops.recurrent import unrolling
+from wgtorch.exporter.fx.refusals import ExamplesError
 from wgtorch.exporter.lower.base_opset.narrowing import to_base
 from wgtorch.exporter.lower.lowering import lower
 from wgtorch.exporter.lower.packed_weights import keep_packed
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.shapes.defaults import varying_what_can
-from wgtorch.exporter.shapes.trials import doubtful_sizes, other_sizes
 from wgtorch.exporter.sources.capture import capture, is_graph
 from wgtorch.exporter.sources.loading import HUBS, load_model
-from wgtorch.exporter.trace.tracing import TRACING, flat_call
+from wgtorch.exporter.trace.flat_call import flat_call
+from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program, Tensor
 from wgtorch.program.passes import optimise
 from wgtorch.reference.samples import synthetic_inputs
+
+_GIVEN = "Check that the module runs on these example inputs, using only torch operations."
+_MADE_UP = (
+    "wgtorch made up the example inputs, which may not suit it. Pass yours as args or kwargs."
+)
 
 
 def export(
@@ -94,9 +101,13 @@ def export(
         metadata = {**named.facts(method), **(metadata or {})}
 
     attempt = partial(lowered, model, args, kwargs, method, opset, metadata, check)
-    borrowing, captured = varying_what_can(dynamic_shapes, attempt)
-    for caution in captured.cautions:
-        warnings.warn(caution, stacklevel=2)
+    try:
+        borrowing, captured = varying_what_can(dynamic_shapes, attempt)
+    except ExamplesError as error:
+        error.advice = _MADE_UP if made_up else _GIVEN
+        raise
+    for warning in captured.warnings:
+        warnings.warn(warning, stacklevel=2)
     program = optimise(borrowing)
     if opset == "base":
         program = to_base(program)
@@ -159,10 +170,9 @@ def lowered(
     check: bool,
     dynamic_shapes: Any,
 ) -> tuple[Program, Capture]:
-    with TRACING, unrolling(opset == "base"), detectors_advised():
-        observed = None
-        if check and not is_graph(model):
-            observed = observe_module(flat_call(model, args, kwargs, method))
+    with TRACING, unrolling(opset == "base"):
+        call = None if is_graph(model) else flat_call(model, args, kwargs, method)
+        observed = observe_module(call) if check and call else None
         captured = capture(model, args, kwargs, method, dynamic_shapes)
         symbols = captured.symbols
         require(
@@ -170,11 +180,11 @@ def lowered(
             "the base operator set has fixed shapes: give example inputs of the size that you "
             "will run, or export for opset='full' and convert program.specialise(...)",
         )
-        doubts = doubtful_sizes(symbols, testable=check and not is_graph(model))
+        doubts = doubtful_sizes(symbols, testable=not is_graph(model), ones=check)
         graph = captured.digest if is_graph(model) or symbols.sizes else None
         origin = replace(captured.origin, method=method, graph=graph)
-        if observed and doubts:  # A range that the module itself rejects is the plainest cause.
-            require_agreement_at_other_sizes(observed, captured, doubts)
+        # A range that the module itself rejects is the plainest cause.
+        require_agreement_at_other_sizes(call, captured, doubts)
         # Lowering goes first, because it can name an operator that makes the two differ.
         program = lower(captured, {**(metadata or {}), **origin.as_metadata()})
         if check and captured.traced is not None:
@@ -183,7 +193,8 @@ def lowered(
             require_agreement_over_steps(observed, captured)
             tried = [point for point, _ in doubts]
             others = [(point, None) for point in other_sizes(symbols) if point not in tried]
-            require_agreement_at_other_sizes(observed, captured, others)
+            require_agreement_at_other_sizes(call, captured, others)
+            require_no_hazards(captured)
     return keep_packed(program, captured) if opset == "full" else program, captured
 
 

@@ -1,7 +1,5 @@
-import functools
 import gc
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -31,9 +29,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish(session):
-    # Each export would list torch's unchanging C++ operators dozens of times: a fifth of its time.
-    if utilities := sys.modules.get("torch._export.utils"):
-        utilities._materialize_cpp_cia_ops = functools.cache(utilities._materialize_cpp_cia_ops)
     gc.freeze()
 
 

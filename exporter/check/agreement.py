@@ -9,15 +9,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from wgtorch.errors import WgtorchError
-from wgtorch.exporter.check.baselines import Subject, module_subject, recorded_subject
-from wgtorch.exporter.check.blame import explain
+from wgtorch.errors import WgtorchError, raise_if_bug, refusing
+from wgtorch.exporter.check.baselines import Baseline, module_baseline, recorded_baseline
+from wgtorch.exporter.check.diagnosis import explain
+from wgtorch.exporter.check.other_sizes import outside
 from wgtorch.exporter.check.rounding import Trial, differences
+from wgtorch.exporter.fx.refusals import ExportError
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.shapes.symbols import Guard
-from wgtorch.exporter.shapes.trials import outside
+from wgtorch.exporter.trace.flat_call import FlatCall
 from wgtorch.exporter.trace.hidden_state import state_refusal
-from wgtorch.exporter.trace.tracing import FlatCall, Trace
+from wgtorch.exporter.trace.tracing import Trace
 from wgtorch.exporter.trace.varied_inputs import Inputs, variations
 from wgtorch.ops.core.sizes import describe
 
@@ -25,6 +27,7 @@ _FROZEN = (
     "it is right at the example's size, so the trace has frozen a length. Look for a table or "
     "mask that is kept from an earlier run, or for numpy or Python arithmetic on a shape."
 )
+_OVERRIDE = "To export it all the same, pass check=False or --no-check."
 _STEPS = (2, 3)
 _UNRECORDED = (
     "The likely cause: it changes a buffer in a way that torch.export does not record, such as "
@@ -45,7 +48,7 @@ class Observations:
 
 def observe_module(call: FlatCall) -> Observations:
     """Do this before tracing, which would fill a cold `functools.cache` with fake tensors."""
-    return _observe(call, module_subject(call), list(call.examples.values()))
+    return _observe(call, module_baseline(call), list(call.examples.values()))
 
 
 def observe_graph(traced: Trace) -> Observations:
@@ -53,7 +56,7 @@ def observe_graph(traced: Trace) -> Observations:
         torch.ones_like(example, device="cpu") if example.is_meta else example.detach().contiguous()
         for example in traced.examples.values()
     ]
-    return _observe(None, recorded_subject(traced), examples)
+    return _observe(None, recorded_baseline(traced), examples)
 
 
 def require_agreement(observed: Observations, captured: Capture) -> None:
@@ -81,11 +84,11 @@ def require_agreement_over_steps(observed: Observations, captured: Capture) -> N
     traced = captured.traced
     if not (observed.trials and traced and (captured.state or traced.writes.rebindings)):
         return
-    subject = module_subject(observed.call) if observed.call else recorded_subject(traced)
+    baseline = module_baseline(observed.call) if observed.call else recorded_baseline(traced)
     words, first = observed.trials[-1]
     for steps in _STEPS:
         try:
-            trial = subject.run(first.inputs, steps)
+            trial = baseline.run(first.inputs, steps)
         except Exception as error:  # A cache may be full by now.
             _warn_unchecked(f"the module fails within {steps} runs in a row: {_summary(error)}")
             return
@@ -96,19 +99,19 @@ def require_agreement_over_steps(observed: Observations, captured: Capture) -> N
 
 
 def require_agreement_at_other_sizes(
-    observed: Observations,
+    call: FlatCall | None,
     captured: Capture,
     points: Sequence[tuple[dict[str, int], Guard | None]],
 ) -> None:
     """With a guard, the graph is in doubt at those sizes, and only agreement clears it."""
     if not points or captured.traced is None or captured.examples is None:
         return
-    call, symbols = observed.call, captured.symbols
-    subject = module_subject(call) if call else recorded_subject(captured.traced)
+    symbols = captured.symbols
+    baseline = module_baseline(call) if call else recorded_baseline(captured.traced)
     for point, guard in points:
         inputs, words = symbols.inputs_at(captured.examples, point), f"inputs of {describe(point)}"
         try:
-            trial = subject.run(inputs)
+            trial = baseline.run(inputs)
         except Exception as error:
             if guard:
                 failure = f"\nThe module itself fails there: {_summary(error)}"
@@ -122,33 +125,36 @@ def require_agreement_at_other_sizes(
         if problem and guard:
             raise outside(symbols, guard, point, f"\nThere {problem}.")
         if problem:
-            raise _disagreement(words, problem, explain(call, captured, trial, _FROZEN))
+            raise _disagreement(words, problem, explain(call, captured, trial, _FROZEN), [*point])
 
 
-def _disagreement(inputs: str, problem: str, cause: str) -> WgtorchError:
-    return WgtorchError(
-        f"the exported graph differs from the module. On {inputs}, {problem}.\n{cause}\n"
-        "To export it all the same, pass check=False or --no-check."
-    )
+def require_no_hazards(captured: Capture) -> None:
+    for hazard in captured.traced.hazards if captured.traced else ():
+        raise ExportError(hazard, _OVERRIDE)
 
 
-def _observe(call: FlatCall | None, subject: Subject, examples: Inputs) -> Observations:
+def _disagreement(inputs: str, problem: str, cause: str, sizes: Sequence[str] = ()) -> ExportError:
+    headline = "the exported graph differs from the module"
+    return ExportError(f"{headline}. On {inputs}, {problem}.\n{cause}", _OVERRIDE, sizes)
+
+
+def _observe(call: FlatCall | None, baseline: Baseline, examples: Inputs) -> Observations:
     trials, failure, allowed = [], "", 0
     try:
-        trials.append(("the example inputs", subject.run(examples)))
+        trials.append(("the example inputs", baseline.run(examples)))
         allowed = _non_finite(trials[0][1])
     except Exception as error:
         failure = _summary(error)
-    if examples and (second := _second_trial(subject, examples, allowed)):
+    if examples and (second := _second_trial(baseline, examples, allowed)):
         trials.append(("other inputs of the examples' shapes", second))
     return Observations(call, trials, failure)
 
 
-def _second_trial(subject: Subject, examples: Inputs, allowed: int) -> Trial | None:
+def _second_trial(baseline: Baseline, examples: Inputs, allowed: int) -> Trial | None:
     """An exception, or more NaNs than the examples gave, means inputs outside the domain."""
     for inputs in variations(examples):
-        with contextlib.suppress(Exception):
-            if _non_finite(trial := subject.run(inputs)) <= allowed:
+        with contextlib.suppress(WgtorchError), refusing(str):
+            if _non_finite(trial := baseline.run(inputs)) <= allowed:
                 return trial
     return None
 
@@ -170,6 +176,8 @@ def _first_difference(captured: Capture, trial: Trial) -> str | None:
 
 
 def _summary(error: Exception) -> str:
+    """Of a failure in the module or in torch. A bug of ours is raised again."""
+    raise_if_bug(error)
     kind = "" if isinstance(error, WgtorchError) else f"{type(error).__name__}: "
     return kind + str(error).strip().partition("\n")[0]
 

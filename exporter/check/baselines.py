@@ -13,13 +13,15 @@ from torch.nn.parameter import is_lazy
 
 from wgtorch.errors import require
 from wgtorch.exporter.check.rounding import Trial
+from wgtorch.exporter.fx.internals import FakeTensor
 from wgtorch.exporter.trace.eager import undisturbed
+from wgtorch.exporter.trace.flat_call import FlatCall
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
-from wgtorch.exporter.trace.tracing import FlatCall, Trace
+from wgtorch.exporter.trace.tracing import Trace
 
 
 @dataclass(frozen=True)
-class Subject:
+class Baseline:
     """A function from a program's inputs to its outputs, and the objects that it may change."""
 
     function: Callable[[Sequence[torch.Tensor]], Mapping[str, torch.Tensor]]
@@ -35,23 +37,23 @@ class Subject:
                 results = self.function([tensor.clone() for tensor in inputs])
             outputs = {name: t.detach().to("cpu", copy=True) for name, t in results.items()}
         require(
-            not any(isinstance(t, torch._subclasses.FakeTensor) for t in outputs.values()),
+            not any(isinstance(t, FakeTensor) for t in outputs.values()),
             "it returns a fake tensor, which an earlier trace left in some cache",
         )
         return Trial(inputs, outputs, frozenset(journal.dtypes), journal.off_cpu, steps)
 
 
-def module_subject(call: FlatCall) -> Subject:
+def module_baseline(call: FlatCall) -> Baseline:
     def function(inputs: Sequence[torch.Tensor]) -> Mapping[str, torch.Tensor]:
         weights = (*call.owner.parameters(), *call.owner.buffers())
         require(not any(map(is_lazy, weights)), "a run would initialise its lazy modules")
         return call(inputs)[0]
 
     bound_to = getattr(call.function, "__self__", None)
-    return Subject(function, (call.owner, call.function, bound_to, call.arguments))
+    return Baseline(function, (call.owner, call.function, bound_to, call.arguments))
 
 
-def recorded_subject(traced: Trace) -> Subject:
+def recorded_baseline(traced: Trace) -> Baseline:
     """The graph before decomposition, which writes in place and calls what the module called."""
     program = traced.program
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
@@ -74,4 +76,4 @@ def recorded_subject(traced: Trace) -> Subject:
         ]
         return dict(zip(traced.output_names, outputs, strict=True))
 
-    return Subject(function)
+    return Baseline(function)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx import Graph, Node
@@ -15,7 +12,6 @@ from wgtorch.ops.experts import linear_in_torch
 
 aten = torch.ops.aten
 
-_CHOICE = "_experts_implementation_internal"
 _GROUPED = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 _SAME_AT_SAME_SHAPE = (aten.expand.default, aten.view.default, aten.clone.default)
 
@@ -29,16 +25,6 @@ def _expert_linear(x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor)
 @_expert_linear.register_fake
 def _(x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
-
-
-@contextlib.contextmanager
-def experts_indexed(root: torch.nn.Module) -> Iterator[None]:
-    """Have transformers index its experts' weights. Its other ways sort the tokens, or loop."""
-    configs = (getattr(module, "config", None) for module in root.modules())
-    with contextlib.ExitStack() as stack:
-        for config in {id(each): each for each in configs if hasattr(each, _CHOICE)}.values():
-            stack.enter_context(mock.patch.object(config, _CHOICE, "batched_mm"))
-        yield
 
 
 def grouped_product(

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.ops.detection import check_suppression, suppressed_in_torch
 
-_DEPENDS_ON_DATA = re.compile(r"data-dependent|torchvision\.nms")
 _POST_PROCESSING = re.compile(r"torchvision.models.detection|(\b|_)nms\b|non_?max", re.IGNORECASE)
 _POINTER = (
-    "A detector's own post-processing keeps a number of boxes that depends on the image. Export "
+    "\nA detector's own post-processing keeps a number of boxes that depends on the image. Export "
     "its network, and choose the boxes with wgtorch.nms, which gives a fixed largest count: see "
     "examples/detect_with_ssdlite.py."
 )
@@ -76,14 +73,6 @@ def _(
     return scores.new_empty((*scores.shape[:-1], count), dtype=torch.int64)
 
 
-@contextlib.contextmanager
-def detectors_advised() -> Iterator[None]:
-    """Point to `nms` when what cannot be exported is a detector's choice of boxes."""
-    try:
-        yield
-    except WgtorchError as error:
-        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-        places = " ".join([str(error), *(f"{frame.filename} {frame.name}" for frame in frames)])
-        if _DEPENDS_ON_DATA.search(str(error)) and _POST_PROCESSING.search(places):
-            error.args = (f"{error}\n{_POINTER}",)
-        raise
+def advice_for_detectors(code: Iterable[str]) -> str:
+    """Point to `nms`, if this data-dependent code is a detector's choice of boxes."""
+    return _POINTER if any(map(_POST_PROCESSING.search, code)) else ""

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from wgtorch.errors import require
+from wgtorch.exporter.fx.internals import OpOverload, symbolic_shapes
 
 Number = Tensor | float
 _EPSILON = torch.finfo(torch.float32).eps
@@ -97,7 +96,11 @@ def _by_tokens(q: Tensor, scales: Tensor, zeros: Tensor, *_: Any, **__: Any) -> 
     """torch would spread a row of scales over the columns, and ExecuTorch over the rows."""
     for name, given in (("scales", scales), ("zero points", zeros)):
         last = given.shape[-1] if given.dim() else 1
-        unclear = isinstance(last, int) and last > 1 and statically_known_true(last == q.shape[-1])
+        unclear = (
+            isinstance(last, int)
+            and last > 1
+            and symbolic_shapes.statically_known_true(last == q.shape[-1])
+        )
         require(not unclear, f"its {name} could be for rows or for columns: make them a column")
     return Affine(q, *_in_groups(q, scales, zeros))
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch.fx import Node
 
 from wgtorch.errors import require
 from wgtorch.exporter.fx.evaluation import working_dtype
+from wgtorch.exporter.fx.internals import OpOverload
 from wgtorch.ops.core.value import DTYPES
 
 _NOT_WRITTEN = (torch.dtype, torch.layout, torch.device, torch.memory_format)
@@ -44,6 +45,13 @@ def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             value = [value] * (getattr(parameter, "N", None) or 1)
         bound[parameter.name] = value
     return bound
+
+
+def named_arguments(node: Node) -> list[tuple[torch.Argument, Any]]:
+    """Each parameter of a call with what it was given, if anything. Other nodes have none."""
+    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    given = dict(zip((p.name for p in parameters), node.args, strict=False), **node.kwargs)
+    return [(parameter, given.get(parameter.name)) for parameter in parameters]
 
 
 def written(value: Any) -> Any:

@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch.fx import Graph, Node
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import refusing
 from wgtorch.exporter.fx.evaluation import eager_dtype, evaluate
+from wgtorch.exporter.fx.internals import HigherOrderOperator
 from wgtorch.exporter.fx.provenance import place_of
 
 aten = torch.ops.aten
@@ -71,11 +72,12 @@ def is_static(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and all(isinstance(n, int) for n in value.shape)
 
 
-def read_for_shape(node: Node) -> list[Node]:
-    """The input, if any, of which a node needs only the dtype and a shape that is fixed."""
+def read_for_shape(node: Node, *, fixed: bool = True) -> list[Node]:
+    """The input, if any, of which a node needs only the dtype and a shape, which is `fixed`."""
     position = _READS_ONLY_SHAPE.get(getattr(node.target, "overloadpacket", None))
     model: Any = None if position is None else node.args[position]
-    return [model] if model and is_static(model.meta["val"]) and node.args.count(model) == 1 else []
+    suits = model and (not fixed or is_static(model.meta["val"]))
+    return [model] if suits and node.args.count(model) == 1 else []
 
 
 def _fold_node(node: Node, values: dict[Node, Any]) -> None:
@@ -89,14 +91,11 @@ def _fold_node(node: Node, values: dict[Node, Any]) -> None:
         for model, like in likes.items()
     }
     available = all(source in values or source in stand_ins for source in node.all_input_nodes)
-    if not available or is_random(node) or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if not available or is_random(node) or isinstance(node.target, HigherOrderOperator):
         return
-    try:
+    problem = "{} fails on the model's own constants in {}\n{}"
+    with refusing(lambda error: problem.format(node.target, place_of(node), error)):
         values[node] = evaluate(node, lambda n: stand_ins[n] if n in stand_ins else values[n])
-    except Exception as error:
-        raise WgtorchError(
-            f"{node.target} fails on the model's own constants in {place_of(node)}\n{error}"
-        ) from error
 
 
 def _live(graph: Graph, values: Mapping[Node, Any], outputs: Iterable[Node]) -> list[Node]:

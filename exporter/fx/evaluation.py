@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
+
+from wgtorch.errors import call_foreign
+from wgtorch.exporter.fx.internals import pytree
 
 aten = torch.ops.aten
 
@@ -41,7 +43,7 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
     if "pin_memory" in kwargs:
         kwargs.update(pin_memory=False)
     if "dequantize" in str(operator):  # Each names the dtype of its result in another way.
-        args, kwargs = tree_map_only(torch.dtype, eager_dtype, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.dtype, eager_dtype, (args, kwargs))
     if kwargs.get("dtype") is not None:
         kwargs.update(dtype=eager_dtype(kwargs["dtype"]))
     # Real kernels need not choose the strides that tracing saw, so nothing here depends on them.
@@ -52,7 +54,7 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
     elif operator is aten._softmax.default or operator is aten._log_softmax.default:
         args[2] = False
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        result = operator(*args, **kwargs)
+        result = call_foreign(operator, *args, **kwargs)
     if str(operator).startswith(("aten.empty", "aten.new_empty")):
         result.zero_()
     return result

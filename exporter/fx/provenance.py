@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import traceback
 from collections.abc import Iterable
@@ -12,14 +13,17 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
-from wgtorch import importing
+from wgtorch import errors, importing
 from wgtorch.program.model import Source
 
 ROOT = "wgtorch_root"
 """The attribute under which the user's module is traced."""
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {2,}(?!File ")(\S.*))?')
-_TORCH = Path(torch.__file__).parent
+_OWN = (
+    *(Path(torch.__file__).parent, Path(__file__).parents[1]),
+    *(Path(str(module.__file__)) for module in (contextlib, errors, importing)),
+)
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,11 @@ def module_path(traced: str) -> str:
     return re.sub(rf"^(L\['self'\]\.?)?({ROOT}\.?)?", "", traced)
 
 
+@functools.cache
 def is_own(file: Path) -> bool:
     """Whether code is torch's or ours, and so no part of the model."""
-    own = (_TORCH, Path(__file__).parents[1], Path(importing.__file__), Path(contextlib.__file__))
     made = str(file).startswith(("<eval", "<frozen", "<string>"))
-    return made or any(file.is_relative_to(place) for place in own)
+    return made or any(file.is_relative_to(place) for place in _OWN)
 
 
 def _innermost(module: str, frames: Iterable[tuple[str, int, str]]) -> Place:

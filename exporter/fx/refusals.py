@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError
@@ -29,6 +30,23 @@ class RangeError(ExportError):
     """The graph is right at only some of the sizes in a range."""
 
 
+class TraceError(ExportError):
+    """torch failed on the model."""
+
+
+class ExamplesError(TraceError):
+    """It may be the example inputs that are at fault. The advice is for whoever chose them."""
+
+
+@contextlib.contextmanager
+def sizes_suspected() -> Iterator[None]:
+    """Around work whose refusals may be due to any size that varies."""
+    try:
+        yield
+    except WgtorchError as error:
+        raise ExportError(str(error), sizes=None) from error
+
+
 @dataclass(frozen=True)
 class Refusal:
     """`line` is the user's source line, ready to print."""
@@ -39,7 +57,7 @@ class Refusal:
     line: str
 
 
-def refuse(refusals: Sequence[Refusal], headline: str, advice: str) -> WgtorchError:
+def refuse(refusals: Sequence[Refusal], headline: str, advice: str) -> ExportError:
     """One error for all the refusals, grouped by operator and then by source line."""
     groups: dict[tuple[str, str], dict[str, dict[str, None]]] = defaultdict(dict)
     for refusal in refusals:
@@ -55,4 +73,4 @@ def refuse(refusals: Sequence[Refusal], headline: str, advice: str) -> WgtorchEr
             text.append(f"    in {', '.join(names[:_MODULES_NAMED])}{rest}")
             if line:
                 text.append(f"      at {line}")
-    return WgtorchError("\n".join([*text, advice]))
+    return ExportError("\n".join(text), advice)

@@ -158,8 +158,8 @@ def _lowered(
     except RangeError as error:  # The ranges of a generator are not the user's to narrow.
         error.advice = "One step must serve every position and every length of prompt."
         raise
-    for caution in captured.cautions:
-        warnings.warn(caution, stacklevel=3)
+    for warning in captured.warnings:
+        warnings.warn(warning, stacklevel=3)
     return step, replace(program, held_ids=program.input_ids[2:], structure=None)
 
 

@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import operator as python_operators
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
-from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import WgtorchError, call_foreign, refusing, require
 from wgtorch.exporter.custom_ops import quantize_dequantize
+from wgtorch.exporter.custom_ops.nms import advice_for_detectors
 from wgtorch.exporter.fx.arguments import bind, dtype_name, written
-from wgtorch.exporter.fx.constant_folding import SMALL, compact, fold, is_random, is_static
+from wgtorch.exporter.fx.constant_folding import (
+    SMALL,
+    compact,
+    fold,
+    read_for_shape,
+)
 from wgtorch.exporter.fx.evaluation import working_copy
+from wgtorch.exporter.fx.internals import HigherOrderOperator, pytree
 from wgtorch.exporter.fx.provenance import Place, place_of
-from wgtorch.exporter.fx.refusals import Refusal, refuse
+from wgtorch.exporter.fx.refusals import ExportError, Refusal, refuse
+from wgtorch.exporter.lower.requirements import (
+    DataDependentError,
+    UnsupportedError,
+    checked,
+    require_supported,
+    used_results,
+)
+from wgtorch.exporter.lower.size_arithmetic import NUMBERS, compute
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.rewrite.decomposition import (
     decomposition_of,
@@ -30,10 +42,9 @@ from wgtorch.exporter.rewrite.decomposition import (
 )
 from wgtorch.exporter.rewrite.rules import RULES
 from wgtorch.exporter.rewrite.strides import restate_strides
-from wgtorch.exporter.shapes.numbers import NUMBERS, compute
 from wgtorch.exporter.shapes.symbols import Symbols
 from wgtorch.ops.core.registry import OPERATORS
-from wgtorch.ops.core.sizes import Size, describe, varies
+from wgtorch.ops.core.sizes import Size, describe, symbols_of, varies
 from wgtorch.program.builder import Builder, Ref
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program, Source
@@ -51,12 +62,15 @@ _IDENTITY_AT_SAME_TYPE = {
     *(aten.lift_fresh, aten.lift_fresh_copy, aten.view, aten.view_copy, aten._unsafe_view),
     *(aten.expand, aten.expand_copy, aten.slice, aten.slice_copy, aten.squeeze, aten.squeeze_copy),
 }
-_BITCASTS = (aten.view.dtype, aten.view_copy.dtype)
 _INDEXERS = (aten.index.Tensor, aten.index_put.default)
 
 
 class _Unsound(WgtorchError):
     """A decomposition that is right at only some sizes."""
+
+
+class _Crash(WgtorchError):
+    """One of our operators raised. That is a bug, unless a decomposition does without it."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +96,6 @@ class _Lowering:
     def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
         self.builder = Builder()
-        self.refusals: list[Refusal] = []
         self.stored: dict[int, tuple[torch.Tensor, Ref]] = {}
         self.computed: set[int] = set()
         self.expansions: dict[str, Graph] = {}
@@ -95,29 +108,28 @@ class _Lowering:
         shapes = list(self.symbols.shapes.values()) if self.symbols.sizes else []
         for position, (name, node) in enumerate(captured.inputs.items()):
             traced = node.meta["val"]
-            try:
-                shape = shapes[position] if shapes else tuple(traced.shape)
-                values[node] = self.builder.input(name, shape, dtype_name(traced.dtype))
-            except WgtorchError as error:
-                raise WgtorchError(f"input '{name}': {error}") from None
+            with located(f"input '{name}'"):
+                dtype = dtype_name(traced.dtype)
+            values[node] = self.builder.input(
+                name, (shapes[position] if shapes else traced.shape), dtype
+            )
         for name, each in captured.state.items():
             with located(f"buffer '{name}'"):
                 dtype_name(each.initial.dtype)
                 initial = compact(working_copy(each.initial).numpy())
                 values[each.read] = self.builder.state(name, initial, each.initial.shape)
+        refused: dict[Node, WgtorchError] = {}
         for node in calls:
             place = place_of(node)
             try:
                 values[node] = self._lower(node, values, _Site(place, place.source(node.name)))
+            except _Crash as crash:
+                raise crash.__cause__ or crash from None
             except WgtorchError as error:
-                self.refusals.append(Refusal(_title(node), str(error), place.module, place.quote))
+                refused[node] = error
                 values[node] = self._stand_in(node.name, node.meta.get("val"))
-        if self.refusals:
-            advice = (
-                "Rewrite these with other operators, move them out of the module, or register "
-                "your own kernel with wgtorch.ops.operator."
-            )
-            raise refuse(self.refusals, "the model has operators that cannot be exported", advice)
+        if refused:
+            raise _report(refused, captured)
 
         outputs = {
             name: self._ref(values[node], place_of(node).source())
@@ -138,10 +150,10 @@ class _Lowering:
 
     def _lower(self, node: Node, values: Mapping[Node, Any], site: _Site) -> Any:
         operator: Any = node.target
-        require(
-            not isinstance(operator, HigherOrderOperator),
-            "control flow is not supported. Compute both sides and choose with torch.where",
-        )
+        if isinstance(operator, HigherOrderOperator):
+            raise UnsupportedError(
+                "control flow is not supported. Compute both sides and choose with torch.where"
+            )
         args: Any = map_arg(node.args, values.__getitem__)
         kwargs: Any = map_arg(node.kwargs, values.__getitem__)
         traced = node.meta.get("val")
@@ -158,7 +170,7 @@ class _Lowering:
         if isinstance(traced, NUMBERS) and operator is not aten._local_scalar_dense.default:
             source = replace(site.source, nodes=())
             return compute(node, args, self.symbols, partial(self._call, source=source))
-        _refuse_by_kind(node, args, self.symbols)
+        require_supported(node, args, self.symbols)
         for result in pytree.tree_leaves(traced):
             if isinstance(result, torch.Tensor):
                 dtype_name(result.dtype)
@@ -167,27 +179,24 @@ class _Lowering:
             return args[0]
         if operator in _INDEXERS:
             args = (args[0], _without_constant_masks(args[1]), *args[2:])
-        problem = WgtorchError(_NO_KERNEL)
+        problem: WgtorchError = UnsupportedError(_NO_KERNEL)
         if (name := registered_name(operator)) is not None:
             try:
                 result = self._emit(name, bind(operator, args, kwargs), traced, site)
-                return _checked(result, _used_results(node), self.symbols)
+                return checked(result, used_results(node), self.symbols)
             except WgtorchError as error:
                 problem = error
-        if operator in site.within or decomposition_of(operator) is None:
-            raise problem
-        try:
-            return _checked(
-                self._expand(node, args, kwargs, site), _used_results(node), self.symbols
-            )
-        except _Unsound:
-            if name is None:
-                raise
-            raise problem from None
-        except WgtorchError:
-            if name is None and (str(operator) in RULES or quantize_dequantize.rule_for(operator)):
-                raise  # What stops a rule of ours is the cause.
-            raise problem from None
+        if operator not in site.within and decomposition_of(operator) is not None:
+            try:
+                result = self._expand(node, args, kwargs, site)
+                return checked(result, used_results(node), self.symbols)
+            except WgtorchError as error:
+                # What stops a rule of ours is the cause.
+                ours = str(operator) in RULES or quantize_dequantize.rule_for(operator)
+                if name is None:
+                    tells = ours or isinstance(error, _Unsound | _Crash)
+                    problem = error if tells else WgtorchError(_NO_KERNEL)
+        raise problem
 
     def _emit(self, name: str, arguments: dict[str, Any], traced: Any, site: _Site) -> Any:
         helper = replace(site.source, nodes=())
@@ -256,19 +265,15 @@ class _Lowering:
             filled = dict(zip(types, tensors, strict=True))
             items = [filled.get(position, leaf) for position, leaf in enumerate(leaves)]
             args, kwargs = pytree.tree_unflatten(items, layout)
-            result = rule(*args, **kwargs)
+            result = call_foreign(rule, *args, **kwargs)
             require(result is not NotImplemented, _NO_KERNEL)
-            return result if isinstance(result, torch.Tensor) else list(result)
+            return list(result) if isinstance(result, tuple) else result
 
         key = repr((node.target, [types.get(at, leaf) for at, leaf in enumerate(leaves)], layout))
         if key not in self.expansions:
             earlier = set(self.symbols.guards())
-            try:
+            with refusing(lambda _: _NO_KERNEL):
                 graph = trace_decomposition(call, list(types.values())).graph
-            except WgtorchError:
-                raise
-            except Exception as error:
-                raise WgtorchError(_NO_KERNEL) from error
             restate_strides(graph)
             # The export check never runs this graph, so nothing would clear an assumption.
             for _, point in self.symbols.broken(
@@ -298,8 +303,12 @@ class _Lowering:
     def _call(self, name: str, *args: Any, source: Source, dtype: str | None = None) -> Any:
         try:
             return self.builder.call(name, *args, source=source, dtype=dtype)
-        except WgtorchError as error:  # The report names the operator already.
-            raise WgtorchError(str(error).removeprefix(f"{name}: ")) from error
+        except WgtorchError as error:
+            function = getattr(OPERATORS[name].lowering, "func", OPERATORS[name].lowering)
+            if error.__cause__ and function.__module__.startswith("wgtorch."):
+                raise _Crash from error.__cause__
+            # As it was before the operator's name was put in front, which the report has already.
+            raise error.__context__ or error from None
 
     def _stand_in(self, name: str, traced: Any) -> Any:
         """Something in place of a refused call's result, so that the rest can be checked too."""
@@ -317,35 +326,6 @@ def _stand_in_for(leaf: Any, traced: Any) -> Any:
     if isinstance(leaf, Size):
         return traced
     return tuple(traced.shape), getattr(torch, str(leaf.dtype).removeprefix("torch."))
-
-
-def _refuse_by_kind(node: Node, args: Sequence[Any], symbols: Symbols) -> None:
-    require(
-        not is_random(node),
-        "it draws random numbers. Call module.eval(), or pass the noise in as an input",
-    )
-    require(node.target not in _BITCASTS, "reinterpreting bits as another dtype is not supported")
-    require(
-        node.target is not aten._local_scalar_dense.default,
-        "it turns a tensor into a Python number (.item()), which makes the graph "
-        "data-dependent. Keep the value as a tensor",
-    )
-    if re.match(r"aten\._?upsample_(?!nearest)", str(node.target)):
-        require(
-            "float" in str(args[0].dtype),
-            "torch interpolates bytes in fixed point, and differently from one CPU to another. "
-            "Call .float() first",
-        )
-    if node.target is aten.index.Tensor:
-        dynamic = any(isinstance(index, Ref) and index.dtype == "bool" for index in args[1])
-    else:
-        tagged = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
-        dynamic = tagged and None in map(symbols.shape, pytree.tree_leaves(node.meta.get("val")))
-    require(
-        not dynamic,
-        "its result has a data-dependent shape, and shapes may follow only from the inputs'. Use "
-        "torch.where or topk, or filter the results after the run",
-    )
 
 
 def _is_identity(node: Node, args: Sequence[Any], symbols: Symbols) -> bool:
@@ -371,38 +351,27 @@ def _without_constant_masks(indices: Sequence[Any]) -> list[Any]:
     return result
 
 
-def _used_results(node: Node) -> Any:
-    """The traced value, less results that nothing reads: on CUDA those can have other shapes."""
-    traced = node.meta.get("val")
-    if not node.users or any(user.target is not python_operators.getitem for user in node.users):
-        return traced
-    used = {user.args[1] for user in node.users if user.users}
-    return [item if at in used else None for at, item in enumerate(node.meta["val"])]
-
-
-def _checked(result: Any, traced: Any, symbols: Symbols) -> Any:
-    """The result, once it is known to have the shapes and dtypes that torch gives it."""
-    if isinstance(traced, list | tuple):
-        results = list(result) if isinstance(result, list | tuple) else [result]
-        require(len(results) == len(traced), f"{len(results)} results, but torch has {len(traced)}")
-        return [
-            _checked(ours, theirs, symbols) for ours, theirs in zip(results, traced, strict=True)
-        ]
-    # An empty result is folded, so nothing reads it: batch norm's statistics, for one.
-    if not isinstance(traced, torch.Tensor) or (is_static(traced) and traced.numel() == 0):
-        return result
-    require(result is not None, "a result that torch keeps for its backward pass is not computed")
-    require(isinstance(result, Ref | torch.Tensor), "several results, but torch has one")
-    dtype = result.dtype if isinstance(result, Ref) else dtype_name(result.dtype)
-    shape = symbols.shape(traced) or traced.shape
-    lengths = zip(result.shape, shape, strict=False)
-    same = all(ours == theirs for ours, theirs in lengths if not isinstance(theirs, torch.SymInt))
-    require(
-        same and len(result.shape) == traced.dim() and dtype == dtype_name(traced.dtype),
-        f"the kernel gives {dtype} {list(result.shape)}, "
-        f"but torch gives {dtype_name(traced.dtype)} {list(shape)}",
+def _report(refused: Mapping[Node, WgtorchError], captured: Capture) -> ExportError:
+    places = {node: place_of(node) for node in refused}
+    report = refuse(
+        [Refusal(_title(n), str(refused[n]), at.module, at.quote) for n, at in places.items()],
+        "the model has operators that cannot be exported",
+        "Rewrite these with other operators, move them out of the module, or register your own "
+        "kernel with wgtorch.ops.operator.",
     )
-    return result
+    chosen = (n for n in refused if isinstance(refused[n], DataDependentError))
+    report.advice += advice_for_detectors(f"{n.target} {places[n].quote}" for n in chosen)
+    # At fixed sizes, whatever reads no input's values is folded.
+    live = set(captured.inputs.values())
+    for node in captured.graph.nodes:
+        if live.intersection(node.all_input_nodes) - {*read_for_shape(node, fixed=False)}:
+            live.add(node)
+    if not any(isinstance(refused[node], UnsupportedError) for node in live & refused.keys()):
+        read = (n.meta.get("val") for node in refused for n in (node, *node.all_input_nodes))
+        lengths = (length for value in read for length in captured.symbols.shape(value) or ())
+        named = [symbol.name for symbol in symbols_of(*lengths)]
+        report.sizes = named if named and live >= refused.keys() else None
+    return report
 
 
 def _title(node: Node) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,26 +9,30 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.custom_ops.experts import grouped_products, read_weights_in_place
+from wgtorch.exporter.fx.arguments import named_arguments
+from wgtorch.exporter.fx.constant_folding import is_static
 from wgtorch.exporter.fx.evaluation import eager_copy
+from wgtorch.exporter.fx.internals import OpOverload, pytree
+from wgtorch.exporter.fx.patches import for_varying_sizes
 from wgtorch.exporter.fx.provenance import module_path, place_of
 from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, user_inputs
+from wgtorch.exporter.fx.refusals import sizes_suspected
 from wgtorch.exporter.rewrite.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.rewrite.complex_numbers.splitting import split_complex
 from wgtorch.exporter.rewrite.decomposition import core_table
+from wgtorch.exporter.rewrite.discarded_casts import spare_discarded_casts
 from wgtorch.exporter.rewrite.masked_indexing import restate_selections
 from wgtorch.exporter.rewrite.strides import restate_strides
-from wgtorch.exporter.shapes.discarded import spare_discarded_casts
-from wgtorch.exporter.shapes.symbols import Symbols, oblivious
+from wgtorch.exporter.shapes.symbols import Symbols
+from wgtorch.exporter.trace.error_messages import explained
 from wgtorch.exporter.trace.hidden_state import state_refusal
-from wgtorch.exporter.trace.tracing import Trace, explained
+from wgtorch.exporter.trace.tracing import Trace
 from wgtorch.exporter.trace.user_warnings import merged_inputs
 from wgtorch.program.origin import Origin
 
@@ -62,7 +65,6 @@ class Capture:
     origin: Origin
     examples: tuple[torch.Tensor, ...] | None = None
     """One tensor for each input, if the model came with any."""
-    cautions: Sequence[str] = ()
     traced: Trace | None = None
     """What it was decomposed from. ExecuTorch's forms come decomposed."""
     state: Mapping[str, Mutated] = field(default_factory=dict)
@@ -71,6 +73,10 @@ class Capture:
     @property
     def symbols(self) -> Symbols:
         return self.traced.symbols if self.traced else Symbols({})
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.traced.warnings, *self.traced.hazards] if self.traced else []
 
     @property
     def digest(self) -> str:
@@ -85,8 +91,7 @@ def decompose(traced: Trace) -> Capture:
     """Rewrite a traced program in the operators that can be lowered."""
     _refuse_training(traced.program.graph, learns=traced.differentiates)
     _refuse_attention_statistics(traced.program.graph)
-    varying = oblivious() if traced.symbols.sizes else contextlib.nullcontext()
-    with explained(), varying, warnings.catch_warnings():
+    with explained(), for_varying_sizes(bool(traced.symbols.sizes)), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # About torch's own use of its pytrees.
         table = core_table() | grouped_products(traced.program.graph)
         program = traced.program.run_decompositions(table)
@@ -103,7 +108,8 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         if str(node.target).startswith(("aten._assert", "aten.sym_constrain", "aten._print")):
             graph.erase_node(node)
     restate_selections(graph)
-    restate_strides(graph)
+    with sizes_suspected():
+        restate_strides(graph)
     keep_roundings(graph)
     state_epsilons(graph)
     if traced.symbols.sizes:
@@ -167,7 +173,6 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
         traced.structure,
         traced.origin,
         None if any(example.is_meta for example in examples) else examples,
-        traced.cautions,
         state=state,
     )
 
@@ -192,7 +197,7 @@ def describe(
     ports = user_inputs(program)
     for name, value in ports.items():
         require(
-            varying or _is_static(value),
+            varying or is_static(value),
             f"input '{name}' has the dynamic shape {list(value.shape)}, which cannot be read in "
             "this form. Export the module, or the ExportedProgram that this was made from.",
         )
@@ -216,15 +221,11 @@ def describe(
     result = pytree.tree_unflatten(leaves, layout) if layout else tuple(leaves)
     outputs, structure = flatten_result(result, Node)
     examples = dict(zip(ports, tensors, strict=True))
-    return Trace(program, examples, list(outputs), structure, cautions=merged_inputs(program))
+    return Trace(program, examples, list(outputs), structure, hazards=merged_inputs(program))
 
 
 def _position(keyword: str, ports: Sequence[str]) -> int:
     return ports.index(keyword) if keyword in ports else len(ports)
-
-
-def _is_static(tensor: torch.Tensor) -> bool:
-    return all(isinstance(length, int) for length in tensor.shape)
 
 
 def _refuse_training(graph: Graph, *, learns: bool) -> None:
@@ -233,15 +234,11 @@ def _refuse_training(graph: Graph, *, learns: bool) -> None:
     A model that `learns` is meant to be in it, and its norms keep their statistics as state.
     """
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if schema is None:
-            continue
-        given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
-        given.update(node.kwargs)
+        given = {parameter.name: value for parameter, value in named_arguments(node)}
         switched_on = any(given.get(key) for key in ("train", "training", "use_input_stats"))
         updates = given.get("running_mean") is not None and not learns
         matters = given.get("p") or given.get("dropout") or updates
-        if (switched_on and (matters or "rrelu" in schema.name)) or given.get("dropout_p"):
+        if (switched_on and (matters or "rrelu" in str(node.target))) or given.get("dropout_p"):
             raise WgtorchError(
                 f"the module is in training mode: {node.target} is active in {place_of(node)}\n"
                 "Call module.eval() before exporting."

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table as every_decomposition
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from wgtorch.exporter.custom_ops import quantize_dequantize, recurrent
+from wgtorch.exporter.fx.internals import (
+    FakeTensorMode,
+    OpOverload,
+    decomposition_table,
+    proxy_tensor,
+)
+from wgtorch.exporter.fx.patches import for_varying_sizes
 from wgtorch.exporter.rewrite import backward
 from wgtorch.exporter.rewrite.rules import RULES, signals
-from wgtorch.exporter.shapes.symbols import oblivious
-from wgtorch.exporter.shapes.unfreezing import affine_grid
+from wgtorch.exporter.shapes.symbolic_functions import affine_grid
 from wgtorch.ops.core.registry import OPERATORS
 
 aten = torch.ops.aten
@@ -61,8 +62,8 @@ def decomposition_of(operator: Any) -> Decomposition | None:
         return ours
     if operator.namespace == "prims":
         return getattr(operator, "impl_aten", None)
-    if operator in every_decomposition:
-        return every_decomposition[operator]
+    if operator in decomposition_table:
+        return decomposition_table[operator]
     return operator.decompose if operator._can_decompose() else None
 
 
@@ -73,11 +74,13 @@ def trace_decomposition(function: Callable[..., Any], stand_ins: Sequence[Any]) 
     environment = None if varying is None else varying.node.shape_env
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=environment):
         given = [torch.empty(x[0], dtype=x[1]) if isinstance(x, tuple) else x for x in stand_ins]
-    with torch.no_grad(), oblivious() if environment else contextlib.nullcontext():
-        module = make_fx(function, _primitives(), "fake", True)(*given)
+    with torch.no_grad(), for_varying_sizes(environment is not None):
+        module = proxy_tensor.make_fx(function, _primitives(), "fake", True)(*given)
         schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
         if any(schema is not None and schema.is_mutable for schema in schemas):
-            module = make_fx(torch.func.functionalize(module), {}, "fake", True)(*given)
+            module = proxy_tensor.make_fx(torch.func.functionalize(module), {}, "fake", True)(
+                *given
+            )
     return module
 
 

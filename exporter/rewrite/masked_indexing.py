@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from wgtorch.exporter.fx.editing import calls_before, replace
+from wgtorch.exporter.fx.internals import symbolic_shapes
 
 aten = torch.ops.aten
 
@@ -53,8 +53,10 @@ def _update_under_mask(node: Any) -> None:
     def follows(each: Any) -> bool:
         traced = each.meta["val"]
         if not isinstance(traced, torch.Tensor) or each in steps:
-            return each in steps or not free_unbacked_symbols(traced)
-        if not free_unbacked_symbols(traced.shape):  # It must be the same for all that is chosen.
+            return each in steps or not symbolic_shapes.free_unbacked_symbols(traced)
+        if not symbolic_shapes.free_unbacked_symbols(
+            traced.shape
+        ):  # It must be the same for all that is chosen.
             return traced.dim() <= after or (traced.dim() == after + 1 and traced.shape[0] == 1)
         if each.target is aten.index.Tensor:
             fits = _same(each.args[1], indices) and each.args[0].meta["val"].dim() == like.dim()

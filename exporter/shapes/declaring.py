@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.dynamic_shapes import AdditionalInputs, _DimHint
+from torch.export.dynamic_shapes import AdditionalInputs
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.fx.internals import DimHint
 from wgtorch.exporter.fx.pytrees import children_of, user_inputs
 
 
@@ -150,7 +151,7 @@ def _axes(shape: Sequence[int], specification: Any, place: str) -> Iterator[tupl
 
 
 def _axis(dim: Any, place: str) -> Axis | None:
-    if isinstance(dim, _DimHint):
+    if isinstance(dim, DimHint):
         if dim.type.name == "STATIC":
             return None
         return Axis(None, dim.min or None, dim.max, optional=dim.type.name == "AUTO")

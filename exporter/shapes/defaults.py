@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from wgtorch.errors import WgtorchError
+from wgtorch.exporter.fx.refusals import ExportError
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 
 BATCH = 32
@@ -79,29 +78,35 @@ def stated_token_limit(module: Any) -> int | None:
 
 
 def varying_what_can(dynamic_shapes: Any, export: Callable[[Any], _T]) -> _T:
-    """Export with as many of the default sizes as the model allows, and warn of the rest."""
-    axes = dynamic_shapes.values() if isinstance(dynamic_shapes, Declared) else ()
-    names = list(dict.fromkeys(axis.name for axis in axes if axis.is_default))
-    if not names:
+    """Export with as many of the default sizes as the model allows, and warn of the rest.
+
+    The sizes that a refusal names are fixed. Where it names several, each is then tried again.
+    """
+    axes = dynamic_shapes.items() if isinstance(dynamic_shapes, Declared) else ()
+    if not (names := dict.fromkeys(axis.name for _, axis in axes if axis.is_default)):
         return export(dynamic_shapes)
-    choices = [
-        fixed for count in range(len(names) + 1) for fixed in itertools.combinations(names, count)
-    ]
-    failures: dict[frozenset[str | None], WgtorchError] = {}
-    for fixed in map(frozenset, choices):
-        kept = {at: axis for at, axis in dynamic_shapes.items() if axis.name not in fixed}
-        try:
-            result = export(Declared(kept))
-        except WgtorchError as error:
-            if len(fixed) == len(names):
-                raise
-            failures[fixed] = error.with_traceback(None)
-            continue
-        for name in (name for name in names if name in fixed):
-            warnings.warn(
-                f"size '{name}' is fixed at the example's, because if it varies, "
-                f"{failures[fixed - {name}]}",
-                stacklevel=3,
-            )
-        break
+
+    failures: dict[frozenset[str | None], ExportError] = {}
+
+    def without(fixed: Collection[str | None]) -> _T | ExportError:
+        if frozenset(fixed) not in failures:
+            try:
+                return export(Declared({at: axis for at, axis in axes if axis.name not in fixed}))
+            except ExportError as error:
+                failures[frozenset(fixed)] = error.with_traceback(None)  # It holds a whole graph.
+        return failures[frozenset(fixed)]
+
+    fixed: set[str | None] = set()
+    while isinstance(result := without(fixed), ExportError):
+        suspects = {name for name in names if result.sizes is None or name in result.sizes}
+        if suspects <= fixed:
+            raise result
+        fixed |= suspects
+    for name in filter(fixed.__contains__, names):
+        if isinstance(freer := without(fixed - {name}), ExportError):
+            problem = f"size '{name}' is fixed at the example's, because if it varies, {freer}"
+            warnings.warn(problem, stacklevel=3)
+        else:
+            result = freer
+            fixed.remove(name)
     return result

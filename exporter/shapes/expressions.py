@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.fx.refusals import ExportError
 from wgtorch.ops.core.polynomials import grid
 from wgtorch.ops.core.sizes import ceil_div, maximum, minimum, symbols_of, value_at
 
@@ -88,7 +88,9 @@ def size_of(expression: Any, sizes: Mapping[Any, int]) -> int:
         numbers(expression, {symbol: value_at(n, every) for symbol, n in used.items()})
         == value_at(size, every)
     )
-    require(same, f"a float product rounds unevenly to about {size}: use * and // on whole numbers")
+    if not same:
+        problem = f"a float product rounds unevenly to about {size}: use * and // on whole numbers"
+        raise ExportError(problem, sizes=None)
     return size
 
 
@@ -115,5 +117,5 @@ def _whole(atom: Any) -> int:
 
 def _apply(table: Mapping[str, Callable[..., Any]], expression: Any, operands: list[Any]) -> Any:
     if (function := table.get(type(expression).__name__)) is None:
-        raise WgtorchError(f"a size is computed with {type(expression).__name__}: {expression}")
+        raise ExportError(f"a size is computed with {expression}", sizes=None)
     return functools.reduce(function, operands) if operands[1:] else function(*operands)

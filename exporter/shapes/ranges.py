@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.fx import Graph
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
+from wgtorch.exporter.fx.refusals import ExportError, sizes_suspected
 from wgtorch.exporter.shapes.declaring import Axis, Declared, size_name
 from wgtorch.exporter.shapes.expressions import size_of
 from wgtorch.exporter.shapes.symbols import Guard, Shapes, Symbols
@@ -67,6 +68,7 @@ def settle(
     return search.with_derived(_shapes(sizes, examples))
 
 
+@sizes_suspected()
 def _gather(declared: Declared, examples: Mapping[str, torch.Tensor]) -> list[_Size]:
     sizes: dict[str, _Size] = {}
     for (name, position), axis in declared.items():
@@ -243,13 +245,16 @@ class _Search:
         return broken[0] if broken else None
 
 
-def fixed_size(name: str, symbols: Symbols, guard: Guard | None) -> WgtorchError:
+def fixed_size(name: str, symbols: Symbols, guard: Guard | None) -> ExportError:
     if guard and guard.ties_lengths:
-        return WgtorchError(f"size '{name}' cannot vary alone{_because(symbols, guard)}\n{SHARE}")
-    return WgtorchError(
-        f"the model fixes size '{name}'{_because(symbols, guard)}\n"
+        return ExportError(
+            f"size '{name}' cannot vary alone{_because(symbols, guard)}", SHARE, None
+        )
+    return ExportError(
+        f"the model fixes size '{name}'{_because(symbols, guard)}",
         "int(), len(), range(), math.sqrt(), loops and recurrent layers freeze a length, and so "
-        "does a weight that must match it. Use x.shape[i] as it is, or leave this axis fixed."
+        "does a weight that must match it. Use x.shape[i] as it is, or leave this axis fixed.",
+        [name],
     )
 
 

@@ -7,7 +7,6 @@ sizes themselves.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,12 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import Dim, ShapesCollection
-from torch.fx.experimental import _config
 
 from wgtorch.errors import WgtorchError
+from wgtorch.exporter.fx.internals import assume
+from wgtorch.exporter.fx.patches import watch_guards
 from wgtorch.exporter.fx.provenance import Place, is_own
 from wgtorch.exporter.shapes.expressions import numbers, size_of
-from wgtorch.exporter.shapes.unfreezing import even_pooling
 from wgtorch.ops.core.sizes import (
     Point,
     largest,
@@ -38,7 +37,7 @@ from wgtorch.program.sizing import Sizing
 Shapes = Mapping[str, tuple[int, ...]]
 """Each input's shape, by name. Some lengths are sizes."""
 
-_ASKING = ("symbolic_shapes", "sym_node", "recording", "symbols")
+_ASKING = ("symbolic_shapes", "sym_node", "recording", "symbols", "patches")
 _TORCH_ROOT = ("torch", "__init__.py")
 _LAYERS = Path(torch.nn.modules.__file__).parent
 
@@ -71,13 +70,6 @@ class Guard:
         # A model that asks whether n % 16 is 1 has a second path at sizes all over the range.
         recurs = self.is_branch and "Mod(" in str(self.expression)
         return type(self.expression).__name__ in kinds and 1 in self.expression.args and not recurs
-
-
-@contextlib.contextmanager
-def oblivious() -> Iterator[None]:
-    """While tracing. Otherwise torch takes every length for 2 or more, and keeps no note of it."""
-    with _config.patch(backed_size_oblivious=True), even_pooling():  # type: ignore[attr-defined]
-        yield
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -132,14 +124,9 @@ class Symbols:
         self.bind(tensors)
         if self._trusted:
             self._tell_ranges()
-        noted = self._noted
-
-        class Noting(list[Any]):
-            def append(self, guard: Any) -> None:
-                noted.setdefault(guard.expr, Guard(guard.expr, _place(), _is_branch()))
-                super().append(guard)
-
-        self._environment.guards = Noting(self._environment.guards)
+        watch_guards(
+            self._environment, lambda e: self._noted.setdefault(e, Guard(e, _place(), _is_branch()))
+        )
 
     def length(self, traced: Any) -> int | None:
         """A traced length as a number or a size. None if it depends on the data."""
@@ -193,14 +180,14 @@ class Symbols:
         for (name, axis), theirs in self.axes.items():
             ours = self.shapes[name][axis]
             if first.setdefault(ours, theirs) is not theirs:
-                torch._check(theirs == first[ours])
-            torch._check(theirs >= smallest(ours))
-            torch._check(theirs <= largest(ours))
+                assume(theirs == first[ours])
+            assume(theirs >= smallest(ours))
+            assume(theirs <= largest(ours))
         names = list(self.shapes)
         for measure in Sizing(self.shapes).measures:
             if measure.scale > 1:
                 theirs = self.axes[names[measure.input], measure.axis]
-                torch._check((theirs - measure.offset) % measure.scale == 0)
+                assume((theirs - measure.offset) % measure.scale == 0)
 
 
 def _place() -> Place:

@@ -14,30 +14,19 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import refusing, require
+from wgtorch.exporter.fx.constant_folding import is_static
 from wgtorch.exporter.fx.evaluation import eager_copy, evaluate
+from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.fx.pytrees import name_inputs, substitute, user_inputs, with_tensors
-from wgtorch.exporter.rewrite.aten_graph import (
-    Capture,
-    _is_static,
-    decompose,
-    describe,
-)
+from wgtorch.exporter.rewrite.aten_graph import Capture, decompose, describe
 from wgtorch.exporter.shapes.declaring import Declared, Settled, declare, declared_by
 from wgtorch.exporter.shapes.ranges import settle
 from wgtorch.exporter.shapes.symbols import Symbols
+from wgtorch.exporter.trace.error_messages import explained
+from wgtorch.exporter.trace.flat_call import flat_call, own_copy, weight_dtype
 from wgtorch.exporter.trace.gradients import is_joint, returning_gradients
-from wgtorch.exporter.trace.tracing import (
-    TRACING,
-    Trace,
-    explained,
-    export_with,
-    flat_call,
-    own_copy,
-    quietly,
-    trace_call,
-    weight_dtype,
-)
+from wgtorch.exporter.trace.tracing import TRACING, Trace, export_with, trace_call
 from wgtorch.exporter.trace.user_warnings import merged_inputs
 from wgtorch.extras import explain_missing
 
@@ -56,43 +45,37 @@ def capture(
     The same model and input shapes always give the same node names.
     """
     with TRACING:
-        return _capture(model, args, kwargs, method, dynamic_shapes)
-
-
-def _capture(
-    model: Any,
-    args: Sequence[Any] | None,
-    kwargs: Mapping[str, Any] | None,
-    method: str | None,
-    dynamic_shapes: Any,
-) -> Capture:
-    if isinstance(model, str | os.PathLike):
-        path = Path(model)
-        require(path.suffix in (".pt2", ".pte"), f"{path}: expected a .pt2 or .pte file")
-        model = path if path.suffix == ".pte" else load_exported(path)
-    if isinstance(model, Capture):
-        return model
-    exported = isinstance(model, ExportedProgram)
-    require(not exported or method in (None, "forward"), "the only method here is 'forward'")
-    if _is_executorch(model):
-        require(not dynamic_shapes, "ExecuTorch's forms have fixed shapes here: export the module")
-        try:
-            from wgtorch.exporter.sources.executorch.edge import capture_executorch
-        except ModuleNotFoundError as error:
-            raise explain_missing(error) or error from None
-        return capture_executorch(model, args, kwargs, method)
-    if exported and is_joint(model):
-        traced = _adopt(returning_gradients(model), args, kwargs, dynamic_shapes)
-        return decompose(replace(traced, differentiates=True))
-    if exported:
-        return decompose(_adopt(model, args, kwargs, dynamic_shapes))
-    call = flat_call(model, args, kwargs, method)
-    if dynamic_shapes is None:
-        return decompose(trace_call(call))
-    if not isinstance(shapes := dynamic_shapes, Settled):
-        declared = declare(dynamic_shapes, call.function, *call.arguments)
-        shapes = settle(declared, call.examples, lambda each: trace_call(call, each).program.graph)
-    return decompose(trace_call(call, Symbols(shapes)))
+        if isinstance(model, str | os.PathLike):
+            path = Path(model)
+            require(path.suffix in (".pt2", ".pte"), f"{path}: expected a .pt2 or .pte file")
+            model = path if path.suffix == ".pte" else load_exported(path)
+        if isinstance(model, Capture):
+            return model
+        exported = isinstance(model, ExportedProgram)
+        require(not exported or method in (None, "forward"), "the only method here is 'forward'")
+        if _is_executorch(model):
+            require(
+                not dynamic_shapes, "ExecuTorch's forms have fixed shapes here: export the module"
+            )
+            try:
+                from wgtorch.exporter.sources.executorch.edge import capture_executorch
+            except ModuleNotFoundError as error:
+                raise explain_missing(error) or error from None
+            return capture_executorch(model, args, kwargs, method)
+        if exported and is_joint(model):
+            traced = _adopt(returning_gradients(model), args, kwargs, dynamic_shapes)
+            return decompose(replace(traced, differentiates=True))
+        if exported:
+            return decompose(_adopt(model, args, kwargs, dynamic_shapes))
+        call = flat_call(model, args, kwargs, method)
+        if dynamic_shapes is None:
+            return decompose(trace_call(call))
+        if not isinstance(shapes := dynamic_shapes, Settled):
+            declared = declare(dynamic_shapes, call.function, *call.arguments)
+            shapes = settle(
+                declared, call.examples, lambda each: trace_call(call, each).program.graph
+            )
+        return decompose(trace_call(call, Symbols(shapes)))
 
 
 def intermediates(
@@ -167,12 +150,10 @@ def load_exported(path: Path) -> ExportedProgram:
     """Read a `.pt2` file. torch unpickles parts of it, so it must come from someone you trust."""
     require(path.is_file(), f"{path}: no such file")
     require(zipfile.is_zipfile(path), f"{path} is not a .pt2 archive, or is cut short")
-    try:
-        with quietly(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            return torch.export.load(path)
-    except Exception as error:
-        raise WgtorchError(f"{path}: torch {torch.__version__} cannot read it: {error}") from error
+    problem = f"{path}: torch {torch.__version__} cannot read it"
+    with refusing(lambda error: f"{problem}: {error}"), quietly(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return torch.export.load(path)
 
 
 def _is_executorch(model: Any) -> bool:
@@ -189,7 +170,7 @@ def _adopt(
     dynamic_shapes: Any,
 ) -> Trace:
     """Example inputs alone fix the shapes of a program whose shapes vary."""
-    if all(map(_is_static, user_inputs(program).values())):
+    if all(map(is_static, user_inputs(program).values())):
         require(not dynamic_shapes, "this graph was exported at fixed shapes: export the module")
         return describe(program, args, kwargs)
     if not (args or kwargs):
@@ -221,4 +202,4 @@ def _adopt(
         shapes = settle(declare(shapes, module, *given), examples, lambda each: retrace(each).graph)
     symbols = Symbols(shapes)
     traced = describe(retrace(symbols), args, kwargs, varying=bool(symbols.sizes))
-    return replace(traced, cautions=merged_inputs(program), symbols=symbols)
+    return replace(traced, hazards=merged_inputs(program), symbols=symbols)

@@ -15,7 +15,7 @@ from wgtorch.errors import call_foreign
 from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, substitute, user_inputs
 from wgtorch.exporter.shapes.declaring import Declared, declared_by
 from wgtorch.exporter.sources.capture import is_graph
-from wgtorch.exporter.trace.tracing import function_of
+from wgtorch.exporter.trace.flat_call import function_of
 from wgtorch.tasks.task import KEY as TASK
 
 

@@ -11,15 +11,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from wgtorch.errors import call_foreign
+from wgtorch.exporter.fx.arguments import named_arguments
 from wgtorch.exporter.fx.constant_folding import is_random, read_for_shape
+from wgtorch.exporter.fx.internals import (
+    DisableTorchFunction,
+    FakeTensor,
+    proxy_tensor,
+    pytree,
+    without_dispatch_modes,
+)
 
 _NEED_DATA = {
     *("__bool__", "__int__", "__index__", "__float__", "__contains__", "__array__"),
@@ -31,7 +36,7 @@ _NEED_DATA = {
 _MAY_HAVE_FIXED_SHAPE = ("where", "__getitem__")
 
 
-class KnownValues(TorchFunctionMode):
+class ConstantValues(TorchFunctionMode):
     """`weights` pairs each traced parameter and buffer with the real one, by name."""
 
     def __init__(self, weights: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -47,6 +52,13 @@ class KnownValues(TorchFunctionMode):
         changed = {memory for node in _tracer().graph.nodes for memory in _written(node)}
         return {name for name, memory in self._memories.items() if memory in self._read & changed}
 
+    def are_same(self, first: torch.Tensor, second: torch.Tensor) -> bool:
+        """Whether they hold the same values on every input, but for rounding."""
+        with contextlib.suppress(_Unknown):
+            if first is not second and (first.shape, first.dtype) == (second.shape, second.dtype):
+                return bool(self._computed(torch.allclose, (first, second, 1e-6, 0), {}))
+        return first is second
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if name in _NEED_DATA and (name not in _MAY_HAVE_FIXED_SHAPE or _selects(args, kwargs)):
@@ -58,12 +70,12 @@ class KnownValues(TorchFunctionMode):
             own = int(hasattr(torch.Tensor, name))
             args = (*args[:own], *map(self._as_size, args[own:]))
             kwargs = {k: v if k == "out" else self._as_size(v) for k, v in kwargs.items()}
-        return func(*args, **kwargs)
+        return call_foreign(func, *args, **kwargs)
 
     def _computed(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._value, (args, kwargs))
         with _untraced():
-            result = func(*args, **kwargs)
+            result = call_foreign(func, *args, **kwargs)
         return pytree.tree_map_only(torch.Tensor, _traced, result)
 
     def _as_size(self, argument: Any) -> Any:
@@ -95,7 +107,7 @@ class KnownValues(TorchFunctionMode):
         if not isinstance(tensor, FakeTensor):
             return tensor
         tracer = _tracer()
-        if (slot := get_proxy_slot(tensor, tracer, None)) is None:
+        if (slot := proxy_tensor.get_proxy_slot(tensor, tracer, None)) is None:
             raise _Unknown
         values: dict[Node, Any] = {}
         read: set[int] = set()
@@ -109,7 +121,7 @@ class KnownValues(TorchFunctionMode):
                 else:
                     given = values | {each: _blank(each.meta["val"]) for each in hollow}
                     args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-                    values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                    values[node] = call_foreign(node.target, *args, **kwargs)  # type: ignore[arg-type]
         self._read |= read
         return values[slot.proxy.node]
 
@@ -147,11 +159,9 @@ def _history(wanted: Node) -> list[tuple[Node, list[Node]]]:
 
 
 def _written(node: Node) -> Iterator[int]:
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((p.name for p in parameters), node.args, strict=False), **node.kwargs)
-    for parameter in parameters:
+    for parameter, given in named_arguments(node):
         if parameter.alias_info and parameter.alias_info.is_write:
-            for target in pytree.tree_leaves(given.get(parameter.name)):
+            for target in pytree.tree_leaves(given):
                 yield from _memories(target) if isinstance(target, Node) else ()
 
 
@@ -179,7 +189,7 @@ def _is_whole(tensor: torch.Tensor) -> bool:
 
 
 def _tracer() -> Any:
-    if (mode := get_proxy_mode()) is None:
+    if (mode := proxy_tensor.get_proxy_mode()) is None:
         raise _Unknown
     return mode.tracer
 
@@ -203,5 +213,5 @@ def _traced(real: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+    with DisableTorchFunction(), without_dispatch_modes(), torch.no_grad():
         yield

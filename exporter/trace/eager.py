@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils._pytree as pytree
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from wgtorch.errors import call_foreign
+from wgtorch.exporter.fx.internals import is_functorch_wrapped_tensor, pytree
 from wgtorch.exporter.fx.snapshots import restored, save, save_global_generators
 
 _UNINITIALISED = {
@@ -48,7 +49,7 @@ class Journal(TorchFunctionMode):
             elif is_dense(leaf) and leaf not in self._known:
                 self._known[leaf] = True
                 self._tensors.append((leaf, leaf.data, leaf.detach().clone()))
-        result = func(*args, **(kwargs or {}))
+        result = call_foreign(func, *args, **(kwargs or {}))
         if func in _UNINITIALISED:  # As in a program.
             result.detach().zero_()
         for leaf in filter(is_dense, pytree.tree_leaves(result)):
@@ -92,7 +93,7 @@ def is_dense(value: Any) -> bool:
     if type(value) not in (torch.Tensor, torch.nn.Parameter):
         return False
     special = value.is_meta or value.is_nested or value.is_quantized
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)  # Inside vmap.
+    wrapped = is_functorch_wrapped_tensor(value)  # Inside vmap.
     return value.layout == torch.strided and not (special or wrapped)
 
 

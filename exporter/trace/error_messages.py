@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 
 import torch
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.utils.rnn import PackedSequence
 
-from wgtorch.errors import require
+from wgtorch.errors import raise_if_bug, refusing, require
+from wgtorch.exporter.custom_ops.nms import advice_for_detectors
+from wgtorch.exporter.fx.internals import symbolic_shapes
+from wgtorch.exporter.fx.patches import for_export
 from wgtorch.exporter.fx.provenance import place_in_text, place_of_error
+from wgtorch.exporter.fx.refusals import ExamplesError, TraceError
 from wgtorch.exporter.trace.hidden_state import state_refusal
 
 _QUANTISED = "Export the float model that it was made from. quantize= packs its weights."
 _ON_MASKS = " torch's own transformer layers branch on a mask unless they are told is_causal."
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Trace quietly, and turn a failure into advice that points at the user's line."""
+    with (
+        refusing(advice),
+        for_export(),
+        # On a failure torch prints the whole partial graph before it raises.
+        contextlib.redirect_stderr(io.StringIO()) as chatter,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+    sys.stderr.write(chatter.getvalue())
 
 
 @contextlib.contextmanager
@@ -25,6 +45,7 @@ def opaque_children_named(root: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        raise_if_bug(error)
         frames = traceback.walk_tb(error.__traceback__)
         running = {id(frame.f_locals.get("self")) for frame, _ in frames}
         for path, module in root.named_modules():
@@ -49,52 +70,48 @@ def _has_packed_weights(module: torch.nn.Module) -> bool:
     )
 
 
-def advice(error: Exception) -> str:
+def advice(error: Exception) -> TraceError:
     text = str(error).strip()
     if mutated := re.match(r"Constant (\S+) is mutated", text):
-        return str(state_refusal([mutated[1]]))
+        return TraceError(str(state_refusal([mutated[1]])))
     # An error in decomposition quotes the node that it was at, and that node's source.
     operator = re.search(r"While executing .*target=torch\.ops\.([\w.]+)", text)
     quote = (place_in_text(text) if operator else place_of_error(error)).quote
-    at = f"\n  at {quote}\n" if quote else "\n"
+    at = f"\n  at {quote}" if quote else ""
+    summary = "\n".join(text.partition("\n\nWhile executing")[0].splitlines()[:6])
+    failure = f"{type(error).__name__}: {summary}"
+    branches = isinstance(error, symbolic_shapes.GuardOnDataDependentSymNode)
+    frames = traceback.extract_tb(error.__traceback__)
     if _involves_packing(error):
-        return (
-            f"packed sequences have data-dependent shapes.{at}"
-            "Pass the padded tensor instead, and mask the result."
-        )
-    if isinstance(error, GuardOnDataDependentSymNode) and _is_among_experts(error):
-        return (
-            f"the module has data-dependent control flow: it hands each expert its tokens.{at}"
+        problem = "packed sequences have data-dependent shapes."
+        remedy = "Pass the padded tensor instead, and mask the result."
+    elif branches and _is_among_experts(error):
+        problem = "the module has data-dependent control flow: it hands each expert its tokens."
+        remedy = (
             "Stack the experts' weights, and apply them with torch.bmm(weights[experts], x) or "
             "F.grouped_mm. Either reads only the chosen weights."
         )
-    if isinstance(error, GuardOnDataDependentSymNode):
-        return (
-            f"the module has data-dependent control flow: it branches on a tensor's values.{at}"
+    elif branches:
+        problem = "the module has data-dependent control flow: it branches on a tensor's values."
+        remedy = (
             "A program is one fixed chain of calls. Compute both sides and choose with "
             "torch.where, or export the parts on either side of the decision separately."
-        ) + _ON_MASKS * _tests_a_mask(error)
-    if "mutation on a view chain" in text:
-        return (
+        ) + _ON_MASKS * any(frame.name == "_detect_is_causal_mask" for frame in frames)
+        remedy += advice_for_detectors([quote, *(f"{f.filename} {f.name}" for f in frames)])
+    elif "mutation on a view chain" in text:
+        problem = (
             f"{operator[1] if operator else 'the module'} writes in place to a slice or another "
-            f"view through as_strided, which torch.export cannot follow.{at}"
-            "Write to a clone of the view and assign that back, or use torch.where."
+            "view through as_strided, which torch.export cannot follow."
         )
-    summary = "\n".join(text.partition("\n\nWhile executing")[0].splitlines()[:6])
-    failure = f"{type(error).__name__}: {summary}{at}"
-    if re.search(r"(?<!fake_)quantize|Quantized|QU?Int\d", summary):
-        return f"torch.export cannot trace quantized tensors: {failure}{_QUANTISED}"
-    if operator:
-        return f"torch cannot decompose {operator[1]}: {failure}Write it with other operators."
-    return (
-        f"torch.export could not trace the module: {failure}"
-        "Check that the module runs on these example inputs, using only torch operations."
-    )
-
-
-def _tests_a_mask(error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code.co_name == "_detect_is_causal_mask" for frame, _ in frames)
+        remedy = "Write to a clone of the view and assign that back, or use torch.where."
+    elif re.search(r"(?<!fake_)quantize|Quantized|QU?Int\d", summary):
+        problem, remedy = f"torch.export cannot trace quantized tensors: {failure}", _QUANTISED
+    elif operator:
+        problem = f"torch cannot decompose {operator[1]}: {failure}"
+        remedy = "Write it with other operators."
+    else:
+        return ExamplesError(f"torch.export could not trace the module: {failure}{at}", sizes=None)
+    return TraceError(problem + at, remedy, sizes=None)
 
 
 def _involves_packing(error: Exception) -> bool:

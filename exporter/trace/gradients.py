@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-import torch.utils._pytree as pytree
-from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec
 from torch.fx import Interpreter
-from torch.fx.experimental import proxy_tensor
 from torch.fx.traceback import preserve_node_meta
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from wgtorch.exporter.fx.internals import enable_python_dispatcher, proxy_tensor, pytree
 
 BACKWARD = (
     "the module calls backward(), whose gradients a program cannot keep. Use torch.autograd.grad, "

@@ -1,4 +1,4 @@
-"""Ways in which a program may surprise its user, though export goes ahead."""
+"""Ways in which a program may surprise its user, which no comparison with the module shows."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from wgtorch.exporter.fx.internals import pytree
 from wgtorch.exporter.fx.provenance import Place
 
 
 @contextlib.contextmanager
-def padding_noted(root: torch.nn.Module, cautions: list[str]) -> Iterator[None]:
+def padding_noted(root: torch.nn.Module, warnings: list[str]) -> Iterator[None]:
     """Note the first `nn.TransformerEncoder` that would skip padded positions in eager torch."""
     found: list[str] = []
 
@@ -37,7 +37,7 @@ def padding_noted(root: torch.nn.Module, cautions: list[str]) -> Iterator[None]:
                 hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
     if found and torch.backends.mha.get_fastpath_enabled():
-        cautions.append(
+        warnings.append(
             f"{Place(found[0])} is an nn.TransformerEncoder with a padding mask. Under no_grad, "
             "torch's fast path gives zeros at padded positions. The program computes them, as "
             "torch does with gradients on, and the other positions are the same. Mask the result, "
@@ -54,16 +54,16 @@ def merged_inputs(program: ExportedProgram) -> list[str]:
     for name, example in zip(names, pytree.tree_leaves(program.example_inputs), strict=False):
         if isinstance(example, torch.Tensor):
             twins[id(example)].append(name)
-    cautions = []
+    hazards = []
     for group in twins.values():
         unread = [name for name in group if not nodes[name].users]
         if 0 < len(unread) < len(group):
-            cautions.append(
+            hazards.append(
                 f"the model was exported with the same tensor for the inputs {_quoted(group)}, so "
                 f"its graph never reads {_quoted(unread)}, and the program ignores it too. Run "
                 "torch.export again with a separate tensor for each input, or export the module."
             )
-    return cautions
+    return hazards
 
 
 def _quoted(names: list[str]) -> str:

@@ -80,14 +80,29 @@ def test_a_difference_is_refused_with_its_module_and_cause(name):
         wgtorch.export(nested(function), torch.randn(4, 6))
 
 
-def test_an_assignment_to_data_that_no_trial_reaches_gets_a_warning():
+def test_an_assignment_to_data_that_no_trial_reaches_is_refused():
     def function(x):
         y = x + 1
         y.data = y.data.clamp(max=1000)
         return y * 2
 
-    with pytest.warns(UserWarning, match=r"\.data, which the program ignores.*clamp"):
+    with pytest.raises(WgtorchError, match=r"\.data, which the program ignores.*clamp"):
         wgtorch.export(function, torch.randn(4))
+    with pytest.warns(UserWarning, match=r"\.data, which the program ignores"):
+        wgtorch.export(function, torch.randn(4), check=False)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_assignment_to_data_that_changes_no_weight_has_no_effect(exports):
+    def forward(self, ids):
+        self.table.weight.data = self.table.weight.data.clamp(max=9)
+        return self.table(ids)
+
+    module, ids = Holder(forward, table=nn.Embedding(5, 2)), torch.tensor([0, 1])
+    exports(module, ids)
+    module.table.weight.data[4] = 10  # No trial reads this row.
+    with pytest.raises(WgtorchError, match=r"\.data, which the program ignores"):
+        wgtorch.export(module, ids)
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ class Difference(nn.Module):
 def test_a_pt2_made_from_one_tensor_given_twice(tmp_path):
     x = torch.randn(3)
     torch.export.save(torch.export.export(Difference(), (x, x)), tmp_path / "model.pt2")
-    with pytest.warns(UserWarning, match="same tensor for the inputs 'a' and 'b'.*never reads"):
+    with pytest.raises(WgtorchError, match=r"same tensor for the inputs 'a' and 'b'.*never reads"):
         wgtorch.export(tmp_path / "model.pt2")
 
 

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.nn.utils.stateless import _reparametrize_module
 from torch.overrides import TorchFunctionMode
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.custom_ops.recurrent import unrolling
 from wgtorch.exporter.fx.evaluation import working_copy, working_dtype
+from wgtorch.exporter.fx.internals import reparametrized
 from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, substitute, with_tensors
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.shapes.declaring import Settled
 from wgtorch.exporter.sources.capture import capture, final_outputs, is_graph
+from wgtorch.exporter.trace.flat_call import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
 from wgtorch.exporter.trace.hidden_state import Writes, attributes_restored
-from wgtorch.exporter.trace.tracing import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.ops.recurrent import RECURRENT
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
@@ -246,7 +246,7 @@ def _called_in_float32(
         spares = {name: t.detach().clone().requires_grad_(name in learns) for name, t in held}
         positional, named = copied(args, kwargs)
         with (
-            _reparametrize_module(owner, spares, tie_weights=True),
+            reparametrized(owner, spares, tie_weights=True),
             attributes_restored(owner, Writes()),
             torch.set_grad_enabled(autograd),
             watch,

@@ -15,8 +15,9 @@ from wgtorch.exporter.check.answers.audio import AudioReference
 from wgtorch.exporter.check.answers.pictures import PictureReference
 from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.exporter.check.answers.text import TextReference
+from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.sources.loaded_model import LoadedModel
-from wgtorch.exporter.trace.tracing import TRACING, quietly
+from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.program.model import Program
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import KEY, Task

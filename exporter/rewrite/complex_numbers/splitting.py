@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from wgtorch.errors import require
+from wgtorch.exporter.fx.internals import pytree
 from wgtorch.exporter.fx.provenance import place_of
 from wgtorch.exporter.fx.refusals import Refusal, refuse
 from wgtorch.exporter.rewrite.complex_numbers.arithmetic import ComplexParts, rule_for

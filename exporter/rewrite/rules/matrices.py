@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
 
+from wgtorch.exporter.fx.internals import enable_python_dispatcher
 from wgtorch.exporter.rewrite.rules.table import rule
 from wgtorch.ops import integer_matmul
 

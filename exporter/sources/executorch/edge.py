@@ -9,15 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.fx.evaluation import working_copy
+from wgtorch.exporter.fx.internals import OpOverload
+from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.fx.pytrees import name_inputs
 from wgtorch.exporter.rewrite.aten_graph import Capture, decompose, describe, read_signature
-from wgtorch.exporter.trace.tracing import flat_call, quietly, trace_call
+from wgtorch.exporter.trace.flat_call import flat_call
+from wgtorch.exporter.trace.tracing import trace_call
 from wgtorch.program.messages import located
 
 # Importing ExecuTorch logs warnings about itself, and turns the root logger up to INFO.
@@ -79,7 +81,7 @@ def _as_aten(edge: Graph) -> Graph:
     graph.output(graph.graph_copy(edge, {}))
     for node in graph.nodes:
         target: Any = getattr(node.target, "_op", None)
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, OpOverload):
             continue
         node.target = DIM_ORDER_OPERATORS.get(target._schema.name, target)
         if node.target is not target:

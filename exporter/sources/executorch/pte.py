@@ -10,9 +10,9 @@ import torch
 from executorch.exir import schema
 from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.exir.tensor import get_scalar_type
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.fx.internals import FakeTensorMode
 from wgtorch.exporter.sources.executorch.replay import Items, Replay, Slot, Step, read_tensor
 from wgtorch.exporter.sources.executorch.steps import make_step
 from wgtorch.exporter.sources.executorch.vulkan import read_delegate

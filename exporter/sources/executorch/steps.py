@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from executorch.backends.vulkan import custom_ops_lib
-from torch._ops import OpOverload
 
 from wgtorch.errors import require
 from wgtorch.exporter.fx.arguments import describes_storage
 from wgtorch.exporter.fx.evaluation import working_dtype
+from wgtorch.exporter.fx.internals import OpOverload
 from wgtorch.exporter.rewrite.decomposition import decomposition_of, registered_name
 from wgtorch.exporter.sources.executorch.quantized import FUNCTIONS
 from wgtorch.exporter.sources.executorch.replay import Items, Slot, Step

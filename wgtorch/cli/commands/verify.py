@@ -172,7 +172,7 @@ def _module_call(
     import torch
 
     from wgtorch.exporter.fx.pytrees import name_inputs, substitute
-    from wgtorch.exporter.trace.tracing import function_of
+    from wgtorch.exporter.trace.flat_call import function_of
     from wgtorch.reference.flow import Flow
     from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
     from wgtorch.verification.calling import method_of

@@ -11,10 +11,13 @@ from wgtorch.program.sizing import odd_sizes
 _NARROW = "Narrow the range, or make the axis a multiple, as in 8 * Dim('blocks')."
 
 
-def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, int], Guard]]:
+def doubtful_sizes(
+    symbols: Symbols, *, testable: bool, ones: bool
+) -> list[tuple[dict[str, int], Guard]]:
     """Sizes at which an assumption of the trace fails, although the graph may still be right.
 
     An assumption that only a run of the module could clear is refused, unless it is `testable`.
+    Without `ones`, an assumption that a length is not 1 is taken on trust.
     """
     usual = {symbol.name: symbol.example for symbol in symbols.sizes}
     doubts: list[tuple[dict[str, int], Guard]] = []
@@ -22,6 +25,8 @@ def doubtful_sizes(symbols: Symbols, *, testable: bool) -> list[tuple[dict[str, 
         varied = symbols_of(*(symbols.bound[each] for each in guard.expression.free_symbols))
         if guard.fixes_a_length:
             raise fixed_size(varied[0].name, symbols, guard)
+        if guard.excludes_one and not ones:
+            continue
         if not guard.excludes_one and (guard.is_branch or not testable):
             raise outside(symbols, guard, point)
         ends = [usual | point | {s.name: end} for s in varied for end in (s.min, s.max)]

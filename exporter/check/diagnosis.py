@@ -11,15 +11,17 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch.fx import Node
 
-from wgtorch.exporter.check.baselines import module_subject, recorded_subject
+from wgtorch.errors import WgtorchError, call_foreign, refusing
+from wgtorch.exporter.check.baselines import module_baseline, recorded_baseline
 from wgtorch.exporter.check.rounding import Trial, are_close, differences
+from wgtorch.exporter.fx.internals import pytree
 from wgtorch.exporter.fx.provenance import Place, place_of
 from wgtorch.exporter.rewrite.aten_graph import Capture, decompose
 from wgtorch.exporter.shapes.symbols import Symbols
-from wgtorch.exporter.trace.tracing import FlatCall, Trace, trace_call
+from wgtorch.exporter.trace.flat_call import FlatCall
+from wgtorch.exporter.trace.tracing import Trace, trace_call
 
 _OVERLAPPING_VIEWS = ("unfold", "expand", "expand_as", "broadcast_to", "as_strided")
 _OPERATORS_NAMED = 4
@@ -37,10 +39,10 @@ def explain(call: FlatCall | None, captured: Capture, trial: Trial, known: str =
     # The difference stands whether or not these further runs succeed.
     with warnings.catch_warnings(action="ignore"):
         if call is not None:
-            with contextlib.suppress(Exception):
-                repeatable = _same(module_subject(call).run(trial.inputs), trial)
-                recorded = _same(recorded_subject(captured.traced).run(trial.inputs), trial)
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(WgtorchError), refusing(str):
+                repeatable = _same(module_baseline(call).run(trial.inputs), trial)
+                recorded = _same(recorded_baseline(captured.traced).run(trial.inputs), trial)
+            with contextlib.suppress(WgtorchError), refusing(str):
                 module = _first_to_differ(call, trial.inputs, Symbols(captured.symbols.shapes))
     if not repeatable:
         cause = (
@@ -90,7 +92,7 @@ class _Probe:
                 enter = partial(_Probe._enter, self, path)
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._leave))
-            self._keep("result", [("", call.function(*args, **kwargs))])
+            self._keep("result", [("", call_foreign(call.function, *args, **kwargs))])
         return self._tensors
 
     def _enter(self, path: str, _module: Any, args: Any, kwargs: Any) -> None:
@@ -120,7 +122,7 @@ class _Probe:
 def _first_to_differ(call: FlatCall, inputs: Sequence[torch.Tensor], symbols: Symbols) -> str:
     """The innermost module that is given the same tensors and returns others."""
     probe = _Probe(call, varying=bool(symbols.sizes))
-    trial = module_subject(probe.call).run(inputs)
+    trial = module_baseline(probe.call).run(inputs)
     visits = probe.finished
     traced = replace(trace_call(probe.call, symbols), check_memory=lambda state: None)
     wrong = differences(decompose(traced), trial).keys()

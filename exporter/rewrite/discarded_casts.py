@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from wgtorch.exporter.shapes.symbols import oblivious
+from wgtorch.exporter.fx.patches import for_varying_sizes
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def _spare(graph: Graph, source: Node, region: list[Node], choice: Node) -> None
 
     def call(operator: Any, *args: Any) -> Node:
         node = graph.create_node("call_function", operator, args, name="spared")
-        with source.meta["val"].fake_mode, oblivious():
+        with source.meta["val"].fake_mode, for_varying_sizes():
             node.meta = {**cast.meta, "val": operator(*map_arg(args, lambda n: n.meta["val"]))}
         return node
 

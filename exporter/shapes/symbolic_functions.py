@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import _meta_registrations, _refs
 from torch.overrides import TorchFunctionMode
 
+from wgtorch.errors import call_foreign
 from wgtorch.exporter.custom_ops import recurrent
+from wgtorch.exporter.fx.internals import istft
 
 
-class Unfreezing(TorchFunctionMode):
+class SymbolicFunctions(TorchFunctionMode):
     """A rule gives `NotImplemented` where torch's own way will do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule = _RULES.get(func)
         result = rule(*args, **(kwargs or {})) if rule else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
-
-
-@contextlib.contextmanager
-def even_pooling() -> Iterator[None]:
-    """With `ceil_mode`, torch's shape rule branches on whether the last window starts inside."""
-
-    def count(
-        length: Any, taps: int, left: int, right: int, stride: int, gap: int, up: bool
-    ) -> Any:
-        slack = right - gap * (taps - 1) - 1
-        return (length + left + (min(slack + stride - 1, -1) if up else slack)) // stride + 1
-
-    with mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", count):
-        yield
+        return call_foreign(func, *args, **(kwargs or {})) if result is NotImplemented else result
 
 
 def _listed(value: Any) -> list[Any]:
@@ -130,7 +115,7 @@ def _recurrent(cell: str, x: torch.Tensor, *others: Any, **named: Any) -> Any:
 
 def _istft(*args: Any, length: Any = None, **options: Any) -> Any:
     """The operator's schema takes only a plain number for the length."""
-    return _refs.istft(*args, **options | {"length": length}) if _varies(length) else NotImplemented
+    return istft(*args, **options | {"length": length}) if _varies(length) else NotImplemented
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
