@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.value import FLOATS
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.origin import Origin
 from wgtorch.program.sizing import Sizing
 from wgtorch.runtime.compiler.plan import StatePort, Storage
@@ -113,12 +114,19 @@ def check_state(ports: Sequence[StatePort], state: Mapping[str, Any]) -> list[ND
     return arrays
 
 
-def sizes_of_inputs(program: Program, inputs: Sequence[Any]) -> dict[str, int]:
+def sizes_of_inputs(program: Program | Model, inputs: Sequence[Any]) -> dict[str, int]:
     """The value that these inputs give each of the program's sizes, if it has any."""
     if not program.sizes:
         return {}
     shapes = program.input_shapes
     require(len(inputs) == len(shapes), f"expected {len(shapes)} inputs, got {len(inputs)}")
+    if isinstance(program, Model):  # Its programs may give one name different ranges.
+        return {
+            name: int(length)
+            for shape, array in zip(shapes.values(), inputs, strict=True)
+            for axis, length in zip(shape, np.shape(array), strict=False)
+            if (name := repr(axis)) in program.sizes
+        }
     return Sizing(shapes).solve([np.shape(each) for each in inputs])
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from wgtorch.program.builder import Builder
     from wgtorch.program.loading import load
     from wgtorch.program.model import Program
+    from wgtorch.program.networks import Model
     from wgtorch.runtime.gpu.device import open_device
     from wgtorch.runtime.gpu.resident import GpuTensor
     from wgtorch.runtime.gpu.runner import Runner
@@ -36,6 +37,7 @@ __all__ = [
     "Builder",
     "Generator",
     "GpuTensor",
+    "Model",
     "Pipeline",
     "Program",
     "Report",
@@ -61,6 +63,7 @@ _HOMES = {
     "Builder": "wgtorch.program.builder",
     "Generator": "wgtorch.tasks.generation",
     "GpuTensor": "wgtorch.runtime.gpu.resident",
+    "Model": "wgtorch.program.networks",
     "Pipeline": "wgtorch.tasks.pipeline",
     "Program": "wgtorch.program.model",
     "Report": "wgtorch.verification.report",

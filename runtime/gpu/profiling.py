@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
-from wgtorch.ops.core.sizes import Point
+from wgtorch.ops.core.sizes import Point, shape_at
 from wgtorch.program import generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes
-from wgtorch.runtime.compiler.plan import Port
+from wgtorch.runtime.compiler.plan import Plan, Port
 from wgtorch.runtime.gpu.device import DeviceChoice, open_device
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
@@ -101,7 +102,7 @@ def resident_runs(runner: Runner, arrays: Sequence[Any], count: int) -> Callable
 
 
 def benchmark(
-    program: Program,
+    program: Program | Model,
     arrays: Sequence[Any] | None,
     device: DeviceChoice,
     runs: int,
@@ -120,9 +121,10 @@ def benchmark(
     with Runner(program, opened) as runner:
         load_ms = 1e3 * (time.perf_counter() - start)
         point = sizes_of_inputs(program, arrays) if arrays else chosen_sizes(program, sizes or {})
-        plan = runner.plan.at(point)
-        inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
+        ports = [Port(n, shape_at(t.shape, point), t.dtype, 0) for n, t in program.inputs.items()]
+        inputs = check_inputs(ports, arrays or sample_inputs(ports), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
+        plans = [_last_plan(each) for each in _parts(runner).values()]
         rewind = functools.partial(_rewind, runner)
         warm_up(lambda: (rewind(), runner.run(*inputs)))
         latencies = milliseconds(lambda: runner.run(*inputs), runs, rewind)
@@ -133,7 +135,11 @@ def benchmark(
         _, *bursts = milliseconds(action, 1 + max(runs // burst, 1), rewind)
         rewind()
         try:
-            dispatches = profile(runner, min(runs, 9))
+            dispatches = [
+                replace(row, module=".".join(filter(None, (name, row.module))))
+                for name, each in _parts(runner).items()
+                for row in profile(each, min(runs, 9))
+            ]
         except NoTimestampsError:
             dispatches = []
         return Benchmark(
@@ -144,18 +150,30 @@ def benchmark(
             latency_ms={f"p{p}": float(np.percentile(latencies, p)) for p in (0, 50, 90, 99)},
             resident_ms=float(np.median(bursts)) / burst,
             memory_bytes={
-                "weights": plan.bytes_of("weights"),
-                "activations": plan.activation_bytes,
-                **({"state": plan.bytes_of("state")} if plan.state else {}),
+                "weights": sum(plan.bytes_of("weights") for plan in plans),
+                "activations": sum(plan.activation_bytes for plan in plans),
+                **({"state": sum(p.bytes_of("state") for p in plans)} if _keeps(runner) else {}),
             },
-            dispatch_count=len(plan.dispatches),
+            dispatch_count=sum(len(plan.dispatches) for plan in plans),
             dispatches=dispatches,
             sizes=point,
         )
 
 
+def _parts(runner: Runner) -> dict[str, Runner]:
+    return getattr(runner, "programs", {"": runner})
+
+
+def _keeps(runner: Runner) -> bool:
+    return any(each.plan.state for each in _parts(runner).values())
+
+
+def _last_plan(runner: Runner) -> Plan:
+    return runner.plan.at(runner._fit.point if runner._fit else {})
+
+
 def _rewind(runner: Runner) -> None:
-    if runner.plan.state:
+    if _keeps(runner):
         runner.reset()
         runner.wait()
 
@@ -163,7 +181,7 @@ def _rewind(runner: Runner) -> None:
 def _runs_in_a_row(runner: Runner, inputs: Sequence[Any], most: int) -> int:
     """How many runs the state has room for: a counter may come to the end of its cache."""
     _rewind(runner)
-    for done in range(most if runner.plan.state else 0):
+    for done in range(most if _keeps(runner) else 0):
         try:
             runner.run(*inputs)
         except WgtorchError:
@@ -185,7 +203,7 @@ def profile(runner: Runner, runs: int) -> list[DispatchTime]:
     finally:
         runner.reset(state)
     rows = []
-    for index, dispatch in enumerate(runner.plan.at(fit.point if fit else {}).dispatches):
+    for index, dispatch in enumerate(_last_plan(runner).dispatches):
         calls = [runner.program.chain[position] for position in dispatch.calls]
         modules = [call.source.module for call in calls if call.source and call.source.module]
         taken = max(float(seconds[index]), 1e-9)

@@ -17,8 +17,9 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.sizing import Sizing, example_sizes
 from wgtorch.runtime.compiler.caching import plan_for
 from wgtorch.runtime.compiler.plan import Dispatch, Port
@@ -28,6 +29,7 @@ from wgtorch.runtime.gpu.device import DeviceChoice, check_process, is_forked, o
 from wgtorch.runtime.gpu.faults import FaultLog, history_of, outstanding
 from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.loaded import LoadedPlan
+from wgtorch.runtime.gpu.model_runner import ModelRunner
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.transfer import RoundTrip
 from wgtorch.runtime.inputs import (
@@ -56,11 +58,20 @@ class Runner:
     `device` is part of an adapter's name, `high-performance`, `low-power`, or your own wgpu
     device. `fuse` and `choices` are for diagnosis: they turn off fusion, and force kernel
     candidates by family or tuning key in place of those that `wgtorch tune` has saved.
+
+    Given a `Model`, it loads every program on one device. `run` and `submit` then follow the
+    model's connections on the GPU, and `programs` has each program's own Runner.
     """
+
+    def __new__(cls, program: Any = None, device: DeviceChoice = None, **options: Any) -> Any:
+        if not isinstance(program, Model):
+            return super().__new__(cls)
+        opened = open_device(device)
+        return ModelRunner(program, opened, functools.partial(cls, device=opened, **options))
 
     def __init__(
         self,
-        program: Program,
+        program: Program | Model,
         device: DeviceChoice = None,
         *,
         fuse: bool = True,
@@ -68,7 +79,8 @@ class Runner:
     ) -> None:
         hint = "use wgtorch.load or wgtorch.export to get one"
         problem = f"expected a Program, got {type(program).__name__}: {hint}"
-        require(isinstance(program, Program), problem)
+        if not isinstance(program, Program):
+            raise WgtorchError(problem)
         require(isinstance(choices, Mapping | None), "choices must be a dict")
         self.program = program
         self.device = open_device(device)

@@ -34,7 +34,7 @@ def share_pool(document, first, second):
 
 FAULTS = [
     (lambda d: d.pop("version"), "no 'version'"),
-    (lambda d: d.update(version="3"), "version '3' is unknown"),
+    (lambda d: d.update(version="4"), "version '4' is unknown"),
     (lambda d: d.update(version=1), "version 1 is unknown"),
     (lambda d: d.pop("chain"), "'chain' is missing"),
     (lambda d: d.update(values={}), "'values' must be a list"),

@@ -18,6 +18,7 @@ from rich.text import Text
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes
 
 console = Console(highlight=False, emoji=False)
@@ -52,7 +53,7 @@ SizesOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
-def given_sizes(program: Program, texts: Sequence[str] | None) -> dict[str, int]:
+def given_sizes(program: Program | Model, texts: Sequence[str] | None) -> dict[str, int]:
     """The sizes that `--size` names, each within its range."""
     sizes: dict[str, int] = {}
     for text in texts or ():

@@ -19,6 +19,7 @@ from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_a
 from wgtorch.program import limits
 from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.images import load_image
 from wgtorch.tasks.rows import AudioTask
 from wgtorch.tasks.task import Task
@@ -38,12 +39,15 @@ Port = tuple[str, Sequence[int], str]
 """An input's name, shape and dtype, in an `InputPort` or a plain tuple."""
 
 
-def input_ports(program: Program) -> list[InputPort]:
+def input_ports(program: Program | Model) -> list[InputPort]:
     return [InputPort(name, each.shape, each.dtype) for name, each in program.inputs.items()]
 
 
 def program_inputs(
-    program: Program, paths: Sequence[Path] | None, metadata: Mapping[str, Any], sizes: Point
+    program: Program | Model,
+    paths: Sequence[Path] | None,
+    metadata: Mapping[str, Any],
+    sizes: Point,
 ) -> list[NDArray[Any]]:
     """A checked array for each input. Images are brought to `sizes`, and arrays must have them."""
     from wgtorch.reference.flow import Flow
@@ -54,6 +58,8 @@ def program_inputs(
         return value_at(length, sizes) if given else length
 
     ports = [port._replace(shape=tuple(map(fixed, port.shape))) for port in input_ports(program)]
+    if isinstance(program, Model):  # Each of its programs checks what it is given.
+        return read_inputs(paths, ports, metadata)
     arrays = flatten_inputs(flow := Flow(program), read_inputs(paths, ports, metadata))
     require_sizes(flow, arrays, sizes)
     return arrays

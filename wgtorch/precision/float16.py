@@ -15,6 +15,7 @@ import numpy as np
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import example
 from wgtorch.precision.conversion import Conversion
+from wgtorch.precision.networks import pins_by_program, samples_by_program
 from wgtorch.precision.ranges import Range, measure
 from wgtorch.precision.rescaling import Rescaled, rescale
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, sensitivities
@@ -23,6 +24,7 @@ from wgtorch.program.generation import starts_a_text
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.messages import describe_call
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.networks import Model, Whole
 from wgtorch.program.passes import remove_dead_code
 from wgtorch.program.state import closed, opened
 from wgtorch.program.validation import validate
@@ -43,25 +45,39 @@ _log = logging.getLogger("wgtorch")
 
 
 def to_float16(
-    program: Program,
+    program: Whole,
     samples: Iterable[Any],
     *,
     keep_float32: Iterable[str] = (),
     budget: float | None = None,
     opset: str = "full",
-) -> Program:
+) -> Whole:
     """The program with its float tensors stored as float16, wherever the samples show that is safe.
 
     It needs torch, but no GPU. `metadata["float16"]` of the result records what was done.
 
     Args:
-        program: An fp32 program. It is not changed.
+        program: An fp32 program. It is not changed. In a `Model`, each program is measured on what
+            those before it give it, and has the whole budget; paths start with its name.
         samples: Typical inputs, on which ranges are measured. Each is a tensor, a tuple of them,
             or a dict by input name.
         keep_float32: Module paths, or globs of them, to leave in float32.
         budget: The relative L2 error that any output may have on any sample.
         opset: With `"base"` every float is float16, and a program that this spoils is refused.
     """
+    if isinstance(program, Model):
+        own, kept = samples_by_program(program, samples), pins_by_program(program, keep_float32)
+        return program.map(lambda name, p: _to_float16(p, own[name], kept[name], budget, opset))
+    return _to_float16(program, samples, keep_float32, budget, opset)
+
+
+def _to_float16(
+    program: Program,
+    samples: Iterable[Any],
+    keep_float32: Iterable[str],
+    budget: float | None,
+    opset: str,
+) -> Program:
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
     valid = budget is None or (isinstance(budget, int | float) and 0 <= budget < math.inf)
     require(valid, f"the budget must be 0 or more, not {budget!r}")

@@ -18,8 +18,10 @@ from wgtorch.precision.conversion import Quantization
 from wgtorch.precision.float16 import pinned
 from wgtorch.precision.layers import Matrix, find_matrices, rewritten, routers, still_read
 from wgtorch.precision.levels import pack, peaks
+from wgtorch.precision.networks import pins_by_program, samples_by_program
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, run
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, Whole
 from wgtorch.program.passes import remove_dead_code
 from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
@@ -44,18 +46,19 @@ def bits_of(scheme: object) -> int:
 
 
 def quantize(
-    program: Program,
+    program: Whole,
     scheme: str,
     calibration: Iterable[Any] | None = None,
     *,
     examples: Iterable[Any] | None = None,
     keep_float32: Iterable[str] = (),
     progress: Callable[[int, int], None] | None = None,
-) -> Program:
+) -> Whole:
     """The program with the weights of its linear layers and embeddings packed. It needs torch.
 
     Args:
-        program: In fp32 or fp16. Everything else in it stays as it is.
+        program: In fp32 or fp16. Everything else in it stays as it is. In a `Model`, each program
+            that has such weights is fitted to what those before it give it.
         scheme: `"int8"` or `"int4"`.
         calibration: Typical inputs, to which the rounding is fitted: this lowers the loss. Each
             is a tensor, a tuple of them, or a dict by input name. With state, they are runs in a
@@ -65,6 +68,19 @@ def quantize(
         keep_float32: Module paths, or globs of them, to leave unquantised.
         progress: Is told (matrices done, matrices).
     """
+    if isinstance(program, Model):
+        return _quantize_model(program, scheme, calibration, examples, keep_float32, progress)
+    return _quantize(program, scheme, calibration, examples, keep_float32, progress)
+
+
+def _quantize(
+    program: Program,
+    scheme: str,
+    calibration: Iterable[Any] | None,
+    examples: Iterable[Any] | None,
+    keep_float32: Iterable[str],
+    progress: Callable[[int, int], None] | None,
+) -> Program:
     bits = bits_of(scheme)
     require(isinstance(program, Program), f"expected a Program, not {type(program).__name__}")
     validate(program)
@@ -114,6 +130,32 @@ def quantize(
     for line in facts.describe():
         _log.info("%s", line)
     return replace(result, metadata={**program.metadata, "quantization": asdict(facts)})
+
+
+def _quantize_model(
+    model: Model,
+    scheme: str,
+    calibration: Iterable[Any] | None,
+    examples: Iterable[Any] | None,
+    keep_float32: Iterable[str],
+    progress: Callable[[int, int], None] | None,
+) -> Model:
+    pins = pins_by_program(model, keep_float32)
+    fitted, given = (
+        {} if samples is None else samples_by_program(model, samples)
+        for samples in (calibration, examples)
+    )
+
+    def change(name: str, program: Program) -> Program:
+        found, kept = find_matrices(program), pins[name]
+        if len(_unfit(program, found, bits_of(scheme), pinned(program, kept))) == len(found):
+            return program
+        return _quantize(program, scheme, fitted.get(name), given.get(name), kept, progress)
+
+    result = model.map(change)
+    nothing = "there is nothing to quantise: no program has a float weight that could be"
+    require(result.programs != model.programs, nothing)
+    return result
 
 
 def _samples(flow: Flow, samples: Iterable[Any] | None, name: str) -> list[Sample]:

@@ -14,7 +14,7 @@ from wgtorch.ops import quantized
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import symbols_of
 
-VERSIONS = ("1", "2")
+VERSIONS = ("1", "2", "3")
 """A program is written in the first that can hold it."""
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 import numpy as np
@@ -22,6 +22,7 @@ from wgtorch.program.contents import State, renumbered
 from wgtorch.program.loading import derived
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 
 TOKENS, START, SOURCE, LOGITS, SETTINGS = "tokens", "start", "source", "logits", "settings"
 KEY = "generation"
@@ -110,10 +111,10 @@ class Generation:
         return {KEY: msgspec.json.decode(msgspec.json.encode(self))}
 
 
-def generates(program: Program) -> bool:
+def generates(program: Program | Model) -> TypeGuard[Program]:
     """Version 1 left the key free for its users. It had neither sizes that vary nor state."""
-    fits = program.input_names[:2] == (TOKENS, START) and bool(program.sizes or program.state)
-    return fits and KEY in program.metadata
+    fits = isinstance(program, Program) and bool(program.sizes or program.state)
+    return fits and program.input_names[:2] == (TOKENS, START) and KEY in program.metadata
 
 
 def vocabulary_of(program: Program) -> int:

@@ -9,6 +9,7 @@ JSON_BYTES = 2**26
 JSON_CONTAINERS = 4_000_000
 """Arrays and objects in the file. Parsed, each takes up to forty times its size as text."""
 NESTING = 64
+PROGRAMS = 64
 CALLS = 100_000
 VALUES = 1_000_000
 LIST_ITEMS = 65_536

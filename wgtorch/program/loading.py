@@ -1,14 +1,15 @@
-"""Loading a program."""
+"""Loading a program or a model."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,8 @@ from wgtorch.program.files import ProgramFiles, as_path, file_errors
 from wgtorch.program.limits import check_limit
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
-from wgtorch.program.reader import Outline, read_outline
+from wgtorch.program.networks import Model
+from wgtorch.program.reader import Document, read_document
 from wgtorch.program.validation import validate, vouch_for
 from wgtorch.writing import locked
 
@@ -35,8 +37,8 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Read and validate a program, given its folder or its `program*.json`.
+def load(path: str | os.PathLike[str]) -> Program | Model:
+    """Read and validate a program or a model, given its folder or its `program*.json`.
 
     The weights are read once, and the constants are read-only views of those bytes. They are not
     memory-mapped: a file that changed later would change the answers, or crash the process.
@@ -46,21 +48,30 @@ def load(path: str | os.PathLike[str]) -> Program:
         files = ProgramFiles.existing(as_path(path))
         with locked(files.json.parent, exclusive=False):
             with located(files.json):
-                outline = read_outline(text := _read_text(files.json))
+                document = read_document(text := _read_text(files.json))
             with located(files.weights):
-                weights = _read_weights(files, outline)
-        program = outline.fill(weights)
+                weights = _read_weights(files, document)
+        programs = {name: outline.fill(weights) for name, outline in document.outlines.items()}
         # A user's operator can change without notice, so nothing is remembered of its programs.
-        if not all(_is_built_in(call.name) for call in program.chain):
-            _check(program, files, outline, weights)
-            return program
-        known = _IDENTITIES[program] = _fingerprint(text, weights)
-        if cache.read(name := cache.key(known)) is None:
-            _check(program, files, outline, weights)
-            cache.write(name, b"")
-        else:
+        if not all(_is_built_in(call.name) for each in programs.values() for call in each.chain):
+            return _checked(programs, files, document, weights)
+        known = _fingerprint(text, weights)
+        for name, program in programs.items():
+            _IDENTITIES[program] = known + json.dumps(name).encode()
+        if cache.read(entry := cache.key(known)) is None:
+            loaded = _checked(programs, files, document, weights)
+            cache.write(entry, b"")
+            return loaded
+        for program in programs.values():
             vouch_for(program)
-    return program
+        return _whole(programs, document)
+
+
+def load_program(path: str | os.PathLike[str]) -> Program:
+    """As `load`, for what cannot take a model of several programs."""
+    if isinstance(loaded := load(path), Model):
+        raise WgtorchError(f"{path} is a model of {', '.join(loaded.programs)}, not one program")
+    return loaded
 
 
 def identity(program: Program) -> bytes | None:
@@ -85,16 +96,23 @@ def _fingerprint(text: bytes, weights: NDArray[np.uint8]) -> bytes:
     return b"".join(_on_threads(lambda piece: hashlib.sha256(piece).digest(), pieces))
 
 
-def _check(
-    program: Program, files: ProgramFiles, outline: Outline, weights: NDArray[np.uint8]
-) -> None:
+def _whole(programs: dict[str, Program], document: Document) -> Program | Model:
+    if document.model is not None:
+        return Model(programs, **document.model)
+    validate(programs[""])
+    return programs[""]
+
+
+def _checked(
+    programs: dict[str, Program], files: ProgramFiles, document: Document, weights: NDArray[Any]
+) -> Program | Model:
     """Hashing takes longer than validating, so it goes on beside it."""
-    expected = outline.sha256
+    expected = document.sha256
     with ThreadPoolExecutor(1) as beside:
         digest = beside.submit(hashlib.sha256, weights.data if expected is not None else b"")
         try:
             with located(files.json):
-                validate(program)
+                return _whole(programs, document)
         finally:
             require(
                 expected is None or digest.result().hexdigest() == expected.lower(),
@@ -120,9 +138,10 @@ def _read_text(path: Path) -> bytes:
     return text
 
 
-def _read_weights(files: ProgramFiles, outline: Outline) -> NDArray[np.uint8]:
+def _read_weights(files: ProgramFiles, document: Document) -> NDArray[np.uint8]:
     path, program = files.current_weights(), files.json.name
-    end = max((span.stop for span in outline.ranges.values()), default=0)
+    ranges = [item for each in document.outlines.values() for item in each.ranges.items()]
+    end = max((span.stop for _, span in ranges), default=0)
     if not end and not path.exists():
         return np.empty(0, np.uint8)
     require(path.is_file(), f"no such file, and {program} needs {end:,} bytes of weights from it")
@@ -131,7 +150,7 @@ def _read_weights(files: ProgramFiles, outline: Outline) -> NDArray[np.uint8]:
         check_limit(size, limits.TOTAL_BYTES, "the file's byte size")
         require(file.read(len(_LFS_POINTER)) != _LFS_POINTER, _LFS_ADVICE)
         if size < end:
-            index, span = next(item for item in outline.ranges.items() if item[1].stop > size)
+            index, span = next(item for item in ranges if item[1].stop > size)
             raise WgtorchError(
                 f"it has {size:,} bytes, but values[{index}] of {program} ends at byte "
                 f"{span.stop:,}: the file is truncated or belongs to another program"
@@ -141,7 +160,7 @@ def _read_weights(files: ProgramFiles, outline: Outline) -> NDArray[np.uint8]:
         file.seek(end)
         padded = size - end < _PADDING and not any(file.read())
         require(
-            padded or outline.sha256 is not None,
+            padded or document.sha256 is not None,
             f"it has {size:,} bytes, but {program} uses {end:,}: it belongs to another program",
         )
     weights = np.empty(size, np.uint8)

@@ -20,6 +20,7 @@ from wgtorch.program.contents import (
 from wgtorch.program.saving import save
 from wgtorch.program.sizing import chosen_sizes, specialised
 from wgtorch.program.validation import validate
+from wgtorch.program.writer import write_program
 
 # Pickles name the entries' classes as this module's.
 __all__ = ["Call", "Entry", "List", "Null", "Program", "Scalar", "Source", "Tensor", "TensorList"]
@@ -27,11 +28,20 @@ __all__ = ["Call", "Entry", "List", "Null", "Program", "Scalar", "Source", "Tens
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program(Contents):
-    """A chain of ATen-level calls over a table of values. It is immutable."""
+    """One network: a chain of ATen-level calls over a table of values. It is immutable.
+
+    Attributes:
+        inputs: The tensors that a caller gives, by name. Each has a `shape` and a `dtype`.
+        outputs: The tensors that a run returns, by name.
+        input_shapes: The inputs' shapes, by name.
+        sizes: The lengths that vary, by name. Each has `min`, `max` and `example`.
+        metadata: JSON facts, such as the task and its labels.
+    """
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the program and its weights, and return the path of the JSON file."""
-        return save(self, path)
+        validate(self)
+        return save(lambda weights: write_program(self, weights), path)
 
     def specialise(self, /, **sizes: int) -> Program:
         """The program with fixed shapes. A size that is not given takes the example's value."""

@@ -45,7 +45,6 @@ class Outline:
 
     program: Program
     ranges: dict[int, range]
-    sha256: str | None
 
     def fill(self, weights: NDArray[np.uint8]) -> Program:
         """The program, with each constant a view of these bytes."""
@@ -58,17 +57,38 @@ class Outline:
         return replace(self.program, values=tuple(values))
 
 
-def read_outline(text: bytes) -> Outline:
+@dataclass(frozen=True)
+class Document:
+    """A file's programs. A lone one has an empty name, and no `model`: a Model's other fields."""
+
+    outlines: dict[str, Outline]
+    sha256: str | None
+    model: dict[str, Any] | None
+
+
+def read_document(text: bytes) -> Document:
     """Check the form of a program file. What it means is for `validate` to check."""
     document = _parse(text)
     require(isinstance(document, dict), "a program is a JSON object, and this file is not one")
     require("version" in document, "this is not a program: it has no 'version'")
-    if document["version"] not in VERSIONS:
-        found = brief(document["version"])
-        known = " and ".join(map(json.dumps, VERSIONS))
-        raise WgtorchError(f"version {found} is unknown: this wgtorch reads versions {known}")
+    if (version := document["version"]) not in VERSIONS:
+        known = ", ".join(map(json.dumps, VERSIONS))
+        raise WgtorchError(f"version {brief(version)} is unknown: this wgtorch reads {known}")
+    sha256 = _optional(document, "weightsSha256", str)
+    if version != "3" or "programs" not in document:
+        return Document({"": _outline(document, version)}, sha256, None)
+    programs, outlines = _field(document, "programs", dict), {}
+    check_limit(len(programs), limits.PROGRAMS, "the number of programs")
+    for name, node in programs.items():
+        with located(f"program {brief(name)}"):
+            outlines[name] = _outline(_typed(node, dict, "a program"), version)
+    model = {key: _optional(document, key, dict) or {} for key in ("connections", "metadata")}
+    return Document(outlines, sha256, model)
+
+
+def _outline(document: dict[str, Any], version: str) -> Outline:
     with located("sizes"):
-        symbols = _symbols(document) if document["version"] != "1" else []
+        symbols = _symbols(document) if version != "1" else []
     read_size = size_text.reader(symbols) if symbols else None
     calls, entries = _field(document, "chain", list), _field(document, "values", list)
     check_limit(len(calls), limits.CALLS, "the number of calls")
@@ -95,10 +115,10 @@ def read_outline(text: bytes) -> Outline:
         pools=pools,
         structure=document.get("structure"),
         metadata=_optional(document, "metadata", dict) or {},
-        state=_state(document) if document["version"] != "1" else (),
+        state=_state(document) if version != "1" else (),
         held_ids=() if document.get("heldIds") is None else _items(document, "heldIds", int),
     )
-    return Outline(program, ranges, _optional(document, "weightsSha256", str))
+    return Outline(program, ranges)
 
 
 def _parse(text: bytes) -> Any:

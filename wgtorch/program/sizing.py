@@ -7,13 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isqrt
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Point, Size, substituted, symbols_of, value_at
-from wgtorch.program.contents import AnyProgram, Contents, Entry, List, Scalar, Tensor
+from wgtorch.program.contents import AnyProgram, Entry, List, Scalar, Tensor
 from wgtorch.program.memory import plan_memory
+
+
+class Sized(Protocol):
+    @property
+    def sizes(self) -> Mapping[str, Symbol]: ...
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ def _measure(position: int, axis: int, length: int) -> Measure | None:
     return None
 
 
-def example_sizes(program: Contents) -> dict[str, int]:
+def example_sizes(program: Sized) -> dict[str, int]:
     return {name: symbol.example for name, symbol in program.sizes.items()}
 
 
@@ -115,7 +120,7 @@ def odd_sizes(symbols: Iterable[Symbol]) -> dict[str, int]:
     return point
 
 
-def chosen_sizes(program: Contents, given: Mapping[str, object]) -> dict[str, int]:
+def chosen_sizes(program: Sized, given: Mapping[str, object]) -> dict[str, int]:
     """The example's sizes, with some replaced by a user's."""
     point = example_sizes(program)
     for name, value in given.items():

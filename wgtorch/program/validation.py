@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -305,17 +305,25 @@ def _check_constants(program: Contents) -> None:
 
 
 def _check_annotations(program: Contents) -> None:
-    for place, document in (("structure", program.structure), ("metadata", {**program.metadata})):
-        with located(place):
-            check_nesting([document])
-            try:
-                json.dumps(document, allow_nan=False)
-            except (TypeError, ValueError) as error:
-                raise WgtorchError(f"it must be strict JSON ({error})") from None
     with located("structure"):
+        _check_json(program.structure)
         check_structure(program.structure, len(program.output_ids))
+    check_metadata(program.metadata)
+
+
+def check_metadata(metadata: Mapping[str, Any]) -> None:
+    with located("metadata"):
+        _check_json({**metadata})
     with located("metadata.image"):
-        ImageSettings.from_metadata(program.metadata)
-    labels = program.metadata.get("labels") or ()
+        ImageSettings.from_metadata(metadata)
+    labels = metadata.get("labels") or ()
     texts = isinstance(labels, list | tuple) and all(isinstance(label, str) for label in labels)
     require(texts, "metadata.labels: expected a list of strings")
+
+
+def _check_json(document: Any) -> None:
+    check_nesting([document])
+    try:
+        json.dumps(document, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise WgtorchError(f"it must be strict JSON ({error})") from None

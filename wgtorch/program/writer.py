@@ -1,4 +1,4 @@
-"""From a `Program` to its two files' contents. The same program always gives the same bytes."""
+"""From a program or a model to its two files' contents. The same always gives the same bytes."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import hashlib
 import json
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import (
-    VERSIONS,
     Call,
     Contents,
     Entry,
@@ -24,22 +25,68 @@ from wgtorch.program.contents import (
 )
 
 
-def write_program(program: Contents, weights: BinaryIO) -> bytes:
-    """Stream the constants to `weights`, and return the JSON that goes with them."""
+class _Weights:
+    """The weights file as it is written. With `once`, equal constants share their bytes."""
+
+    def __init__(self, file: BinaryIO, *, once: bool) -> None:
+        self._file, self._once, self._end = file, once, 0
+        self._offsets: dict[tuple[int, bytes], int] = {}
+        self.digest = hashlib.sha256()
+
+    def add(self, array: NDArray[Any]) -> int:
+        """Where the array starts."""
+        data = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        content = data.reshape(-1).view(np.uint8).data
+        key = data.itemsize, hashlib.sha256(content).digest() if self._once else b""
+        if not self._once or key not in self._offsets:
+            padding = bytes(-self._end % max(4, data.itemsize))
+            for piece in (padding, content):
+                self._file.write(piece)
+                self.digest.update(piece)
+            self._offsets[key] = self._end + len(padding)
+            self._end += len(padding) + data.nbytes
+        return self._offsets[key]
+
+
+def write_program(program: Contents, file: BinaryIO) -> bytes:
+    """Stream the constants to the weights file, and return the JSON that goes with them."""
+    members = _members(program, weights := _Weights(file, once=False))
+    return _text(version_of(program), weights, members)
+
+
+def write_model(
+    programs: Mapping[str, Contents],
+    connections: Mapping[str, str],
+    metadata: Mapping[str, Any],
+    file: BinaryIO,
+) -> bytes:
+    """The same for several programs, whose constants lie in one file."""
+    weights = _Weights(file, once=True)
+    listed = _Lines({name: _members(program, weights) for name, program in programs.items()})
+    members = {"connections": connections, "programs": listed, "metadata": metadata or None}
+    return _text("3", weights, members)
+
+
+def version_of(program: Contents) -> str:
+    """The oldest whose readers would not misread the program."""
+    return "2" if program.sizes or program.state or program.is_quantized else "1"
+
+
+def _text(version: str, weights: _Weights, members: Mapping[str, Any]) -> bytes:
+    document = _Lines(version=version, weightsSha256=weights.digest.hexdigest(), **members)
+    return (_lines(document, "") + "\n").encode()
+
+
+class _Lines(dict[str, Any]):
+    """An object whose members each start a line. Those that are None are left out."""
+
+
+def _members(program: Contents, weights: _Weights) -> _Lines:
     values = [_entry(entry) for entry in program.values]
-    digest, end = hashlib.sha256(), 0
     for entry, value in zip(program.values, values, strict=True):
         if isinstance(entry, Tensor) and entry.data is not None:
-            data = np.ascontiguousarray(entry.data, entry.data.dtype.newbyteorder("<"))
-            padding = bytes(-end % max(4, data.itemsize))
-            value.update(weightsOffset=end + len(padding), weightsLength=data.nbytes)
-            for piece in (padding, data.reshape(-1).view(np.uint8).data):
-                weights.write(piece)
-                digest.update(piece)
-            end += len(padding) + data.nbytes
-    document = {
-        "version": VERSIONS[bool(program.sizes or program.state) or program.is_quantized],
-        "weightsSha256": digest.hexdigest(),
+            value.update(weightsOffset=weights.add(entry.data), weightsLength=entry.data.nbytes)
+    members = {
         "sizes": {name: _range(symbol) for name, symbol in program.sizes.items()} or None,
         "inputIds": program.input_ids,
         "inputNames": program.input_names,
@@ -57,15 +104,20 @@ def write_program(program: Contents, weights: BinaryIO) -> bytes:
         "memoryPlan": {"pools": [{"id": id, "size": size} for id, size in program.pools.items()]},
         "metadata": dict(program.metadata) or None,
     }
-    members = [f'  "{key}": {_lines(item)}' for key, item in document.items() if item is not None]
-    return ("{\n" + ",\n".join(members) + "\n}\n").encode()
+    return _Lines(members)
 
 
-def _lines(member: Any) -> str:
+def _lines(member: Any, indent: str) -> str:
     """One call or value to a line, so that programs can be read, searched and compared."""
-    if isinstance(member, list) and member:
-        return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in member) + "\n  ]"
-    return json.dumps(member)
+    inner = f"{indent}  "
+    if isinstance(member, _Lines):
+        kept = ((key, item) for key, item in member.items() if item is not None)
+        lines, brackets = [f'"{key}": {_lines(item, inner)}' for key, item in kept], "{}"
+    elif isinstance(member, list) and member:
+        lines, brackets = [json.dumps(item) for item in member], "[]"
+    else:
+        return json.dumps(member)
+    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
 
 
 def _range(symbol: Symbol) -> dict[str, int]:

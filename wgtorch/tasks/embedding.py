@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.rows import TextTask
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Shape
@@ -22,7 +23,7 @@ class Embedding(TextTask):
     pooling: Literal["mean", "first", "last", "max", "none"] = "mean"
     normalise: bool = False
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         self.require_tokenizer()
         super().check(program)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Task
 
@@ -27,9 +28,9 @@ class Pipeline:
     Threads may share one: their calls take turns.
     """
 
-    def __init__(self, program: Program, device: DeviceChoice = None) -> None:
+    def __init__(self, program: Program | Model, device: DeviceChoice = None) -> None:
         problem = f"expected a Program, not {type(program).__name__}: wgtorch.load reads one"
-        require(isinstance(program, Program), problem)
+        require(isinstance(program, Program | Model), problem)
         self.program, self.task = program, task_of(program)
         self._session = Session.open(program, device)
         self._turn = threading.RLock()
@@ -67,7 +68,7 @@ class Pipeline:
         self.close()
 
 
-def task_of(program: Program) -> Task:
+def task_of(program: Program | Model) -> Task:
     """The program's task, if it is one that a pipeline can carry out."""
     task = Task.of(program)
     require(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.audio import Samples, load_audio, standardised
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 from wgtorch.tasks.session import Session
@@ -35,7 +36,7 @@ class TextTask(Task):
     def reads(self) -> str:
         return "text" if self.tokenizer else super().reads
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         if self.tokenizer:
             roles_of(program)
         super().check(program)
@@ -69,7 +70,7 @@ class AudioTask(Task):
     def reads(self) -> str:
         return "audio" if self.rate else super().reads
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         if self.rate:
             roles_of(program)
         super().check(program)
@@ -111,7 +112,7 @@ def _run_row(session: Session, values: NDArray[Any], padding: int, scores: bool)
     return session.run(*(rows[role].astype(port.dtype) for role, port in ports), scores=scores)[0]
 
 
-def roles_of(program: Program) -> list[str]:
+def roles_of(program: Program | Model) -> list[str]:
     """What fills each input of a model of text or audio: `values`, a `mask` of them, or `zeros`."""
     shapes, roles = program.input_shapes, list[str]()
     require(shapes, "this model takes no tensors")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 
 if TYPE_CHECKING:
@@ -25,19 +26,19 @@ _BATCH_BYTES = 2**26
 class Session:
     """`engine` is a `Runner` or a `Generator`. For the check of answers, torch stands in."""
 
-    def __init__(self, program: Program, engine: Any) -> None:
+    def __init__(self, program: Program | Model, engine: Any) -> None:
         self.program, self.engine = program, engine
         self.labels: Sequence[str] = program.metadata.get("labels") or ()
         self.input = next(iter(program.inputs.values()))
         self._kept: dict[Callable[..., Any], Any] = {}
 
     @staticmethod
-    def open(program: Program, device: DeviceChoice) -> Session:
+    def open(program: Program | Model, device: DeviceChoice) -> Session:
         # Bundling reads tasks too, and must start no GPU driver.
         from wgtorch.runtime.gpu.runner import Runner
         from wgtorch.tasks.generation import Generator
 
-        engine = Generator if generation.generates(program) else Runner
+        engine: Any = Generator if generation.generates(program) else Runner
         return Session(program, engine(program, device))
 
     def kept(self, make: Callable[..., Any], *args: Any) -> Any:

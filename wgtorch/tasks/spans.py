@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.rows import TextTask
 from wgtorch.tasks.scores import chances
 from wgtorch.tasks.session import Session
@@ -40,7 +41,7 @@ class Spans(TextTask):
     heads = ("ForTokenClassification",)
     needs_labels = True
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         self.require_tokenizer()
         super().check(program)
 

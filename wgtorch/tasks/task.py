@@ -18,6 +18,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.program import generation
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.lengths import example
 from wgtorch.tasks.session import Session
 
@@ -72,7 +73,7 @@ class Task:
         """The answer as a table, for a terminal."""
         raise NotImplementedError
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         """Refuse a program that cannot give this answer."""
         require(not generation.generates(program), "a generator's task is a transcript")
         outputs = list(program.outputs.values())[:2]
@@ -84,7 +85,7 @@ class Task:
         if classes and (labels or self.needs_labels):
             require(len(labels) == classes, f"there are {len(labels)} labels for {classes} classes")
 
-    def classes(self, program: Program) -> int | None:
+    def classes(self, program: Program | Model) -> int | None:
         outputs = list(program.outputs.values())[:2]
         floats = [each for each in outputs if each.dtype.startswith("float")]
         if not floats or floats[0] is not outputs[0] or 0 in example(floats[0].shape):
@@ -125,7 +126,7 @@ class Task:
             return Task.parse(document)
 
     @staticmethod
-    def of(program: Program) -> Task | None:
+    def of(program: Program | Model) -> Task | None:
         """The recorded one, unchecked. Labels alone, one for each score, make a classifier."""
         if task := Task.recorded(program.metadata):
             return task

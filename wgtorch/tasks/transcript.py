@@ -15,6 +15,7 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.audio import Mel, Samples, load_audio, log_mel, windows
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.rows import AudioTask
@@ -38,7 +39,7 @@ class Transcript(AudioTask):
     separator: str = "|"
     mel: Mel | None = None
 
-    def check(self, program: Program) -> None:
+    def check(self, program: Program | Model) -> None:
         require(self.rate, "the transcript task needs a sample rate, as in rate=16000")
         if generation.generates(program):
             self._check_generator(program)
@@ -68,7 +69,7 @@ class Transcript(AudioTask):
         frames, hop = lengths_of(shape)[-1][-1], self.hop or 1
         return log_mel(self.opening(path, frames * hop), self.mel, hop, frames)[None]
 
-    def hop_in(self, program: Program) -> int:
+    def hop_in(self, program: Program | Model) -> int:
         """Samples from one frame to the next."""
         samples = example(next(iter(program.input_shapes.values())))[1]
         frames = example(next(iter(program.outputs.values())).shape)[1]
@@ -88,7 +89,10 @@ class Transcript(AudioTask):
 
 
 def spelled(
-    program: Program, task: Transcript, samples: Samples, score: Callable[[Samples], NDArray[Any]]
+    program: Program | Model,
+    task: Transcript,
+    samples: Samples,
+    score: Callable[[Samples], NDArray[Any]],
 ) -> str:
     """For a model that scores each frame's letters (CTC). Repeats are one, and blanks none."""
     hop, lengths = task.hop_in(program), lengths_of(next(iter(program.input_shapes.values())))[1]

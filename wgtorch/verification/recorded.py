@@ -15,11 +15,19 @@ import safetensors
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
 from wgtorch.reference.flow import Array, Flow
+from wgtorch.reference.networks import inputs_by_program, model_inputs
 from wgtorch.verification.isolation import save_tensors
-from wgtorch.verification.runs import Steps, as_state, chosen_arguments, prepared
+from wgtorch.verification.runs import (
+    Steps,
+    as_state,
+    chosen_arguments,
+    modules_by_program,
+    prepared,
+)
 
 VERSION = "1"
 
@@ -33,6 +41,7 @@ class References:
     `element_drift` is the same for a float's worst element. Older files have none.
 
     With state, these are the first step's, `values` has the state too, and `later` steps follow.
+    Those of a `Model` hold nothing but its `programs`' own, by name.
     """
 
     fingerprint: str
@@ -42,16 +51,22 @@ class References:
     module_outputs: list[Array] | None = None
     element_drift: Mapping[int, float] | None = None
     later: Sequence[References] = ()
+    programs: Mapping[str, References] | None = None
 
-    def require_match(self, program: Program) -> None:
+    def require_match(self, program: Program | Model) -> None:
         problem = "the references were recorded for another program, or another precision of it"
         require(self.fingerprint == fingerprint(program), problem)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         tensors: dict[str, Array] = {}
         metadata = {"wgtorch_references": VERSION, "fingerprint": self.fingerprint}
-        for number, step in enumerate((self, *self.later)):
-            at, outputs = _prefix(number), step.module_outputs or ()
+        steps = {
+            _prefix(name, number): step
+            for name, first in (self.programs or {"": self}).items()
+            for number, step in enumerate((first, *first.later))
+        }
+        for at, step in steps.items():
+            outputs = step.module_outputs or ()
             tensors |= {f"{at}value.{index}": array for index, array in step.values.items()}
             tensors |= {f"{at}output.{n}": array for n, array in enumerate(outputs)}
             metadata[f"{at}drift"] = json.dumps(step.drift)
@@ -62,7 +77,7 @@ class References:
 
 
 def record_references(
-    program: Program,
+    program: Program | Model,
     inputs: Any = None,
     *,
     module: Any = None,
@@ -79,6 +94,9 @@ def record_references(
     from wgtorch.verification.rounding.drift import record
     from wgtorch.verification.rounding.weight_rounding import judge_output
 
+    if isinstance(program, Model):
+        require(steps is None, "a Model is checked on one run: leave out steps")
+        return _record_model(program, model_inputs(program, inputs, kwargs, sizes), module)
     validate(program)
     whole, state, recorded = Flow(opened(program)), as_state(program), []
     arguments = chosen_arguments(program, inputs, kwargs, sizes, steps, every_size=False)
@@ -99,7 +117,15 @@ def record_references(
     return replace(recorded[0], later=tuple(recorded[1:]))
 
 
-def load_references(path: str | os.PathLike[str], program: Program) -> References:
+def _record_model(model: Model, inputs: Sequence[Any], module: Any) -> References:
+    modules, programs = modules_by_program(model, module), {}
+    for name, arrays in inputs_by_program(model, inputs).items():
+        given: Any = {"steps": [arrays]} if model.programs[name].state else {"inputs": arrays}
+        programs[name] = record_references(model.programs[name], module=modules.get(name), **given)
+    return References(fingerprint(model), [], {}, {}, programs=programs)
+
+
+def load_references(path: str | os.PathLike[str], program: Program | Model) -> References:
     """Open saved references. Each activation is read from the file when it is asked for."""
     try:
         file: Any = safetensors.safe_open(path, "numpy")
@@ -108,9 +134,7 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")
         require(version == VERSION, f"its version is {version[:20]!r}, and only {VERSION} is known")
         References(metadata["fingerprint"], [], {}, {}).require_match(program)
-        steps = [_read_step(file, program, "")]
-        while f"{_prefix(len(steps))}drift" in metadata:
-            steps.append(_read_step(file, program, _prefix(len(steps))))
+        found = {name: _read_steps(file, name, each) for name, each in programs_of(program).items()}
     except WgtorchError as error:
         raise WgtorchError(f"{path}: {error}") from None
     except (
@@ -122,6 +146,13 @@ def load_references(path: str | os.PathLike[str], program: Program) -> Reference
         ValueError,
     ) as error:
         raise WgtorchError(f"{path}: cannot read it as references: {error}") from None
+    return found.get("") or References(metadata["fingerprint"], [], {}, {}, programs=found)
+
+
+def _read_steps(file: Any, name: str, program: Program) -> References:
+    steps = [_read_step(file, program, _prefix(name, 0))]
+    while f"{_prefix(name, len(steps))}drift" in file.metadata():
+        steps.append(_read_step(file, program, _prefix(name, len(steps))))
     return replace(steps[0], later=tuple(steps[1:]))
 
 
@@ -140,19 +171,21 @@ def _read_step(file: Any, program: Program, at: str) -> References:
         require(shape == fixed.tensor(index).shape, f"{key} has the wrong shape")
     outputs = [file.get_tensor(key) for key in places if key.startswith(f"{at}output.")]
     inputs = given[: len(given) - len(program.state)]
-    return References(metadata["fingerprint"], inputs, values, drift, outputs or None, elements)
+    return References(fingerprint(program), inputs, values, drift, outputs or None, elements)
 
 
-def _prefix(earlier_steps: int) -> str:
-    return f"step{earlier_steps + 1}." if earlier_steps else ""
+def _prefix(program: str, earlier_steps: int) -> str:
+    return f"{program}/" * bool(program) + f"step{earlier_steps + 1}." * bool(earlier_steps)
 
 
 def _limits(text: str) -> dict[int, float]:
     return {int(index): float(limit) for index, limit in json.loads(text).items()}
 
 
-def fingerprint(program: Program) -> str:
+def fingerprint(program: Program | Model) -> str:
     """Covers the calls and their tensors. Weights and options are left for the checks to blame."""
+    if isinstance(program, Model):
+        return " ".join(f"{name}:{fingerprint(each)}" for name, each in program.programs.items())
     flow = Flow(opened(program))
     tensors = [(i, program.tensor(i).shape, program.tensor(i).dtype) for i in _kept(flow)]
     calls = [call.name for call in program.chain]

@@ -15,6 +15,7 @@ from wgtorch.ops.core.sizes import Point
 from wgtorch.program import generation
 from wgtorch.program.generation import SOURCE, START, Generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes, example_sizes, odd_sizes
 from wgtorch.program.state import initial_state
 from wgtorch.reference.flow import Array, Flow
@@ -92,6 +93,16 @@ def prepared(
         for run in () if generates else runs:
             require_sizes(flow, run.arrays, sizes)
         yield runs, original
+
+
+def modules_by_program(model: Model, modules: Any) -> Mapping[str, Any]:
+    """A torch ModuleDict does as well as a dict."""
+    wanted = f"a Model's modules are a dict with any of the keys {', '.join(model.programs)}"
+    require(modules is None or hasattr(modules, "items"), f"{wanted}, not {type(modules).__name__}")
+    found = {} if modules is None else dict(modules.items())
+    for name in found:
+        require(name in model.programs, f"{wanted}, not {name!r}")
+    return found
 
 
 def as_state(program: Program, arrays: Sequence[Array] | None = None) -> list[Array]:

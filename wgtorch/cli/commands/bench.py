@@ -29,6 +29,7 @@ from wgtorch.errors import require
 from wgtorch.ops.core.sizes import Point, describe
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, programs_of, sizes_for
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
@@ -80,7 +81,11 @@ def tune(
     loaded, opened = load(program), open_device(device)
     point = given_sizes(loaded, sizes)
     with step("Tuning") as progress:
-        results = tuning.tune(loaded, opened, _arrays(loaded, inputs, point), progress, point)
+        results = [
+            result
+            for each, arrays in _with_inputs(loaded, _arrays(loaded, inputs, point), opened)
+            for result in tuning.tune(each, opened, arrays, progress, sizes_for(each, point))
+        ]
     file = tuning_file.update(opened.info, {result.key: result.choice for result in results})
     before = sum(r.uses * r.microseconds[r.default] for r in results) / 1e3
     after = sum(r.uses * r.microseconds[r.choice] for r in results) / 1e3
@@ -101,7 +106,24 @@ def tune(
         raise typer.Exit(1)
 
 
-def _arrays(program: Program, paths: list[Path] | None, sizes: Point) -> list[Any] | None:
+def _with_inputs(
+    whole: Program | Model, arrays: list[Any] | None, device: Any
+) -> list[tuple[Program, list[Any] | None]]:
+    from wgtorch.reference.networks import inputs_by_program
+    from wgtorch.runtime.gpu.runner import Runner
+
+    if isinstance(whole, Program) or arrays is None:
+        return [(each, arrays) for each in programs_of(whole).values()]
+
+    def run(name: str, given: list[Any]) -> list[Any]:
+        with Runner(whole.programs[name], device) as runner:
+            return runner.run(*given)
+
+    found = inputs_by_program(whole, arrays, run)
+    return [(each, found[name]) for name, each in whole.programs.items()]
+
+
+def _arrays(program: Program | Model, paths: list[Path] | None, sizes: Point) -> list[Any] | None:
     return program_inputs(program, paths, program.metadata, sizes) if paths else None
 
 

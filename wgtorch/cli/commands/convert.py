@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,6 +34,7 @@ from wgtorch.ops.core.sizes import describe as describe_sizes
 from wgtorch.program.files import ProgramFiles
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.sizing import chosen_sizes
 
 _MADE_UP_SAMPLES = 3
@@ -77,7 +79,8 @@ def convert(
     require(fp16 or budget is None, "--budget needs --fp16")
     require_full_opset(quantize, opset)
     with step("Loading"):
-        original = converted = load(program)
+        original = load(program)
+    converted: Any = original
     destination = ProgramFiles.destination(output).json
     kind = quantize or ("fp16" if fp16 else "base" if opset is Opset.base else "fixed")
     require(
@@ -91,28 +94,29 @@ def convert(
     if opset is Opset.base:
         from wgtorch.exporter.lower.base_opset.narrowing import to_base
 
-        converted = to_base(converted)
+        whole = isinstance(converted, Model)
+        converted = converted.map(lambda _, each: to_base(each)) if whole else to_base(converted)
     decisions: list[str] = []
     metadata = with_image_options(original.metadata, mean, std, crop, interpolation)
     samples = read_calibration(calibration, original, metadata) if calibration else []
     given = [program_inputs(original, inputs, metadata, {})] if inputs else []
     if quantize:
         converted = quantized(converted, quantize, samples, given, keep_float32 or ())
-        decisions += describe_quantizing(converted)
+        decisions += _by_program(converted, describe_quantizing)
     if fp16:
         from wgtorch.precision.float16 import describe, to_float16
-        from wgtorch.reference.samples import synthetic_inputs
+        from wgtorch.reference.networks import made_up_inputs
 
         samples += given
         if not samples:
             advice = "Real ones are safer: give --calibration."
             warnings.warn(f"fp16 ranges are measured on made-up inputs. {advice}", stacklevel=1)
-            samples = [synthetic_inputs(original, seed) for seed in range(_MADE_UP_SAMPLES)]
+            samples = [made_up_inputs(original, seed) for seed in range(_MADE_UP_SAMPLES)]
         with step("Converting to fp16"):
             converted = to_float16(
                 converted, samples, keep_float32=keep_float32 or (), budget=budget, opset=opset
             )
-        decisions += describe(converted)
+        decisions += _by_program(converted, describe)
     path = converted.save(output)
     if sizes:
         console.print(plain(f"The shapes are fixed at {describe_sizes(point)}."), soft_wrap=True)
@@ -122,6 +126,11 @@ def convert(
     console.print(plain(f"Wrote {path}: {after} of weights, from {before}."), soft_wrap=True)
 
 
-def _weight_bytes(program: Program) -> int:
-    tensors = (entry for entry in program.values if isinstance(entry, Tensor))
-    return sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None)
+def _by_program(whole: Program | Model, describe: Callable[[Program], list[str]]) -> list[str]:
+    programs = programs_of(whole).items()
+    return [f"{name}: " * bool(name) + line for name, each in programs for line in describe(each)]
+
+
+def _weight_bytes(whole: Program | Model) -> int:
+    entries = (entry for each in programs_of(whole).values() for entry in each.values)
+    return sum(e.data.nbytes for e in entries if isinstance(e, Tensor) and e.data is not None)

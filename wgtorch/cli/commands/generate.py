@@ -22,7 +22,7 @@ from wgtorch.cli.common import (
 from wgtorch.cli.files import holds_arrays, input_ports, read_inputs
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import SOURCE, Generation
-from wgtorch.program.loading import load
+from wgtorch.program.loading import load_program
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def generate(
     from wgtorch.tasks.transcript import Transcript, dictated
 
     with step("Loading"):
-        loaded = load(program)
+        loaded = load_program(program)
     facts = Generation.of(loaded)
     require(facts.tokenizer, "this program has no tokenizer: export it with one")
     chats = bool(facts.tokenizer and facts.tokenizer.chat_template) and not raw and not file

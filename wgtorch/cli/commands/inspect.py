@@ -28,6 +28,7 @@ from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Program, Source, Tensor
+from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.sizing import chosen_sizes
 
 
@@ -52,11 +53,29 @@ def inspect(
     with step("Loading"):
         loaded = load(program)
     point = chosen_sizes(loaded, given_sizes(loaded, sizes))
+    reports = {}
     with step("Compiling"):
-        report = {**_contents(loaded, point), "device": _on_device(loaded, device)}
-    if calls:
-        report["chain"] = _chain(loaded, point)
-    (print_json if as_json else _print_report)(report)
+        for name, each in programs_of(loaded).items():
+            reports[name] = {**_contents(each, point), "device": _on_device(each, device)}
+            reports[name] |= {"chain": _chain(each, point)} if calls else {}
+    if isinstance(loaded, Model):
+        (print_json if as_json else _print_model)(_model(loaded) | {"programs": reports})
+    else:
+        (print_json if as_json else _print_report)(reports[""])
+
+
+def _model(model: Model) -> dict[str, Any]:
+    ports = {"inputs": list(model.inputs), "outputs": list(model.outputs)}
+    return {**ports, "connections": model.connections, "metadata": model.metadata}
+
+
+def _print_model(report: Mapping[str, Any]) -> None:
+    connections = [f"{source} -> {port}" for port, source in report["connections"].items()]
+    rows = {"Inputs": report["inputs"], "Outputs": report["outputs"], "Connections": connections}
+    _print_rows(rows | _metadata_rows(report["metadata"]))
+    for name, each in report["programs"].items():
+        console.rule(plain(name, "bold"), align="left")
+        _print_report(each)
 
 
 def _list_operators(as_json: bool) -> None:
@@ -185,12 +204,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
         f"{report['calls']} calls": [f"{n:<4} {name}" for name, n in report["operators"].items()],
         **_metadata_rows(report["metadata"]),
     }
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    for title, lines in rows.items():
-        if lines:
-            table.add_row(title, plain("\n".join(lines)))
-    console.print(table, "")
+    _print_rows(rows)
     device = report["device"]
     if device["runs"]:
         sizes = ", ".join(
@@ -200,6 +214,15 @@ def _print_report(report: Mapping[str, Any]) -> None:
     else:
         verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
     console.print(plain(verdict, "green" if device["runs"] else "red"), soft_wrap=True)
+
+
+def _print_rows(rows: Mapping[str, Sequence[str]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for title, lines in rows.items():
+        if lines:
+            table.add_row(title, plain("\n".join(lines)))
+    console.print(table, "")
 
 
 def _state_rows(state: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -86,7 +86,7 @@ def run(
             messages.print(_closing(report), soft_wrap=True)
         return
     if output is not None:
-        check_destination(output, len(loaded.output_ids))
+        check_destination(output, len(loaded.outputs))
     arrays = program_inputs(loaded, inputs, metadata, given_sizes(loaded, sizes))
     with step("Compiling and running"), Runner(loaded, device) as runner:
         results = dict(zip(loaded.output_names, runner.run(*arrays), strict=True))

@@ -12,6 +12,7 @@ from wgtorch.cli.common import console, plain, step
 from wgtorch.cli.files import check_destination, holds_arrays, is_image, write_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.task import Task
 from wgtorch.writing import replacing
 
@@ -28,7 +29,7 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
 
 
 def answer(
-    program: Program,
+    program: Program | Model,
     texts: Sequence[str],
     files: Sequence[Path],
     output: Path | None,

@@ -35,6 +35,7 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
@@ -166,7 +167,7 @@ def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
 
 
 def _module_call(
-    model: LoadedModel, program: Program, arrays: Sequence[NDArray[Any]] | None
+    model: LoadedModel, program: Program | Model, arrays: Sequence[NDArray[Any]] | None
 ) -> tuple[dict[str, Any], bool]:
     """The inputs, in the places of the model's own examples, and whether they were made up."""
     import torch
@@ -177,6 +178,8 @@ def _module_call(
     from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
     from wgtorch.verification.calling import method_of
 
+    if isinstance(program, Model):
+        return {"module": model.module, "inputs": arrays}, False
     if arrays is None and (program.sizes or program.state):  # `verify` makes up several runs.
         return {"module": model.module}, False
     args, kwargs = model.args or (), dict(model.kwargs or {})

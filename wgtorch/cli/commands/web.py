@@ -84,14 +84,14 @@ def bundle(
 ) -> None:
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.files import is_image, named_file
-    from wgtorch.program.loading import load
+    from wgtorch.program.loading import load_program
     from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]
     overrides = {"labels": read_labels(labels)} if labels else {}
     programs = []
-    for program in map(load, paths):
+    for program in map(load_program, paths):
         metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
         programs.append(dataclasses.replace(program, metadata=metadata | overrides))
     files = [named_file(path)[1] for path in inputs or ()]

@@ -15,10 +15,11 @@ from wgtorch.errors import require
 from wgtorch.ops.core.sizes import smallest
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 
 
 def read_calibration(
-    paths: Sequence[Path], program: Program, metadata: Mapping[str, Any] | None = None
+    paths: Sequence[Path], program: Program | Model, metadata: Mapping[str, Any] | None = None
 ) -> list[list[NDArray[Any]]]:
     """Samples of inputs, one from each file. A folder stands for the images and arrays in it.
 
@@ -38,7 +39,7 @@ def read_calibration(
             warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
         require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
         files += found
-    ports, flow = input_ports(program), Flow(program)
+    ports, flow = input_ports(program), Flow(program) if isinstance(program, Program) else None
     images = [file for file in files if is_image(file)]
     batch = max(smallest(ports[0].shape[0]), 1) if ports and len(ports[0].shape) == 4 else 1
     groups = [[file] for file in files if not is_image(file)]
@@ -49,8 +50,9 @@ def read_calibration(
         samples.append(
             read_inputs(group, ports, program.metadata if metadata is None else metadata)
         )
-        with located(group[0]):
-            flatten_inputs(flow, samples[-1])
+        if flow:
+            with located(group[0]):
+                flatten_inputs(flow, samples[-1])
     return samples
 
 

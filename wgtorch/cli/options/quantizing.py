@@ -9,6 +9,7 @@ from wgtorch.cli.common import Opset, Scheme, step
 from wgtorch.errors import require
 from wgtorch.precision.conversion import Quantization
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Whole
 
 
 def require_full_opset(scheme: Scheme | None, opset: Opset) -> None:
@@ -16,12 +17,12 @@ def require_full_opset(scheme: Scheme | None, opset: Opset) -> None:
 
 
 def quantized(
-    program: Program,
+    program: Whole,
     scheme: Scheme,
     calibration: Sequence[Any],
     examples: Sequence[Any],
     keep_float32: Sequence[str],
-) -> Program:
+) -> Whole:
     with step(f"Quantising to {scheme}") as progress:
         from wgtorch.precision.quantization import quantize
 

@@ -14,6 +14,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.extras import explain_missing
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.state import opened
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import MADE_UP, Arguments
@@ -21,6 +22,7 @@ from wgtorch.reference.traits import traits
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.checks.findings import Findings
+from wgtorch.verification.checks.model import verify_model
 from wgtorch.verification.checks.outputs import OutputCheck
 from wgtorch.verification.checks.plan import PlanCheck
 from wgtorch.verification.checks.single_calls import SingleCalls
@@ -41,7 +43,7 @@ _MOVED_ON = (
 
 
 def verify(
-    program: Program,
+    program: Program | Model,
     inputs: Any = None,
     *,
     module: Any = None,
@@ -68,6 +70,12 @@ def verify(
     """
     require(isinstance(repeats, int) and repeats >= 1, f"repeats must be 1 or more, not {repeats}")
     require(isinstance(tolerance, Tolerance | None), "tolerance must be a wgtorch.Tolerance")
+    if isinstance(program, Model):
+        return verify_model(
+            program, verify, inputs, module=module, kwargs=kwargs, sizes=sizes, steps=steps,
+            references=references, device=device, tolerance=tolerance, repeats=repeats,
+            progress=progress,
+        )  # fmt: skip
     with Runner(program, device) as runner:
         whole, tolerance = Flow(opened(program)), tolerance or Tolerance()
         given = inputs is not None or kwargs or isinstance(steps, list | tuple)
