@@ -51,6 +51,7 @@ nav:
       - docs/guides/tasks.md
       - docs/guides/generate.md
       - docs/guides/run.md
+      - docs/guides/several-networks.md
       - docs/guides/browser.md
       - docs/guides/verify.md
       - docs/guides/ci.md

@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("name", "expected"),
     [
         ("own_model", "tensor([["),
+        ("two_networks", "<Model of backbone, head"),
         ("sentence_embeddings", "Store a loaf"),
         ("train_classifier", "step 10: the loss"),
         ("detect_objects", "cup"),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import wgtorch
-from wgtorch import Builder, Model, WgtorchError
 from tests.operators.variable import size
+from wgtorch import Builder, Model, WgtorchError
 from wgtorch.program import saving
 from wgtorch.runtime.gpu import resident
 

@@ -28,8 +28,10 @@ class ModelReport(Report):
 
     @staticmethod
     def of(reports: Mapping[str, Report]) -> ModelReport:
-        *_, last = reports.values()
+        *earlier, (_, last) = reports.items()
         shown = {each.name: getattr(last, each.name) for each in fields(Report)}
+        shown["others"] += tuple(report for _, report in earlier)
+        shown["notes"] += tuple(f"In '{name}': {note}" for name, r in earlier for note in r.notes)
         return ModelReport(**shown, programs=reports)
 
     @property
@@ -42,11 +44,8 @@ class ModelReport(Report):
     @property
     def elsewhere(self) -> list[str]:
         *earlier, (_, last) = self.programs.items()
-        lines = []
-        for name, report in earlier:
-            found = report.verdict.partition(": ")[2]
-            lines += [f"In program '{name}', {line}" for line in (found, *report.notes)]
-        return [*last.elsewhere, *lines]
+        found = (f"In program '{name}', {r.verdict.partition(': ')[2]}" for name, r in earlier)
+        return [*last.elsewhere, *found]
 
     def to_json(self) -> dict[str, Any]:
         programs = {name: report.to_json() for name, report in self.programs.items()}
