@@ -3,8 +3,8 @@
 import { createRequire } from "node:module";
 import { resolve } from "node:path";
 import { json } from "node:stream/consumers";
-import { verify } from "../../wgtorch/web/static/verify.js";
-import { load } from "../../wgtorch/web/static/wgtorch.js";
+import { verify } from "../../runtime/js/verify.js";
+import { load } from "../../runtime/js/wgtorch.js";
 import { compile } from "./tint.js";
 
 const dawn = await import(createRequire(`${resolve(process.argv[2])}/`).resolve("webgpu"));

@@ -75,11 +75,11 @@ def classifier(dtype="float32", labels=("red", "green", "blue"), image=None):
     return mixer(4 * np.eye(3), then=pool, dtype=dtype, metadata=metadata)
 
 
-def detector(rows, labels=()):
+def detector(rows, labels=(), **metadata):
     """Always gives these rows of x1, y1, x2, y2 and scores, for a 16 x 16 input."""
 
     def answer(b, y):
         zero = b.call("aten.mean.dim", y, [1, 2, 3], False)
         return b.call("aten.add.Tensor", b.constant(np.array(rows, np.float32).T[None]), zero)
 
-    return mixer([[0, 0, 0]], then=answer, metadata={"labels": list(labels)})
+    return mixer([[0, 0, 0]], then=answer, metadata={"labels": list(labels), **metadata})

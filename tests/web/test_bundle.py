@@ -1,6 +1,5 @@
 """Writing bundles, with no browser."""
 
-import gzip
 import json
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from tests.web import programs
 from wgtorch import Builder, WgtorchError
 from wgtorch.cli import main
 from wgtorch.web import store
-from wgtorch.web.bundle import STATIC, bundle
+from wgtorch.web.bundle import bundle
 from wgtorch.web.variants import for_browser
 
 
@@ -23,12 +22,6 @@ def manifest(path):
 def contents(path):
     files = (file for file in path.rglob("*") if file.is_file())
     return {file.relative_to(path).as_posix(): file.read_bytes() for file in files}
-
-
-def test_the_player_is_small_and_stands_alone():
-    source = (STATIC / "wgtorch.js").read_bytes()
-    assert len(gzip.compress(source)) <= 12_000
-    assert b"\nimport " not in source
 
 
 def test_needs_neither_torch_nor_a_gpu(tmp_path):
@@ -56,7 +49,7 @@ def test_the_command_takes_a_folder_of_two_precisions(tmp_path, capsys):
     written = manifest(output)
     assert (written["name"], written["labels"]) == ("colours", ["rot", "grün", "blau"])
     assert [edition["precision"] for edition in written["editions"]] == ["fp32", "fp16"]
-    image = written["demo"]["image"]
+    image = written["task"]["image"]
     assert (image["mean"], image["fit"], image["crop"]) == ([0.5] * 3, "crop", 0.9)
 
 

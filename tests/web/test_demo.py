@@ -148,9 +148,11 @@ STAGES = """async (url) => {
     }
     const device = await (await import(`${url}wgtorch.js`)).requestDevice();
     const { Painter } = await import(`${url}demo/painter.js`);
-    const { Frame } = await import(`${url}demo/frame.js`);
+    const { Frame } = await import(`${url}player/tasks/inputs/frame.js`);
+    const { Gpu } = await import(`${url}player/device.js`);
     device.pushErrorScope("validation");
-    new Frame(device, { channels: 3, channelsLast: 0, integer: 0 }, { shape: [1], length: 48 });
+    const image = { channels: 3, channelsLast: 0, integer: 0 };
+    new Frame(new Gpu(device), image, { shape: [1], length: 48 });
     for (const view of ["scores", "mask", "depth"]) {
         new Painter(device, document.createElement("canvas"), view, [1, 1, 4, 4]);
     }

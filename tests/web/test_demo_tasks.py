@@ -1,6 +1,5 @@
 """Each task on the bundled page, against the same program in Python."""
 
-import dataclasses
 import io
 from urllib.parse import urlsplit
 
@@ -17,8 +16,6 @@ from tests.generation.models import byte_tokenizer, whisper
 from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
-from wgtorch.tasks.inputs.audio import log_mel
-from wgtorch.tasks.task import Task
 
 
 def read(page, text):
@@ -64,7 +61,7 @@ def test_spans_are_marked_in_the_original(page, site):
 
 WORDS = """async ([url, definition, text]) => {
     const { Tokenizer } = await import(`${url}vendor/tokenizers.js`);
-    const { wordsOf } = await import(`${url}demo/spans.js`);
+    const { wordsOf } = await import(`${url}player/tasks/spans.js`);
     const tokenizer = new Tokenizer(JSON.parse(definition), {});
     const words = wordsOf(tokenizer, text, tokenizer.encode(text).ids);
     return words.map(({ token, start, end }) => [token, text.slice(start, end)]);
@@ -208,7 +205,7 @@ def test_a_generator_transcribes_as_it_does_in_python(page, site, device, tmp_pa
     assert len(expected[0]) > 12
     assert expected[1] != expected[2]
 
-    visit(page, url := site.publish("dictation", program))
+    visit(page, site.publish("dictation", program))
     choose(page, wav(sound, 16000), "#sound-file")
     seen = [page.text_content("#transcript")]
     for language in ("English", "German"):
@@ -216,10 +213,3 @@ def test_a_generator_transcribes_as_it_does_in_python(page, site, device, tmp_pa
         settle(page)
         seen.append(page.text_content("#transcript"))
     assert seen == expected
-
-    mel = Task.of(program).mel
-    script = f"""async ([sound, mel]) =>
-        [...(await import("{url}demo/audio.js")).logMel(Float32Array.from(sound), mel, 160, 100)]"""
-    for count in (16000, 7001):
-        levels = page.evaluate(script, [sound[:count].tolist(), dataclasses.asdict(mel)])
-        np.testing.assert_allclose(levels, log_mel(sound[:count], mel, 160, 100).ravel(), atol=1e-4)

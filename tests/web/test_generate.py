@@ -134,10 +134,10 @@ def test_it_generates_what_python_does(page, chat):
 
 def test_streamed_text_never_splits_a_character(page, chat):
     body = """
-        const { loadText } = await import(`${url}text.js`);
+        const { loadText } = await import(`${url}player/generation/text.js`);
         const { generation } = await (await fetch(`${url}bundle.json`)).json();
-        const download = async ({ path }) => (await fetch(url + path)).bytes();
-        const text = await loadText({ download }, generation.tokenizer);
+        const file = await fetch(url + generation.tokenizer.definition.path);
+        const text = await loadText(generation.tokenizer, await file.bytes());
         const ids = [0, ...text.encode("a世🙂 é"), 999, 1];
         const after = (n) => Array.fromAsync(text.stream(ids.slice(n), [1], ids.slice(0, n)));
         return Promise.all([0, 6].map(after));

@@ -193,7 +193,7 @@ def test_a_new_size_makes_nothing_and_does_just_the_plans_work(page, wide):
         const made = kinds.map((kind) => watch(GPUDevice.prototype, `create${{kind}}`));
         const dispatched = watch(GPUComputePassEncoder.prototype, "dispatchWorkgroups");
         const mapped = watch(GPUBuffer.prototype, "mapAsync");
-        const fitted = [], engine = model[Symbol.for("wgtorch.engine")];
+        const fitted = [], engine = (await import(`${{url}}player/load.js`)).engineOf(model);
         for (const {{ batch, length }} of {json.dumps(sizes)}) {{
             await model.run([ramp(batch, length), ramp(batch, length)]);
             const {{ tier }} = engine.fit([[batch, length], [batch, length]]);

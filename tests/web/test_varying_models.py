@@ -14,7 +14,7 @@ LOAD = """async ([url, options]) => {
 # Tensors of millions of elements go through files. Whatever an earlier run left is made NaN.
 RUN = """async ([url, shapes]) => {
     const read = async (name) => new Float32Array(await (await fetch(url + name)).arrayBuffer());
-    const { plan, buffers } = model[Symbol.for("wgtorch.engine")];
+    const { plan, buffers } = (await import(`${url}player/load.js`)).engineOf(model);
     for (const [index, { role, size }] of plan.buffers.entries()) {
         if (role === "weights") continue;
         model.device.queue.writeBuffer(buffers[index], 0, new Uint8Array(size).fill(255));

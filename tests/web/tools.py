@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -11,4 +12,12 @@ def tool(name):
     path = shutil.which(os.environ.get(f"WGTORCH_{name.removesuffix('-esr').upper()}", name))
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def node_tool(name):
+    """The path of a program that `npm ci` installs."""
+    path = shutil.which(name, path=Path(__file__).parents[2] / "node_modules/.bin")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is missing: run npm ci")
     return path

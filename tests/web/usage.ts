@@ -1,8 +1,6 @@
 // Type-checked and never run: what users of the declarations can and cannot write.
 
-import { loadGenerator } from "../../wgtorch/web/static/generate.js";
-import { verify } from "../../wgtorch/web/static/verify.js";
-import { load, requestDevice } from "../../wgtorch/web/static/wgtorch.js";
+import { load, loadGenerator, pipeline, requestDevice, verify } from "../../runtime/js/index.js";
 
 const device = await requestDevice({ powerPreference: "low-power" });
 const model = await load("./", { device, onProgress: ({ loaded, total }) => loaded / total });
@@ -29,6 +27,13 @@ for await (const id of generator.generate([1, 5, 9], { maxNewTokens: 20 })) id s
 generator.complete({ data: x, shape: [80, 3000] }, { language: "en" });
 generator.outcome.tokensPerSecond satisfies number;
 
+const classify = await pipeline<"labels">("./", { device });
+const [best] = await classify("A gorgeous film.", { top: 1 });
+const [[first]] = await classify([new Blob(), document.createElement("canvas")]);
+(best.score + first.score) satisfies number;
+
+// @ts-expect-error: a label has no place.
+best.start;
 // @ts-expect-error: settings are in camel case.
 generator.generate("Hello", { max_new_tokens: 20 });
 // @ts-expect-error: inputs come in an array or by name.

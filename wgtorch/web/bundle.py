@@ -14,18 +14,15 @@ from wgtorch.program.generation import with_sampler
 from wgtorch.program.model import Program
 from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
-from wgtorch.web.demo import demo_json
 from wgtorch.web.folder import write_folder
+from wgtorch.web.page import page_json
+from wgtorch.web.scripts import script_files
 from wgtorch.web.store import Json, Store
+from wgtorch.web.task_record import task_json
 from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
-from wgtorch.web.vendor import vendored_files
 
 if TYPE_CHECKING:
     from wgtorch.verification.recorded import References
-
-STATIC = Path(__file__).with_name("static")
-_LIBRARY = ("wgtorch.js", "wgtorch.d.ts", "verify.js", "verify.d.ts")
-_GENERATION = ("generate.js", "generate.d.ts", "text.js")
 
 
 @dataclass(frozen=True)
@@ -73,12 +70,13 @@ def bundle(
     require(len(references) in (0, len(programs)), problem)
     for recorded, program in zip(references, programs, strict=False):
         recorded.require_match(program)
-    require(demo or not (view or sample), "a view or a sample needs the demo page")
+    require(demo or not sample, "a sample needs the demo page")
 
     store = Store()
     generator = generating.json_of(store, programs)
     picture = Path(sample) if sample else None
-    page = demo_json(store, programs[0], view, picture) if demo else None
+    task = task_json(store, programs[0], view, bool(sample))
+    page = page_json(store, programs[0], task, picture) if demo else None
     if generator:
         programs = [with_sampler(program) for program in programs]
     editions = [compile_variants(program) for program in programs]
@@ -111,12 +109,12 @@ def bundle(
         "name": name,
         "labels": programs[0].metadata.get("labels") or [],
         "editions": listed,
+        "task": task,
         "demo": page,
         **({"generation": generator} if generator else {}),
     }
-    files = store.files | _static_files(demo, bool(generator))
-    if (generator and generator["tokenizer"]) or (page and page["module"] == "reading"):
-        files |= vendored_files()
+    tokenises = any(record and record.get("tokenizer") for record in (generator, task))
+    files = store.files | script_files(demo=demo, generates=bool(generator), tokenises=tokenises)
     write_folder(Path(folder), manifest, files)
     size = sum(map(len, files.values()))
     return Bundle(Path(folder), page["view"] if page else None, downloads, size)
@@ -157,13 +155,3 @@ def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
         "checks": checks,
         "referenceBytes": sum(transfer["file"]["size"] for transfer in references),
     }
-
-
-def _static_files(demo: bool, generates: bool) -> dict[str, bytes]:
-    paths = [STATIC / name for name in _LIBRARY + _GENERATION * generates]
-    if demo:
-        paths += [STATIC / "index.html", *sorted(STATIC.glob("demo/*"))]
-    files = {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}
-    if demo and generates:  # The page has to know which loader to fetch before it has a manifest.
-        files["index.html"] = files["index.html"].replace(b"<body ", b"<body data-generates ")
-    return files

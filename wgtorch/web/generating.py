@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from wgtorch.errors import require
 from wgtorch.ops.sampling import Ban, Choice
 from wgtorch.program import generation
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
-from wgtorch.web.store import Json, Store
+from wgtorch.web.store import Json, Store, in_camel_case
 
 
 def json_of(store: Store, programs: Sequence[Program]) -> Json | None:
@@ -28,17 +27,13 @@ def json_of(store: Store, programs: Sequence[Program]) -> Json | None:
     return {
         "context": facts.context,
         "vocabulary": generation.vocabulary_of(programs[0]),
-        "settings": _in_camel_case(vars(facts.settings)),
+        "settings": in_camel_case(vars(facts.settings)),
         "endTokens": facts.end_tokens,
         "opening": facts.opening,
         "languages": facts.languages,
         "forcedFirst": facts.forced_first,
         "forcedLast": facts.forced_last,
-        "choice": _in_camel_case(Choice()._asdict()),
+        "choice": in_camel_case(Choice()._asdict()),
         "languagesOnly": Ban.AS_A_LANGUAGE,
         "tokenizer": tokenizer,
     }
-
-
-def _in_camel_case(fields: Mapping[str, object]) -> Json:
-    return {re.sub("_(.)", lambda found: found[1].upper(), k): v for k, v in fields.items()}

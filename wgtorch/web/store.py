@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -19,6 +20,11 @@ FILE_BYTES = 2**24
 def describe(path: str, content: bytes) -> Json:
     """What a reader needs to know that it got the right file."""
     return {"path": path, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def in_camel_case(fields: Any) -> Json:
+    """A mapping, or its pairs, with the names that JavaScript would give them."""
+    return {re.sub("_(.)", lambda at: at[1].upper(), k): v for k, v in dict(fields).items()}
 
 
 class Store:

@@ -1,0 +1,1 @@
+export { loadGenerator } from "./src/generation/generator.js";

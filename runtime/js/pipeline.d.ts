@@ -1,0 +1,95 @@
+import type { Generator } from "./generate.js";
+import type { GpuTensor, Input, LoadOptions, Model, Shaped, Source, Task } from "./wgtorch.js";
+
+/** A file, an image, a canvas, a video or one of its frames. */
+export type Picture = ImageBitmapSource;
+
+/** A file, decoded sound, or one channel of samples with its rate. */
+export type Recording = Blob | AudioBuffer | { samples: Float32Array; rate: number };
+
+export interface Label {
+  label: string;
+  score: number;
+}
+
+/** `text` is the original's `slice(start, end)`. So these count UTF-16 units, unlike Python's. */
+export interface Span extends Label {
+  text: string;
+  start: number;
+  end: number;
+}
+
+/** Its edges are in pixels of the upright picture. */
+export interface Box extends Label {
+  left: number;
+  top: number;
+  right: number;
+  bottom: number;
+}
+
+/** What each task gives for one input. */
+export interface Answers {
+  boxes: Box[];
+  depth: Shaped<Float32Array>[];
+  embedding: Float32Array;
+  labels: Label[];
+  mask: Shaped<Float32Array>[];
+  picture: ImageData;
+  spans: Span[];
+  transcript: string;
+}
+
+/** A picture, as the model is about to see it. */
+export interface Seen {
+  width: number;
+  height: number;
+  /** The part that the model sees, in pixels. It may overhang. */
+  window: { x: number; y: number; width: number; height: number };
+  /** For drawing, until the next picture. It is smaller only if the device needs that. */
+  texture: GPUTexture;
+}
+
+export interface CallOptions {
+  /** How many labels. The default is 5. */
+  top?: number;
+  /** Boxes score above this. The default is 0.5. */
+  threshold?: number;
+  /** Of a recording. The default is to detect it. */
+  language?: string;
+  /** For a mask or a depth map: leave the model's outputs in these buffers. */
+  outputs?: readonly GpuTensor[];
+  /** Makes the call reject with the signal's reason. */
+  signal?: AbortSignal;
+  /** The transcript so far. Its end may still change. */
+  onText?: (text: string) => void;
+  /** Each tile of a picture that is being made, with its place there. */
+  onTile?: (tile: { piece: ImageData; x: number; y: number }) => void;
+  onProgress?: (progress: { done: number; total: number }) => void;
+  onPicture?: (seen: Seen) => void;
+  /** Each run of the model, timed without the work round it. */
+  onRun?: (run: { inputs: Input[]; milliseconds: number }) => void;
+}
+
+/** Calls take turns. An array of inputs gives an array of answers. */
+export interface Pipeline<Answer = any> {
+  (given: string | Picture | Recording, options?: CallOptions): Promise<Answer>;
+  (given: readonly (string | Picture | Recording)[], options?: CallOptions): Promise<Answer[]>;
+  readonly task: Task;
+  /** The model underneath, for its name, device and precision, and for `verify`. */
+  readonly model: Model;
+  /** Present if the task generates, as Whisper's does. */
+  readonly generator: Generator | undefined;
+  destroy(): void;
+}
+
+/** Load a bundle with its task. Name the task, as in `pipeline<"labels">(url)`, to type its answer. */
+export function pipeline<Name extends keyof Answers = never>(
+  source?: Source,
+  options?: LoadOptions,
+): Promise<Pipeline<[Name] extends [never] ? any : Answers[Name]>>;
+
+/** One channel at `rate`, as a pipeline hears it. */
+export function loadAudio(source: Recording, rate: number): Promise<Float32Array>;
+
+/** Upright and with its colour profile left aside, as a pipeline sees it. The caller closes it. */
+export function loadPicture(source: Picture): Promise<ImageBitmap>;

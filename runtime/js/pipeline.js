@@ -1,0 +1,1 @@
+export { loadAudio, loadPicture, pipeline } from "./src/tasks/pipeline.js";

@@ -1,0 +1,258 @@
+// Replays one plan. It has no kernels of its own.
+
+/** @import { GpuTensor, Inputs } from "../wgtorch.js" */
+/** @import { Gpu } from "./device.js" */
+/** @import { Download } from "./download.js" */
+/** @import { Dispatch, Fit, Plan, Transfer, Triple, Variant } from "./format.js" */
+/** @import { Range, Recorder } from "./transfer.js" */
+/** @typedef {{pipeline: GPUComputePipeline, group: GPUBindGroup, groups: Triple}} Step */
+
+import { inLanes } from "./download.js";
+import { need } from "./errors.js";
+import { fitShapes, tiersOf } from "./shapes.js";
+import { arrange, arrayOf, convert, isOnGpu, locate, shaped, unpack } from "./tensors.js";
+import { FENCE, Transfers } from "./transfer.js";
+
+/** Parsing a shader holds up the queue, so later ones leave the first run time. */
+const HEAD_START_MS = 100;
+const LATER_SHADERS_AT_ONCE = 4;
+
+export class Engine {
+  /** @type {GPUBuffer[]} */
+  buffers = [];
+  optimised = Promise.resolve();
+  verifying = false;
+  /** Who last claimed the buffers, and so may count on what they hold. @type {unknown} */
+  user;
+  /** Present if the model started on them. @type {Step[] | undefined} */
+  quickSteps;
+  /** Each tier's dispatches, once they are compiled. @type {Step[][]} */
+  #steps = [];
+  /** What the state starts with, but for zeros. @type {[GPUBuffer, number, Uint8Array][]} */
+  #initial = [];
+  /** The next run's dispatches, encoded during the last. @type {GPUCommandBuffer | undefined} */
+  #ready;
+
+  /** @param {Gpu} gpu @param {Variant} variant @param {Plan} plan @param {Download} download */
+  constructor(gpu, variant, plan, download) {
+    this.gpu = gpu;
+    this.variant = variant;
+    this.plan = plan;
+    this.download = download;
+    this.transfers = new Transfers(gpu, Boolean(plan.sizing));
+  }
+
+  allocate() {
+    const { gpu, plan } = this;
+    const { STORAGE, UNIFORM, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    this.buffers = plan.buffers.map(({ role, size }) =>
+      gpu.buffer(size, (role === "sizes" ? UNIFORM : STORAGE) | COPY_SRC | COPY_DST),
+    );
+    // With room to read the largest results back, no size needs a buffer of its own.
+    const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
+    this.transfers.reserve([1, ...lengths].map((length) => length * 4));
+  }
+
+  /** Put the parts of a file of weights in their places. @param {Transfer} _ @param {Uint8Array} bytes */
+  fill({ copies }, bytes) {
+    for (const [from, to, offset, size] of copies) {
+      const part = bytes.subarray(from, from + size);
+      this.gpu.device.queue.writeBuffer(this.buffers[to], offset, part);
+      if (this.plan.buffers[to].role === "state") {
+        this.#initial.push([this.buffers[to], offset, part.slice()]);
+      }
+    }
+  }
+
+  /**
+   * Settles once the model can run. With `quick` shaders, the plan's own follow in the background.
+   * @param {Plan["quick"]} quick @param {() => void} onCompiled
+   */
+  compile(quick, onCompiled) {
+    const { shaders } = quick ?? this.plan;
+    const tiers = tiersOf(this.plan);
+    const built = this.#build(shaders, quick ? [quick] : tiers, shaders.length, onCompiled);
+    this.optimised = built.then(async (steps) => {
+      if (quick) {
+        [this.quickSteps] = steps;
+        await new Promise((done) => setTimeout(done, HEAD_START_MS));
+      }
+      this.#steps = quick
+        ? await this.#build(this.plan.shaders, tiers, LATER_SHADERS_AT_ONCE)
+        : steps;
+    });
+    // A shader that fails late is not passed over: every run then rejects as `load` would have.
+    this.optimised.catch((error) => this.gpu.closed.abort(error));
+    return built;
+  }
+
+  /**
+   * Compile shaders, so many at a time, and bind each tier's dispatches.
+   * @param {string[]} shaders @param {{dispatches: Dispatch[]}[]} tiers @param {number} lanes
+   */
+  async #build(shaders, tiers, lanes, onCompiled = () => {}) {
+    const { gpu } = this;
+    const pipelines = await inLanes(shaders, lanes, async (code) => {
+      const pipeline = await gpu.compile(code);
+      onCompiled();
+      return pipeline;
+    });
+    /** @param {Dispatch} dispatch */
+    const bind = ({ shader, bindings, groups }) => {
+      const pipeline = pipelines[shader];
+      const entries = bindings.map(([buffer, offset, size], binding) => ({
+        binding,
+        resource: { buffer: this.buffers[buffer], offset, size },
+      }));
+      const group = gpu.device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
+      return { pipeline, group, groups };
+    };
+    const work = () => tiers.map(({ dispatches }) => dispatches.map(bind));
+    return gpu.guard("Binding the model's buffers", work);
+  }
+
+  /**
+   * Nothing here may wait before the submission: that is what lets runs overlap.
+   * @param {Inputs} inputs @param {{outputs?: "cpu" | "gpu" | readonly GpuTensor[]}} [options]
+   */
+  async run(inputs, { outputs = "cpu" } = {}) {
+    const { plan, buffers } = this;
+    const { device } = this.gpu;
+    const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    this.claim();
+    const { fit, upload } = this.accept(inputs);
+    const given = Array.isArray(outputs) && outputs.length === plan.outputs.length;
+    const choices = `"cpu", "gpu" or an array of ${plan.outputs.length} GPU buffers`;
+    need(given || outputs === "cpu" || outputs === "gpu", `options.outputs must be ${choices}.`);
+    let targets = given ? fit.outputs.map((port, i) => locate(outputs[i], port, "COPY_DST")) : [];
+    // At once, since the caller may pass these to the next run without waiting.
+    const filled = given ? fit.outputs.map((port, i) => shaped(outputs[i], port)) : [];
+
+    const encode = () => {
+      const encoder = device.createCommandEncoder();
+      this.dispatch(encoder, fit);
+      return encoder.finish();
+    };
+    /** @type {Recorder} */
+    const record = (first, then) => {
+      upload(first);
+      const encoder = then(this.#ready ?? encode());
+      this.#ready = undefined;
+      if (outputs === "gpu") {
+        const usage = STORAGE | COPY_SRC | COPY_DST;
+        const create = (/** @type {number} */ size) => device.createBuffer({ size, usage });
+        targets = fit.outputs.map(({ length }) => ({ buffer: create(length * 4), offset: 0 }));
+      }
+      for (const [index, target] of targets.entries()) {
+        const { buffer, length } = fit.outputs[index];
+        encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
+      }
+    };
+    const wanted = outputs === "cpu" ? fit.outputs : [];
+    /** @type {Triple[]} */
+    const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
+    // Encoding takes as long as a small model's run, so the next is done during this one.
+    const prepare = () => {
+      if (!plan.sizing && !fit.quick) this.#ready = encode();
+    };
+    const results = await this.submit(record, reads, prepare).catch((error) => {
+      if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
+      throw error;
+    });
+    if (outputs === "gpu") return targets.map(({ buffer }, i) => shaped(buffer, fit.outputs[i]));
+    return given ? filled : wanted.map((port, i) => shaped(new (arrayOf(port))(results[i]), port));
+  }
+
+  reset() {
+    const { device } = this.gpu;
+    this.claim();
+    const encoder = device.createCommandEncoder();
+    for (const [index, { role }] of this.plan.buffers.entries()) {
+      if (role === "state") encoder.clearBuffer(this.buffers[index]);
+    }
+    device.queue.submit([encoder.finish()]);
+    for (const write of this.#initial) device.queue.writeBuffer(...write);
+  }
+
+  /** Call this before changing the buffers. @param {unknown} [user] */
+  claim(user) {
+    this.gpu.closed.signal.throwIfAborted();
+    need(!this.verifying, "The model cannot run while it is being verified.");
+    this.user = user;
+  }
+
+  /** Check a run's inputs, and change nothing until `upload` is called. @param {Inputs} inputs */
+  accept(inputs) {
+    const { plan, buffers } = this;
+    const tensors = arrange(inputs, plan.inputs).map((input, i) => unpack(input, plan.inputs[i]));
+    const fit = this.fit(tensors.map(({ shape }) => shape));
+    const sources = tensors.map(({ data }, index) => {
+      const port = fit.inputs[index];
+      return isOnGpu(data) ? locate(data, port, "COPY_SRC") : convert(data, port);
+    });
+    /** @param {GPUCommandEncoder} encoder */
+    const upload = (encoder) => {
+      for (const [index, source] of sources.entries()) {
+        const { buffer, length } = fit.inputs[index];
+        const target = buffers[buffer];
+        if (ArrayBuffer.isView(source)) this.transfers.upload(encoder, target, source);
+        else encoder.copyBufferToBuffer(source.buffer, source.offset, target, 0, length * 4);
+      }
+    };
+    return { fit, upload };
+  }
+
+  /** @param {Parameters<typeof fitShapes>[1]} shapes @returns {Fit} */
+  fit(shapes) {
+    return { ...fitShapes(this.plan, shapes), quick: !this.#steps.length };
+  }
+
+  /**
+   * Record a run's dispatches, or those from `start` up to `end`. The sizes go straight to the
+   * queue, so one submission can have only one fit.
+   * @param {GPUCommandEncoder} encoder @param {Fit} fit @param {number} [start] @param {number} [end]
+   */
+  dispatch(encoder, { values, tier, quick }, start, end) {
+    const table = quick ? this.plan.quick : this.plan.sizing?.tiers[tier];
+    const steps = (quick && this.quickSteps) || this.#steps[tier];
+    if (table) {
+      const words = new Int32Array(table.bytes / 4);
+      for (const [first, rows] of table.uniforms) {
+        for (const [index, row] of rows.entries()) words[first + index] = values[row];
+      }
+      this.gpu.device.queue.writeBuffer(this.buffers[this.buffers.length - 1], 0, words);
+    }
+    const pass = encoder.beginComputePass();
+    for (const { pipeline, group, groups } of steps.slice(start, end)) {
+      const columns = table ? values[groups[0]] : groups[0];
+      pass.setPipeline(pipeline);
+      pass.setBindGroup(0, group);
+      // Chromium warns of an empty dispatch.
+      if (columns) pass.dispatchWorkgroups(columns, groups[1], groups[2]);
+    }
+    pass.end();
+  }
+
+  /**
+   * Submit what `record` records, call `meanwhile`, and read back each [buffer, offset, size].
+   * It rejects if a kernel reports a fault.
+   * @param {Recorder} record @param {Triple[]} reads @param {() => void} [meanwhile]
+   */
+  async submit(record, reads, meanwhile) {
+    const { plan, buffers } = this;
+    const status = buffers[plan.buffers.findIndex(({ role }) => role === "status")];
+    /** @type {Range[]} */
+    const ranges = reads.map(([buffer, offset, size]) => [buffers[buffer], offset, size]);
+    if (status) ranges.push([status, 0, 4]);
+    else if (!reads.length) ranges.push(FENCE);
+    /** @type {Recorder} */
+    const afterClearing = (encoder, then) => {
+      if (status) encoder.clearBuffer(status);
+      record(encoder, then);
+    };
+    const results = await this.transfers.submit(afterClearing, ranges, meanwhile);
+    const [fault] = status ? new Uint32Array(results[reads.length]) : [0];
+    need(!fault, `The run failed: ${plan.faults[fault - 1]}.`);
+    return results.slice(0, reads.length);
+  }
+}

@@ -1,0 +1,220 @@
+// The files of a bundle. They are not a public interface.
+
+import type { Settings } from "../generate.js";
+import type * as Api from "../wgtorch.js";
+
+export type Triple = [number, number, number];
+
+export interface File {
+  path: string;
+  size: number;
+  sha256: string;
+}
+
+/** A file, and where its parts go: [start in the file, destination, offset there, size]. */
+export interface Transfer {
+  file: File;
+  copies: [number, number, number, number][];
+}
+
+/** bundle.json */
+export interface Manifest {
+  format: "wgtorch-bundle";
+  /** 2 if the plans have `sizing`, state or a tensor past the default limits, and otherwise 1. */
+  version: number;
+  name: string;
+  labels: string[];
+  editions: Edition[];
+  /** Older bundles lack it. */
+  task?: Task | null;
+  demo: unknown;
+  generation?: Generation;
+}
+
+/**
+ * The plans take tokens, their start, an encoder's source if there is one, and a choice. They give
+ * the next token. wgtorch/program/generation.py explains the fields.
+ */
+export interface Generation {
+  context: number;
+  vocabulary: number;
+  settings: Settings;
+  endTokens: number[];
+  opening: (number | null)[];
+  languages: Record<string, number>;
+  forcedFirst: number | null;
+  forcedLast: number | null;
+  /** The fields of the last input in their order, each with the value at which it does nothing. */
+  choice: Record<string, number>;
+  /** The `banned` of a choice among the languages. */
+  languagesOnly: number;
+  /** `definition` is a tokenizer.json. */
+  tokenizer: {
+    definition: File;
+    chatTemplate: string | null;
+    specialTokens: Record<string, string>;
+  } | null;
+}
+
+export interface Edition {
+  precision: Api.Precision;
+  variants: Variant[];
+}
+
+export interface Variant {
+  software: boolean;
+  features: GPUFeatureName[];
+  /** Older bundles have neither. The limits are those needed beyond WebGPU's defaults. */
+  cores?: number;
+  limits?: Record<string, number>;
+  /** Of the plan and its weights. */
+  bytes: number;
+  plan: File;
+  checks: File | null;
+  /** What verification downloads. */
+  referenceBytes: number;
+}
+
+export interface Port extends Api.Port {
+  buffer: number;
+}
+
+export interface Dispatch {
+  shader: number;
+  /** Each is [buffer, offset, size]. */
+  bindings: Triple[];
+  /** In a tier, the first is a row of the table. */
+  groups: Triple;
+}
+
+export interface Plan {
+  shaders: string[];
+  buffers: {
+    role: "input" | "output" | "weights" | "scratch" | "state" | "status" | "sizes";
+    size: number;
+  }[];
+  /** Destinations are buffers. */
+  weights: Transfer[];
+  /** A plan has these, or else `sizing`. */
+  dispatches?: Dispatch[];
+  sizing?: Sizing;
+  /** The same dispatches at any size, on few shaders. Its uniforms, too, go in the last buffer. */
+  quick?: Tier & { shaders: string[] };
+  /** The rows of the table after the measures: a number, or an operation on two earlier rows. */
+  rows?: (number | [Operation, number, number])[];
+  inputs: Port[];
+  outputs: Port[];
+  faults: string[];
+  /** How many dispatches, at the start of each tier, depend on an encoder's input alone. */
+  held?: number;
+}
+
+export type Operation = "+" | "*" | "//" | "min" | "max";
+
+/** A table of integers, worked out for each run, and where they go. */
+export interface Sizing {
+  /** The first rows, one for each named size. The input's axis is `scale * size + offset` long. */
+  measures: Record<"input" | "axis" | "scale" | "offset" | "min" | "max", number>[];
+  /** The row of each axis of each port. */
+  inputs: number[][];
+  outputs: number[][];
+  /** What each axis of each input must be, in words. Empty for one that is fixed. */
+  rules: string[][];
+  /** A run takes the first tier whose limit is at least this row. */
+  work: number;
+  tiers: Tier[];
+}
+
+export interface Tier {
+  limit: number;
+  dispatches: Dispatch[];
+  /** Of its uniforms. */
+  bytes: number;
+  /** Each is a position among those i32s, and the rows that go there and after. */
+  uniforms: [number, number[]][];
+}
+
+export interface Checks {
+  /** Of the reference inputs. Older bundles, whose shapes are all fixed, have none. */
+  shapes?: number[][];
+  /** The buffers that the first reference tensors go in. In older bundles, the inputs'. */
+  given?: number[];
+  /** Bytes in each reference tensor. */
+  sizes: number[];
+  /** Destinations are reference tensors. */
+  references: Transfer[];
+  unjudged: number;
+  dispatches: {
+    kernel: string;
+    calls: { index: number; op: string; module: string }[];
+    observations: Observation[];
+  }[];
+}
+
+export interface Observation {
+  value: number;
+  /** [buffer, offset, size] */
+  read: Triple;
+  storage: "float32" | "float16" | "int32";
+  /** Outermost first. Each level gives a row-major position in the next; the last, an address. */
+  layout: { shape: number[]; strides: number[]; offset: number }[];
+  reference: number;
+  tolerance: number;
+  /** Elements from this magnitude up are masks, and have a norm of their own. */
+  maskFloor?: number;
+  /** An element may be off by `elementTolerance * (|itself| + typical)`. */
+  elementTolerance?: number;
+  typical?: number;
+}
+
+/** wgtorch/web/task_record.py writes it. Each task's twin declares its own settings. */
+export interface Task extends Api.Task {
+  tokenizer?: File | null;
+  /** For a model of text or audio. */
+  row: Row;
+  /** For a model of pictures. */
+  image: Image;
+}
+
+/** Those that an axis can have. */
+export type Lengths = Record<"min" | "max" | "step", number>;
+
+/** The inputs of a model of text or audio. */
+export interface Row {
+  batch: number;
+  lengths: Lengths;
+  roles: ("values" | "mask" | "zeros")[];
+}
+
+export interface Image {
+  /** The example's width and height, and what each can be. */
+  size: number[];
+  sides: Lengths[];
+  channels: number;
+  channelsLast: boolean;
+  integer: boolean;
+  mean: number[];
+  std: number[];
+  fit: "crop" | "stretch" | "letterbox";
+  crop: number;
+  interpolation: string;
+  /** What the shorter side becomes, and the most for the longer. */
+  edges: number[] | null;
+}
+
+/** A port with the shape and length that it has in one run. */
+export interface FittedPort extends Port {
+  /** Whether the shape comes from the caller, so that a buffer's size need not vouch for it. */
+  stated: boolean;
+}
+
+/** The numbers of one run. */
+export interface Fit {
+  /** Of the table's rows. */
+  values: number[];
+  /** Whether to use the plan's `quick` dispatches in place of the tier's. */
+  quick: boolean;
+  tier: number;
+  inputs: FittedPort[];
+  outputs: FittedPort[];
+}

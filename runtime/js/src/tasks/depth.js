@@ -1,0 +1,3 @@
+// Depth estimation: a distance for each pixel.
+
+export { OPTIONS, run } from "./tensors.js";

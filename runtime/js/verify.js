@@ -1,0 +1,1 @@
+export { verify } from "./src/verify.js";

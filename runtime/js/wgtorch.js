@@ -1,0 +1,4 @@
+export { requestDevice } from "./src/device.js";
+export { openBundle } from "./src/download.js";
+export { WgtorchError } from "./src/errors.js";
+export { load } from "./src/load.js";

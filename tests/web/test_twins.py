@@ -1,0 +1,166 @@
+"""The cases that hold Python and JavaScript to the same answers. To add one, add a row.
+
+`FUNCTIONS` need no GPU, and all run in one Node process. `ANSWERS` go through `Pipeline` and
+`pipeline`, where a program costs about a second and a further row for it next to nothing.
+"""
+
+import io
+import json
+import subprocess
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+import wgtorch
+from tests.tasks import programs
+from tests.web import programs as networks
+from tests.web.tools import tool
+from tests.web.twins import CONVERSIONS, near, plain, sent
+from wgtorch.tasks import scores, transcript
+from wgtorch.tasks.inputs import audio, lengths
+from wgtorch.web.scripts import PACKAGE
+
+
+class Case(NamedTuple):
+    """With `refused`, both must raise an error that has those words."""
+
+    given: Any
+    options: dict | None = None
+    refused: str | None = None
+    tolerance: float = 1e-4
+
+
+CAT = Image.fromarray(skimage.data.chelsea()[:230:10, :290:10])
+TONE = np.sin(np.arange(1600) ** 1.5 / 300).astype(np.float32)
+MEL = audio.Mel(40, ((0, (0.5, 1.0, 0.5)), (4, (1.0, 0.25)), (17, (1.0, 1.0, 1.0))))
+ROWS = [[4, 6, 12, 10, 0.9, 0.1], [4, 6, 12, 10.5, 0.8, 0.1], [0, 4, 2, 6, 0.1, 0.3]]
+
+# A module of runtime/js/src with one of its exports, Python's function, and the arguments.
+FUNCTIONS = [
+    ("tasks/scores.js:chances", scores.chances, np.float32([2, -1, 0.5]), None),
+    ("tasks/scores.js:chances", scores.chances, np.float32([0.25, 0.75]), None),
+    ("tasks/scores.js:chances", scores.chances, np.float32([-3]), None),
+    ("tasks/scores.js:chances", scores.chances, np.float32([900, -900]), "sigmoid"),
+    *(("tasks/inputs/lengths.js:holding", lengths.holding, range(4, 17, 3), n) for n in (0, 8, 99)),
+    *(("tasks/inputs/lengths.js:rounded", round, number) for number in (0.5, 1.5, -2.5, 2.6)),
+    ("tasks/inputs/audio.js:standardised", audio.standardised, TONE),
+    ("tasks/inputs/audio.js:windows", audio.windows, TONE[:100], 48, 4),
+    *(("tasks/inputs/audio.js:logMel", audio.log_mel, TONE[:n], MEL, 16, 100) for n in (1600, 701)),
+    ("tasks/transcript.js:seam", transcript.seam, [1, 2, 3, 4, 5], [9, 3, 4, 5, 6]),
+]
+
+# What makes a program, and the cases for it.
+ANSWERS = {
+    "labels of texts": (
+        programs.sentiment,
+        Case("Good, GOOD"),
+        Case(["bad", "good bad good"], {"top": 1}),
+        Case("bad " * 15, refused="has 17 tokens, and this model takes 16"),
+        Case("good", {"top": -1}, refused="top must be 0 or more"),
+        Case("good", {"language": "en"}, refused="takes no language"),
+        Case(CAT, refused="reads text"),
+    ),
+    "spans": (programs.names, Case("Zoe\u0308  Lee, <b>Ann Ann [SEP] PARIS"), Case("good")),
+    "embedding": (lambda: programs.embedder(8), Case("good bad good")),
+    "embedding of length 1": (
+        lambda: programs.embedder(pooling="max", normalise=True),
+        Case("good bad"),
+    ),
+    "transcript": (
+        programs.speller,
+        Case((programs.spoken("AA_A|B_b" * 5 + "|AB"), programs.RATE)),
+        Case((programs.spoken("A_B|b", 44100), 44100)),
+    ),
+    "labels of pictures": (networks.classifier, Case(CAT, {"top": 2}, tolerance=2e-3)),
+    "picture": (programs.upscaler, Case(CAT, tolerance=1)),
+    "boxes of queries": (programs.finder, Case(CAT), Case(CAT, {"threshold": 0.9})),
+    "boxes of rows": (
+        lambda: networks.detector(ROWS, task={"answer": "boxes"}),
+        Case(CAT, {"threshold": 0.2}),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def from_node():
+    code = f"""{CONVERSIONS}
+        import {{ json }} from "node:stream/consumers";
+        const results = [];
+        for (const [name, ...given] of await json(process.stdin)) {{
+            const [file, exported] = name.split(":");
+            const call = async () => (await import(`./src/${{file}}`))[exported](...revived(given));
+            results.push(await call().then(plain).catch((error) => error.stack));
+        }}
+        console.log(JSON.stringify(results));
+    """
+    calls = json.dumps([[name, *map(sent, given)] for name, _, *given in FUNCTIONS])
+    command = [tool("node"), "--input-type=module", "--eval", code]
+    return json.loads(subprocess.check_output(command, cwd=PACKAGE, input=calls.encode()))
+
+
+@pytest.mark.parametrize("row", range(len(FUNCTIONS)), ids=[row[0] for row in FUNCTIONS])
+def test_functions(from_node, row):
+    _, function, *given = FUNCTIONS[row]
+    assert from_node[row] == near(plain(function(*given)), 1e-4)
+
+
+ASK = f"""async ([url, cases]) => {{ {CONVERSIONS}
+    const answer = await (await import(`${{url}}pipeline.js`)).pipeline();
+    const asked = cases.map((each) => answer(...revived(each)).then(plain));
+    const explain = (error) => `${{error.code}}: ${{error.stack}}`;
+    const answers = await Promise.all(asked.map((each) => each.catch(explain)));
+    answer.destroy();
+    return answers;
+}}"""
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_answers(page, site, device, name):
+    make, *cases = ANSWERS[name]
+    url = site.publish(f"twins/{name}", program := make(), demo=False)
+    found = page.evaluate(ASK, [url, [[sent(c.given), sent(c.options or {})] for c in cases]])
+    with wgtorch.Pipeline(program, device) as pipeline:
+        for case, answer in zip(cases, found, strict=True):
+            given = io.BytesIO(case.given) if isinstance(case.given, bytes) else case.given
+            if case.refused:
+                with pytest.raises(wgtorch.WgtorchError, match=case.refused):
+                    pipeline(given, **case.options or {})
+                assert answer.startswith("usage: ")
+                assert case.refused in answer
+            else:
+                assert answer == near(plain(pipeline(given, **case.options or {})), case.tolerance)
+
+
+SOURCES = """async ([pictures, sounds, file, samples]) => {
+    const { pipeline } = await import(`${pictures}pipeline.js`);
+    const [classify, transcribe] = await Promise.all([pipeline(), pipeline(sounds)]);
+    const blob = new Blob([Uint8Array.from(file)]), bitmap = await createImageBitmap(blob);
+    const image = Object.assign(new Image(), { src: URL.createObjectURL(blob) });
+    const canvas = Object.assign(document.createElement("canvas"), { width: 29, height: 23 });
+    const pen = canvas.getContext("2d");
+    pen.drawImage(bitmap, 0, 0);
+    const frame = new VideoFrame(canvas, { timestamp: 0 });
+    const sources = [image, blob, bitmap, canvas, pen.getImageData(0, 0, 29, 23), frame, bitmap];
+    const answers = await Promise.all(sources.map((source) => classify(source)));
+    frame.close();
+    const { length } = samples;
+    const sound = new AudioBuffer({ length, numberOfChannels: 2, sampleRate: 48e3 });
+    sound.copyToChannel(Float32Array.from(samples, (value) => 2 * value), 1);
+    return [answers, await transcribe(sound)];
+}"""
+
+
+def test_what_pages_have_gives_the_files_answer(page, site):
+    urls = [
+        site.publish(f"twins/{make.__name__}", make(), demo=False)
+        for make in (networks.classifier, programs.speller)
+    ]
+    CAT.save(file := io.BytesIO(), "PNG")
+    samples = programs.spoken("AB|b", 48000).tolist()
+    answers, text = page.evaluate(SOURCES, [*urls, list(file.getvalue()), samples])
+    assert answers[1][0]["label"] == "red"
+    assert answers == [answers[1]] * 7
+    assert text == "AB <b>"

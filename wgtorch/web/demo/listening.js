@@ -1,0 +1,123 @@
+// The view of a model that listens to a file or the microphone.
+
+/** @import { View } from "./page.js" */
+
+import { loadAudio } from "../pipeline.js";
+import { Capture } from "./capture.js";
+import { button, byId, element, figure, say } from "./dom.js";
+import { act, ask, offerFiles, session } from "./page.js";
+import { showOutcome } from "./panels.js";
+import { listResults, openResults } from "./results.js";
+
+const BARS = 96;
+
+/** @returns {View} */
+export function open() {
+  const { task } = session.pipeline;
+  const player = /** @type {HTMLAudioElement} */ (byId("playback"));
+  const language = /** @type {HTMLSelectElement} */ (byId("language"));
+  /** @type {Float32Array | undefined} */
+  let samples;
+  let turn = new AbortController();
+
+  async function refresh() {
+    if (!samples) return;
+    const heard = `${figure(samples.length / task.rate)} s of sound`;
+    say("sound-note", heard);
+    const recording = { samples, rate: task.rate };
+    if (task.answer === "labels") {
+      listResults([], "Nothing yet.");
+      return listResults(await ask(recording), "", task.scores === "none");
+    }
+    turn = new AbortController();
+    const { signal } = turn;
+    const start = performance.now();
+    /** @param {string} text */
+    const onText = (text) => {
+      say("transcript", text);
+      if (session.generator) showOutcome(session.generator);
+    };
+    let ending = "stopped early";
+    say("transcript", "");
+    say("sound-note", `${heard}, being transcribed…`);
+    byId("halt").hidden = false;
+    try {
+      await ask(recording, { language: language.value || undefined, signal, onText });
+      const time = `in ${figure((performance.now() - start) / 1000)} s`;
+      ending = byId("transcript").hidden ? "with no speech found" : `transcribed ${time}`;
+    } catch (error) {
+      if (!signal.aborted) throw error;
+    } finally {
+      if (document.activeElement === byId("halt")) byId("sound-choose").focus();
+      byId("halt").hidden = true;
+      say("sound-note", `${heard}, ${ending}.`);
+    }
+  }
+
+  /** @param {Blob} file */
+  function hear(file) {
+    turn.abort();
+    act(async () => {
+      samples = await loadAudio(file, task.rate);
+      URL.revokeObjectURL(player.src);
+      player.src = URL.createObjectURL(file);
+      drawWave(samples);
+      await refresh();
+    });
+  }
+
+  /** @type {MediaRecorder | undefined} */
+  let recorder;
+  const microphone = new Capture(
+    "microphone",
+    ["Record", "Stop recording"],
+    { audio: true },
+    (stream) => {
+      recorder = new MediaRecorder(stream);
+      // It gives one piece, when the microphone stops.
+      recorder.ondataavailable = ({ data }) => hear(data);
+      recorder.start();
+      byId("microphone").classList.add("live");
+    },
+  );
+  microphone.onStop = () => byId("microphone").classList.remove("live");
+
+  /** @param {Blob} file */
+  function take(file) {
+    if (recorder?.state === "recording") recorder.ondataavailable = null;
+    microphone.stop();
+    hear(file);
+  }
+
+  const names = new Intl.DisplayNames("en", { type: "language" });
+  const choices = (session.generator?.languages ?? []).map((code) => {
+    return new Option(/^[a-z]{2,3}$/.test(code) ? names.of(code) : code, code);
+  });
+  language.append(...choices.sort((a, b) => a.text.localeCompare(b.text)));
+  language.hidden = !choices.length;
+  language.onchange = () => {
+    turn.abort();
+    act(refresh);
+  };
+  button("halt").onclick = () => turn.abort();
+  offerFiles("sound", take);
+  if (task.answer === "labels") openResults("Top labels");
+  byId("listener").hidden = false;
+  return { take, refresh };
+}
+
+/** @param {Float32Array} samples */
+function drawWave(samples) {
+  const peaks = Array.from({ length: BARS }, (_, bar) => {
+    const part = samples.subarray(
+      (bar * samples.length) / BARS,
+      ((bar + 1) * samples.length) / BARS,
+    );
+    return Math.sqrt(part.reduce((sum, value) => sum + value * value, 0));
+  });
+  const most = Math.max(...peaks, 1e-6);
+  const bars = peaks.map((peak) => element("i", { style: { height: `${(100 * peak) / most}%` } }));
+  byId("wave").replaceChildren(...bars);
+  byId("silence").hidden = true;
+  byId("recording").hidden = false;
+}

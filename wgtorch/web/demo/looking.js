@@ -1,0 +1,51 @@
+// The view of a model that looks at a file or through the camera.
+
+/** @import { View } from "./page.js" */
+
+import { loadPicture } from "../pipeline.js";
+import { Capture } from "./capture.js";
+import { byId, figure, say } from "./dom.js";
+import { act, enqueue, offerFiles, session } from "./page.js";
+import { Viewer } from "./viewer.js";
+
+/** @returns {View} */
+export function open() {
+  const viewer = new Viewer();
+
+  const facingMode = session.pipeline.task.answer === "mask" ? "user" : "environment";
+  const wish = { video: { facingMode } };
+  const camera = new Capture("camera", ["Start camera", "Stop camera"], wish, async (stream) => {
+    const video = document.createElement("video");
+    Object.assign(video, { srcObject: stream, muted: true, playsInline: true });
+    await video.play();
+    /** When the latest frames were drawn. @type {number[]} */
+    let times = [];
+    const step = async () => {
+      if (camera.stream !== stream) return;
+      try {
+        await viewer.show(await createImageBitmap(video));
+      } catch (error) {
+        if (camera.stream !== stream) return;
+        camera.stop();
+        throw error;
+      }
+      if (camera.stream !== stream) return;
+      times = [...times.slice(-15), performance.now()];
+      const seconds = (times[times.length - 1] - times[0]) / 1000;
+      if (seconds > 0) say("rate", figure((times.length - 1) / seconds));
+      video.requestVideoFrameCallback(() => enqueue(step));
+    };
+    enqueue(step);
+  });
+  camera.onStop = () => say("rate", "–");
+
+  /** @param {Blob} file */
+  const take = (file) => {
+    camera.stop();
+    act(async () => viewer.show(await loadPicture(file)));
+  };
+  offerFiles("picture", take);
+  byId("slider").oninput = () => enqueue(() => viewer.draw());
+  byId("rate-figure").hidden = false;
+  return { take, refresh: () => viewer.update() };
+}

@@ -1,0 +1,79 @@
+// The view of a model that makes a picture from a picture, with the two side by side.
+
+/** @import { View } from "./page.js" */
+
+import { loadPicture } from "../pipeline.js";
+import { button, byId, element, say } from "./dom.js";
+import { act, ask, offerFiles, onPress, session } from "./page.js";
+
+/** @param {HTMLCanvasElement} canvas */
+const penOf = (canvas) => /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
+
+/** @returns {View} */
+export function open() {
+  const after = /** @type {HTMLCanvasElement} */ (byId("canvas"));
+  const before = /** @type {HTMLCanvasElement} */ (element("canvas", { className: "before" }));
+  const slider = /** @type {HTMLInputElement} */ (byId("slider"));
+  /** @type {ImageBitmap | undefined} */
+  let picture;
+  let turn = new AbortController();
+
+  async function refresh() {
+    if (!picture) return;
+    const { width, height } = picture;
+    const { inputs, outputs } = session.model;
+    const scale = outputs[0].shape[2] / inputs[0].shape[2];
+    turn = new AbortController();
+    const { signal } = turn;
+    Object.assign(after, { width: scale * width, height: scale * height });
+    byId("save").hidden = true;
+    say("picture-note", "");
+    try {
+      const result = await ask(picture, {
+        signal,
+        onTile: ({ piece, x, y }) => penOf(after).putImageData(piece, x, y),
+        onProgress: ({ done, total }) => say("picture-note", `Tile ${done} of ${total}`),
+      });
+      penOf(after).putImageData(result, 0, 0);
+    } catch (error) {
+      if (signal.aborted) return;
+      throw error;
+    }
+    say("picture-note", `${width} × ${height} to ${after.width} × ${after.height}`);
+    byId("save").hidden = false;
+  }
+
+  /** A new picture ends the work on the last. @param {Blob} file */
+  function take(file) {
+    turn.abort();
+    act(async () => {
+      const bitmap = await loadPicture(file);
+      const { width, height } = bitmap;
+      picture?.close();
+      picture = bitmap;
+      Object.assign(before, { width, height });
+      penOf(before).drawImage(bitmap, 0, 0);
+      byId("empty").hidden = true;
+      byId("picture").hidden = false;
+      byId("picture").style.setProperty("--aspect", String(width / height));
+      await refresh();
+    });
+  }
+
+  onPress(button("save"), async () => {
+    const file = await new Promise((done) => after.toBlob(done));
+    if (!file) throw new Error("This browser cannot save a picture so large.");
+    const href = URL.createObjectURL(file);
+    Object.assign(document.createElement("a"), { href, download: "result.png" }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  });
+  slider.oninput = () =>
+    byId("picture").style.setProperty("--split", `${slider.valueAsNumber * 100}%`);
+  slider.valueAsNumber = 0.5;
+  offerFiles("picture", take);
+  say("control-name", "Before | after");
+  byId("overlay").append(before, element("i", { className: "split" }));
+  byId("camera").hidden = true;
+  byId("control").hidden = byId("viewer").hidden = false;
+  return { take, refresh };
+}

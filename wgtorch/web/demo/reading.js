@@ -1,0 +1,76 @@
+// The view of a model that reads text: its labels, its spans, or how alike several texts are.
+
+/** @import { Span } from "../pipeline.js" */
+/** @import { View } from "./page.js" */
+
+import { button, byId, element, say, sendOnEnter } from "./dom.js";
+import { ask, onPress, session } from "./page.js";
+import { colourOf, listResults, openResults } from "./results.js";
+
+/** @type {Record<string, [string, string]>} */
+const WORDS = {
+  labels: ["Top labels", "Your text"],
+  spans: ["Found", "Your text"],
+  embedding: ["Similarity to the first line", "Your texts, one a line"],
+};
+
+/** @returns {View} */
+export function open() {
+  const { task } = session.pipeline;
+  const field = /** @type {HTMLTextAreaElement} */ (byId("text"));
+  const room = Math.min(task.row.lengths.max, task.maxTokens ?? Infinity);
+
+  async function refresh() {
+    const text = field.value;
+    byId("marked").hidden = true;
+    listResults([], "Nothing yet.");
+    if (!text.trim()) return;
+    if (task.answer === "embedding") return compare(text);
+    if (task.answer === "spans") return mark(text, await ask(text));
+    listResults(await ask(text), "", task.scores === "none");
+  }
+
+  const [title, invitation] = WORDS[task.answer];
+  openResults(title);
+  say("text-name", invitation);
+  say("text-note", `Up to ${room} tokens. It stays on this device.`);
+  onPress(button("read"), refresh);
+  if (task.answer !== "embedding") sendOnEnter(field, "read");
+  byId("reader").hidden = false;
+  return { refresh };
+}
+
+/** @param {string} text */
+async function compare(text) {
+  const lines = text.split("\n").filter((line) => line.trim());
+  /** @type {Float32Array[]} */
+  const [first, ...others] = await ask(lines);
+  const rows = others.map((vector, index) => ({
+    label: lines[index + 1],
+    score: dot(first, vector) / (Math.sqrt(dot(first, first) * dot(vector, vector)) || 1),
+  }));
+  const note = `Each text is ${first.length} numbers.${rows.length ? "" : " Add a line to compare."}`;
+  rows.sort((a, b) => b.score - a.score);
+  listResults(rows, note, true);
+}
+
+/** @param {Float32Array} a @param {Float32Array} b */
+const dot = (a, b) => a.reduce((sum, value, index) => sum + value * b[index], 0);
+
+/** @param {string} text @param {Span[]} spans */
+function mark(text, spans) {
+  const kinds = [...new Set(session.model.labels.map((label) => label.replace(/^[BI]-/, "")))];
+  const rows = spans.map(({ label, score, text }) => {
+    return { label: `${text} · ${label}`, score, colour: colourOf(kinds.indexOf(label)) };
+  });
+  const parts = spans.flatMap(({ label, start, end }, index) => {
+    const from = spans[index - 1]?.end ?? 0;
+    const style = { "--colour": rows[index].colour };
+    const node = element("mark", { style }, text.slice(Math.max(start, from), end));
+    node.dataset.kind = label;
+    return [text.slice(from, start), node];
+  });
+  byId("marked").replaceChildren(...parts, text.slice(spans.at(-1)?.end ?? 0));
+  byId("marked").hidden = false;
+  listResults(rows, rows.length ? "" : "No spans.");
+}
