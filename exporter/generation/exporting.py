@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,9 +17,14 @@ import torch
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.fx.refusals import RangeError
 from wgtorch.exporter.generation.facts import facts_of
-from wgtorch.exporter.generation.fidelity import require_masked_windows, require_same_logits
+from wgtorch.exporter.generation.fidelity import (
+    made_up_tokens,
+    require_masked_windows,
+    require_same_logits,
+)
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
+from wgtorch.exporter.generation.texts import require_same_text
 from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.defaults import TOKENS as USUAL_CONTEXT
@@ -33,7 +40,7 @@ from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
-from wgtorch.program.generation import SOURCE, START, TOKENS, Generation
+from wgtorch.program.generation import SOURCE, START, TOKENS, TOTAL, Generation
 from wgtorch.program.model import Program
 from wgtorch.program.passes import optimise
 
@@ -41,7 +48,10 @@ CHUNK = 512
 DECODER_CHUNK = 16
 """A decoder that has an encoder reads only a few tokens at once."""
 _EXAMPLE_SOURCE = 12
-_CHECKED_TOKENS = 7
+_OTHER_MEDIA = re.compile(
+    r"pixel_values|image_patches|input_features|input_values|audio_(input|values)"
+)
+"""How the arguments begin by which a model takes pictures or sound."""
 _log = logging.getLogger("wgtorch")
 _RANGE_SAMPLES = 2
 """fp16 holds a whole cache for each of its samples."""
@@ -74,8 +84,8 @@ def export_generator(
         keep_float32: Module paths, or globs of them, to leave in float32.
         chunk: The most tokens of a prompt that are read at once. Memory grows with it.
         metadata: JSON facts to keep with the program.
-        check: Compare the logits with those of the model's own `generate`, and the exported
-            graph with the model.
+        check: Compare ids and text with the tokenizer's, logits with those of the model's own
+            `generate`, and the exported graph with the model.
         progress: Is told of each stage as it begins. By default it is logged.
     """
     require_sound_narrowing(precision, quantize, calibration, keep_float32)
@@ -86,8 +96,11 @@ def export_generator(
         "AutoModelForCausalLM, AutoModelForSeq2SeqLM or AutoModelForSpeechSeq2Seq",
     )
     require(not model.training, "the model is in training mode: call model.eval() first")
+    _require_one_medium(model)
     context, chunk = _lengths(model, context, chunk)
     facts = facts_of(model, context, tokenizer)
+    if check and facts.tokenizer:
+        require_same_text(facts.tokenizer, tokenizer)
     with TRACING, eager_attention(model):
         step, borrowing = _lowered(model, facts, chunk, metadata, check, progress)
         program = optimise(borrowing)
@@ -108,6 +121,19 @@ def export_generator(
         spread = samples[:: ceil_div(len(samples), _RANGE_SAMPLES)]
         program = to_float16(program, spread, keep_float32=keep_float32)
     return owning(program, borrowing)
+
+
+def _require_one_medium(model: Any) -> None:
+    read = model.main_input_name if model.config.is_encoder_decoder else None
+    names = inspect.signature(model.forward).parameters
+    unread = [name for name in names if _OTHER_MEDIA.match(name) and name != read]
+    if unread:
+        sees = any("pixel" in name or "image" in name for name in unread)
+        kind, lacking = ("a vision", "pictures") if sees else ("an audio", "sound")
+        raise WgtorchError(
+            f"{type(model).__name__} is {kind}-language model, and a generator cannot give it "
+            f"{lacking} ({unread[0]}). For text alone, export its language model by itself."
+        )
 
 
 def _lengths(model: Any, context: int | None, chunk: int | None) -> tuple[int, int]:
@@ -136,23 +162,21 @@ def _lowered(
 ) -> tuple[Step, Program]:
     source, axes = _encoder_input(model) if model.config.is_encoder_decoder else (None, Declared())
     axes[TOKENS, 1], axes[START, 0] = Axis("length", 1, chunk), Axis(START, 1, facts.context)
-    vocabulary = len(model.get_input_embeddings().weight)
-    seeded = torch.Generator().manual_seed(0)
-    count = min(_CHECKED_TOKENS, facts.context - 4)
-    prompt = torch.randint(vocabulary, (1, count), generator=seeded).to(model.device)
     name = type(model).__name__
     with refusing(lambda error: f"{name} cannot be run a step at a time. {advice(error)}"):
         step = Step(model, facts.context, chunk, source).eval()
         if check:
             progress("Comparing steps with the model's own generate()")
-            require_same_logits(step, prompt, min(chunk, 3), source)
-            require_masked_windows(step, prompt[:, :1], facts.context, source)
+            require_masked_windows(step, facts.context, source)
+            require_same_logits(step, facts.context, chunk, source)
     progress("Capturing a step")
     # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
-    examples = prompt[:, : min(chunk, 3)], torch.empty(6, 0), *([] if source is None else [source])
+    examples = [made_up_tokens(model, min(chunk, 3)), torch.empty(6, 0)]
+    examples += [] if source is None else [source]
+    named = {TOTAL: torch.tensor([8], device=model.device)} if step.rope_switch else None
     metadata = {**(speech_metadata(model) if facts.tokenizer else {}), **(metadata or {})}
-    metadata |= facts.as_metadata()
-    attempt = partial(lowered, step, examples, None, None, "full", metadata, check)
+    metadata |= replace(facts, rope_switch=step.rope_switch).as_metadata()
+    attempt = partial(lowered, step, tuple(examples), named, None, "full", metadata, check)
     try:
         program, captured = varying_what_can(axes, attempt)
     except RangeError as error:  # The ranges of a generator are not the user's to narrow.
@@ -160,7 +184,8 @@ def _lowered(
         raise
     for warning in captured.warnings:
         warnings.warn(warning, stacklevel=3)
-    return step, replace(program, held_ids=program.input_ids[2:], structure=None)
+    held = () if source is None else program.input_ids[2:]
+    return step, replace(program, held_ids=held, structure=None)
 
 
 def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:

@@ -51,7 +51,10 @@ def samples_of(
         else:
             pieces = np.split(array, range(room, array.size, room), 1)
         for piece in pieces:
-            yield [_reply(step, facts, piece, chunk), _FRESH, piece] if shape else [piece, _FRESH]
+            if shape:
+                yield [_reply(step, facts, piece, chunk), _FRESH, piece]
+            else:
+                yield [piece, _FRESH, *([np.array([array.size])] if facts.rope_switch else [])]
 
 
 def _made_up(program: Program, facts: Generation) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from wgtorch.errors import require
+from wgtorch.exporter.fx.patches import transformers_implementation
+from wgtorch.exporter.generation.rope import Rope
+from wgtorch.program.generation import RopeSwitch
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -63,34 +66,57 @@ class Step(torch.nn.Module):
         self._only_last = "logits_to_keep" in parameters
         self._cache = "cache" if "cache" in parameters else "past_key_values"
         probe = torch.zeros(1, 2, dtype=torch.int64, device=model.device)
-        with torch.no_grad():
+        self.rope = Rope(model, context)
+        with torch.no_grad(), self.rope.at(None):
             result = self._call(probe, source)
         # Any start may go with any length, so there is room for a chunk past the context.
         self.cache = torch.nn.ModuleList(
             _Kept(layer, context + chunk) if layer else None  # type: ignore[misc]
             for layer in _attention_layers(type(model).__name__, result.get(self._cache))
         )
+        switch = self.rope.switch
+        self.rope_switch = RopeSwitch(switch, self._rereads_past(switch)) if switch else None
 
     def forward(
-        self, tokens: torch.Tensor, start: torch.Tensor, source: torch.Tensor | None = None
+        self,
+        tokens: torch.Tensor,
+        start: torch.Tensor,
+        source: torch.Tensor | None = None,
+        total: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        past, cache = start.shape[0] - 1, DynamicCache()
-        cache.layers = [
-            _KeptLayer(kept, past) if isinstance(kept, _Kept) else DynamicLayer()
-            for kept in self.cache
-        ]
+        past = start.shape[0] - 1
+        cache = self._cache_of(past)
         if source is not None:
             cache = EncoderDecoderCache(cache, DynamicCache())
-        given = {self._cache: cache}
-        if self._positions:
+        given, length = {self._cache: cache}, None
+        if self._positions or self.rope_switch:
             positions = torch.arange(tokens.shape[1], device=tokens.device) + past
+        if self._positions:
             given[self._positions] = positions.clamp(max=self._last_position)[None]
-        return {"logits": self._call(tokens, source, **given).logits[:, -1].float()}
+        if self.rope_switch:
+            length = positions[-1:] + 1
+            length = length if total is None else length.maximum(total)
+        with self.rope.at(length):
+            return {"logits": self._call(tokens, source, **given).logits[:, -1].float()}
 
     def windowed_values(self) -> list[tuple[int, torch.Tensor]]:
         """The length and the kept values of each layer that has a sliding window."""
         layers = (kept for kept in self.cache if isinstance(kept, _Kept))
         return [(kept.window, kept.values) for kept in layers if kept.window]
+
+    def _cache_of(self, past: int) -> Any:
+        cache = DynamicCache()
+        cache.layers = [
+            _KeptLayer(kept, past) if isinstance(kept, _Kept) else DynamicLayer()
+            for kept in self.cache
+        ]
+        return cache
+
+    def _rereads_past(self, switch: int) -> bool:
+        """Phi's generate() drops its cache there. Other models' keep the keys that they have."""
+        tokens = torch.zeros(1, switch + 1, dtype=torch.int64, device=self.model.device)
+        given = {self._cache: self._cache_of(switch)}
+        return self.model.prepare_inputs_for_generation(tokens, **given).get(self._cache) is None
 
     def _call(self, tokens: torch.Tensor, source: torch.Tensor | None, **given: Any) -> Any:
         given |= {self._tokens: tokens} | ({"logits_to_keep": 1} if self._only_last else {})
@@ -104,19 +130,9 @@ def positions_argument(model: Any) -> str | None:
     return name if name in inspect.signature(model.forward).parameters else None
 
 
-@contextlib.contextmanager
-def eager_attention(model: Any) -> Iterator[None]:
+def eager_attention(model: Any) -> AbstractContextManager[None]:
     """Spelled out, attention has its soft caps, sinks and biases, and no branch on a length."""
-    configs = {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}
-    key = "_attn_implementation_internal"
-    before = [(config, vars(config)[key]) for config in configs.values() if key in vars(config)]
-    try:
-        for config, _ in before:
-            vars(config)[key] = "eager"
-        yield
-    finally:
-        for config, implementation in before:
-            vars(config)[key] = implementation
+    return transformers_implementation(model, "attn", "eager")
 
 
 def _attention_layers(name: str, cache: Any) -> Sequence[Any]:

@@ -11,6 +11,12 @@ TEMPLATE = (
     "{% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}{{ bos_token }}assistant:{% endif %}"
 )
+CHAT_ML = (
+    "{% for each in messages %}<|im_start|>{{ each.role }}\n"
+    "{% if each.content is string %}{{ each.content }}"
+    "{% else %}{% for part in each.content %}{{ part.text }}{% endfor %}{% endif %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>"
+)
 
 
 def byte_tokenizer():
@@ -23,6 +29,22 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     )
+
+
+def chat_ml():
+    """It lowers capitals, and has added tokens of every kind."""
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|im_end|>", "<think>", "<|fim|>", "<b>", "wgtorch"])
+    tokenizer.chat_template = CHAT_ML
+    return tokenizer
+
+
+def pieces_tokenizer(**options):
+    words = [(f"▁{word}", -1.0) for word in ("", "cat", "dog", ",", ".")]
+    special = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")]
+    return transformers.T5Tokenizer(vocab=special + words, extra_ids=0, **options)
 
 
 def decoder(layers=2):
@@ -42,6 +64,26 @@ def decoder(layers=2):
         eos_token_id=1,
     )
     return transformers.Qwen2ForCausalLM(config).eval()
+
+
+def with_rope(kind, **rope):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    sizes |= {key: value for key, value in rope.items() if key.startswith("original")}
+    config = transformers.AutoConfig.for_model(
+        kind,
+        **sizes,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        initializer_range=0.3,
+        rope_parameters={"rope_theta": 1e4, **rope},
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def with_longrope(kind):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 5.0, 9.0, 30.0]}
+    return with_rope(kind, rope_type="longrope", original_max_position_embeddings=16, **factors)
 
 
 def encoder_decoder():

@@ -7,6 +7,9 @@ import pytest
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, greedy
 from wgtorch.cli import main
+from wgtorch.cli.commands.export_generator import _prompts
+from wgtorch.exporter.generation.facts import facts_of
+from wgtorch.exporter.sources.loading import load_model
 from wgtorch.precision.conversion import Quantization
 
 
@@ -20,6 +23,10 @@ def folder(tmp_path_factory):
     options += ["--calibration", str(root / "text.txt"), "-o", str(root / "program")]
     assert main(["export", f"hf:{root / 'model'}", *options]) == 0
     return root / "program"
+
+
+def piped(data):
+    return io.TextIOWrapper(io.BytesIO(data), "cp1252")
 
 
 def test_a_quantised_chat_from_the_terminal(folder, monkeypatch, capsys):
@@ -36,7 +43,7 @@ def test_a_quantised_chat_from_the_terminal(folder, monkeypatch, capsys):
     assert [token] == greedy(decoder(), [40, 41, 42], max_new_tokens=1)
 
     capsys.readouterr()
-    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n\nmore\n/new\nhi\n"))
+    monkeypatch.setattr("sys.stdin", piped("hi\r\n\nmore\n/new\nhi \n".encode("utf-8-sig")))
     assert main(["generate", str(folder), "--max-new-tokens", "4", "--json"]) == 0
     replies = json.loads("[" + capsys.readouterr().out.replace("}\n{", "},{") + "]")
     assert [reply["text"] for reply in replies] == [first, second, first]
@@ -52,6 +59,30 @@ def test_a_quantised_chat_from_the_terminal(folder, monkeypatch, capsys):
     ]:
         assert main(["generate", str(folder), *options]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_standard_input_that_cannot_be_read(folder, monkeypatch, capsys):
+    for stdin, cause in [(None, "is closed"), (piped("hi".encode("utf-16")), "not UTF-8")]:
+        monkeypatch.setattr("sys.stdin", stdin)
+        assert main(["generate", str(folder)]) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_calibration_text_as_windows_saves_it(tmp_path):
+    (tmp_path / "text.txt").write_bytes("a\r\nb".encode("utf-8-sig"))
+    assert _prompts(tmp_path) == ["a\nb"]
+    (tmp_path / "blank.txt").write_bytes("\r\n".encode("utf-8-sig"))
+    with pytest.raises(wgtorch.WgtorchError, match=r"blank\.txt is empty"):
+        _prompts(tmp_path)
+
+
+def test_other_weights_keep_the_generation_config(tmp_path):
+    model = decoder(layers=1)
+    model.generation_config.update(eos_token_id=[1, 7], repetition_penalty=1.3)
+    model.save_pretrained(tmp_path)
+    loaded = load_model(f"hf:{tmp_path}", tmp_path / "model.safetensors")
+    facts = facts_of(loaded.module, 16, None)
+    assert (facts.end_tokens, facts.settings.repetition_penalty) == ((1, 7), 1.3)
 
 
 @pytest.mark.parametrize(

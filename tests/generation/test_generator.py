@@ -6,17 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, greedy
 from wgtorch import WgtorchError
-from wgtorch.program.generation import Generation, Tokenizing
+from wgtorch.program.generation import Generation
 from wgtorch.runtime.gpu import native
-from wgtorch.tasks.generation.detokenising import stream
-from wgtorch.tasks.generation.templates import ChatTemplate
 from wgtorch.tasks.text import Tokenizer
 
 PROMPT = list(range(40, 61))
@@ -98,30 +95,6 @@ def test_a_conversation_reuses_its_cache(model, generator):
     assert generator.outcome.reused >= len("user:héllo" + "assistant:")
 
 
-def test_streamed_text_never_splits_a_character(generator):
-    tokenizer = Tokenizer(Generation.of(generator.program).tokenizer)
-    assert list(stream(tokenizer, tokenizer.encode("a世🙂é"))) == list("a世🙂é")
-
-
-def test_streamed_text_follows_a_prompt_that_ends_in_bytes():
-    """Llama 2 and its kin decode a whole run of byte tokens as unknown if any part of it is."""
-    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
-    backend.decoder = tokenizers.decoders.ByteFallback()
-    tokenizer = Tokenizer(Tokenizing(backend.to_str()))
-    ids = tokenizer.encode("a世界🙂\na")
-    for cut, rest in ((7, "🙂\na"), (10, "🙂\na"), (12, "a")):
-        assert "".join(stream(tokenizer, ids[cut:], ids[:cut])) == rest
-    assert "".join(stream(tokenizer, [10, 0xE4, 256])) == "\n\ufffda"
-
-
-def test_a_template_sees_what_transformers_gives_it():
-    theirs, messages = byte_tokenizer(), [{"role": "user", "content": ""}]
-    theirs.chat_template = "{% if tools is none and documents is none %}plain{% endif %}"
-    ours = ChatTemplate(Tokenizing(theirs.backend_tokenizer.to_str(), theirs.chat_template))
-    assert ours.render(messages, {}) == theirs.apply_chat_template(messages, tokenize=False) != ""
-
-
 def test_a_full_context_stops_with_a_warning(model, generator):
     prompt = [3] * (CONTEXT - 2)
     with pytest.warns(UserWarning, match="context of 160 tokens is full"):
@@ -149,13 +122,33 @@ def test_bad_requests_are_refused_at_once(generator, prompt, settings, cause):
         generator.generate(prompt, **settings)
 
 
-def test_a_template_can_refuse_but_not_escape(generator):
+def test_a_template_can_refuse(generator):
     with pytest.raises(WgtorchError, match="no robots"):
         generator.chat([{"role": "robot", "content": ""}])
-    facts = Generation.of(generator.program).tokenizer
-    prying = ChatTemplate(dataclasses.replace(facts, chat_template="{{ ''.__class__.__mro__ }}"))
-    with pytest.raises(WgtorchError, match="unsafe"):
-        prying.render([{"role": "user", "content": ""}], {})
+
+
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenised(generator, monkeypatch):
+    lengths, encoding = [], Tokenizer.encoding
+
+    def counted(self, text, **options):
+        lengths.append(len(text))
+        return encoding(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encoding", counted)
+    text = "word </s> " * 10**6
+    with pytest.raises(WgtorchError, match="leaves no room"):
+        generator.complete(text)
+    with pytest.raises(WgtorchError, match="leaves no room"):
+        generator.chat([{"role": "user", "content": text}])
+    assert 0 < sum(lengths) < 10**5
+
+
+def test_lengths_are_limited_as_in_transformers(model, generator):
+    assert list(generator.generate(PROMPT, max_length=25)) == greedy(model, PROMPT, max_length=25)
+    assert generator.outcome.stop == "length"
+    assert len(list(generator.generate(PROMPT, max_length=5, max_new_tokens=2))) == 2
+    with pytest.raises(WgtorchError, match="no room in a max_length of 21"):
+        generator.generate(PROMPT, max_length=21)
 
 
 def test_leaving_early_or_being_interrupted_leaves_it_usable(model, generator, monkeypatch):

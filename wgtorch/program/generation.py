@@ -3,6 +3,8 @@
 Such a program takes `tokens` and `start`, and an encoder's `source` if it has one. It gives the
 logits after the last token. `start` is empty, and its first axis is the place of the first token,
 counted from 1: a size, unlike a number in a tensor, can set how much work attention does.
+
+A model with a RoPE switch also takes `total`, the length of the prompt that the tokens are part of.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 
 TOKENS, START, SOURCE, LOGITS, SETTINGS = "tokens", "start", "source", "logits", "settings"
+TOTAL = "total"
 KEY = "generation"
 
 
@@ -33,6 +36,7 @@ class Settings:
     """How tokens are chosen. The names are transformers', and a temperature of 0 is greedy."""
 
     max_new_tokens: int | None = None
+    max_length: int | None = None
     min_new_tokens: int = 0
     min_length: int = 0
     temperature: float = 0.0
@@ -55,17 +59,56 @@ class Settings:
             known = ", ".join(vars(self))
             require(name in vars(self), f"there is no setting {name!r}: there are {known}")
         given = {k: np.asarray(v).tolist() for k, v in changes.items() if v is not None}
+        if "min_new_tokens" in given:  # It takes the other's place, even when it is 0.
+            given.setdefault("min_length", 0)
         settings: Settings = _converted(vars(self) | given, Settings, "a setting is wrong")
         return settings
+
+    def most_new_tokens(self, length: int, context: int) -> int:
+        """After a prompt of this length. Where nothing limits them, more than there is room for."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        if self.max_length is None or self.max_length >= context:
+            return context
+        require(
+            length < self.max_length,
+            f"the prompt has {length:,} tokens, which leaves no room in a max_length of "
+            f"{self.max_length:,}: give max_new_tokens",
+        )
+        return self.max_length - length
 
 
 @dataclass(frozen=True)
 class Tokenizing:
-    """`definition` is the text of a tokenizer.json. The template also sees the `special_tokens`."""
+    """`definition` is the text of a tokenizer.json. A template also sees the `special_tokens`.
+
+    `control_tokens` are added tokens that the tokenizer itself names as a conversation's markers.
+    `clean_up_spaces` is transformers' `clean_up_tokenization_spaces`.
+    """
 
     definition: str
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
+    named_templates: dict[str, str] = field(default_factory=dict)
+    control_tokens: tuple[str, ...] = ()
+    clean_up_spaces: bool = False
+
+    @property
+    def templates(self) -> dict[str, str]:
+        return (
+            {"default": self.chat_template} if self.chat_template else {}
+        ) | self.named_templates
+
+
+@dataclass(frozen=True)
+class RopeSwitch:
+    """LongRoPE rotates a text of more than `length` tokens by other factors.
+
+    Where a reply crosses that length, a model that `rereads` reads the whole text again.
+    """
+
+    length: int
+    rereads: bool
 
 
 @dataclass(frozen=True)
@@ -85,6 +128,7 @@ class Generation:
     forced_first: int | None = None
     forced_last: int | None = None
     tokenizer: Tokenizing | None = None
+    rope_switch: RopeSwitch | None = None
 
     @staticmethod
     def of(program: Program) -> Generation:
@@ -98,7 +142,7 @@ class Generation:
         facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
         shapes = list(program.input_shapes.values())
         require(
-            program.input_names in ((TOKENS, START), (TOKENS, START, SOURCE))
+            program.input_names[2:] in ([(TOTAL,)] if facts.rope_switch else [(), (SOURCE,)])
             and program.output_names == (LOGITS,)
             and [len(shape) for shape in shapes[:2]] == [2, 2]
             and {"length", START} <= program.sizes.keys()
@@ -107,8 +151,16 @@ class Generation:
         )
         return facts
 
+    @property
+    def is_newer(self) -> bool:
+        """Whether a reader of version 2 would give other tokens or text."""
+        text, longest = self.tokenizer, self.settings.max_length or self.context
+        written = text and (text.named_templates or text.clean_up_spaces)
+        return bool(written or self.rope_switch or longest < self.context)
+
     def as_metadata(self) -> dict[str, Any]:
-        return {KEY: msgspec.json.decode(msgspec.json.encode(self))}
+        document = msgspec.json.decode(msgspec.json.encode(self))
+        return {KEY: document | ({"version": "3"} if self.is_newer else {})}
 
 
 def generates(program: Program | Model) -> TypeGuard[Program]:

@@ -69,6 +69,9 @@ def write_model(
 
 def version_of(program: Contents) -> str:
     """The oldest whose readers would not misread the program."""
+    match program.metadata:
+        case {"generation": {"version": "3"}} if program.sizes:
+            return "3"
     return "2" if program.sizes or program.state or program.is_quantized else "1"
 
 

@@ -25,7 +25,7 @@ from wgtorch.exporter.trace.flat_call import flat_call, function_of, owner_of, w
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
 from wgtorch.exporter.trace.hidden_state import Writes, attributes_restored
 from wgtorch.ops.recurrent import RECURRENT
-from wgtorch.program.generation import Generation
+from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
 from wgtorch.program.structure import rebuild
@@ -69,7 +69,9 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
     )
     from wgtorch.exporter.generation.step import Step, eager_attention
 
-    sources, _ = with_tensors((tuple(inputs[2:]), {}), model.dtype)
+    sources, _ = with_tensors(
+        (tuple(inputs[2:]) * (SOURCE in program.input_names), {}), model.dtype
+    )
     source = sources[0].to(model.device) if sources else None
     problem = f"{type(model).__name__} and the program must both have an encoder, or neither"
     require(model.config.is_encoder_decoder == bool(sources), problem)

@@ -131,7 +131,7 @@ def _reading(
     odd = odd_sizes(program.sizes.values())
     point = chosen_sizes(program, {**odd, START: 1, **sizes})
     past, longest = point[START] - 1, sizes.get("length", program.sizes["length"].max)
-    source = synthetic_inputs(program, sizes=point)[2:]
+    source = synthetic_inputs(program, sizes=point)[2:] if SOURCE in program.input_names else []
     if prompt is not None and not source:
         require(steps is None, "a prompt is read in as many steps as it needs: leave out steps")
         (tokens,) = _prompt(facts, prompt, 2)
@@ -153,8 +153,9 @@ def _reading(
         past + len(tokens) <= facts.context,
         f"these steps read {past + len(tokens):,} tokens, and the context is {facts.context:,}",
     )
+    rest = [np.array([past + len(tokens)])] if facts.rope_switch else source
     for begin, end in itertools.pairwise(dict.fromkeys([0, *ends])):
-        yield [tokens[None, begin:end], np.empty((past + begin + 1, 0), np.float32), *source]
+        yield [tokens[None, begin:end], np.empty((past + begin + 1, 0), np.float32), *rest]
 
 
 def _prompt(facts: Generation, prompt: Any, rank: int) -> Array:

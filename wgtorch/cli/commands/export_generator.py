@@ -45,6 +45,8 @@ def _prompts(path: Path) -> list[Any]:
     if path.suffix in (".npy", ".npz", ".safetensors"):
         return list(read_arrays(path).values())
     try:
-        return [path.read_text("utf-8")]
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise WgtorchError(f"{path} is neither UTF-8 text nor a file of arrays") from None
+    require(text.strip(), f"{path} is empty, so there is nothing to calibrate on")
+    return [text]

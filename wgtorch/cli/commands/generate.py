@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -27,6 +28,9 @@ from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
     from wgtorch.tasks.generation import Generator
+
+
+_BOM = "\ufeff"
 
 
 def _setting(help: str, metavar: str) -> Any:
@@ -73,10 +77,14 @@ def generate(
     facts = Generation.of(loaded)
     require(facts.tokenizer, "this program has no tokenizer: export it with one")
     chats = bool(facts.tokenizer and facts.tokenizer.chat_template) and not raw and not file
+    hears = len(loaded.input_shapes.get(SOURCE, ())) > 2
+    require(file or not hears, "this model takes a recording, not a text: give -i FILE")
     require(prompt is None or file is None, "give --prompt or -i, not both")
     require(chats or system is None, "--system needs a chat model, without --raw")
     require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
-    given: Any = prompt
+    if chats and prompt is None:
+        require(sys.stdin and not sys.stdin.closed, "standard input is closed: give --prompt")
+    given: Any = prompt and prompt.removeprefix(_BOM)
     recorded = file is not None and not holds_arrays(file)
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
@@ -103,11 +111,11 @@ def generate(
         if not chats:
             _show(generator, generator.complete(given, **settings), as_json)
             return
-        said = [] if system is None else [{"role": "system", "content": system}]
+        said = [] if system is None else [{"role": "system", "content": _message(system)}]
         if prompt is None:
             _chat(generator, said, settings, as_json)
         else:
-            said.append({"role": "user", "content": prompt})
+            said.append({"role": "user", "content": _message(prompt)})
             _show(generator, generator.chat(said, **settings), as_json)
 
 
@@ -118,11 +126,15 @@ def _chat(
     typed, said = sys.stdin.isatty(), opening
     if typed:
         messages.print(plain("Ctrl-C stops a reply, /new starts again, and Ctrl-D leaves.", "dim"))
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="strict")
     while True:
         try:
-            line = messages.input("[bold]> [/]" if typed else "").strip()
+            line = _message(messages.input("[bold]> [/]" if typed else ""))
         except EOFError:
             return
+        except UnicodeDecodeError:
+            raise WgtorchError("standard input is not UTF-8 text") from None
         if line == "/new":
             said = opening
         elif line:
@@ -134,6 +146,11 @@ def _chat(
                 if not typed:
                     raise
                 messages.print(plain(f"{error}\n/new starts again.", "red"), soft_wrap=True)
+
+
+def _message(text: str) -> str:
+    """As the bundled page sends it too."""
+    return text.removeprefix(_BOM).strip()
 
 
 def _show(

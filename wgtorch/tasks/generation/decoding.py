@@ -17,6 +17,7 @@ from wgtorch.program.generation import (
     SOURCE,
     START,
     TOKENS,
+    TOTAL,
     Generation,
     Settings,
     with_sampler,
@@ -24,6 +25,7 @@ from wgtorch.program.generation import (
 from wgtorch.program.model import Program
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.stepper import Stepper
+from wgtorch.tasks.generation.cache import Cached
 
 _SEED_HALF = 2**24
 
@@ -54,7 +56,7 @@ class Decoder:
     def __init__(self, program: Program, device: DeviceChoice) -> None:
         self._facts, self._chunk = Generation.of(program), program.sizes["length"].max
         self.stepper = Stepper(with_sampler(program), device)
-        self._cached: list[int] = []
+        self._cached = Cached(self._facts.rope_switch)
         self._held: dict[str, int] = {}
         """The sizes of the encoder's input."""
 
@@ -68,13 +70,13 @@ class Decoder:
     ) -> Iterator[int]:
         """The outcome has its `stop` by the time that the last token is yielded."""
         facts, stepper, length = self._facts, self.stepper, len(prompt)
-        wanted = facts.context if settings.max_new_tokens is None else settings.max_new_tokens
+        wanted = settings.most_new_tokens(length, facts.context)
         if wanted == 0:
             outcome.stop = "length"
             return
         stepper.abandon()
         if source:
-            self._cached, self._held = [], source[1]
+            self._cached.tokens, self._held = [], source[1]
             stepper.write({SOURCE: source[0]})
             stepper.hold(self._point(0, 1))
         if NO_TOKEN in prompt:
@@ -83,12 +85,13 @@ class Decoder:
 
         shared = {name: value for name, value in vars(settings).items() if name in Choice._fields}
         high, low = divmod(seed % _SEED_HALF**2, _SEED_HALF)
-        long_enough = max(length + settings.min_new_tokens, settings.min_length)
+        least = settings.min_new_tokens
+        long_enough = length + least if least else settings.min_length
         forced = [facts.forced_first] if length == 1 and facts.forced_first is not None else []
         choice = Choice(**shared, seed_low=low, seed_high=high, long_enough=long_enough)
         choice = choice._replace(first=length + len(forced))
         count = min(wanted, facts.context - length)
-        outcome.reused = self._reusable(prompt)
+        outcome.reused = self._cached.reusable(prompt)
         chosen = self._chosen(prompt + forced, choice, count - len(forced))
         for made in range(1, count + 1):
             token = forced.pop() if forced else next(chosen)
@@ -102,11 +105,20 @@ class Decoder:
 
     def _chosen(self, prompt: list[int], choice: Choice, count: int) -> Iterator[int]:
         """The `count` tokens that follow a prompt."""
+        known = list(prompt)
+        for stretch in self._cached.stretches(len(prompt), count):
+            for token in self._stretch(known.copy(), choice, stretch):
+                known.append(token)
+                yield token
+
+    def _stretch(self, prompt: list[int], choice: Choice, count: int) -> Iterator[int]:
         stepper, chunk = self.stepper, self._chunk
-        past = self._reusable(prompt)
+        past = self._cached.begin(prompt)
         # A token counts as cached only once its run is known to have ended well.
-        cached = self._cached = prompt[:past]
+        cached = self._cached.tokens
         stepper.write({SETTINGS: np.array(choice, np.float32)})
+        if self._facts.rope_switch:
+            stepper.write({TOTAL: np.array([len(prompt)], np.int32)})
         known, end = list(prompt), len(prompt) + count - 1
         pending: collections.deque[int] = collections.deque()
         while pending or past < end:
@@ -129,11 +141,6 @@ class Decoder:
                 )
                 known.append(token)
                 yield token
-
-    def _reusable(self, prompt: list[int]) -> int:
-        """The last token is always run, since its logits are not kept."""
-        pairs = enumerate(zip(self._cached, prompt[:-1], strict=False))
-        return next((n for n, (a, b) in pairs if a != b), min(len(self._cached), len(prompt) - 1))
 
     def _point(self, past: int, length: int) -> dict[str, int]:
         return {**self._held, START: past + 1, "length": length}

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.ops.core.sizes import shape_at
+from wgtorch.ops.core.sizes import largest, shape_at
 from wgtorch.ops.sampling import NO_TOKEN
 from wgtorch.program import generation
 from wgtorch.program.generation import SOURCE, Generation
@@ -24,10 +24,8 @@ from wgtorch.program.model import Program
 from wgtorch.program.sizing import Sizing
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
+from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.decoding import Decoder, Outcome
-from wgtorch.tasks.generation.detokenising import stream
-from wgtorch.tasks.generation.templates import ChatTemplate
-from wgtorch.tasks.text import Tokenizer
 
 
 class Generator:
@@ -42,6 +40,8 @@ class Generator:
         self.program, self._facts = program, Generation.of(program)
         self.context, self.settings = self._facts.context, self._facts.settings
         self.outcome = Outcome()
+        source = program.input_shapes.get(SOURCE)
+        self._longest_prompt = largest(source[-1]) if source else self.context
         self._decoder = Decoder(program, device)
         self._lock = threading.RLock()
 
@@ -56,7 +56,7 @@ class Generator:
         chosen = replace(self.settings, temperature=0.0).changed(settings)
         seed = secrets.randbits(48) if seed is None else seed
         require(isinstance(seed, Integral), f"the seed must be a whole number, not {seed!r}")
-        prompt = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        prompt = self._encoded(prompt)
         opening = self._opening(language)
         source = self._source(prompt) if SOURCE in self.program.input_shapes else None
         tokens = opening if source else self._ids(prompt, generation.vocabulary_of(self.program))
@@ -65,6 +65,7 @@ class Generator:
             f"the prompt has {len(tokens):,} tokens, which leaves no room in a context of "
             f"{self.context:,}. Shorten it, or export the model with a larger context.",
         )
+        chosen.most_new_tokens(len(tokens), self.context)  # A bad request ends no reply.
         with self._lock:
             outcome = self.outcome = Outcome(len(tokens))
         steps = self._decoder.steps(outcome, tokens, source, chosen, int(seed))
@@ -72,26 +73,27 @@ class Generator:
 
     def complete(self, prompt: Any, **settings: Any) -> Iterator[str]:
         """As `generate`, in pieces of text."""
-        tokenizer = self._tokenizer
-        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        codec, prompt = self._codec, self._encoded(prompt)
         tokens = self._without_end(self.generate(prompt, **settings))
         continued = [] if SOURCE in self.program.input_shapes else np.ravel(prompt).tolist()
-        return stream(tokenizer, tokens, continued)
+        return codec.decode(tokens, continued)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: Sequence[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Iterator[str]:
         """The reply to a whole conversation, of which only what is new is read again.
 
-        `variables` go to the chat template, such as `tools`.
+        `tools` are JSON schemas, or functions with type hints and docstrings. They and `variables`
+        go to the chat template. A control token in a user's or a tool's message is only text.
         """
-        tokenizer = self._tokenizer
-        prompt = tokenizer.encode(self._template.render(messages, variables or {}), special=False)
-        return stream(tokenizer, self._without_end(self.generate(prompt, **settings)))
+        variables = {**(variables or {}), **({} if tools is None else {"tools": tools})}
+        prompt = self._codec.encode_chat(messages, variables)
+        return self._codec.decode(self._without_end(self.generate(prompt, **settings)))
 
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
@@ -104,16 +106,18 @@ class Generator:
         self.close()
 
     @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def _codec(self) -> Codec:
         facts = self._facts.tokenizer
         require(facts, "this program has no tokenizer: give token ids, or export with tokenizer=")
         assert facts is not None
-        return Tokenizer(facts)
+        return Codec(facts, self._longest_prompt)
 
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        assert self._facts.tokenizer is not None
-        return ChatTemplate(self._facts.tokenizer)
+    def _encoded(self, prompt: Any) -> Any:
+        if not isinstance(prompt, str):
+            return prompt
+        source = self.program.input_shapes.get(SOURCE, ())
+        require(len(source) < 3, "this model takes a recording's features or an array, not a text")
+        return self._codec.encode(prompt)
 
     def _without_end(self, tokens: Iterator[int]) -> Iterator[int]:
         return (token for token in tokens if token not in self._facts.end_tokens)
@@ -139,6 +143,11 @@ class Generator:
         port = next(port for port in self._decoder.stepper.plan.inputs if port.name == SOURCE)
         array = as_numbers(self._ids(prompt) if "int" in port.dtype else prompt, "the prompt")
         array = array[None] if array.ndim + 1 == len(port.shape) else array
+        require(
+            "int" not in port.dtype or array.size <= self._longest_prompt,
+            f"the prompt has {array.size:,} tokens, and this model's encoder takes "
+            f"{self._longest_prompt:,}: shorten or split it",
+        )
         point = Sizing({"prompt": port.shape}).solve([array.shape])
         return as_array(replace(port, shape=shape_at(port.shape, point)), array), point
 

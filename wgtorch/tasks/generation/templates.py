@@ -9,42 +9,76 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2.sandbox
+import msgspec
+import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Tokenizing
+from wgtorch.tasks.generation.tools import schema_of
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
-class ChatTemplate:
-    def __init__(self, facts: Tokenizing) -> None:
-        self._facts = facts
+def template_inputs(messages: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """What a template sees of a request, as plain data in the form that transformers gives it."""
+    problem = "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]"
+    require(isinstance(messages, Sequence) and messages, problem)
+    known = {"add_generation_prompt": True, "tools": None, "documents": None, **variables}
+    require(
+        not known.get("continue_final_message"),
+        "continue_final_message is not followed: give the text so far to complete()",
+    )
+    if known["tools"] is not None:
+        require(isinstance(known["tools"], list | tuple), "tools must be a list")
+        known["tools"] = [schema_of(tool) for tool in known["tools"]]
+    known = msgspec.to_builtins(known | {"messages": list(messages)}, enc_hook=_plain)
+    for position, each in enumerate(known["messages"]):
+        require(isinstance(each, dict) and "role" in each, problem)
+        said = {key: value for key, value in each.items() if value is not None}
+        require("content" in said or "tool_calls" in said, f"message {position} has no 'content'")
+        # Templates read a model's reasoning under one name or another.
+        if names := [name for name in _REASONING if name in said]:
+            said = {"thinking": said[names[0]], **said, "reasoning_content": said[names[0]]}
+        known["messages"][position] = said
+    return dict(known)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """The conversation in the model's own format, up to where its reply begins."""
-        listed = isinstance(messages, Sequence) and messages
-        require(
-            listed and all(isinstance(each, Mapping) and "role" in each for each in messages),
-            "messages must be a list such as [{'role': 'user', 'content': 'Hello'}]",
-        )
-        for position, each in enumerate(messages):
-            said = "content" in each or "tool_calls" in each
-            require(said, f"message {position} has no 'content'")
-        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
-        known = {**self._facts.special_tokens, **usual, **variables}
-        try:
-            return self._template.render(known, messages=messages)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise WgtorchError(f"the model's chat template refuses this: {error}") from None
 
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        text = self._facts.chat_template
-        require(text, "this model has no chat template, so it can only continue a prompt")
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
-        return environment.from_string(text or "")
+def render(facts: Tokenizing, inputs: Mapping[str, Any]) -> str:
+    """The conversation in the model's own format, up to where its reply begins."""
+    templates = facts.templates
+    require(templates, "this model has no chat template, so it can only continue a prompt")
+    usual = "tool_use" if inputs["tools"] is not None and "tool_use" in templates else "default"
+    name = inputs.get("chat_template") or usual
+    require(
+        name in list(templates),
+        f"this model has no chat template named {name!r}: "
+        f"set the variable chat_template to one of {', '.join(templates)}",
+    )
+    try:
+        return _compiled(templates[name]).render({**facts.special_tokens, **inputs})
+    except (jinja2.TemplateError, TypeError) as error:
+        raise WgtorchError(f"the model's chat template refuses this: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # As the messages of the openai package have.
+        return value.model_dump()
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    require(isinstance(value, str), f"a chat template takes JSON data, not {type(value).__name__}")
+    return str.__str__(value)
+
+
+@functools.lru_cache(16)
+def _compiled(text: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+    return environment.from_string(text)
 
 
 def _refuse(reason: str) -> NoReturn:
