@@ -6,9 +6,9 @@ import importlib
 import importlib.util
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
 
+from wgtorch.environment import user_path
 from wgtorch.errors import require
 
 
@@ -18,8 +18,8 @@ def import_code(where: str) -> ModuleType:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         return importlib.import_module(where)
-    require(Path(where).is_file(), f"{where}: no such file")
-    path = Path(where).resolve()
+    require(user_path(where).is_file(), f"{where}: no such file")
+    path = user_path(where).resolve()
     if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
         return sys.modules[path.stem]
     # As when the file is run: it can import its neighbours, and its dataclasses can find it.

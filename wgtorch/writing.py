@@ -52,6 +52,20 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and (descriptor or standard or not path.is_file())
 
 
+def require_writable(path: Path, *, folder: bool = False) -> None:
+    """Refuse a destination before the work that fills it. Nothing is written."""
+    problem = f"cannot write {path}"
+    if os.path.exists(path):
+        kinds = "a file, not a folder" if folder else "a folder"
+        require(path.is_dir() == folder, f"{problem}: it is {kinds}")
+        if not folder and _is_stream(path):
+            return
+    places = [path, *path.parents] if folder else path.parents
+    nearest = next(filter(os.path.lexists, places), Path())
+    require(nearest.is_dir(), f"{problem}: {nearest} is not a folder")
+    require(os.access(nearest, os.W_OK | os.X_OK), f"{problem}: {nearest} is not writable")
+
+
 def write_file(path: Path, content: bytes, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as draft:
         draft.write_bytes(content)

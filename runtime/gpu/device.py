@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import wgpu
 
+from wgtorch.environment import variable
 from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler import templates
@@ -182,7 +183,7 @@ def open_device(
             return _adopt(choice)
         valid = choice is None or isinstance(choice, str)
         require(valid, f"device must be a name or a wgpu device, not {type(choice).__name__}")
-        adapter = _choose(choice or os.environ.get("WGTORCH_DEVICE") or "high-performance")
+        adapter = _choose(choice or variable("WGTORCH_DEVICE") or "high-performance")
         if _open(adapter, strict, frozenset(features)).lost:
             _open.cache_clear()
         return _open(adapter, strict, frozenset(features))

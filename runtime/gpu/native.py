@@ -11,7 +11,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import os
 import threading
 import time
 import weakref
@@ -24,6 +23,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from wgtorch.environment import variable
 from wgtorch.errors import require
 from wgtorch.runtime.gpu import patches
 
@@ -74,7 +74,7 @@ def _queue(device: wgpu.GPUDevice) -> _Queue:
 
 
 def _timeout() -> float:
-    text, seconds = os.environ.get("WGTORCH_TIMEOUT") or TIMEOUT_SECONDS, math.nan
+    text, seconds = variable("WGTORCH_TIMEOUT") or TIMEOUT_SECONDS, math.nan
     with contextlib.suppress(ValueError):
         seconds = float(text)
     require(seconds > 0, f"WGTORCH_TIMEOUT must be a positive number of seconds, not {text!r}")

@@ -68,6 +68,26 @@ def test_the_process_ends_quietly_after_a_closed_pipe():
     assert (finished.returncode, finished.stderr) == (0, b"")
 
 
+@pytest.mark.parametrize("closed", ["stdin", "stdout", "stderr"])
+def test_a_closed_stream_changes_neither_files_nor_status(closed, monkeypatch, capsys):
+    doubling((2,)).save("p")
+    np.save("x.npy", random(2))
+    monkeypatch.setattr(sys, closed, None)
+    for words in ("--help", "devices", "run p -i x.npy -o y.npy", "convert p --fp16 -o q"):
+        assert main(words.split()) == 0
+    assert main(["inspect", "absent"]) == 2
+    assert "absent" not in capsys.readouterr().out
+    np.testing.assert_array_equal(np.load("y.npy"), 2 * np.load("x.npy"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+def test_no_file_takes_the_number_of_a_closed_stream():
+    Path("noisy.py").write_text("import os\nfile = open('mine', 'w')\nos.write(2, b'noise')")
+    script = '"$0" -m wgtorch --import noisy.py inspect --operators 2>&-'
+    assert subprocess.run(["sh", "-c", f"{script} <&- >&-", sys.executable]).returncode == 0
+    assert Path("mine").read_text() == ""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_output_lost_to_a_full_disk_is_an_error(capsys):
     with open("/dev/full", "w") as full, redirect_stdout(full):

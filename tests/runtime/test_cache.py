@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
+import platformdirs
 import pytest
 
 import wgtorch
@@ -34,6 +35,10 @@ def model(gain=2.0):
 def entries(tmp_path, monkeypatch):
     monkeypatch.setenv("WGTORCH_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache" / "compiled"
+
+
+def entry_of(name):
+    return cache.folder() / "compiled" / cache._file_name(str(name))
 
 
 @pytest.fixture
@@ -126,21 +131,58 @@ def test_the_limit_drops_the_least_recently_used_and_no_tuning_file(entries, dev
     os.utime(tuning_file.update(device.info, {"a problem": "a kernel"}), (0, 0))
     for age, name in enumerate("abc"):
         cache.write(name, bytes(300_000))
-        os.utime(entries / name, (age, age))
+        os.utime(entry_of(name), (age, age))
     assert cache.read("a")
     cache.write("d", bytes(300_000))
-    cache.write("too large", bytes(2**20))
-    assert {entry.name for entry in entries.iterdir()} == {"a", "c", "d"}
+    cache.write("too_large", bytes(2**20))
+    assert set(entries.iterdir()) == set(map(entry_of, "acd"))
     assert tuning_file.load(device.info) == {"a problem": "a kernel"}
 
 
 def test_small_entries_do_not_pile_up(entries):
     entries.mkdir(parents=True, exist_ok=True)
     for age in range(1100):
-        (entries / str(age)).touch()
-        os.utime(entries / str(age), (age, age))
+        entry_of(age).touch()
+        os.utime(entry_of(age), (age, age))
     cache.write("new", b"plan")
-    assert {entry.name for entry in entries.iterdir()} == {"new", *map(str, range(101, 1100))}
+    assert set(entries.iterdir()) == set(map(entry_of, ["new", *range(101, 1100)]))
+
+
+def test_only_its_own_files_are_counted_and_removed(entries, monkeypatch):
+    monkeypatch.setenv("WGTORCH_CACHE_MB", "1")
+    cache.write("kept", b"plan")
+    own = entry_of(cache.key(b"")).name
+    names = "model.bin", "f" * 64, f"{own}.bak", f"x{own}", f"{own[:-16]}{'0' * 16}", ".a.partial"
+    theirs = [entries / name for name in names]
+    draft = entries / f".{own}.0123abcd.partial"
+    for path in (*theirs, draft):
+        path.write_bytes(bytes(2**21))
+    entry_of("folder").mkdir()
+    os.utime(draft, (0, 0))
+    cache.write("new", b"plan")
+    assert set(entries.iterdir()) == {*theirs, *map(entry_of, ["kept", "new", "folder"])}
+
+
+@pytest.mark.parametrize("text", ["~/x", '"~/x"', "'~/x'", " ~/x\r", "$HOME/x", "${HOME}/x", "x"])
+def test_the_folder_as_an_env_file_gives_it(tmp_path, monkeypatch, text):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WGTORCH_CACHE", text)
+    monkeypatch.setenv("WGTORCH_CACHE_MB", '"1" ')
+    cache.write("a", b"plan")
+    assert [path.relative_to(tmp_path).parts for path in tmp_path.glob("*/*")] == [
+        ("x", "compiled")
+    ]
+
+
+def test_an_empty_folder_is_the_usual_one_and_an_unknown_one_is_named(monkeypatch):
+    for text in ("", '""', " "):
+        monkeypatch.setenv("WGTORCH_CACHE", text)
+        assert cache.folder() == platformdirs.user_cache_path("wgtorch")
+    monkeypatch.setenv("WGTORCH_CACHE", "$NOT_SET_HERE/x")
+    with pytest.raises(wgtorch.WgtorchError, match="unknown user or variable"):
+        cache.folder()
 
 
 def test_writers_that_share_a_cache_see_whole_entries_or_none(monkeypatch):

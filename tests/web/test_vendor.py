@@ -54,6 +54,10 @@ def test_a_package_is_checked_and_then_kept(tmp_path, monkeypatch):
     assert vendor.vendored_files() == files
     served.unlink()
     assert vendor.vendored_files() == files
-    (tmp_path / "cache/npm/huggingface-toy-1.0.tgz").write_bytes(b"damaged")
+    (theirs := tmp_path / "cache/npm/huggingface-toy-1.0.tgz").write_bytes(b"a patched copy")
+    served.write_bytes(content)
+    assert vendor.vendored_files() == files
+    assert theirs.read_bytes() == b"a patched copy"
+    served.unlink()
     with pytest.raises(WgtorchError, match=r"cannot download .* `npm pack @huggingface/toy@1\.0`"):
         vendor.vendored_files()

@@ -17,10 +17,16 @@ _READER_GONE = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errn
 def tolerant_streams() -> Iterator[None]:
     """A character that the terminal lacks is escaped, and text that nobody reads is dropped.
 
-    After `| head` has gone, a command still has files to write and a status to give.
+    After `| head` or `>&-`, a command still has files to write and a status to give.
     """
+    # A closed stream's number would go to the next file, and a driver's messages into that file.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            if stream is None or stream.closed:
+                stream = stack.enter_context(open(os.devnull, "w"))
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
                 stack.enter_context(redirect(cast(TextIO, _OutlivesReader(stream))))

@@ -8,6 +8,7 @@ can see a mismatched pair; ours finds the right weights in the staging folder.
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from wgtorch.environment import user_path
 from wgtorch.errors import WgtorchError, require
 from wgtorch.writing import locked
 
@@ -62,19 +64,28 @@ class ProgramFiles:
         staged = self._staging / ("new" if committed else "old")
         return staged if os.path.lexists(staged) else self.weights
 
-    def replace(self, write: Callable[[BinaryIO], bytes]) -> None:
-        """Replace both files or neither. `write` streams the weights and returns the JSON."""
+    def require_replaceable(self) -> None:
+        """Only a program gives way to a program: other tools use these names too."""
         for path in (self.json, self.weights):
             require(not path.is_dir(), f"{path} is a folder")
+        advice = "Move it, or save somewhere else."
+        if self.json.exists():
+            problem = f"{self.json} is there already, and is not a program. {advice}"
+            require(_is_program(self.json), problem)
+        else:
+            require(
+                not os.path.lexists(self.weights),
+                f"{self.weights} is there already, with no {self.json.name} beside it, so it is "
+                f"not a program's to replace. {advice}",
+            )
+
+    def replace(self, write: Callable[[BinaryIO], bytes]) -> None:
+        """Replace both files or neither. `write` streams the weights and returns the JSON."""
         self.json.parent.mkdir(parents=True, exist_ok=True)
         staging = self._staging
         with locked(self.json.parent, exclusive=True):
             self._settle()
-            require(
-                self.json.exists() or not os.path.lexists(self.weights),
-                f"{self.weights} is there already, with no {self.json.name} beside it, so it is "
-                "not a program's to replace. Move it, or save somewhere else.",
-            )
+            self.require_replaceable()
             try:
                 staging.mkdir()
                 with _durable(staging / "json") as text, _durable(staging / "new") as weights:
@@ -99,6 +110,14 @@ class ProgramFiles:
             shutil.rmtree(self._staging)
 
 
+def _is_program(path: Path) -> bool:
+    try:
+        keys = json.loads(path.read_bytes()).keys() if path.is_file() else set()
+    except (ValueError, AttributeError, RecursionError):
+        return False
+    return keys >= {"values", "chain"} or keys >= {"weightsSha256", "programs"}
+
+
 @contextmanager
 def _durable(path: Path) -> Iterator[BinaryIO]:
     with path.open("wb") as file:
@@ -110,7 +129,7 @@ def _durable(path: Path) -> Iterator[BinaryIO]:
 def as_path(path: str | os.PathLike[str]) -> Path:
     require(isinstance(path, str | os.PathLike), f"expected a path, not {type(path).__name__}")
     require("\0" not in str(path), "a path cannot hold a null character")
-    return Path(path)
+    return user_path(path)
 
 
 @contextmanager

@@ -68,11 +68,11 @@ def vendored_files() -> dict[str, bytes]:
 def registry() -> str:
     """The one that npm would use: a scope's own comes first, then the nearest setting."""
     variables = {name.lower(): value for name, value in os.environ.items()}
-    own = variables.get("npm_config_userconfig") or os.path.expanduser("~/.npmrc")
+    own = os.path.expanduser(variables.get("npm_config_userconfig") or "~/.npmrc")
     lines = [f"{k[11:]}={v}" for k, v in variables.items() if k.startswith("npm_config_")]
     for path in (".npmrc", own):
         with suppress(OSError):
-            lines += Path(path).read_text("utf-8", "replace").splitlines()
+            lines += Path(path).read_text("utf-8-sig", "replace").splitlines()
     for key in (f"{SCOPE}:registry", "registry"):
         for line in lines:
             if found := re.match(rf"""\s*{key}\s*=\s*["']?([^\s"']+)""", line):
@@ -101,5 +101,6 @@ def _archive(package: Package) -> bytes:
         raise WgtorchError(f"cannot download {url}: {error}. {advice}") from None
     require(package.matches(archive), f"{url} is not the package: its SHA-512 differs. {advice}")
     with suppress(WgtorchError):
-        write_file(kept, archive, durable=False)
+        if not os.path.lexists(kept):  # Users put files there too.
+            write_file(kept, archive)
     return bytes(archive)
