@@ -1,8 +1,11 @@
-"""Variables and paths that no shell has read: those of a `.env` file, or after `--output=`."""
+"""Variables and file names as they come: unread by any shell, or in another encoding."""
 
 from __future__ import annotations
 
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 
@@ -16,3 +19,22 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     """With `~` as the home folder. `./~` is a name like any other, and stays one if read again."""
     path = Path(os.path.expanduser(text))
     return path.absolute() if path.parts[:1] == ("~",) else path
+
+
+def readable(name: str) -> str:
+    """A file's name as text that can be stored: bytes that are not UTF-8 become question marks."""
+    return name.encode(errors="replace").decode()
+
+
+def utf8_name(path: str | os.PathLike[str]) -> str:
+    """A name that safetensors and torch accept: the path, or else a link that lasts until exit."""
+    if readable(text := os.fspath(path)) == text:
+        return text
+    target = Path(text).absolute()
+    atexit.register(shutil.rmtree, links := tempfile.mkdtemp(), ignore_errors=True)
+    link = Path(links, readable(target.name))
+    if link.name == target.name:  # The folder is linked, so that a writer can rename in it.
+        (folder := Path(links, "folder")).symlink_to(target.parent)
+        return str(folder / target.name)
+    link.symlink_to(target)
+    return str(link)

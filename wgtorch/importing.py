@@ -8,7 +8,7 @@ import os
 import sys
 from types import ModuleType
 
-from wgtorch.environment import user_path
+from wgtorch.environment import readable, user_path, utf8_name
 from wgtorch.errors import require
 
 
@@ -20,12 +20,13 @@ def import_code(where: str) -> ModuleType:
         return importlib.import_module(where)
     require(user_path(where).is_file(), f"{where}: no such file")
     path = user_path(where).resolve()
-    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
-        return sys.modules[path.stem]
+    stem = readable(path.stem)
+    if os.path.realpath(getattr(sys.modules.get(stem), "__file__", None) or "") == str(path):
+        return sys.modules[stem]
     # As when the file is run: it can import its neighbours, and its dataclasses can find it.
-    sys.path.insert(0, str(path.parent))
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    sys.path.insert(0, utf8_name(path.parent))
+    name = stem if stem not in sys.modules else f"{stem}_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, utf8_name(path))
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from wgtorch.environment import readable
 from wgtorch.errors import WgtorchError, require
 
 
@@ -22,13 +23,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     A `durable` one reaches the disk first, so that it survives a power cut too. A device or
     a pipe is not replaced: the draft is written to it.
     """
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    draft = path.with_name(f".{readable(path.name)}.{secrets.token_hex(4)}.partial")
     try:
         require(not path.is_dir(), f"cannot write {path}: it is a folder")
         if _is_stream(path):
             # Writers may seek in their draft, or rename over it, so they still get a real file.
             with tempfile.TemporaryDirectory() as folder:
-                yield (draft := Path(folder, path.name))
+                yield (draft := Path(folder, readable(path.name)))
                 with draft.open("rb") as source, path.open("ab") as target:
                     shutil.copyfileobj(source, target)
             return

@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import refusing, require
 from wgtorch.exporter.fx.constant_folding import is_static
 from wgtorch.exporter.fx.evaluation import eager_copy, evaluate
@@ -153,7 +154,7 @@ def load_exported(path: Path) -> ExportedProgram:
     problem = f"{path}: torch {torch.__version__} cannot read it"
     with refusing(lambda error: f"{problem}: {error}"), quietly(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.export.load(path)
+        return torch.export.load(utf8_name(path))
 
 
 def _is_executorch(model: Any) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.fx.provenance import place_of_error
 from wgtorch.exporter.sources import python_code
@@ -43,7 +44,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Load
     try:
         if spec.startswith(HUBS):
             prefix, _, name = spec.partition(":")
-            model: LoadedModel = _source(prefix).load(name, pretrained=weights is None)
+            model: LoadedModel = _source(prefix).load(utf8_name(name), pretrained=weights is None)
         else:
             model = python_code.load(*spec.rsplit(":", 1))
     except WgtorchError:

@@ -7,12 +7,13 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError, require
 
 
 def load_weights(module: torch.nn.Module, path: Path) -> None:
     try:
-        state = safetensors.torch.load_file(path)
+        state = safetensors.torch.load_file(utf8_name(path))
     except (OSError, safetensors.SafetensorError) as error:
         raise WgtorchError(
             f"{path} is not a readable safetensors file: {error}\n"

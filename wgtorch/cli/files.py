@@ -14,6 +14,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
 from wgtorch.program import limits
@@ -197,7 +198,7 @@ def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
 
 
 def _read_safetensors(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
-    with safetensors.safe_open(path, "numpy") as tensors:
+    with safetensors.safe_open(utf8_name(path), "numpy") as tensors:
         keys = _chosen(tensors.keys(), ports)
         for key in keys:
             dtype = tensors.get_slice(key).get_dtype()

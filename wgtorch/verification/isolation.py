@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import renumbered, with_items
@@ -102,6 +103,6 @@ def save_tensors(
     dense = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     try:
         with replacing(path) as draft:
-            safetensors.numpy.save_file(dense, draft, metadata)
+            safetensors.numpy.save_file(dense, utf8_name(draft), metadata)
     except safetensors.SafetensorError as error:
         raise WgtorchError(f"cannot write {path}: {error}") from None

@@ -12,6 +12,7 @@ from typing import Any
 
 import safetensors
 
+from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
@@ -128,7 +129,7 @@ def _record_model(model: Model, inputs: Sequence[Any], module: Any) -> Reference
 def load_references(path: str | os.PathLike[str], program: Program | Model) -> References:
     """Open saved references. Each activation is read from the file when it is asked for."""
     try:
-        file: Any = safetensors.safe_open(path, "numpy")
+        file: Any = safetensors.safe_open(utf8_name(path), "numpy")
         metadata = file.metadata() or {}
         version = metadata.get("wgtorch_references", "")
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")
