@@ -15,6 +15,7 @@ from tests.marks import sweep
 from wgtorch import WgtorchError
 from wgtorch.exporter.lower.base_opset.narrowing import to_base
 from wgtorch.exporter.sources.capture import intermediates
+from wgtorch.precision.half_sums import summed_in_half
 from wgtorch.program.model import Source, Tensor
 from wgtorch.reference.evaluation import evaluate
 
@@ -46,7 +47,7 @@ def assert_engine_runs(program, dtype="float32"):
             assert isinstance(rest[0], Tensor)
         elif "conv" in call.name:
             assert len(x.shape) == 4
-            assert not (rest[5] and "clamp" in call.name)
+            assert rest[5] != ("clamp" in call.name)
             assert not rest[5] or (np.array(rest[6]) < rest[2]).all()
         elif "max_pool" in call.name:
             values, indices = (tensors[index] for index in program.writes(call))
@@ -55,6 +56,8 @@ def assert_engine_runs(program, dtype="float32"):
             kernel, stride, padding, dilation = map(np.array, rest[:4])
             steps = (x.shape[2:] + 2 * padding - dilation * (kernel - 1) - 1) / stride
             assert values.shape[2:] == tuple((np.ceil if rest[4] else np.floor)(steps) + 1)
+        elif "softmax" in call.name:
+            assert x.shape
         elif "mean" in call.name:
             axes = sorted(axis % len(x.shape) for axis in rest[0])
             assert axes[-1] - axes[0] == len(axes) - 1
@@ -106,6 +109,19 @@ CASES = {
             F.max_pool2d(x[..., 1:], (3, 2), 2, (0, 1), ceil_mode=True),
         )
     ),
+    "average pooling": lambda: (
+        lambda x: (
+            *(
+                F.avg_pool2d(x, 3, 2, 1, *flags)
+                for flags in itertools.product((True, False), repeat=2)
+            ),
+            F.avg_pool2d(x[0], (4, 3), (3, 2), ceil_mode=True, divisor_override=5),
+            F.avg_pool2d(x[..., 1:, 1:], 2, 2, 1, ceil_mode=True),
+            *(F.avg_pool1d(x[0], 3, ceil_mode=True), F.adaptive_avg_pool2d(x, (4, 11))),
+            *(F.avg_pool1d(x[0, 0], 3, 2, 1, True, False), F.adaptive_avg_pool1d(x[0], 3)),
+        )
+    ),
+    "what the engine throws on": lambda: lambda x: (x.mean().softmax(0), x.split([0, 3], 1)[1] * 2),
     "output padding of a stride or more": lambda: nn.Sequential(
         nn.ConvTranspose2d(3, 4, 2, (1, 2), (1, 0), (2, 3), dilation=4),
         nn.Flatten(2),
@@ -123,7 +139,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(CASES, "convnet", "max pooling", "views", "attention"))
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        CASES,
+        "convnet",
+        "max pooling",
+        "views",
+        "attention",
+        "average pooling",
+        "what the engine throws on",
+    ),
+)
 def test_rewrites_keep_the_function(matches, name):
     module, x = CASES[name](), torch.randn(1, 3, 6, 8)
     module = module.eval() if isinstance(module, nn.Module) else module
@@ -143,6 +170,25 @@ def test_fp16_has_one_float_dtype(matches):
     program = wgtorch.export(module, x, opset="base", precision="fp16")
     assert_engine_runs(program, "float16")
     matches(program, module, x, tolerance=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "others"),
+    [
+        ("aten.bmm.default", [(2, 3, 5), (2, 5, 7)], []),
+        ("aten.mean.dim", [(2, 30, 11, 3)], [[-2, 1], False, None]),
+        ("aten._softmax.default", [(2, 5, 3)], [-2, False]),
+        (
+            "et_vk.conv_with_clamp.default",
+            [(2, 4, 9, 7), (6, 2, 3, 2), (6,)],
+            [[2, 1], [1], [1, 2], False, [0], 2, -1, 1.7976931348623157e308],
+        ),
+    ],
+)
+def test_short_float16_sums_are_close_to_torchs(name, shapes, others):
+    tensors = [torch.randn(shape) for shape in shapes]
+    (expected,) = evaluate(name, [*(tensor.numpy() for tensor in tensors), *others])
+    np.testing.assert_allclose(summed_in_half(name, [*tensors, *others]), expected, atol=2e-2)
 
 
 def test_pooling_indices_stay_int32_in_fp16_and_verify(device):

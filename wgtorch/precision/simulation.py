@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 
+from wgtorch.precision.half_sums import summed_in_half
 from wgtorch.program.generation import starts_a_text
 from wgtorch.program.model import Program
 from wgtorch.program.state import initial_state, opened
@@ -25,13 +26,15 @@ Visitor = Callable[[int, torch.Tensor], torch.Tensor]
 Listener = Callable[[torch.Tensor], None]
 
 
-def run(flow: Flow, sample: Sample, visit: Visitor) -> list[torch.Tensor]:
+def run(flow: Flow, sample: Sample, visit: Visitor, half_sums: bool = False) -> list[torch.Tensor]:
     """The outputs, when each float tensor is replaced by what `visit` makes of it."""
-    (read,) = deque(steps(flow, sample, visit), maxlen=1)
+    (read,) = deque(steps(flow, sample, visit, half_sums), maxlen=1)
     return [read(index) for index in flow.program.output_ids]
 
 
-def steps(flow: Flow, sample: Sample, visit: Visitor) -> Iterator[Callable[[int], torch.Tensor]]:
+def steps(
+    flow: Flow, sample: Sample, visit: Visitor, half_sums: bool = False
+) -> Iterator[Callable[[int], torch.Tensor]]:
     """Pauses before each call and after the last, with a function that reads the live tensors.
 
     A constant is widened and visited each time that it is read, so no copy of the weights is held.
@@ -54,7 +57,8 @@ def steps(flow: Flow, sample: Sample, visit: Visitor) -> Iterator[Callable[[int]
             arguments[1:] = [a.detach() if torch.is_tensor(a) else a for a in arguments[1:]]
         with blaming(program, position):
             dtype = program.tensor(written[0]).dtype if written else None
-            results = apply(call.name, arguments, dtype)
+            summed = summed_in_half(call.name, arguments) if half_sums else None
+            results = apply(call.name, arguments, dtype) if summed is None else [summed]
         live.update((i, visited(i, result)) for i, result in zip(written, results, strict=True))
         for index in flow.expiring[position]:
             del live[index]
@@ -74,7 +78,11 @@ def in_a_row(program: Program, samples: Sequence[Sample]) -> Iterator[list[Array
 
 
 def rounding_error(
-    flow: Flow, samples: Sequence[Sample], expected: Sequence[Sample], half: Collection[int]
+    flow: Flow,
+    samples: Sequence[Sample],
+    expected: Sequence[Sample],
+    half: Collection[int],
+    half_sums: bool = False,
 ) -> list[float]:
     """For each sample, the largest relative L2 error among the float outputs."""
 
@@ -83,7 +91,7 @@ def rounding_error(
 
     errors = []
     for sample, outputs in zip(samples, expected, strict=True):
-        pairs = zip(run(flow, sample, store), outputs, strict=True)
+        pairs = zip(run(flow, sample, store, half_sums), outputs, strict=True)
         gaps = [distance(a.numpy(), e).relative for a, e in pairs if a.is_floating_point()]
         errors.append(max(gaps, default=0.0))
     return errors

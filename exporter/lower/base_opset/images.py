@@ -24,9 +24,10 @@ def _both(sides: Sequence[int]) -> list[int]:
 
 
 def takes_convolution(x: Ref, weight: Ref, bias: Ref | None, *window: Any) -> bool:
+    """The engine's other convolutions are wrong at a batch over 1, unless they have a clamp."""
     stride, _, _, transposed, extra, _ = window
     pairs = zip(_both(extra or [0]), _both(stride), strict=True)
-    return len(x.shape) == 4 and not (transposed and any(more >= step for more, step in pairs))
+    return len(x.shape) == 4 and transposed and all(more < step for more, step in pairs)
 
 
 @rule("convolution.default")
@@ -38,6 +39,8 @@ def _convolution(w: Writer, x: Ref, weight: Ref, bias: Ref | None, *window: Any)
         window = [1, *stride], [0, *padding], [1, *dilation], transposed, [0, *extra], groups
         result = w.call("aten.convolution.default", x, weight, bias, *window)
         return w.view(result, *result.shape[:2], result.shape[3])
+    if not transposed:
+        return w.call("et_vk.conv_with_clamp.default", x, weight, bias, *window, None, None)
     # A whole stride of output padding is what one more row of zeros in the input gives.
     (rows, below), (columns, beside) = map(divmod, _both(extra), _both(stride))
     x = w.call("aten.constant_pad_nd.default", x, [0, columns, 0, rows], 0)
@@ -45,22 +48,53 @@ def _convolution(w: Writer, x: Ref, weight: Ref, bias: Ref | None, *window: Any)
     return w.call("aten.convolution.default", x, weight, bias, *window)
 
 
+def _taps_counted(length: int, count: int, taps: int, step: int, margin: int, padded: bool) -> Any:
+    """What torch divides each window of an average pool by, along one side."""
+    starts, beyond = np.arange(count) * step - margin, margin * padded
+    return np.minimum(starts + taps, length + beyond) - np.maximum(starts, -beyond)
+
+
 @rule("avg_pool2d.default")
 def _average_pool(w: Writer, x: Ref, kernel: list[int], *window: Any) -> Any:
-    stride, padding, ceil_mode, count_padding, divisor = window
-    plain = len(x.shape) == 4 and not ceil_mode and (count_padding or not any(padding))
-    require(plain, "only on a batch, with whole windows that count their padding")
+    stride, padding, _, count_padding, divisor = window
     kernel, stride, padding = map(_both, (kernel, stride or kernel, padding))
+    x = x if len(x.shape) == 4 else w.view(x, 1, *x.shape)
+    sides = list(zip(x.shape[2:], w.shape[-2:], kernel, stride, padding, strict=True))
+    # Under `ceil_mode`, the last window may reach past the padding.
+    below, beside = (max((count - 1) * s + k - n - 2 * p, 0) for n, count, k, s, p in sides)
+    if below or beside:
+        x = w.call("aten.constant_pad_nd.default", x, [0, beside, 0, below], 0)
     weight = w.constant(np.full((x.shape[1], 1, *kernel), 1 / (divisor or math.prod(kernel))))
     window = stride, padding, [1, 1], False, [0, 0], x.shape[1]
-    return w.call("aten.convolution.default", x, weight, None, *window)
+    x = w.call("aten.convolution.default", x, weight, None, *window)
+    scale = math.prod(kernel) / np.outer(*(_taps_counted(*side, count_padding) for side in sides))
+    return w.view(x if divisor or (scale == 1).all() else w.mul(x, w.constant(scale)), *w.shape)
 
 
 @rule("_adaptive_avg_pool2d.default")
 def _adaptive_average_pool(w: Writer, x: Ref, size: list[int]) -> Any:
     pairs = [divmod(length, wanted) for length, wanted in zip(x.shape[-2:], size, strict=True)]
-    require(not any(rest for _, rest in pairs), "only to a size that divides the input's")
-    return _average_pool(w, x, [side for side, _ in pairs], [], [0], False, True, None)
+    if not any(rest for _, rest in pairs):
+        return _average_pool(w, x, [side for side, _ in pairs], [], [0], False, True, None)
+    return w.transpose(_window_means(w, w.transpose(_window_means(w, x, size[1:])), size[:1]))
+
+
+@rule("avg_pool1d.default")
+def _average_pool_1d(w: Writer, x: Ref, kernel: list[int], stride: list[int], *rest: Any) -> Any:
+    (padding, *flags), shape = rest, w.shape
+    w.shape = (*shape[:-1], 1, shape[-1])
+    row = w.view(x, *x.shape[:-1], 1, x.shape[-1])
+    window = [1, *kernel], [1, *(stride or kernel)], [0, *padding]
+    return w.view(_average_pool(w, row, *window, *flags, None), *shape)
+
+
+@rule("adaptive_avg_pool1d.default")
+def _window_means(w: Writer, x: Ref, size: list[int]) -> Any:
+    """Windows of any lengths are the rows of a matrix."""
+    (count,), length = size, x.shape[-1]
+    window, pixel = np.ogrid[:count, :length]
+    inside = (window * length // count <= pixel) & (pixel * count < (window + 1) * length)
+    return w.call("aten.linear.default", x, w.constant(inside / inside.sum(1)[:, None]), None)
 
 
 def _drops_a_window(length: int, taps: int, step: int, margin: int, spacing: int) -> bool:

@@ -43,7 +43,7 @@ BASE: Mapping[str, Callable[..., object]] = {
     "aten.mm.default": _always,
     "aten.bmm.default": _always,
     "aten.mean.dim": _adjacent,
-    "aten._softmax.default": _always,
+    "aten._softmax.default": lambda x, *_: x.shape,
     "aten.convolution.default": images.takes_convolution,
     "et_vk.conv_with_clamp.default": lambda x, *rest: len(x.shape) == 4 and not rest[5],
     images.MAX_POOL: images.takes_max_pool,
@@ -51,7 +51,7 @@ BASE: Mapping[str, Callable[..., object]] = {
     "aten.upsample_nearest2d.vec": images.takes_nearest,
     "aten.cat.default": _always,
     "aten.constant_pad_nd.default": lambda x, pad, *_: 0 < len(x.shape) <= 4 and min(pad) >= 0,
-    "aten.split_with_sizes_copy.default": _always,
+    "aten.split_with_sizes_copy.default": lambda x, sizes, *_: all(sizes),
     "aten.permute_copy.default": _always,
     "aten.view_copy.default": _always,
     "aten.clone.default": _always,
@@ -90,6 +90,7 @@ def to_base(program: Program) -> Program:
     builder, refusals = Builder(), []
     writer, refs = _BaseWriter(builder), dict[int, Ref]()
     for name, index in zip(program.input_names, program.input_ids, strict=True):
+        require(program.tensor(index).size, f"input '{name}' is empty, as no base tensor may be")
         refs[index] = builder.input(name, program.tensor(index).shape, program.tensor(index).dtype)
     for index, entry in enumerate(program.values):
         if isinstance(entry, Tensor) and entry.data is not None:
@@ -131,7 +132,8 @@ def _rewritten(
     written = program.writes(call)
     writer.shape = program.tensor(written[0]).shape
     result = writer.call(call.name, *program.arguments(call, refs))
-    results = dict(zip(written, result if isinstance(result, tuple) else (result,), strict=False))
+    pairs = zip(written, result if isinstance(result, tuple) else (result,), strict=False)
+    results = {index: ref for index, ref in pairs if ref is not None}
     for index in read.intersection(written):
         wanted, got = program.tensor(index), results.get(index)
         require(wanted.dtype in FLOATS, f"the base set has no {wanted.dtype} tensors")
@@ -154,6 +156,8 @@ def _with_exact_sources(built: Program, original: Program, refs: Mapping[int, Re
     exact = {
         (call.source, tuple(refs[index].index for index in original.writes(call) if index in refs))
         for call in original.chain
+        # Without its empty pieces, a split's results are no longer the node's.
+        if "split" not in call.name or refs.keys() >= {*original.writes(call)}
     }
     chain = [
         call

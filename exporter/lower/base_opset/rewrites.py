@@ -249,6 +249,18 @@ def _select(w: Writer, x: Ref, dim: int, index: int) -> Ref:
     return w.view(_slice(w, x, dim, index, index + 1, 1), *w.shape)
 
 
+@rule("split_with_sizes_copy.default")
+def _split_unevenly(w: Writer, x: Ref, sizes: list[int], dim: int) -> tuple[Ref | None, ...]:
+    """The engine throws on an empty piece, even one that nothing reads."""
+    pieces = iter(w.call("aten.split_with_sizes_copy.default", x, list(filter(None, sizes)), dim))
+    return tuple(next(pieces) if size else None for size in sizes)
+
+
+@rule("_softmax.default")
+def _softmax_of_a_scalar(w: Writer, x: Ref, *_: Any) -> Ref:
+    return w.view(w.call("aten._softmax.default", w.view(x, 1), 0, False))
+
+
 @rule("split_copy.Tensor")
 def _split(w: Writer, x: Ref, size: int, dim: int) -> Any:
     sizes = [min(size, x.shape[dim] - start) for start in range(0, x.shape[dim], size)]
