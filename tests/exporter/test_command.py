@@ -102,6 +102,14 @@ def test_the_check_refuses_unless_it_is_turned_off(folder):
     assert shapes(export("my_models.py:TwoFaced --input 3 --no-check")) == [(3,)]
 
 
+def test_inputs_that_were_made_up_are_not_called_the_users():
+    np.save("x.npy", np.ones((1, 5, 8, 8), "f"))
+    with pytest.raises(WgtorchError, match=r"wgtorch made the example inputs.*--input.*-i FILE"):
+        export("my_models.py:image --input 1x5x8x8")
+    with pytest.raises(WgtorchError, match="Check that the module runs on these example inputs"):
+        export("my_models.py:image -i x.npy")
+
+
 def test_fp16_on_a_folder_of_images(folder, capsys):
     (folder / "photos").mkdir()
     for shade in (40, 200):

@@ -124,7 +124,7 @@ def export(
     with step(f"Loading {model}"):
         from wgtorch import exporter
         from wgtorch.cli.options.calibration import read_calibration
-        from wgtorch.cli.options.examples import shaped
+        from wgtorch.cli.options.examples import owning_up, shaped
         from wgtorch.exporter.pipeline import made_up_sample
         from wgtorch.exporter.sources.loading import load_model
         from wgtorch.exporter.sources.task_detection import without_unfit_task
@@ -152,7 +152,7 @@ def export(
         loaded.args or loaded.kwargs or loaded.is_exported,
         f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
     )
-    with step("Exporting"):
+    with step("Exporting"), owning_up(loaded, shapes or (), files or ()):
         program = exporter.export(
             loaded.module,
             loaded.args,

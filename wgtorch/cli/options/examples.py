@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from wgtorch.cli.files import is_image, named_file, read_arrays
 from wgtorch.cli.options.shapes import Input, Range, parse_input
 from wgtorch.errors import require
+from wgtorch.exporter.fx.refusals import ExamplesError
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.symbols import resized
 from wgtorch.exporter.sources.loaded_model import LoadedModel
@@ -40,6 +42,26 @@ def shaped(
     else:
         model, axes = _within(model, own, ranges, method), own
     return model, axes.with_ranges({name: (each.min, each.max) for name, each in ranges.items()})
+
+
+@contextlib.contextmanager
+def owning_up(model: LoadedModel, shapes: Sequence[str], files: Sequence[Path]) -> Iterator[None]:
+    """If the model fails on examples that `shaped` made up, say so, and how to give others."""
+    try:
+        yield
+    except ExamplesError as error:
+        arrays = any(not is_image(named_file(path)[1]) for path in files)
+        if shapes:
+            error.advice = (
+                "wgtorch made the example inputs by filling the shapes of --input with ones. "
+                "Check those shapes and dtypes, or give real inputs in their place with -i FILE."
+            )
+        elif not (arrays or model.is_exported) and model.real_examples is None:
+            error.advice = (
+                "wgtorch made up the example inputs, which may not suit this model. Give yours "
+                "with -i FILE, or their shapes with --input."
+            )
+        raise
 
 
 def _from_shapes(
