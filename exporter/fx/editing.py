@@ -11,14 +11,15 @@ from torch.fx.node import map_arg
 Call = Callable[..., Node]
 
 
-def calls_before(node: Node) -> Call:
+def calls_before(node: Node, name: str | None = None) -> Call:
     """A function that adds a call before the node, from the same place in the model."""
 
     def call(operator: Any, *args: Any, **kwargs: Any) -> Node:
         with node.graph.inserting_before(node):
-            new = node.graph.call_function(operator, args, kwargs)
+            new = node.graph.create_node("call_function", operator, args, kwargs, name)
         given: Any = map_arg((args, kwargs), lambda each: each.meta["val"])
-        new.meta = {**node.meta, "val": operator(*given[0], **given[1])}
+        with node.meta["val"].fake_mode:
+            new.meta = {**node.meta, "val": operator(*given[0], **given[1])}
         return new
 
     return call

@@ -27,6 +27,7 @@ from wgtorch.exporter.rewrite.casts import keep_roundings, state_epsilons
 from wgtorch.exporter.rewrite.complex_numbers.splitting import split_complex
 from wgtorch.exporter.rewrite.decomposition import core_table
 from wgtorch.exporter.rewrite.discarded_casts import spare_discarded_casts
+from wgtorch.exporter.rewrite.float_ranges import count_in_whole_steps
 from wgtorch.exporter.rewrite.masked_indexing import restate_selections
 from wgtorch.exporter.rewrite.strides import restate_strides
 from wgtorch.exporter.shapes.symbols import Symbols
@@ -113,7 +114,9 @@ def read_signature(program: ExportedProgram, graph: Graph, traced: Trace) -> Cap
     keep_roundings(graph)
     state_epsilons(graph)
     if traced.symbols.sizes:
-        spare_discarded_casts(graph)
+        with for_varying_sizes():
+            spare_discarded_casts(graph)
+            count_in_whole_steps(graph)
 
     stored = {**program.state_dict, **program.constants}
     constants: dict[Node, Any] = {}

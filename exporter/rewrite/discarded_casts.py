@@ -7,13 +7,10 @@ a cast of infinity makes the run raise.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from wgtorch.exporter.fx.patches import for_varying_sizes
+from wgtorch.exporter.fx.editing import calls_before
 
 aten = torch.ops.aten
 
@@ -26,7 +23,7 @@ def spare_discarded_casts(graph: Graph) -> None:
         source, result = cast.all_input_nodes[0], cast.meta["val"]
         narrows = result.dtype in (torch.int32, torch.int64)
         if narrows and source.meta["val"].is_floating_point() and (path := _path_to_choice(cast)):
-            _spare(graph, source, *path)
+            _spare(source, *path)
 
 
 def _path_to_choice(cast: Node) -> tuple[list[Node], Node] | None:
@@ -51,20 +48,13 @@ def _path_to_choice(cast: Node) -> tuple[list[Node], Node] | None:
     return None
 
 
-def _spare(graph: Graph, source: Node, region: list[Node], choice: Node) -> None:
+def _spare(source: Node, region: list[Node], choice: Node) -> None:
     cast, condition = region[0], choice.all_input_nodes[0]
-
-    def call(operator: Any, *args: Any) -> Node:
-        node = graph.create_node("call_function", operator, args, name="spared")
-        with source.meta["val"].fake_mode, for_varying_sizes():
-            node.meta = {**cast.meta, "val": operator(*map_arg(args, lambda n: n.meta["val"]))}
-        return node
-
-    with graph.inserting_before(choice):
-        kept = condition if choice.args[1] in region else call(aten.logical_not.default, condition)
-        fits = call(aten.lt.Scalar, call(aten.abs.default, source), 2.0**31)
-        stays = call(aten.logical_or.default, kept, fits)
-        spared = call(aten.where.self, stays, source, call(aten.full_like.default, source, 0))
+    call = calls_before(choice, "spared")
+    kept = condition if choice.args[1] in region else call(aten.logical_not.default, condition)
+    fits = call(aten.lt.Scalar, call(aten.abs.default, source), 2.0**31)
+    stays = call(aten.logical_or.default, kept, fits)
+    spared = call(aten.where.self, stays, source, call(aten.full_like.default, source, 0))
     cast.replace_input_with(source, spared)
     for node in region:  # The condition may have come after them.
         choice.prepend(node)

@@ -21,8 +21,8 @@ from wgtorch.exporter.fx.pytrees import children_of, user_inputs
 class Axis:
     """An axis of length `scale * size + offset`. Axes that name one size share it.
 
-    A bound that is None is for export to find. With `fitted`, the bounds are only the furthest
-    that it may go. An `optional` axis stays fixed if the model needs that.
+    A bound that is None or 0 is for export to find. With `fitted`, the bounds are only the
+    furthest that it may go. An `optional` axis stays fixed if the model needs that.
     """
 
     name: str | None = None
@@ -35,7 +35,7 @@ class Axis:
 
     @property
     def is_settled(self) -> bool:
-        return None not in (self.name, self.min, self.max) and not self.fitted
+        return all((self.name, self.min, self.max)) and not self.fitted
 
     @property
     def is_default(self) -> bool:
@@ -106,7 +106,7 @@ def declared_by(program: ExportedProgram) -> Declared:
                 span = program.range_constraints.get(symbol)
                 high = _bound(span.upper) if span else None
                 # Without a max, a min of 2 is only what torch assumes while it traces.
-                low = int(span.lower) if span and span.lower > (0 if high else 2) else None
+                low = int(span.lower) if span and (high or span.lower > 2) else None
                 size = names.setdefault(symbol, size_name(name, axis))
                 declared[name, axis] = Axis(size, low, high, int(scale), int(offset))
     return declared
@@ -154,12 +154,12 @@ def _axis(dim: Any, place: str) -> Axis | None:
     if isinstance(dim, DimHint):
         if dim.type.name == "STATIC":
             return None
-        return Axis(None, dim.min or None, dim.max, optional=dim.type.name == "AUTO")
+        return Axis(None, dim.min, dim.max, optional=dim.type.name == "AUTO")
     if not isinstance(dim, Dim):
         raise WgtorchError(f"{place}: expected a torch.export.Dim, not {dim!r}")
     root, derive = getattr(dim, "root", dim), getattr(dim, "fn", lambda size: size)
     scale, offset = int(derive(1) - derive(0)), int(derive(0))
-    return Axis(root.__name__, int(root.min) or None, _bound(root.max), scale, offset)
+    return Axis(root.__name__, int(root.min), _bound(root.max), scale, offset)
 
 
 def _bound(number: Any) -> int | None:

@@ -45,14 +45,15 @@ class _Size:
 
 
 def settle(
-    declared: Declared, examples: Mapping[str, torch.Tensor], trace: Callable[[Symbols], Graph]
+    declared: Declared,
+    examples: Mapping[str, torch.Tensor],
+    trace: Callable[[Symbols], Graph],
 ) -> Shapes:
-    """The inputs' shapes. `trace` is called once if a name or a bound is missing."""
+    """The inputs' shapes. `trace` is called if a name or a bound is missing."""
     sizes = _gather(declared, examples)
     if all(size.declared.is_settled for size in sizes):
         return _shapes(sizes, examples)
-    symbols = Symbols(_shapes(sizes, examples), trusted=False)
-    graph = trace(symbols)
+    graph, symbols = Symbols(_shapes(sizes, examples), trusted=False).traced(trace)
     # That a length differs from some number does not end its range.
     guards = [
         guard
@@ -104,7 +105,7 @@ class _Search:
     def __init__(self, symbols: Symbols, guards: list[Guard], sizes: list[_Size]) -> None:
         self._symbols, self._guards = symbols, guards
         self._sizes = [size for size in sizes if size.min < size.max]
-        self._traced = {size.name: max(size.example, 2) for size in self._sizes}
+        self._traced = symbols.point
         self._derived = {size.name: rule for size in self._sizes if (rule := self._rule(size))}
         self._followers: dict[str, list[str]] = {size.name: [] for size in self._sizes}
         self._steps: dict[str, tuple[int, int]] = {}
@@ -149,6 +150,8 @@ class _Search:
         if size.max < wider.max:
             room = f"{Target.binding_bytes >> 20} MiB that a browser binds"
             return f"{span}, so that each tensor fits the {room}. Use --size or a Dim to choose."
+        if size.declared.min == 0:  # So is torch's default.
+            return f"{span}, since no size of a program can be 0. Give its Dim a min from 1 up."
         if size.declared.is_default and size.min == size.max:
             return f"is fixed at {size.min}{_because(self._symbols, self._fixing(size))}"
         return ""
@@ -212,7 +215,7 @@ class _Search:
 
     def _ranged(self, size: _Size) -> _Size:
         declared, start = size.declared, self._traced[size.name]
-        valid = self._valid(size.name, min(size.max, max(FURTHEST, start)))
+        valid = self._valid(size.name, max(min(size.max, FURTHEST), start))
         valid[: size.min] = False
         gaps = np.abs(np.flatnonzero(valid) - start)
         if not gaps.any():
@@ -221,7 +224,7 @@ class _Search:
             raise fixed_size(size.name, self._symbols, self._fixing(size))
         step = int(gaps[gaps > 0].min())
         low = start - step * (_run(valid[start::-step]) - 1)
-        high = start + step * (_run(valid[start::step]) - 1)
+        high = min(start + step * (_run(valid[start::step]) - 1), max(size.max, size.example))
         if declared.max is None and high + step >= len(valid):
             high = min(high, max(DEFAULT_GROWTH * start, DEFAULT_LEAST))
         if not declared.fitted:  # A bound that the user chose is kept, or refused later.

@@ -7,12 +7,13 @@ sizes themselves.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from wgtorch.errors import WgtorchError
 from wgtorch.exporter.fx.internals import assume
 from wgtorch.exporter.fx.patches import watch_guards
 from wgtorch.exporter.fx.provenance import Place, is_own
+from wgtorch.exporter.fx.refusals import TraceError
 from wgtorch.exporter.shapes.expressions import numbers, size_of
 from wgtorch.ops.core.sizes import (
     Point,
@@ -37,6 +39,7 @@ from wgtorch.program.sizing import Sizing
 Shapes = Mapping[str, tuple[int, ...]]
 """Each input's shape, by name. Some lengths are sizes."""
 
+_T = TypeVar("_T")
 _ASKING = ("symbolic_shapes", "sym_node", "recording", "symbols", "patches")
 _TORCH_ROOT = ("torch", "__init__.py")
 _LAYERS = Path(torch.nn.modules.__file__).parent
@@ -96,15 +99,35 @@ class Symbols:
         self._environment: Any = None
         lengths = (length for shape in shapes.values() for length in shape)
         self.sizes = symbols_of(*lengths)
+        self.point = {symbol.name: max(symbol.example, 2) for symbol in self.sizes}
+        """The sizes to trace at. torch would take a length of 1 for a constant."""
+
+    def _further(self) -> Symbols | None:
+        """For another trace, if a length such as n - 1 happened to be 1, and torch fixed n."""
+        # What the model itself asks, or a call such as len(), would fix it at any size.
+        asked = [guard for guard in self.guards() if guard.is_branch or guard.fixes_a_length]
+        free = self.bound.keys() - {s for guard in asked for s in guard.expression.free_symbols}
+        fixed = (self.bound[s] for s in free if self._environment.replace(s).is_number)
+        other = Symbols(self.shapes, trusted=self._trusted)
+        other.point = self.point | {s.name: self.point[s.name] + 1 for s in symbols_of(*fixed)}
+        return None if other.point == self.point else other
+
+    def traced(self, trace: Callable[[Symbols], _T]) -> tuple[_T, Symbols]:
+        """A trace with its symbols, at larger sizes if the example's are too small to vary."""
+        result, symbols = trace(self), self
+        with contextlib.suppress(TraceError):  # The model does need that length to be 1.
+            for _ in range(3):
+                if further := symbols._further():
+                    result, symbols = trace(further), further
+        return result, symbols
 
     def inputs_at(self, examples: Iterable[torch.Tensor], point: Point) -> list[torch.Tensor]:
         pairs = zip(examples, self.shapes.values(), strict=True)
         return [resized(tensor, [value_at(n, point) for n in shape]) for tensor, shape in pairs]
 
     def prepare(self, examples: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
-        """Inputs to trace with, in which no size is 1, and their `dynamic_shapes`."""
-        point = {symbol.name: max(symbol.example, 2) for symbol in self.sizes}
-        inputs, collection = self.inputs_at(examples, point), ShapesCollection()  # type: ignore[no-untyped-call]
+        """Inputs to trace with, and their `dynamic_shapes`."""
+        inputs, collection = self.inputs_at(examples, self.point), ShapesCollection()  # type: ignore[no-untyped-call]
         for tensor, shape in zip(inputs, self.shapes.values(), strict=True):
             collection[tensor] = {axis: Dim.AUTO for axis, n in enumerate(shape) if varies(n)}
         return inputs, collection
@@ -182,7 +205,8 @@ class Symbols:
             if first.setdefault(ours, theirs) is not theirs:
                 assume(theirs == first[ours])
             assume(theirs >= smallest(ours))
-            assume(theirs <= largest(ours))
+            # In a tight range, a guard such as n > 1 would leave one value, which torch then fixes.
+            assume(theirs <= max(largest(ours), smallest(ours) + 4, value_at(ours, self.point)))
         names = list(self.shapes)
         for measure in Sizing(self.shapes).measures:
             if measure.scale > 1:

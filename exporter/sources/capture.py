@@ -76,7 +76,7 @@ def capture(
             shapes = settle(
                 declared, call.examples, lambda each: trace_call(call, each).program.graph
             )
-        return decompose(trace_call(call, Symbols(shapes)))
+        return Symbols(shapes).traced(lambda each: decompose(trace_call(call, each)))[0]
 
 
 def intermediates(

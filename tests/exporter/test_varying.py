@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import wgtorch
 from tests.exporter.varying_functions import FUNCTIONS, RANGES, TABLE
-from tests.marks import sweep
+from tests.marks import slow, sweep
 from tests.operators.variable import points, poison
 from wgtorch import WgtorchError
 from wgtorch.exporter.fx.pytrees import flatten_result
@@ -42,6 +42,7 @@ def assert_matches(program, function, shapes, device):
 
 
 QUICK = ("max_pool_signal", "average_padded", "average_whole", "ramp", "lstm", "bucketed_bias")
+QUICK += ("quarters",)
 
 
 @pytest.mark.filterwarnings("error:the export was not checked")
@@ -76,6 +77,7 @@ def odd_at_one(x):
         (lambda x: x[3], r"n=[123]"),
         (lambda x: x[:12] * 2 if x.shape[0] % 16 == 1 else x * 2, "branches on a size"),
         (lambda x: x.long() + x.shape[0] ** 6, "can leave 32 bits"),
+        (lambda x: torch.arange(0, x.shape[0] * 0.1, 0.1), "a float product rounds unevenly"),
         (lambda x: x.shape[0], "Return it as a tensor"),
     ],
 )
@@ -147,10 +149,43 @@ def test_axes_that_must_agree_have_to_share_a_size():
 
 
 def test_an_example_of_one_does_not_fix_the_size(matches):
-    layer, batch = nn.Linear(3, 2), Dim("batch", max=9)
+    layer, batch = nn.Linear(3, 2), Dim("batch", min=1, max=9)
     program = wgtorch.export(layer, torch.ones(1, 3), dynamic_shapes={"input": {0: batch}})
     assert program.specialise().input_shapes == {"input": (1, 3)}
     matches(program, layer, torch.randn(9, 3))
+
+
+@pytest.mark.parametrize("dim", [Dim("x_0", min=0, max=9), Dim.DYNAMIC(min=0, max=9)])
+def test_a_min_of_zero_is_announced_as_one(dim):
+    with pytest.warns(UserWarning, match="'x_0' takes 1 to 9, since no size of a program can be 0"):
+        program = wgtorch.export(lambda x: x + 1, torch.ones(3), dynamic_shapes=[{0: dim}])
+    assert ranges(program) == {"x_0": (1, 9)}
+
+
+def test_a_length_that_is_one_only_in_the_example_does_not_fix_the_size(matches):
+    def function(x):
+        y = x.clone()
+        y[:, 1:] = x[:, :-1]
+        return y
+
+    sizes = [{1: Dim.DYNAMIC(max=9)}]
+    program = wgtorch.export(function, torch.ones(3, 2), dynamic_shapes=sizes)
+    for length in (2, 9):
+        matches(program, function, torch.randn(3, length))
+
+
+@pytest.mark.parametrize(("least", "axis"), [(1, 1), slow(1, 0), slow(2, 0), slow(2, 1)])
+def test_a_range_of_two_values_takes_slice_assignments(matches, least, axis):
+    def function(x):
+        y = x.clone()
+        y[:, 1:], y[1:, :1] = x[:, :-1], 7
+        return y
+
+    shapes = [[n if at == axis else 3 for at in range(2)] for n in (least, least + 1)]
+    sizes = [{axis: Dim("n", min=least, max=least + 1)}]
+    program = wgtorch.export(function, torch.ones(shapes[1]), dynamic_shapes=sizes)
+    for shape in shapes:
+        matches(program, function, torch.randn(shape))
 
 
 N = Dim("n", min=2, max=9)

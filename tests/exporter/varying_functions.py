@@ -251,6 +251,13 @@ with torch.random.fork_rng(devices=[]):
         "top_few": (lambda x: x.topk(torch.sym_min(5, x.shape[1]), 1), TEXT),
         "median": (lambda x: x.median(1).values, TEXT),
         "ramp": (lambda x: x[..., 0] + torch.linspace(2, x.shape[0], steps=x.shape[1]), TEXT),
+        "quarters": (lambda x: x[..., 0] + torch.arange(0, x.shape[1] * 0.25, 0.25), TEXT),
+        "halves_of_steps": (lambda x: torch.arange(-1, x.shape[1], 0.5) + x.sum(), TEXT),
+        "centred_steps": (
+            lambda x: x[..., 0] * torch.arange(-x.shape[1] / 2, x.shape[1] / 2),
+            TEXT,
+        ),
+        "steps_of_a_size": (lambda x: torch.arange(x.shape[1] / 2) + x.sum(), TEXT),
         "length_as_tensor": (lambda x: x + torch.tensor(x.shape[1]), TEXT),
         "shape_as_tensor": (lambda x: x[..., :2] * torch.tensor([x.shape[0], x.shape[1]]), TEXT),
         "counting_down": (lambda x: x[..., 0] * torch.arange(x.shape[1] - 1, -1, -1), TEXT),
