@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wgtorch.cli.common import messages, plain
-from wgtorch.cli.files import read_arrays
+from wgtorch.cli.files import holds_arrays, read_arrays
+from wgtorch.cli.text_files import read_text
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
 
@@ -42,11 +43,8 @@ def _prompts(path: Path) -> list[Any]:
         files = sorted(file for file in path.iterdir() if file.is_file() and file.name[0] != ".")
         require(files, f"{path} holds no files")
         return [prompt for file in files for prompt in _prompts(file)]
-    if path.suffix in (".npy", ".npz", ".safetensors"):
+    if holds_arrays(path):
         return list(read_arrays(path).values())
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise WgtorchError(f"{path} is neither UTF-8 text nor a file of arrays") from None
+    text = read_text(path, "calibration")
     require(text.strip(), f"{path} is empty, so there is nothing to calibrate on")
     return [text]

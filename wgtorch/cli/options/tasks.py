@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.cli.text_files import read_text
+from wgtorch.errors import require
 from wgtorch.program.generation import Tokenizing
 from wgtorch.tasks.task import KEY, Task, kinds
 
@@ -53,7 +54,7 @@ def with_task_options(
 
 def read_labels(path: Path) -> list[str]:
     # A blank line among the labels keeps the later ones at their indices.
-    return _read(path, "labels").rstrip().splitlines()
+    return read_text(path, "labels").rstrip().splitlines()
 
 
 def _text_settings(source: str) -> dict[str, Any]:
@@ -64,14 +65,5 @@ def _text_settings(source: str) -> dict[str, Any]:
         settings = text_settings(source.removeprefix("hf:"))
         require(settings, f"{source} has no tokenizer that is built on the tokenizers library")
         return settings
-    definition = _read(Path(source), "tokenizer")
+    definition = read_text(Path(source), "tokenizer")
     return {"tokenizer": definition, "pad_token": Tokenizer(Tokenizing(definition)).pad_token}
-
-
-def _read(path: Path, what: str) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise WgtorchError(f"{path}: cannot read the {what}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise WgtorchError(f"{path}: {what} must be UTF-8 text: {error}") from None
