@@ -2,6 +2,8 @@ import type { Model } from "./wgtorch.js";
 
 /** One tensor that a dispatch computed, against PyTorch's. */
 export interface Check {
+  /** In a model of several networks, the one that this is in. */
+  program?: string;
   dispatch: number;
   kernel: string;
   /** The calls of the program whose work the dispatch does. */
@@ -23,6 +25,7 @@ export interface Check {
 }
 
 export interface Report {
+  /** False too if nothing could be compared in a program's last result: see `blank`. */
   ok: boolean;
   checks: Check[];
   firstFailure: Check | null;
@@ -33,7 +36,8 @@ export interface Report {
 /**
  * Run the bundle's reference inputs one dispatch at a time on the model's device, and compare
  * every result with the bundled references. `model.run` rejects until this has settled.
- * A model's state is afterwards as it was.
+ * A model's state is afterwards as it was. Each of several programs is checked on the inputs that
+ * PyTorch gave it, and has its own progress.
  */
 export function verify(
   model: Model,

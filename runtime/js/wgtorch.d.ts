@@ -41,7 +41,7 @@ export type Inputs = readonly Input[] | Readonly<Record<string, Input>>;
 export type Precision = "fp32" | "fp16";
 
 export interface Progress {
-  /** Bytes of the bundle's files. */
+  /** Bytes of plans, weights and tokenizers, whether they come from the network or the store. */
   loaded: number;
   total: number;
   /** Shaders, which compile while the weights download. */
@@ -64,6 +64,8 @@ export interface Bundle {
   readonly task: Task | null;
   /** Whether `loadGenerator` works. */
   readonly generates: boolean;
+  /** Whether the host could not be reached, so that this is the stored copy. */
+  readonly offline: boolean;
   /** The demo page's own record. */
   readonly demo: unknown;
   /** A file that the bundle lists, checked against its size and digest. */
@@ -84,6 +86,10 @@ export interface LoadOptions {
   cores?: number;
   /** With false, `load` waits for the fastest kernels, and no run uses others. See `optimised`. */
   quickStart?: boolean;
+  /** Makes every request for the bundle's files, for instance with credentials. */
+  fetch?: (url: string, init: RequestInit) => Promise<Response>;
+  /** With false, nothing is kept for the next visit, and nothing that was kept is used. */
+  store?: boolean;
   onProgress?: (progress: Progress) => void;
   signal?: AbortSignal;
 }
@@ -111,6 +117,11 @@ export interface Model {
   readonly shaderCount: number;
   /** `references` is what `verify` downloads, or null if the bundle has none. */
   readonly bytes: { weights: number; gpu: number; references: number | null };
+  /**
+   * Of a model of several networks, each by itself. The model's own ports are named
+   * `program.tensor`. Destroying one destroys all.
+   */
+  readonly programs: Readonly<Record<string, Model>>;
   /** Class names, if the bundle has them. */
   readonly labels: readonly string[];
 
@@ -148,3 +159,16 @@ export function requestDevice(options?: GPURequestAdapterOptions): Promise<GPUDe
 export function openBundle(source?: Source, options?: LoadOptions): Promise<Bundle>;
 
 export function load(source?: Source, options?: LoadOptions): Promise<Model>;
+
+/** A bundle that this browser keeps for later visits, in whole or in part. */
+export interface StoredModel {
+  url: string;
+  /** Null until it has loaded once. */
+  name: string | null;
+  bytes: number;
+}
+
+export function listStored(): Promise<StoredModel[]>;
+
+/** Resolves to whether anything was stored of the bundle in this folder. */
+export function deleteStored(folder: string | URL): Promise<boolean>;

@@ -22,6 +22,8 @@ FLAGS = [
     "--use-fake-device-for-media-stream",
     "--use-fake-ui-for-media-stream",
 ]
+FORGET = "async () => { for (const name of await caches.keys()) await caches.delete(name); }"
+"""Each test is a first visit."""
 
 
 @pytest.fixture(scope="package")
@@ -83,6 +85,7 @@ def firefox_page(firefox_tab, site):
     """An uncaught error fails the test."""
     firefox_tab.problems.clear()
     firefox_tab.goto(site.url)
+    firefox_tab.evaluate(FORGET)
     yield firefox_tab
     assert firefox_tab.problems == []
 
@@ -102,6 +105,7 @@ def chromium_page(tab, site):
     tab.on("pageerror", on_error)
     tab.on("console", on_console)
     tab.goto(site.url)
+    tab.evaluate(FORGET)
     yield tab
     tab.unroute_all()
     tab.remove_listener("pageerror", on_error)

@@ -3,15 +3,19 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.tasks.programs import reciter
 from tests.web import programs
 from wgtorch import Builder, WgtorchError
 from wgtorch.cli import main
 from wgtorch.web import store
 from wgtorch.web.bundle import bundle
+from wgtorch.web.folder import write_folder
+from wgtorch.web.scripts import LEFT_OUT
 from wgtorch.web.variants import for_browser
 
 
@@ -132,6 +136,46 @@ def test_a_full_disk_leaves_the_earlier_bundle_whole(tmp_path, monkeypatch):
         bundle(programs.affine(3), tmp_path)
     assert contents(tmp_path).items() >= before.items()
     assert not list(tmp_path.rglob(".*"))
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("when", [1, 3, -2, -1])
+def test_a_killed_run_leaves_one_whole_model_and_can_be_repeated(tmp_path, monkeypatch, when):
+    """The earlier model reads text and the later does not, and each has another release's page."""
+    site, fresh = tmp_path / "site", tmp_path / "fresh"
+    earlier = {"index.html": b"1", "data/a": b"a", "vendor/library.js": b"code"}
+    write_folder(site, {"name": "earlier"}, earlier)
+    later = {"data/b": b"b", "index.html": b"2", "player/new.js": b"2"}
+    order = [".bundling.json", *later, "bundle.json", "vendor/library.js"]
+    replace = Path.replace
+
+    def killed_at(draft, target):
+        if target == site / order[when]:
+            monkeypatch.setattr("shutil.rmtree", lambda *given, **options: None)
+            raise Killed
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", killed_at)
+    with pytest.raises(Killed):
+        write_folder(site, {"name": "later"}, later, {"vendor/library.js": b"left out"})
+    monkeypatch.undo()
+    needed = later if manifest(site)["name"] == "later" else earlier
+    assert all(contents(site)[name] == needed[name] for name in needed.keys() - {"index.html"})
+    for folder in (site, fresh):
+        write_folder(folder, {}, {"index.html": b"3"})
+    assert contents(site) == contents(fresh)
+
+
+def test_the_page_and_its_scripts_are_the_same_for_every_model(tmp_path):
+    """So bundling again changes the model in the one rename of the manifest."""
+    for name, program in (("chat", reciter()), ("picture", programs.classifier())):
+        bundle(program, tmp_path / name)
+    chat, picture = contents(tmp_path / "chat"), contents(tmp_path / "picture")
+    differing = {name for name in chat.keys() & picture.keys() if chat[name] != picture[name]}
+    assert differing == {"bundle.json", *LEFT_OUT}
 
 
 @pytest.mark.parametrize(

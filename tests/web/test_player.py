@@ -165,7 +165,7 @@ def test_reports_progress(page, affine):
     """
     first, *_, last = script(page, affine, body)
     assert (first["loaded"], first["compiled"]) == (0, 0)
-    assert last["loaded"] == last["total"] == 24
+    assert last["loaded"] == last["total"] > 24
     assert last["compiled"] == last["shaders"] > 0
 
 
@@ -304,9 +304,9 @@ def altered(change):
         ("bundle.json", altered(lambda body: b"<html>"), "format", "is not a whole wgtorch bundle"),
         (
             "bundle.json",
-            altered(lambda body: body.replace(b'"version":1', b'"version":3')),
+            altered(lambda body: body.replace(b'"version":1', b'"version":9')),
             "format",
-            "has version 3, and this player reads 1 and 2",
+            "has version 9, and this player reads 1 to 3: it needs wgtorch 0.",
         ),
     ],
 )

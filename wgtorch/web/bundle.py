@@ -4,30 +4,38 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wgtorch.errors import require
 from wgtorch.ops.core.target import Target
-from wgtorch.program.generation import with_sampler
+from wgtorch.program.generation import generates, with_sampler
+from wgtorch.program.messages import located
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, programs_of
+from wgtorch.runtime.compiler.plan import Plan
 from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
 from wgtorch.web.folder import write_folder
 from wgtorch.web.page import page_json
-from wgtorch.web.scripts import script_files
-from wgtorch.web.store import Json, Store
+from wgtorch.web.scripts import LEFT_OUT, VERSION, script_bytes, script_files
+from wgtorch.web.store import Json, Store, files_in
 from wgtorch.web.task_record import task_json
 from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
 
 if TYPE_CHECKING:
     from wgtorch.verification.recorded import References
 
+_Edition = dict[str, dict[Variant, Json | None]]
+"""One precision: the variants of each program, with their checks."""
+
 
 @dataclass(frozen=True)
 class Bundle:
-    """`downloads` has the most bytes of plan and weights that a visitor fetches, by precision."""
+    """`downloads` has the most bytes that a visitor fetches before a first answer, by precision."""
 
     folder: Path
     view: str | None
@@ -36,7 +44,7 @@ class Bundle:
 
 
 def bundle(
-    programs: Program | Sequence[Program],
+    programs: Program | Model | Sequence[Program | Model],
     folder: str | os.PathLike[str],
     *,
     name: str = "model",
@@ -48,8 +56,8 @@ def bundle(
     """Write a static folder that runs a program in the browser. It needs no torch or GPU.
 
     Args:
-        programs: One program, or the fp32 and fp16 forms of one. The first is the player's
-            default, and its metadata gives the task.
+        programs: One program or model, or the fp32 and fp16 forms of one. The first is the
+            player's default, and its metadata gives the task.
         folder: Where to write. An earlier bundle there is replaced.
         name: The page's title.
         view: How the page draws the result for a picture, in place of the task: `"labels"`,
@@ -60,8 +68,8 @@ def bundle(
         demo: Whether to include the demo page.
     """
     programs = programs if isinstance(programs, Sequence) else [programs]
-    valid = programs and all(isinstance(program, Program) for program in programs)
-    require(valid, "bundle takes a Program or a list of them: wgtorch.load reads one from disk")
+    valid = programs and all(isinstance(program, Program | Model) for program in programs)
+    require(valid, "bundle takes a Program, a Model or a list of them: wgtorch.load reads one")
     require(isinstance(folder, str | os.PathLike), f"expected a path, not {type(folder).__name__}")
     precisions = [precision_of(program) for program in programs]
     problem = f"a bundle holds one program of each precision, but got {' and '.join(precisions)}"
@@ -77,58 +85,79 @@ def bundle(
     picture = Path(sample) if sample else None
     task = task_json(store, programs[0], view, bool(sample))
     page = page_json(store, programs[0], task, picture) if demo else None
-    if generator:
-        programs = [with_sampler(program) for program in programs]
-    editions = [compile_variants(program) for program in programs]
-    interfaces = [_interface(variants[0]) for variants in editions]
+    editions = [_compiled(store, *pair) for pair in zip_longest(programs, references)]
+    interfaces = [_interface(*pair) for pair in zip(programs, editions, strict=True)]
     problem = f"the programs are not the same model: {' against '.join(interfaces)}"
     require(len(set(interfaces)) == 1, problem)
-
-    checks: dict[Variant, Json] = {}
-    for position, variants in enumerate(editions):
-        add_weights(store, variants, programs[position])
-        for variant in variants:
-            if references:
-                checks[variant] = add_checks(
-                    store,
-                    (variant, "checks"),
-                    programs[position],
-                    variant.plan,
-                    references[position],
-                )
     store.pack()
 
-    listed: list[Json] = []
-    downloads: dict[str, int] = {}
-    for precision, variants in zip(precisions, editions, strict=True):
-        entries = [_variant_json(store, variant, checks.get(variant)) for variant in variants]
-        listed.append({"precision": precision, "variants": entries})
-        downloads[precision] = max(entry["bytes"] for entry in entries)
-    manifest = {
-        "version": max(_version(variant) for variants in editions for variant in variants),
+    first = programs[0]
+    listed: list[Json] = [
+        {"precision": precision, **_edition_json(store, edition)}
+        for precision, edition in zip(precisions, editions, strict=True)
+    ]
+    variants = [variant for each in editions for own in each.values() for variant in own]
+    manifest: Json = {
+        "version": 3 if isinstance(first, Model) else max(map(_version, variants)),
+        "wgtorch": VERSION,
         "name": name,
-        "labels": programs[0].metadata.get("labels") or [],
+        "labels": first.metadata.get("labels") or [],
         "editions": listed,
         "task": task,
         "demo": page,
+        **({"connections": first.connections} if isinstance(first, Model) else {}),
         **({"generation": generator} if generator else {}),
     }
     tokenises = any(record and record.get("tokenizer") for record in (generator, task))
-    files = store.files | script_files(demo=demo, generates=bool(generator), tokenises=tokenises)
-    write_folder(Path(folder), manifest, files)
+    scripts = script_files(demo=demo, generates=bool(generator), tokenises=tokenises)
+    files = store.files | scripts
+    written = write_folder(Path(folder), manifest, files, afterwards={} if tokenises else LEFT_OUT)
+
+    common = files_in([task, generator, page and page["sample"]])
+    overhead = written + script_bytes(scripts, manifest) + sum(common.values())
+    downloads = {
+        entry["precision"]: overhead + _most_bytes(store, edition, entry)
+        for edition, entry in zip(editions, listed, strict=True)
+    }
     size = sum(map(len, files.values()))
     return Bundle(Path(folder), page["view"] if page else None, downloads, size)
 
 
-def precision_of(program: Program) -> str:
+def precision_of(whole: Program | Model) -> str:
+    return "fp16" if any(map(_has_halves, programs_of(whole).values())) else "fp32"
+
+
+def _has_halves(program: Program) -> bool:
     """Unread results do not count: other exporters declare max-pool's indices as float16."""
     used = {*program.output_ids, *(i for call in program.chain for i in program.reads(call))}
-    used -= program.scales
-    return "fp16" if any(program.tensor(index).dtype == "float16" for index in used) else "fp32"
+    return any(program.tensor(index).dtype == "float16" for index in used - program.scales)
 
 
-def _interface(variant: Variant) -> str:
-    plan = variant.plan
+def _compiled(store: Store, whole: Program | Model, references: References | None) -> _Edition:
+    """It also adds their weights and references to the store."""
+    edition: _Edition = {}
+    for name, program in programs_of(whole).items():
+        with located(f"program '{name}'") if name else nullcontext():
+            if generates(program):
+                require(not name, "it generates text, and so needs a bundle of its own")
+                program = with_sampler(program)
+            variants = compile_variants(program)
+            add_weights(store, variants, program)
+        own = references and (references.programs or {"": references})[name]
+        edition[name] = {
+            each: add_checks(store, (each, "checks"), program, each.plan, own) if own else None
+            for each in variants
+        }
+    return edition
+
+
+def _interface(whole: Program | Model, edition: _Edition) -> str:
+    parts = [f"{name} {_ports(next(iter(own)).plan)}".strip() for name, own in edition.items()]
+    connections = whole.connections.items() if isinstance(whole, Model) else ()
+    return "; ".join([*parts, *sorted(f"{port} from {source}" for port, source in connections)])
+
+
+def _ports(plan: Plan) -> str:
     shapes = (str([list(port.shape) for port in ports]) for ports in (plan.inputs, plan.outputs))
     sizes = (f", {s.name} {s.min}..{s.max} ({s.example} in the example)" for s in plan.sizes)
     return " -> ".join(shapes) + "".join(sizes)
@@ -138,6 +167,24 @@ def _version(variant: Variant) -> int:
     """The oldest that a player can have and not misread the plan."""
     large = variant.target.binding_bytes > Target.binding_bytes
     return 2 if variant.plan.sizes or variant.plan.state or large else 1
+
+
+def _most_bytes(store: Store, edition: _Edition, listed: Json) -> int:
+    """Of plans and weights. A file that programs share counts once."""
+    files: dict[str, int] = {}
+    for variants, program in zip(edition.values(), listed.get("programs", [listed]), strict=True):
+        pairs = zip(variants, program["variants"], strict=True)
+        largest, entry = max(pairs, key=lambda pair: pair[1]["bytes"])
+        files |= files_in([entry["plan"], store.transfers(largest)])
+    return sum(files.values())
+
+
+def _edition_json(store: Store, edition: _Edition) -> Json:
+    programs: list[Json] = [
+        {"name": name, "variants": [_variant_json(store, *each) for each in variants.items()]}
+        for name, variants in edition.items()
+    ]
+    return {"variants": programs[0]["variants"]} if "" in edition else {"programs": programs}
 
 
 def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,22 +17,38 @@ from wgtorch.writing import locked, write_file
 MANIFEST = "bundle.json"
 FORMAT = "wgtorch-bundle"
 _SEARCH_DEPTH = 4
+_STAGING = ".bundling"
+_JOURNAL = ".bundling.json"
+"""While files change hands: every digest that each may have, having been written here."""
 
 
-def write_folder(folder: Path, manifest: Json, files: Mapping[str, bytes]) -> None:
-    """Add the files, switch to the new manifest in one rename, and only then remove the old files.
+def write_folder(
+    folder: Path,
+    manifest: Json,
+    files: Mapping[str, bytes],
+    afterwards: Mapping[str, bytes] | None = None,
+) -> int:
+    """Replace the folder's bundle, whole or not at all. Returns the size of the manifest.
+
+    Everything is written aside first. Renames then add the `files`, which the earlier model can
+    live with, switch the manifest, and add the files for `afterwards`, which it cannot.
 
     The manifest records each file's digest. A file is replaced or removed only if it still has
     that digest, so nothing that the user made or edited is lost. Two writers take turns, since
     each would remove files that the other counts on.
     """
+    digests = {n: hashlib.sha256(c).hexdigest() for n, c in {**files, **(afterwards or {})}.items()}
+    text = json.dumps({"format": FORMAT, **manifest, "files": digests}, separators=(",", ":"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, exclusive=True):
-            _replace_bundle(folder, manifest, files)
+            _replace_bundle(
+                folder, {**files, MANIFEST: text.encode(), **(afterwards or {})}, digests
+            )
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise WgtorchError(f"cannot write to {folder}: {error.strerror}{where}") from None
+    return len(text)
 
 
 def find_bundles(folder: Path) -> list[Path]:
@@ -51,36 +68,53 @@ def _is_bundle(folder: Path) -> bool:
     return False
 
 
-def _replace_bundle(folder: Path, manifest: Json, files: Mapping[str, bytes]) -> None:
-    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    earlier = _earlier_files(folder)
-    present = {name: _digest(folder / name) for name in {*digests, *earlier}}
+def _replace_bundle(folder: Path, files: Mapping[str, bytes], digests: Mapping[str, str]) -> None:
+    known = _known_digests(folder)
     for name, digest in digests.items():
+        known[name] = [*known.get(name, ()), digest]
+    present = {name: _digest(folder / name) for name in known}
+    for name in digests:
         # A data file's name is its digest: one that differs is damaged, not edited.
-        ours = name.startswith("data/") or present[name] in (None, digest, earlier.get(name))
+        ours = name.startswith("data/") or present[name] in (None, *known[name])
         advice = "move it away, or choose another folder"
         advice += ", or pass --no-demo" * name.startswith(("index.", "demo/"))
         require(ours, f"{folder / name} is not as wgtorch wrote it, so it stays: {advice}")
-    for name, content in files.items():
-        if present[name] != digests[name]:
-            write_file(folder / name, content)
-    text = json.dumps({"format": FORMAT, **manifest, "files": digests}, separators=(",", ":"))
-    write_file(folder / MANIFEST, text.encode())
-    for name in earlier.keys() - digests.keys():
-        if present[name] is not None and present[name] == earlier[name]:
+
+    changed = [name for name in files if name == MANIFEST or present[name] != digests[name]]
+    staging = folder / _STAGING
+    try:
+        for number, name in enumerate(changed):
+            write_file(staging / str(number), files[name])
+        write_file(staging / _JOURNAL, json.dumps(known).encode())
+        (staging / _JOURNAL).replace(folder / _JOURNAL)
+        for number, name in enumerate(changed):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / str(number)).replace(folder / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    for name in known.keys() - digests.keys():
+        if present[name] in known[name]:
             (folder / name).unlink()
+    (folder / _JOURNAL).unlink()
 
 
-def _earlier_files(folder: Path) -> dict[str, str]:
-    path = folder / MANIFEST
-    if not path.exists():
-        return {}
-    with suppress(ValueError, KeyError, TypeError, AttributeError):
-        manifest = json.loads(path.read_bytes())
-        if manifest["format"] == FORMAT:
-            root, listed = folder.resolve(), manifest["files"].items()
-            return {n: digest for n, digest in listed if (root / n).resolve().is_relative_to(root)}
-    raise WgtorchError(f"{path} is not a wgtorch bundle's: move it away, or choose another folder")
+def _known_digests(folder: Path) -> dict[str, list[str]]:
+    """Of the files that earlier runs wrote, whether or not they finished."""
+    known: dict[str, list[str]] = {}
+    path = folder / _JOURNAL
+    try:
+        if path.exists():
+            known = {name: list(each) for name, each in json.loads(path.read_bytes()).items()}
+        if (path := folder / MANIFEST).exists():
+            manifest = json.loads(path.read_bytes())
+            if manifest["format"] != FORMAT:
+                raise ValueError
+            known |= {n: [*known.get(n, ()), digest] for n, digest in manifest["files"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        advice = "move it away, or choose another folder"
+        raise WgtorchError(f"{path} is not a wgtorch bundle's: {advice}") from None
+    root = folder.resolve()
+    return {n: each for n, each in known.items() if (root / n).resolve().is_relative_to(root)}
 
 
 def _digest(path: Path) -> str | None:

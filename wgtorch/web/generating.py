@@ -9,16 +9,18 @@ from wgtorch.ops.sampling import Ban, Choice
 from wgtorch.program import generation
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.web.store import Json, Store, in_camel_case
 
 
-def json_of(store: Store, programs: Sequence[Program]) -> Json | None:
+def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     """None if the programs do not generate."""
-    if not any(generation.generates(program) for program in programs):
+    programs = [each for each in wholes if generation.generates(each)]
+    if not programs:
         return None
     facts, *others = map(Generation.of, programs)
     problem = "the programs are not the same model: their tokenizers or generation settings differ"
-    require(all(other == facts for other in others), problem)
+    require(len(programs) == len(wholes) and all(other == facts for other in others), problem)
     tokenizer = facts.tokenizer and {
         "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
         "chatTemplate": facts.tokenizer.chat_template,

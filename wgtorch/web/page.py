@@ -10,6 +10,7 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, programs_of
 from wgtorch.reference.samples import synthetic_inputs
 from wgtorch.web.scripts import DEMO
 from wgtorch.web.store import Json, Store
@@ -20,14 +21,16 @@ _BROWSER_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "WEBP")
 _MADE_UP_ELEMENTS = 2**14
 
 
-def page_json(store: Store, program: Program, task: Json | None, sample: Path | None) -> Json:
+def page_json(
+    store: Store, program: Program | Model, task: Json | None, sample: Path | None
+) -> Json:
     """A model that the page cannot show has no module. It still gets the other panels."""
     generates, view, module = generation.generates(program), None, None
     if task:
         own = (DEMO / f"{task['answer']}.js").exists()
         module = task["answer"] if own else _USUAL_VIEWS[task["reads"]]
         view = None if task["answer"] == "tensors" else task["answer"]
-    elif generates and _takes_text(program):
+    elif generation.generates(program) and _takes_text(program):
         view, module = "chat", "chatting"
     return {
         "view": view,
@@ -42,9 +45,14 @@ def _takes_text(program: Program) -> bool:
     return bool(generation.Generation.of(program).tokenizer and integers)
 
 
-def _made_up(store: Store, program: Program) -> list[Json]:
+def _made_up(store: Store, whole: Program | Model) -> list[Json]:
     """Zeros would let a GPU, which saves power on them, seem faster than it is."""
-    starts = (array.ravel()[:_MADE_UP_ELEMENTS] for array in synthetic_inputs(program))
+    arrays = {
+        f"{name}.{port}" if name else port: array
+        for name, program in programs_of(whole).items()
+        for port, array in zip(program.inputs, synthetic_inputs(program), strict=True)
+    }
+    starts = (arrays[port].ravel()[:_MADE_UP_ELEMENTS] for port in whole.inputs)
     words = (each.astype(np.float32 if each.dtype.kind == "f" else np.int32) for each in starts)
     return [store.add_file(each.tobytes(), ".bin") for each in words]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -9,13 +10,19 @@ from pathlib import Path
 
 from wgtorch import runtime
 from wgtorch.web import vendor
+from wgtorch.web.store import Json
 
 PACKAGE = Path(runtime.__file__).with_name("js")
 DEMO = Path(__file__).with_name("demo")
 _SOURCES = "player"
 """The package's `src` in a bundle, whose folder may be a site that has a `src` of its own."""
 _STATIC_IMPORT = re.compile(r'^(?:import|export) [^;()]*?"(\.[^"]+)";', re.MULTILINE)
-_LEFT_OUT = b'throw new Error("this bundle has no text: use the scripts of one that does.");\n'
+VERSION: str = json.loads((PACKAGE / "package.json").read_bytes())["version"]
+LEFT_OUT = {
+    f"vendor/{package.name}.js": b'throw new Error("use the scripts of a bundle that has text.");\n'
+    for package in vendor.PACKAGES
+}
+"""For a bundle with no text. A bundler follows every import, even one that will never run."""
 
 
 def script_files(*, demo: bool, generates: bool, tokenises: bool) -> dict[str, bytes]:
@@ -38,9 +45,28 @@ def script_files(*, demo: bool, generates: bool, tokenises: bool) -> dict[str, b
     types = [path for path in PACKAGE.glob("*.d.ts") if path.name != "index.d.ts"]
     files = {path.name: path.read_bytes() for path in types}
     files |= {name: text.encode() for name, text in texts.items()}
-    # A bundler follows every import, even one that will never run.
-    files |= {f"vendor/{package.name}.js": _LEFT_OUT for package in vendor.PACKAGES}
     return dict(sorted((files | (vendor.vendored_files() if tokenises else {})).items()))
+
+
+def script_bytes(scripts: Mapping[str, bytes], manifest: Json) -> int:
+    """Of those that the demo page fetches for this model, or that another page would."""
+    task, page, generator = (manifest.get(key) or {} for key in ("task", "demo", "generation"))
+    tokenizer = generator.get("tokenizer") or {}
+    reader = {"image": "images"}.get(task.get("reads", ""), task.get("reads"))
+    uses = {
+        "wgtorch.js": True,
+        "pipeline.js": task,
+        f"{_SOURCES}/tasks/{task.get('answer')}.js": task,
+        f"{_SOURCES}/tasks/inputs/{reader}.js": task,
+        "generate.js": generator,
+        "vendor/tokenizers.js": tokenizer or task.get("tokenizer"),
+        "vendor/jinja.js": tokenizer.get("chatTemplate"),
+        f"demo/{page.get('module')}.js": page,
+    } | dict.fromkeys(("index.html", "demo/style.css", "demo/main.js"), page)
+    texts = {name: content.decode() for name, content in scripts.items()}
+    first = [name for name, used in uses.items() if used and name in scripts]
+    fetched = {each for name in first for each in (name, *_needs(name, texts))}
+    return sum(len(scripts[name]) for name in fetched)
 
 
 def _with_vendored(name: str, text: str) -> str:

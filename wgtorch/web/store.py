@@ -13,13 +13,23 @@ from numpy.typing import NDArray
 
 Json = dict[str, Any]
 
-FILE_BYTES = 2**24
-"""Some static hosts refuse files over 25 MiB, and several files download faster than one."""
+FILE_BYTES = 2**22
+"""A page holds a few in memory at once, and fetches one again if any of its weights change."""
 
 
 def describe(path: str, content: bytes) -> Json:
     """What a reader needs to know that it got the right file."""
     return {"path": path, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def files_in(record: object) -> dict[str, int]:
+    """The size of each file that a part of the manifest names, by its path."""
+    if isinstance(record, dict) and {"path", "sha256"} <= record.keys():
+        return {record["path"]: record["size"]}
+    if not isinstance(record, dict | list):
+        return {}
+    parts = record.values() if isinstance(record, dict) else record
+    return {path: size for part in parts for path, size in files_in(part).items()}
 
 
 def in_camel_case(fields: Any) -> Json:

@@ -9,6 +9,7 @@ from wgtorch.program import generation
 from wgtorch.program.messages import brief
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.rows import roles_of
 from wgtorch.tasks.task import Task
@@ -18,7 +19,9 @@ from wgtorch.web.store import Json, Store, in_camel_case
 _VIEWS = ("labels", "mask", "depth", "boxes", "picture")
 
 
-def task_json(store: Store, program: Program, view: str | None, has_sample: bool) -> Json | None:
+def task_json(
+    store: Store, program: Program | Model, view: str | None, has_sample: bool
+) -> Json | None:
     """`view` stands in for the task. None if there is none that the browser can carry out."""
     require(view in (None, *_VIEWS), f"view must be one of {', '.join(_VIEWS)}, not {brief(view)}")
     task, image = Task.of(program), _image_json(program)
@@ -54,14 +57,14 @@ def _lengths(lengths: range) -> Json:
     return {"min": lengths[0], "max": lengths[-1], "step": lengths.step}
 
 
-def _image_json(program: Program) -> Json | None:
+def _image_json(program: Program | Model) -> Json | None:
     """A picture fills the first item of the batch."""
     shapes = list(program.input_shapes.items())
-    if len(shapes) != 1 or not program.output_ids:
+    if len(shapes) != 1 or not program.outputs:
         return None
     ((name, varying),) = shapes
     shape = example(varying)
-    dtype = program.tensor(program.input_ids[program.input_names.index(name)]).dtype
+    dtype = program.inputs[name].dtype
     if len(shape) != 4 or 0 in shape or not dtype.startswith(("float", "uint8")):
         return None
     planar = shape[1] in (1, 3)
@@ -77,7 +80,7 @@ def _image_json(program: Program) -> Json | None:
     }
 
 
-def _prepared(image: Json | None, program: Program, task: Task | None) -> Json:
+def _prepared(image: Json | None, program: Program | Model, task: Task | None) -> Json:
     assert image is not None
     settings, channels = ImageSettings.from_metadata(program.metadata), image["channels"]
     for name, numbers in (("mean", settings.mean), ("std", settings.std)):

@@ -1,17 +1,27 @@
 // Replays one plan. It has no kernels of its own.
 
-/** @import { GpuTensor, Inputs } from "../wgtorch.js" */
+/** @import { Inputs } from "../wgtorch.js" */
 /** @import { Gpu } from "./device.js" */
 /** @import { Download } from "./download.js" */
-/** @import { Dispatch, Fit, Plan, Transfer, Triple, Variant } from "./format.js" */
+/** @import { Dispatch, Fit, FittedPort, Plan, Transfer, Triple, Variant } from "./format.js" */
+/** @import { Outputs } from "./tensors.js" */
 /** @import { Range, Recorder } from "./transfer.js" */
 /** @typedef {{pipeline: GPUComputePipeline, group: GPUBindGroup, groups: Triple}} Step */
 
 import { inLanes } from "./download.js";
 import { need } from "./errors.js";
 import { fitShapes, tiersOf } from "./shapes.js";
-import { arrange, arrayOf, convert, isOnGpu, locate, shaped, unpack } from "./tensors.js";
-import { FENCE, Transfers } from "./transfer.js";
+import {
+  arrange,
+  arrayOf,
+  checkOutputs,
+  convert,
+  isOnGpu,
+  locate,
+  shaped,
+  unpack,
+} from "./tensors.js";
+import { Transfers } from "./transfer.js";
 
 /** Parsing a shader holds up the queue, so later ones leave the first run time. */
 const HEAD_START_MS = 100;
@@ -48,9 +58,9 @@ export class Engine {
     this.buffers = plan.buffers.map(({ role, size }) =>
       gpu.buffer(size, (role === "sizes" ? UNIFORM : STORAGE) | COPY_SRC | COPY_DST),
     );
-    // With room to read the largest results back, no size needs a buffer of its own.
+    // With room to read the largest results back, and the status, no size needs a new buffer.
     const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
-    this.transfers.reserve([1, ...lengths].map((length) => length * 4));
+    this.transfers.reserve([0, ...lengths].map((length) => length * 4 + 4));
   }
 
   /** Put the parts of a file of weights in their places. @param {Transfer} _ @param {Uint8Array} bytes */
@@ -111,22 +121,27 @@ export class Engine {
     return gpu.guard("Binding the model's buffers", work);
   }
 
-  /**
-   * Nothing here may wait before the submission: that is what lets runs overlap.
-   * @param {Inputs} inputs @param {{outputs?: "cpu" | "gpu" | readonly GpuTensor[]}} [options]
-   */
+  /** @param {Inputs} inputs @param {{outputs?: Outputs}} [options] */
   async run(inputs, { outputs = "cpu" } = {}) {
+    this.claim();
+    const accepted = this.accept(inputs);
+    checkOutputs(outputs, accepted.fit.outputs);
+    return this.launch(accepted, accepted.fit.outputs, outputs);
+  }
+
+  /**
+   * Run, and give the results of some ports. Nothing here may wait before the submission: that is
+   * what lets runs overlap.
+   * @param {ReturnType<Engine["accept"]>} accepted @param {FittedPort[]} ports @param {Outputs} outputs
+   */
+  async launch({ fit, upload }, ports, outputs) {
     const { plan, buffers } = this;
     const { device } = this.gpu;
     const { STORAGE, COPY_SRC, COPY_DST } = GPUBufferUsage;
-    this.claim();
-    const { fit, upload } = this.accept(inputs);
-    const given = Array.isArray(outputs) && outputs.length === plan.outputs.length;
-    const choices = `"cpu", "gpu" or an array of ${plan.outputs.length} GPU buffers`;
-    need(given || outputs === "cpu" || outputs === "gpu", `options.outputs must be ${choices}.`);
-    let targets = given ? fit.outputs.map((port, i) => locate(outputs[i], port, "COPY_DST")) : [];
+    const given = typeof outputs !== "string";
+    let targets = given ? ports.map((port, i) => locate(outputs[i], port, "COPY_DST")) : [];
     // At once, since the caller may pass these to the next run without waiting.
-    const filled = given ? fit.outputs.map((port, i) => shaped(outputs[i], port)) : [];
+    const filled = given ? ports.map((port, i) => shaped(outputs[i], port)) : [];
 
     const encode = () => {
       const encoder = device.createCommandEncoder();
@@ -141,14 +156,14 @@ export class Engine {
       if (outputs === "gpu") {
         const usage = STORAGE | COPY_SRC | COPY_DST;
         const create = (/** @type {number} */ size) => device.createBuffer({ size, usage });
-        targets = fit.outputs.map(({ length }) => ({ buffer: create(length * 4), offset: 0 }));
+        targets = ports.map(({ length }) => ({ buffer: create(length * 4), offset: 0 }));
       }
       for (const [index, target] of targets.entries()) {
-        const { buffer, length } = fit.outputs[index];
+        const { buffer, length } = ports[index];
         encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
       }
     };
-    const wanted = outputs === "cpu" ? fit.outputs : [];
+    const wanted = outputs === "cpu" ? ports : [];
     /** @type {Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
     // Encoding takes as long as a small model's run, so the next is done during this one.
@@ -159,7 +174,7 @@ export class Engine {
       if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
       throw error;
     });
-    if (outputs === "gpu") return targets.map(({ buffer }, i) => shaped(buffer, fit.outputs[i]));
+    if (outputs === "gpu") return targets.map(({ buffer }, i) => shaped(buffer, ports[i]));
     return given ? filled : wanted.map((port, i) => shaped(new (arrayOf(port))(results[i]), port));
   }
 
@@ -243,16 +258,10 @@ export class Engine {
     const status = buffers[plan.buffers.findIndex(({ role }) => role === "status")];
     /** @type {Range[]} */
     const ranges = reads.map(([buffer, offset, size]) => [buffers[buffer], offset, size]);
-    if (status) ranges.push([status, 0, 4]);
-    else if (!reads.length) ranges.push(FENCE);
-    /** @type {Recorder} */
-    const afterClearing = (encoder, then) => {
-      if (status) encoder.clearBuffer(status);
-      record(encoder, then);
-    };
-    const results = await this.transfers.submit(afterClearing, ranges, meanwhile);
-    const [fault] = status ? new Uint32Array(results[reads.length]) : [0];
-    need(!fault, `The run failed: ${plan.faults[fault - 1]}.`);
-    return results.slice(0, reads.length);
+    const { results, fault } = await this.transfers.submit(record, ranges, { status, meanwhile });
+    // Verification finds an overflow by its result, and names the layer.
+    const passed = this.verifying ? (plan.overflows ?? 0) : 0;
+    need(fault <= passed, `The run failed: ${plan.faults[fault - 1]}.`);
+    return results;
   }
 }

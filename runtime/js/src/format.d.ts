@@ -20,8 +20,14 @@ export interface Transfer {
 /** bundle.json */
 export interface Manifest {
   format: "wgtorch-bundle";
-  /** 2 if the plans have `sizing`, state or a tensor past the default limits, and otherwise 1. */
+  /** 3 with several programs, 2 with `sizing`, state or a tensor past the default limits, or 1. */
   version: number;
+  /** The release that wrote it. Older bundles do not say. */
+  wgtorch?: string;
+  /** The digest of each, by its path. */
+  files: Record<string, string>;
+  /** For an input, the tensor of an earlier program that fills it. Each is `program.tensor`. */
+  connections?: Record<string, string>;
   name: string;
   labels: string[];
   editions: Edition[];
@@ -58,7 +64,9 @@ export interface Generation {
 
 export interface Edition {
   precision: Api.Precision;
+  /** A lone program has these. A model has `programs` in their place, in the order that they run. */
   variants: Variant[];
+  programs?: { name: string; variants: Variant[] }[];
 }
 
 export interface Variant {
@@ -105,6 +113,8 @@ export interface Plan {
   inputs: Port[];
   outputs: Port[];
   faults: string[];
+  /** So many of the first faults are float16 overflows. */
+  overflows?: number;
   /** How many dispatches, at the start of each tier, depend on an encoder's input alone. */
   held?: number;
 }

@@ -2,7 +2,7 @@
 
 /** @import * as Api from "../wgtorch.js" */
 /** @import { Bundle, Download } from "./download.js" */
-/** @import { File, Port } from "./format.js" */
+/** @import { File, Port, Transfer } from "./format.js" */
 
 /**
  * What a generator or a pipeline needs besides the weights. It arrives with them, and is counted.
@@ -15,15 +15,17 @@ import { Gpu, needWebGpu, requestDevice } from "./device.js";
 import { inLanes, openBundle } from "./download.js";
 import { Engine } from "./engine.js";
 import { need } from "./errors.js";
-import { choosePlan } from "./plans.js";
+import { Networks } from "./networks.js";
+import { choosePlans } from "./plans.js";
 import { tiersOf } from "./shapes.js";
 
-/** More would download no faster, and each is held in memory until it is on the GPU. */
-const FILES_AT_ONCE = 6;
+/** More would download no faster. Each lane holds a few copies of its file for a moment. */
+const MOST_LANES = 6;
+const BYTES_IN_LANES = 2 ** 24;
 /** @type {WeakMap<Api.Model, Engine>} */
 const engines = new WeakMap();
 
-/** For the package's other modules. @param {Api.Model} model */
+/** For the package's other modules. Of several programs, the first's. @param {Api.Model} model */
 export function engineOf(model) {
   const engine = engines.get(model);
   need(engine, "Expected a model that this copy of wgtorch has loaded.");
@@ -69,67 +71,135 @@ async function prepare(gpu, bundle, options, { records, code }) {
   const edition = editions.find((each) => each.precision === (precision ?? each.precision));
   const precisions = editions.map((each) => each.precision);
   need(edition, `The bundle has ${precisions.join(" and ")}, not ${precision}.`);
+  /** References are not worth keeping. @type {Download} */
+  const unkept = (file) => bundle.download(file, { signal, keep: false });
   /** @type {Download} */
   const download = (file) => bundle.download(file, { signal });
-  const { variant, plan } = await choosePlan(gpu, edition.variants, download, options);
-  const engine = new Engine(gpu, variant, plan, download);
+  /** @type {Map<string, Engine>} */
+  const programs = new Map();
+  const listed = edition.programs ?? [{ name: "", variants: edition.variants }];
+  const chosen = await choosePlans(gpu, listed, download, options);
+  for (const [index, { variant, plan }] of chosen.entries()) {
+    programs.set(listed[index].name, new Engine(gpu, variant, plan, unkept));
+  }
+  const all = [...programs.values()];
 
   const others = filesIn(records);
-  const total = bytesOf([...plan.weights.map(({ file }) => file), ...others]);
-  const quick = quickStart ? plan.quick : undefined;
-  const progress = { loaded: 0, total, compiled: 0, shaders: (quick ?? plan).shaders.length };
+  const plans = bytesOf(all.map(({ variant }) => variant.plan));
+  const total = plans + bytesOf([...weightsOf(all).map(({ file }) => file), ...others]);
+  /** @param {Engine} engine */
+  const quickOf = ({ plan }) => (quickStart ? plan.quick : undefined);
+  const shaders = all.flatMap((engine) => (quickOf(engine) ?? engine.plan).shaders).length;
+  const progress = { loaded: 0, total, compiled: 0, shaders };
   /** @param {"loaded" | "compiled"} key @param {number} amount */
   const advance = (key, amount) => {
     progress[key] += amount;
     if (!signal.aborted) onProgress?.({ ...progress });
   };
-  /** @type {Download} */
-  const counted = (file) => bundle.download(file, { signal, onBytes: (n) => advance("loaded", n) });
+  /** @param {File} file @param {Uint8Array<ArrayBuffer>} [into] */
+  const counted = (file, into) =>
+    bundle.download(file, { signal, into, onBytes: (count) => advance("loaded", count) });
   advance("loaded", 0);
 
-  await gpu.guard("Allocating the model's buffers", () => engine.allocate());
+  await gpu.guard("Allocating the model's buffers", () => all.map((each) => each.allocate()));
   const [contents] = await Promise.all([
-    Promise.all(others.map(counted)),
-    inLanes(plan.weights, FILES_AT_ONCE, async (transfer, index) => {
-      const bytes = await counted(transfer.file);
-      await gpu.guard("Uploading the weights", () => engine.fill(transfer, bytes));
-      // The browser keeps a copy of each write until the GPU has taken it.
-      if (index + FILES_AT_ONCE < plan.weights.length) await engine.submit(() => {}, []);
-    }),
-    engine.compile(quick, () => advance("compiled", 1)),
-    code,
+    Promise.all(others.map((file) => counted(file))),
+    upload(all, counted),
+    // Code has no size to count. The plans stand for it, so that the end waits for it too.
+    Promise.resolve(code).then(() => advance("loaded", plans)),
+    ...all.map((engine) => engine.compile(quickOf(engine), () => advance("compiled", 1))),
   ]);
   // A lost device accepts all of the above in silence. Only a read shows that it is alive.
-  await engine.submit(() => {}, []);
+  await all[0].transfers.submit(() => {});
+  await bundle.markLoaded();
+  signal.throwIfAborted();
 
-  /** @type {Api.Model} */
-  const model = {
-    name: bundle.name,
-    device: gpu.device,
-    inputs: describe(plan.inputs),
-    outputs: describe(plan.outputs),
-    precision: edition.precision,
-    precisions,
-    features: variant.features,
-    cores: variant.cores ?? 16,
-    software: variant.software,
-    optimised: engine.optimised,
-    dispatchCount: tiersOf(plan)[0].dispatches.length,
-    shaderCount: plan.shaders.length,
-    bytes: {
-      weights: bytesOf(plan.weights.map(({ file }) => file)),
-      gpu: bytesOf(plan.buffers),
-      references: variant.checks ? variant.referenceBytes : null,
-    },
-    labels: bundle.manifest.labels,
-    run: /** @type {Api.Model["run"]} */ (engine.run.bind(engine)),
-    reset: () => engine.reset(),
-    destroy: () => gpu.destroy(),
-  };
-  engines.set(model, engine);
+  const { name, manifest } = bundle;
+  const facts = { name, labels: manifest.labels, precision: edition.precision, precisions };
+  const each = [...programs].map(([name, engine]) => [name, modelOf({ ...facts, name }, [engine])]);
+  const model = edition.programs
+    ? modelOf(facts, all, new Networks(programs, manifest.connections), Object.fromEntries(each))
+    : modelOf(facts, all);
   /** The contents of a file that the extras' records name. @param {File} file */
   const read = (file) => contents[others.findIndex(({ path }) => path === file.path)];
   return { model, read };
+}
+
+/** Each file, with the programs that need it. @param {Engine[]} all */
+function weightsOf(all) {
+  /** @type {Map<string, {file: File, uses: [Engine, Transfer][]}>} */
+  const files = new Map();
+  for (const engine of all) {
+    for (const transfer of engine.plan.weights) {
+      const { file } = transfer;
+      const uses = files.get(file.path)?.uses ?? [];
+      files.set(file.path, { file, uses: [...uses, [engine, transfer]] });
+    }
+  }
+  return [...files.values()];
+}
+
+/**
+ * Stream the weights to the GPU, through a few pieces of memory that are used again and again.
+ * @param {Engine[]} all
+ * @param {(file: File, into: Uint8Array<ArrayBuffer>) => Promise<Uint8Array>} download
+ */
+function upload(all, download) {
+  const [{ gpu, transfers }] = all;
+  const weights = weightsOf(all);
+  const largest = weights.reduce((most, { file }) => Math.max(most, file.size), 1);
+  const lanes = Math.min(MOST_LANES, Math.max(2, Math.floor(BYTES_IN_LANES / largest)));
+  /** @type {Uint8Array<ArrayBuffer>[]} */
+  const spare = [];
+  return inLanes(weights, lanes, async ({ file, uses }, index) => {
+    const room = spare.pop() ?? new Uint8Array(largest);
+    const bytes = await download(file, room);
+    await gpu.guard("Uploading the weights", () => {
+      for (const [engine, transfer] of uses) engine.fill(transfer, bytes);
+    });
+    spare.push(room);
+    // The browser keeps a copy of each write until the GPU has taken it.
+    if (index + lanes < weights.length) await transfers.submit(() => {});
+  });
+}
+
+/**
+ * @param {Pick<Api.Model, "name" | "labels" | "precision" | "precisions">} facts
+ * @param {Engine[]} all @param {Networks} [networks] @param {Api.Model["programs"]} programs
+ */
+function modelOf(facts, all, networks, programs = {}) {
+  const [first] = all;
+  const { inputs, outputs } = networks ?? first.plan;
+  const runner = networks ?? first;
+  const optimised = Promise.all(all.map((engine) => engine.optimised)).then(() => {});
+  optimised.catch(() => {}); // Every run reports it.
+  const references = all.reduce((sum, { variant }) => sum + variant.referenceBytes, 0);
+  /** @type {Api.Model} */
+  const model = {
+    ...facts,
+    device: first.gpu.device,
+    inputs: describe(inputs),
+    outputs: describe(outputs),
+    features: [...new Set(all.flatMap(({ variant }) => variant.features))],
+    cores: Math.max(...all.map(({ variant }) => variant.cores ?? 16)),
+    software: first.variant.software,
+    optimised,
+    dispatchCount: all.flatMap(({ plan }) => tiersOf(plan)[0].dispatches).length,
+    shaderCount: all.flatMap(({ plan }) => plan.shaders).length,
+    bytes: {
+      weights: bytesOf(weightsOf(all).map(({ file }) => file)),
+      gpu: bytesOf(all.flatMap(({ plan }) => plan.buffers)),
+      references: first.variant.checks ? references : null,
+    },
+    programs,
+    run: /** @type {Api.Model["run"]} */ (runner.run.bind(runner)),
+    reset() {
+      for (const engine of all) engine.reset();
+    },
+    destroy: () => first.gpu.destroy(),
+  };
+  engines.set(model, first);
+  return model;
 }
 
 /** @param {any} record @returns {File[]} */

@@ -21,27 +21,36 @@ const BUSY = `@group(0) @binding(0) var<storage, read_write> data: array<u32>;
 const measuredCores = new WeakMap();
 
 /**
- * @param {Gpu} gpu @param {Variant[]} variants @param {Download} download
- * @param {LoadOptions} options @returns {Promise<{variant: Variant, plan: Plan}>}
+ * One for each program.
+ * @param {Gpu} gpu @param {{variants: Variant[]}[]} programs @param {Download} download
+ * @param {LoadOptions} options @returns {Promise<{variant: Variant, plan: Plan}[]>}
  */
-export async function choosePlan(gpu, variants, download, options) {
+export async function choosePlans(gpu, programs, download, options) {
   const { cores, quickStart = true } = options;
   need(cores === undefined || cores > 0, "options.cores must be a positive number.");
-  const [narrow, ...others] = runnable(gpu.device, variants, options);
-  // Those for each number of cores are listed fastest first.
-  const wide = others.find((each) => each.cores !== narrow.cores);
+  const choices = programs.map(({ variants }) => {
+    const [narrow, ...others] = runnable(gpu.device, variants, options);
+    // Those for each number of cores are listed fastest first.
+    return { narrow, wide: others.find((each) => each.cores !== narrow.cores) };
+  });
   /** @param {Variant} variant */
   const withPlan = async (variant) => ({ variant, plan: parse(await download(variant.plan)) });
-  const known = cores ?? measuredCores.get(gpu.device);
-  let early;
-  if (wide && !known) {
+  let count = cores ?? measuredCores.get(gpu.device) ?? 0;
+  /** @type {{variant: Variant, plan: Plan}[]} */
+  let early = [];
+  if (!count && choices.some(({ wide }) => wide)) {
     // The two plans share most quick shaders, which so need not wait for the count.
-    [early] = await Promise.all([withPlan(narrow), gpu.compile(BUSY)]);
-    if (quickStart) for (const code of early.plan.quick?.shaders ?? []) gpu.compile(code);
+    const narrows = Promise.all(choices.map(({ narrow }) => withPlan(narrow)));
+    [early] = await Promise.all([narrows, gpu.compile(BUSY)]);
+    const quick = quickStart ? early.flatMap(({ plan }) => plan.quick?.shaders ?? []) : [];
+    for (const code of quick) gpu.compile(code);
+    count = await countCores(gpu);
   }
   // Too much parallelism costs a small GPU less than too little costs a large one.
-  const isLarge = wide?.cores && (known ?? (await countCores(gpu))) > wide.cores / 5;
-  return isLarge ? withPlan(wide) : (early ?? withPlan(narrow));
+  const chosen = choices.map(({ narrow, wide }, index) =>
+    wide?.cores && count > wide.cores / 5 ? withPlan(wide) : (early[index] ?? withPlan(narrow)),
+  );
+  return Promise.all(chosen);
 }
 
 /** @param {GPUDevice} device @param {Variant[]} variants @param {LoadOptions} options */

@@ -2,6 +2,7 @@
 
 /** @import { GpuTensor, Port } from "../wgtorch.js" */
 /** @import { FittedPort } from "./format.js" */
+/** @typedef {"cpu" | "gpu" | readonly GpuTensor[]} Outputs */
 
 import { need, WgtorchError } from "./errors.js";
 
@@ -106,4 +107,13 @@ export function locate(tensor, port, usage) {
 export function shaped(result, { shape }) {
   const property = { value: [...shape], writable: true, configurable: true };
   return /** @type {T & {shape: number[]}} */ (Object.defineProperty(result, "shape", property));
+}
+
+/** @param {Outputs} outputs @param {FittedPort[]} ports */
+export function checkOutputs(outputs, ports) {
+  if (outputs === "cpu" || outputs === "gpu") return;
+  const choices = `"cpu", "gpu" or an array of ${ports.length} GPU buffers`;
+  const listed = Array.isArray(outputs) && outputs.length === ports.length;
+  need(listed, `options.outputs must be ${choices}.`);
+  for (const [index, port] of ports.entries()) locate(outputs[index], port, "COPY_DST");
 }

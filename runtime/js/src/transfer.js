@@ -10,14 +10,8 @@
  * @returns {void}
  */
 
-/** @typedef {[buffer: GPUBuffer | null, offset: number, size: number]} Range */
+/** @typedef {[buffer: GPUBuffer, offset: number, size: number]} Range */
 
-/**
- * To read when there is nothing to read. Mapping waits only for work that uses the buffer, so the
- * submission clears this one.
- * @type {Range}
- */
-export const FENCE = [null, 0, 4];
 /** For a larger `writeBuffer`, Chromium makes a new staging buffer each time. */
 const LARGE_BYTES = 2 ** 22;
 
@@ -62,10 +56,15 @@ export class Transfers {
   }
 
   /**
-   * Submit what `record` records, call `meanwhile`, and read each range back.
-   * @param {Recorder} record @param {Range[]} ranges @param {() => void} [meanwhile]
+   * Submit what `record` records, call `meanwhile`, and read each range back. The `status` word
+   * comes back behind the last range, which spares a mapping.
+   * @param {Recorder} record @param {Range[]} ranges
+   * @param {{status?: GPUBuffer, meanwhile?: () => void}} [options]
    */
-  async submit(record, ranges = [FENCE], meanwhile) {
+  async submit(record, ranges = [], { status, meanwhile } = {}) {
+    const sizes = ranges.length ? ranges.map(([, , size]) => size) : [0];
+    const [last, end] = [sizes.length - 1, sizes[sizes.length - 1]];
+    if (status || !ranges.length) sizes[last] += 4;
     const { device } = this.#gpu;
     /** @type {GPUBuffer[]} */
     const stages = [];
@@ -79,22 +78,24 @@ export class Transfers {
         /** @type {GPUCommandBuffer[]} */
         const commands = [];
         let encoder = device.createCommandEncoder();
+        if (status) encoder.clearBuffer(status);
         record(encoder, (encoded) => {
           commands.push(encoder.finish(), encoded);
           encoder = device.createCommandEncoder();
           return encoder;
         });
-        for (const [buffer, offset, size] of ranges) {
-          const stage = this.#stage(size);
-          stages.push(stage);
-          if (buffer) encoder.copyBufferToBuffer(buffer, offset, stage, 0, size);
-          else encoder.clearBuffer(stage, 0, size);
+        for (const size of sizes) stages.push(this.#stage(size));
+        for (const [i, [buffer, offset, size]] of ranges.entries()) {
+          encoder.copyBufferToBuffer(buffer, offset, stages[i], 0, size);
         }
+        if (status) encoder.copyBufferToBuffer(status, 0, stages[last], end, 4);
+        // Mapping waits only for work that uses the buffer, so the submission must touch it.
+        else if (!ranges.length) encoder.clearBuffer(stages[0], 0, 4);
         device.queue.submit([...commands, encoder.finish()]);
         for (const stage of this.#uploads.values()) {
           if (stage.mapState === "unmapped") stage.mapAsync(GPUMapMode.WRITE).catch(() => {});
         }
-        const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, ranges[i][2]));
+        const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, sizes[i]));
         meanwhile?.();
         // New memory is slow at first, so it is written while the GPU works.
         for (const [, , size] of ranges) results.push(new Uint8Array(size).fill(0).buffer);
@@ -106,13 +107,16 @@ export class Transfers {
     } finally {
       clearInterval(nudging);
     }
+    let fault = 0;
     for (const [i, stage] of stages.entries()) {
-      new Uint8Array(results[i]).set(new Uint8Array(stage.getMappedRange(0, ranges[i][2])));
+      const bytes = stage.getMappedRange(0, sizes[i]);
+      if (results[i]) new Uint8Array(results[i]).set(new Uint8Array(bytes, 0, ranges[i][2]));
+      if (status && i === last) [fault] = new Uint32Array(bytes, end, 1);
       stage.unmap();
       if (this.reuse) this.#idle.push(stage);
       else this.#gpu.free(stage);
     }
-    return results;
+    return { results, fault };
   }
 
   /** The smallest idle one that is large enough, or a new one. @param {number} size */

@@ -1,6 +1,7 @@
 // Checks a model on this GPU, one dispatch at a time. verify.d.ts documents the interface.
 
 /** @import * as Api from "../verify.js" */
+/** @import { Model } from "../wgtorch.js" */
 /** @import { Engine } from "./engine.js" */
 /** @import { Checks, Fit, Observation } from "./format.js" */
 
@@ -10,6 +11,22 @@ import { engineOf } from "./load.js";
 
 /** @type {typeof Api.verify} */
 export const verify = async (model, { onProgress } = {}) => {
+  engineOf(model);
+  const programs = Object.entries(model.programs);
+  if (!programs.length) return verifyProgram(model, onProgress);
+  /** @type {Api.Report} */
+  const whole = { ok: true, checks: [], firstFailure: null, unjudged: 0 };
+  for (const [program, each] of programs) {
+    const { ok, checks, unjudged } = await verifyProgram(each, onProgress);
+    whole.ok &&= ok;
+    whole.checks = whole.checks.concat(checks.map((check) => ({ program, ...check })));
+    whole.unjudged += unjudged;
+  }
+  return { ...whole, firstFailure: whole.checks.find(({ ok }) => !ok) ?? null };
+};
+
+/** @param {Model} model @param {(progress: {checked: number, total: number}) => void} [onProgress] */
+async function verifyProgram(model, onProgress) {
   const engine = engineOf(model);
   need(!engine.verifying, "The model is already being verified.");
   need(engine.variant.checks, "The bundle has no references: bundle it with --verify.");
@@ -40,13 +57,14 @@ export const verify = async (model, { onProgress } = {}) => {
       }
     }
     const firstFailure = checks.find(({ ok }) => !ok) ?? null;
-    return { ok: !firstFailure, checks, firstFailure, unjudged: script.unjudged };
+    const ok = !firstFailure && !checks.at(-1)?.blank;
+    return { ok, checks, firstFailure, unjudged: script.unjudged };
   } finally {
     restore();
     engine.verifying = false;
     engine.transfers.reuse = true;
   }
-};
+}
 
 /**
  * The checks of each dispatch in turn.

@@ -29,6 +29,7 @@ from wgtorch.errors import WgtorchError, require
 
 if TYPE_CHECKING:
     from wgtorch.program.model import Program
+    from wgtorch.program.networks import Model
     from wgtorch.verification.recorded import References
 
 
@@ -84,14 +85,14 @@ def bundle(
 ) -> None:
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.files import is_image, named_file
-    from wgtorch.program.loading import load_program
+    from wgtorch.program.loading import load
     from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
 
     paths = [path for source in sources for path in _programs_in(source)]
     overrides = {"labels": read_labels(labels)} if labels else {}
-    programs = []
-    for program in map(load_program, paths):
+    programs: list[Program | Model] = []
+    for program in map(load, paths):
         metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
         programs.append(dataclasses.replace(program, metadata=metadata | overrides))
     files = [named_file(path)[1] for path in inputs or ()]
@@ -131,7 +132,7 @@ def _programs_in(source: Path) -> list[Path]:
     return sorted(source.glob("program*.json"), key=lambda path: path.stem) or [source]
 
 
-def _record(programs: list[Program], paths: list[Path] | None) -> list[References]:
+def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
     from wgtorch.cli.files import input_ports, read_inputs
     from wgtorch.verification.recorded import record_references
 
@@ -141,7 +142,7 @@ def _record(programs: list[Program], paths: list[Path] | None) -> list[Reference
         return [record_references(program, inputs) for program in programs]
 
 
-def _read_references(programs: list[Program], paths: list[Path]) -> list[References]:
+def _read_references(programs: list[Program | Model], paths: list[Path]) -> list[References]:
     from wgtorch.verification.recorded import load_references
 
     problem = f"give --references once for each program: {len(programs)}, not {len(paths)}"

@@ -9,6 +9,8 @@ import { button, byId, element, fetchModule, say, size } from "./dom.js";
 import { act, complain, fail, onPress, session } from "./page.js";
 import { benchmark, describe, showVerification } from "./panels.js";
 
+const STALL_SECONDS = 3;
+
 /** @type {GPUDevice} */
 let device;
 /** @type {View | undefined} */
@@ -27,9 +29,11 @@ async function start() {
   say("adapter", `on ${adapter}${isFallbackAdapter ? " (no GPU)" : ""}`);
 
   session.bundle = await opening;
-  session.demo = /** @type {Demo} */ (session.bundle.demo);
+  session.demo = /** @type {Demo} */ (session.bundle.demo ?? {});
   document.body.toggleAttribute("data-generates", session.bundle.generates);
-  const { module, sample } = session.demo;
+  // While a bundle is being replaced, the page may meet an older release's, or one with no page.
+  const shown = session.bundle.task || session.demo.module === "chatting";
+  const { module, sample } = shown ? session.demo : {};
   const loading = open();
   const [code, picture] = await Promise.all([
     module && fetchModule(`./${module}.js`),
@@ -57,11 +61,19 @@ async function start() {
 /** Load the model, keeping the one in use if that fails. @param {Precision} [precision] */
 async function open(precision) {
   byId("loading").hidden = false;
+  let heard = performance.now();
+  let awaited = "the network";
+  const watch = setInterval(() => {
+    const seconds = Math.floor((performance.now() - heard) / 1000);
+    say("stall", seconds < STALL_SECONDS ? "" : `Waiting for ${awaited}: ${seconds} s so far.`);
+  }, 1000);
   /** @type {LoadOptions} */
   const options = {
     device,
     precision,
     onProgress({ loaded, total, compiled, shaders }) {
+      heard = performance.now();
+      awaited = loaded < total ? "the network" : "the GPU's driver, which compiles the shaders";
       const share = ((total ? loaded / total : 1) + (shaders ? compiled / shaders : 1)) / 2;
       byId("progress").setAttribute("value", String(share));
       say("progress-text", `${size(loaded)} of ${size(total)}, ${compiled} of ${shaders} shaders`);
@@ -72,6 +84,8 @@ async function open(precision) {
     session.model?.destroy();
     Object.assign(session, loaded, { last: undefined });
   } finally {
+    clearInterval(watch);
+    say("stall", "");
     byId("loading").hidden = true;
   }
   describe();

@@ -20,7 +20,9 @@ export function describe() {
     .flatMap(({ varying }) => varying ?? [])
     .map(({ size, min, max }) => `${size} from ${min} to ${max}`);
   const features = model.features.join(" and ") || "no optional features";
+  const programs = Object.keys(model.programs).join(", ");
   const facts = {
+    ...(programs && { Networks: programs }),
     ...(generator
       ? { Context: `${generator.context} tokens` }
       : { Inputs: list(model.inputs), Outputs: list(model.outputs) }),
@@ -112,7 +114,7 @@ export async function showVerification() {
   const { verify } = await fetchModule("../verify.js");
   say("verdict", "");
   say("verdict-note", "Downloading PyTorch's results…");
-  const { checks, firstFailure, unjudged } = await verify(session.model, {
+  const { ok, checks, firstFailure, unjudged } = await verify(session.model, {
     onProgress: ({ checked, total }) => say("verdict-note", `Checked ${checked} of ${total}…`),
   }).finally(() => say("verdict-note", ""));
   byId("chart").hidden = false;
@@ -124,7 +126,7 @@ export async function showVerification() {
     const ops = calls.map(({ op }) => op).join(", ");
     say("verdict", `First difference: ${layerOf(firstFailure)}`);
     say("verdict-note", `Dispatch ${dispatch} (${kernel}: ${ops}) has ${explain(firstFailure)}.`);
-  } else if (checks.at(-1)?.blank) {
+  } else if (!ok) {
     say("verdict", "Nothing was compared in the last result");
     say("verdict-note", "It is all NaN or infinite, here and in PyTorch.");
   } else {
@@ -137,9 +139,10 @@ export async function showVerification() {
 }
 
 /** The layers that one dispatch does the work of. @param {Check} check */
-function layerOf({ calls, dispatch }) {
+function layerOf({ calls, dispatch, program }) {
   const names = new Set(calls.map(({ index, module }) => module || `call ${index}`));
-  return [...names].join(", ") || `dispatch ${dispatch}`;
+  const layer = [...names].join(", ") || `dispatch ${dispatch}`;
+  return program ? `${layer} in ${program}` : layer;
 }
 
 /** @param {Check} check */

@@ -33,12 +33,13 @@ const FOR_ANY_TASK = ["top", "threshold", "signal", "onProgress", "onRun", "onPi
 /** @type {typeof Api.pipeline} */
 export const pipeline = async (source, options = {}) => {
   const bundle = await bundleFor(source, options);
-  const { task, generation } = bundle.manifest;
-  const again = "This bundle is from before pipelines: bundle its program again.";
+  const { task, generation, wgtorch } = bundle.manifest;
+  const again =
+    "This bundle is from before pipelines: bundle it again with this version, or use load.";
   need(task !== undefined, again, "format");
   need(task || !generation, "This bundle generates text: use loadGenerator.");
   need(task, "This bundle records no task: export it with --task, or use load.");
-  const newer = `This bundle's ${task.answer} task needs a newer wgtorch, as in its pipeline.js.`;
+  const newer = `This bundle's ${task.answer} task needs wgtorch ${wgtorch}, as in its pipeline.js.`;
   need(Object.hasOwn(TWINS, task.answer), newer, "format");
 
   const twin = imported(TWINS[task.answer]());

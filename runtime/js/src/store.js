@@ -1,0 +1,89 @@
+// What the browser keeps of each bundle for later visits: a cache of its files, by their digests.
+
+/** @import * as Api from "../wgtorch.js" */
+/** @import { Manifest } from "./format.js" */
+
+export const MANIFEST = "bundle.json";
+const PREFIX = "wgtorch ";
+
+/** A bundle's address, which ends with a slash. @param {Api.Source} [source] */
+export function folderOf(source) {
+  // Bundlers take `new URL(path, import.meta.url)` for an asset that they must include.
+  const here = import.meta.url;
+  const page = globalThis.document?.baseURI ?? globalThis.location?.href;
+  const given = Object(source).url ?? source;
+  const folder = source === undefined ? new URL("..", here) : new URL(given, page);
+  if (!folder.pathname.endsWith("/")) folder.pathname += "/";
+  return new URL(".", folder).href;
+}
+
+/** Nothing here rejects: a store that is full or forbidden costs only time. */
+export class Store {
+  #folder;
+
+  /** @param {string} folder @param {boolean} enabled */
+  constructor(folder, enabled) {
+    this.#folder = folder;
+    this.enabled = enabled;
+  }
+
+  /** @param {string} key */
+  async get(key) {
+    // This makes no cache, so a wrong address leaves nothing behind.
+    const cacheName = PREFIX + this.#folder;
+    return this.enabled
+      ? quietly(() => caches.match(this.#folder + key, { cacheName }))
+      : undefined;
+  }
+
+  /** @param {string} key @param {Uint8Array<ArrayBuffer>} bytes */
+  put(key, bytes) {
+    const headers = { "Content-Length": `${bytes.length}` };
+    return this.#change((cache) => cache.put(this.#folder + key, new Response(bytes, { headers })));
+  }
+
+  /** Keep this manifest, and drop the files that it does not list. @param {Manifest} manifest */
+  async adopt(manifest) {
+    await this.#change(async (cache) => {
+      const keys = [MANIFEST, ...Object.values(manifest.files)];
+      const listed = new Set(keys.map((key) => this.#folder + key));
+      const old = (await cache.keys()).filter(({ url }) => !listed.has(url));
+      await Promise.all(old.map((request) => cache.delete(request)));
+    });
+    await this.put(MANIFEST, new TextEncoder().encode(JSON.stringify(manifest)));
+  }
+
+  /** @param {(cache: Cache) => Promise<void>} work */
+  async #change(work) {
+    if (this.enabled) await quietly(async () => work(await caches.open(PREFIX + this.#folder)));
+  }
+}
+
+/** @template T @param {() => Promise<T>} work */
+async function quietly(work) {
+  try {
+    return await work();
+  } catch {
+    return undefined;
+  }
+}
+
+/** @type {typeof Api.listStored} */
+export const listStored = async () => {
+  const names = (await quietly(() => caches.keys())) ?? [];
+  const models = names
+    .filter((name) => name.startsWith(PREFIX))
+    .map(async (name) => {
+      const url = name.slice(PREFIX.length);
+      const cache = await caches.open(name);
+      const sizes = (await cache.matchAll()).map(({ headers }) => headers.get("Content-Length"));
+      const manifest = await (await cache.match(url + MANIFEST))?.json();
+      const bytes = sizes.reduce((sum, size) => sum + Number(size), 0);
+      return { url, name: manifest?.name ?? null, bytes };
+    });
+  return Promise.all(models);
+};
+
+/** @type {typeof Api.deleteStored} */
+export const deleteStored = async (folder) =>
+  (await quietly(() => caches.delete(PREFIX + folderOf(folder)))) ?? false;
