@@ -231,6 +231,13 @@ def test_modules_can_be_pinned():
         to_float16(model.program, [model.inputs], keep_float32=["upp"])
 
 
+def test_weights_whose_rounding_spoils_the_outputs_stay_wide_by_default(device):
+    layer, x = nn.Linear(128, 128, bias=False), randn(4, 128)
+    layer.weight.data = 1 + 1e-3 * randn(128, 128)  # Only what is beyond the 1 reaches the output.
+    x = (x - x.mean(1, keepdim=True),)
+    assert error(wgtorch.export(layer, x, precision="fp16"), layer, x, device) < 2e-2
+
+
 @pytest.mark.parametrize("budget", [1e-4, 0])
 def test_a_budget_is_met(budget, device):
     model, narrow = subject("transformer"), subject("transformer", "fp16").program

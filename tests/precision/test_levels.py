@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import wgtorch
 from wgtorch.ops.quantized import unpack
 from wgtorch.precision.levels import Inputs, pack
 from wgtorch.reference.evaluation import to_torch
@@ -35,6 +36,16 @@ def test_weights_of_any_size_keep_their_precision(bits, limit, size, scales):
     assert np.abs(packed.scales).min() >= np.finfo(scales).smallest_normal
 
 
+@pytest.mark.parametrize(("bits", "limit"), [(4, 0.12), (8, 0.008)])
+@pytest.mark.parametrize("factor", [1 / 20, 1 / 2000, 1e-9])
+@pytest.mark.parametrize("part", [np.s_[7], np.s_[7, 32:64]], ids=["row", "group"])
+def test_small_weights_among_larger_ones_keep_their_precision(bits, limit, factor, part):
+    matrix = normal(40, 96) * np.float32(0.05)
+    matrix[part] *= factor
+    allowed = limit * (8 if isinstance(part, tuple) and factor > 0.01 else 1)
+    assert relative(restored(matrix, bits)[0][part], matrix[part]) < allowed
+
+
 def test_weights_that_are_already_on_levels_stay_there():
     levels = np.random.default_rng(0).integers(-8, 8, (8, 64))
     levels[:, ::32] = -8
@@ -64,3 +75,15 @@ def test_one_sample_does_no_harm():
     )
     assert fitted < 1.03 * plain
     assert Inputs.of([torch.zeros(3, 128)], 128) is None
+
+
+def test_a_small_row_survives_quantising_and_then_fp16(device):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 64), torch.nn.LayerNorm(64, eps=1e-12))
+    model[0].weight.data *= 0.05
+    model[0].weight.data[7] *= 5e-4
+    program = wgtorch.export(model.eval(), (torch.tensor([1]),), quantize="int8")
+    for each in (program, wgtorch.to_float16(program, [torch.tensor([1])])):
+        with wgtorch.Runner(each, device) as runner:
+            (row,) = runner.run(np.array([7]))
+        assert relative(row, model(torch.tensor([7])).detach().numpy()) < 0.008

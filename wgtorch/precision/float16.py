@@ -100,6 +100,8 @@ def _to_float16(
     storage = _Storage(rescaled, mixed=opset == "full", caches=_caches(program))
     storage.keep_unfit(pins)
     error = storage.meet(budget, inputs, expected)
+    if budget is None and error > HALF_OUTPUTS:  # Size matters less than a right answer.
+        error = storage.meet(HALF_OUTPUTS, inputs, expected)
 
     decisions = [*_rescalings(flow, ranges, rescaled), *storage.decisions()]
     # JSON has no infinity.
@@ -108,8 +110,6 @@ def _to_float16(
     result = plan_memory(remove_dead_code(closed(result, program)))
     for line in describe(result):
         _log.info("%s", line)
-    if budget is None and error > HALF_OUTPUTS:
-        _log.warning("fp16 changes the outputs by %.2g. Give a budget to hold that down.", error)
     return result
 
 
@@ -148,6 +148,7 @@ class _Storage:
     def keep_unfit(self, pins: Mapping[int, str]) -> None:
         flow, program = self._flow, self._program
         if self._mixed:
+            self._half -= program.scales  # Quantising chose their dtype, a row at a time.
             # These cross the boundary as float32 anyway, so narrowing them would save nothing.
             ports = {*flow.inputs, *program.output_ids} & self._owners.keys()
             ports = {index for index in ports if self._owners[index] not in self._caches}

@@ -140,8 +140,14 @@ def rewritten(program: Program, packed: Mapping[Matrix, Packed]) -> Program:
         return len(values) - 1
 
     null = add(Null())
+    # Layers that read one tensor run as one product only if their scales have one dtype.
+    wide = {x.input for m, each in packed.items() for x in m.layers if each.scales.itemsize > 2}
     for matrix, each in packed.items():
-        weight = [add(Tensor(a.shape, a.dtype.name, a)) for a in (each.words, each.scales)]
+        scales = each.scales
+        if any(layer.input in wide and not layer.is_embedding for layer in matrix.layers):
+            scales = scales.astype("float32")
+            scales.flags.writeable = False
+        weight = [add(Tensor(a.shape, a.dtype.name, a)) for a in (each.words, scales)]
         bits, width = add(Scalar(each.bits)), add(Scalar(matrix.data.shape[1]))
         for layer in matrix.layers:
             args: tuple[int, ...]

@@ -92,9 +92,7 @@ def blank(shape: tuple[int, ...], bits: int, scales: str = "float16") -> Packed:
 def pack(matrix: Array, bits: int, inputs: Inputs | None = None) -> Packed:
     """Each weight at its nearest level, or with `inputs` where the outputs change least."""
     half = 2 ** (bits - 1)
-    steps = peaks(matrix) / half
-    usual = float(steps[steps > 0].median()) if steps.any() else 1.0
-    fits = usual >= HALF_NORMAL and 2 * float(steps.max()) < HALF_MAX
+    fits = _fit_float16(peaks(matrix) / half)
     packed = blank(matrix.shape, bits, "float16" if fits else "float32")
     width, squares = matrix.shape[1], torch.zeros(matrix.shape[1])
     power = grouped(inputs.power) if inputs else None
@@ -117,6 +115,16 @@ def words_of(levels: torch.Tensor, bits: int) -> Array:
     stored = (levels + 2 ** (bits - 1)).to(torch.uint8)
     stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
     return np.asarray(stored.contiguous()).view("<i4")
+
+
+def _fit_float16(steps: torch.Tensor) -> bool:
+    """Whether scales of about these sizes can be float16, which raises small ones to 6.1e-5.
+
+    That may add a quarter to a row's error, and take three bits from a group within a row.
+    """
+    raised = torch.where(steps > 0, steps.clamp(min=HALF_NORMAL), 0)
+    rows = raised.norm(dim=1) <= 1.25 * steps.norm(dim=1)
+    return bool(2 * steps.max() < HALF_MAX and rows.all() and (raised <= 8 * steps).all())
 
 
 def _runs(matrix: Array | torch.Tensor, elements: int) -> list[slice]:
