@@ -106,9 +106,11 @@ def test_autocast_around_verify_is_no_alarm(precision, device):
 
 def test_nan_on_both_sides_is_not_a_match(device):
     module, x = Fn(lambda x: x * 2), torch.full((4,), torch.nan)
-    with pytest.warns(UserWarning, match="nothing was compared in output 'output'"):
-        report = wgtorch.assert_verifies(module, (x,), device=device)
-    assert not report.verdict.startswith("OK")
+    with pytest.raises(AssertionError, match="nothing was compared in output 'output'"):
+        wgtorch.assert_verifies(module, (x,), device=device)
+    report = wgtorch.verify(wgtorch.export(module, (x,)), (x,), module=module, device=device)
+    assert report.verdict.startswith("INCONCLUSIVE")
+    assert not any([report.ok, report, report.to_json()["ok"], report.failed])
     assert [row.result for row in report.rows] == ["nothing finite"]
     x[0] = 1
     report = wgtorch.assert_verifies(module, (x,), device=device)

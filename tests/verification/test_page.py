@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import wgtorch
 from tests.verification.models import build, subject, with_argument, with_call
 from wgtorch.program.model import Source
-from wgtorch.verification.report import Outcome
+from wgtorch.verification.rows import Outcome
 
 MARKUP = "</td><script>window.ran = 1</script><img src=x>[bold]"
 DEEP = "model.encoder.layers.17.attention.output.intermediate.projection.dense"
@@ -42,7 +42,7 @@ def show(tab, tmp_path):
         return tab
 
     yield open_report
-    assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
+    assert {url for url in fetched if not url.startswith("data:")} == {path.as_uri()}
     assert not errors
 
 
@@ -64,8 +64,36 @@ def test_a_failed_report(show, device):
     assert page.get_attribute("tbody tr", "id") == f"call{position}"
     page.click("text=Own relative")
     assert page.locator("tbody tr").last.get_attribute("id") == f"call{position}"
+    page.click("th >> text=Result")
+    assert page.get_attribute("tbody tr", "id") == f"call{position}"
     page.fill("input", "sigmoid")
     assert page.locator("tbody tr:visible").count() == 1
+    consistent = """() => (document.querySelector("input").value === "")
+        === !document.querySelector("tbody tr[hidden]")"""
+    for leave in (lambda: page.click("text=Show its row"), lambda: page.goto("data:text/html,")):
+        page.fill("input", "sigmoid")
+        leave()
+        page.go_back()
+        page.wait_for_timeout(100)  # The browser refills the box in its own time.
+        page.wait_for_function(consistent, timeout=10_000)
+
+
+def test_text_has_enough_contrast(show, device):
+    def luminance(colour):
+        digits = colour[1:] if len(colour) == 7 else "".join(2 * digit for digit in colour[1:])
+        shares = np.frombuffer(bytes.fromhex(digits), np.uint8) / 255
+        linear = np.where(shares <= 0.04045, shares / 12.92, ((shares + 0.055) / 1.055) ** 2.4)
+        return linear @ (0.2126, 0.7152, 0.0722) + 0.05
+
+    x = np.ones(4, "float32")
+    page = show(wgtorch.verify(build(lambda c, x: c("relu", x), x), (x,), device=device))
+    read = "(name) => getComputedStyle(document.body).getPropertyValue(name)"
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        card = luminance(page.evaluate(read, "--card"))
+        for name in ("--ink", "--soft", "--good", "--bad", "--warn", "--own", "--carried"):
+            ink = luminance(page.evaluate(read, name))
+            assert max(ink / card, card / ink) >= 4.5, (scheme, name)
 
 
 def test_an_overflow_is_shown_as_infinite(show, device):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -36,6 +35,4 @@ def assert_verifies(
     for report in reports:
         if not report.ok:
             raise AssertionError(str(report))
-        if report.blank_outputs:
-            warnings.warn(report.verdict, stacklevel=2)
     return reports[0]

@@ -154,7 +154,7 @@ def verify(
         _write(html_file, report.to_html(f"Verification of {program.resolve().name}"))
     if save_failure and report.reproduction:
         _wrote(report.save_failure(save_failure))
-    elif save_failure and not report.ok:
+    elif save_failure and report.failed:
         messages.print("No one call shows this failure, so none was saved.")
     if not report.ok:
         raise typer.Exit(1)
@@ -217,7 +217,7 @@ def _print_report(report: Report, everything: bool) -> None:
     if rows:
         console.print(_table(rows, console.width))
     if len(rows) < len(report.rows):
-        which = "largest own errors" if report.ok else "first failures"
+        which = "largest own errors" if not report.failures else "first failures"
         at = f" at {report.where}" if report.where else ""
         legend = f"The {which}, of {len(report.rows)} calls{at}. --all prints every row."
         console.print(legend, style="dim", soft_wrap=True)
@@ -228,7 +228,7 @@ def _print_report(report: Report, everything: bool) -> None:
         console.print(plain(line, "" if other.ok else "red"), soft_wrap=True)
     for note in report.notes:
         console.print(plain(note, "yellow"), soft_wrap=True)
-    colour = "red" if not report.ok else "yellow" if report.blank_outputs else "green"
+    colour = "red" if report.failed else "green" if report.ok else "yellow"
     console.print(plain(report.verdict, f"bold {colour}"), soft_wrap=True)
 
 

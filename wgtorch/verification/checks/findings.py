@@ -13,8 +13,9 @@ from wgtorch.reference.distance import HALF_MAX, HEADROOM, distance, gaps, magni
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.verification.isolation import Reproduction, extract
-from wgtorch.verification.report import Check, Layer, Outcome, Output, Picture, Report, Row
+from wgtorch.verification.report import Report
 from wgtorch.verification.rounding.replay import Replay
+from wgtorch.verification.rows import Check, Layer, Outcome, Output, Picture, Row
 
 PICTURE_SIDE = 256
 PICTURES = 6
@@ -38,6 +39,10 @@ class Findings:
     @property
     def is_clean(self) -> bool:
         return all(row.ok for row in self._rows)
+
+    @property
+    def first_failure(self) -> Row | None:
+        return next((row for row in self._rows if not row.ok), None)
 
     def add(
         self, outcome: Outcome, replay: Replay, index: int, actual: Array, expected: Array
@@ -67,6 +72,8 @@ class Findings:
         observed: Mapping[int, Array],
         wanted: Mapping[int, Array],
         layers: tuple[Layer, ...],
+        *,
+        unmatched: bool,
     ) -> None:
         flow, program = self._flow, self._flow.program
         call, results = program.chain[position], flow.results(position)
@@ -100,6 +107,7 @@ class Findings:
                 non_finite=sum(a.size - f.size for a, f in zip(arrays, finite, strict=True)),
                 near_overflow=sum(int((size > HALF_MAX / HEADROOM).sum()) for size in sizes),
                 layers=layers,
+                unmatched=unmatched,
             )
         )
         self._pending = {}
@@ -138,7 +146,7 @@ class Findings:
                 f"Call {worst.index} reaches {worst.peak:.3g}, and float16 ends at 65504. Results "
                 f"with under {HEADROOM:g} times' headroom: {len(tight)}."
             )
-        first = next((row.index for row in self._rows if not row.ok), None)
+        first = self.first_failure and self.first_failure.index
         return Report(
             rows=tuple(self._rows),
             outputs=tuple(output for output in outputs if not output.is_state),

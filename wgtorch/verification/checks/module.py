@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +16,6 @@ import torch
 from torch.export import ExportedProgram
 
 from wgtorch.exporter.fx.evaluation import working_copy
-from wgtorch.exporter.fx.provenance import module_path
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.sources.capture import intermediates, is_graph
 from wgtorch.ops import quantized
@@ -25,9 +25,10 @@ from wgtorch.reference.evaluation import evaluate_call, without_autocast
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import Arguments
 from wgtorch.verification.calling import SourceModel
-from wgtorch.verification.report import Layer, Outcome
+from wgtorch.verification.checks.counterparts import Counterparts, layer_of
 from wgtorch.verification.rounding import weight_rounding
 from wgtorch.verification.rounding.replay import Replay
+from wgtorch.verification.rows import Layer, Outcome
 from wgtorch.verification.tolerance import Tolerance
 
 
@@ -46,19 +47,24 @@ class ModuleCheck:
         program, module = flow.program, original.module
         self._flow, self._original, self._arguments = flow, original, arguments
         self._state = state
-        # When one node became several calls, only the last of them holds its value.
-        last = {
-            c.source.nodes[-1]: p
-            for p, c in enumerate(program.chain)
-            if c.source and c.source.nodes
-        }
         if digest := Origin.of(program).graph:
             self.same_names = self._captured.digest == digest
         else:
             self.same_names = not is_graph(module) or isinstance(module, ExportedProgram)
-        last = last if self.same_names else {}
-        self._nodes = {position: node for node, position in last.items()}
-        self._wanted = set(last)
+        self._recorded = [
+            call.source.nodes if call.source and self.same_names else () for call in program.chain
+        ]
+        self._nodes: dict[int, str] = {}
+        """The module's node whose value each call's result is."""
+        self.unmatched: set[int] = set()
+        """The positions of the calls that have no counterpart in the module's graph."""
+        # When one node became several calls, only the last of them holds its value.
+        for name, position in {n[-1]: p for p, n in enumerate(self._recorded) if n}.items():
+            if found := self._counterparts.of([name]):
+                self._nodes[position] = found[0].name
+            else:
+                self.unmatched.update(self._parts(position))
+        self._wanted = set(self._nodes.values())
         self._scales = facts.scales if (facts := Conversion.of(program)) else {}
         self._stream = self._values()
         self._inputs, self._tolerance = inputs, tolerance
@@ -66,15 +72,13 @@ class ModuleCheck:
         self._waiting: dict[str, Any] = {}
         self.matched: set[int] = set()
         """The values that the module's graph has too."""
-        self.unmatched = 0
-        """How many calls name a node that the module's graph does not have."""
         rounded = set(filter(flow.is_half, flow.constants))
         evaluate = partial(evaluate_call, program)
         self.replay = Replay("module", flow, inputs, evaluate, tolerance, rounded)
 
     @property
     def has_sources(self) -> bool:
-        return bool(self._nodes)
+        return any(self._recorded)
 
     @without_autocast()
     def advance(self, position: int) -> dict[int, Array]:
@@ -88,18 +92,16 @@ class ModuleCheck:
                     self._waiting[name] = value
                 if name == node:
                     break
-        if (value := self._waiting.pop(node, None)) is None:
-            self.unmatched += 1
-            return {}
-        program = self._flow.program
+        value, program = self._waiting.pop(node), self._flow.program
+        exponent = self._scales.get(self._recorded[position][-1])
         tensors = value if isinstance(value, list | tuple) else [value]
         given = dict(zip(program.writes(program.chain[position]), tensors, strict=False))
         found = {}
         for index in self._flow.results(position):
             if isinstance(given.get(index), torch.Tensor):
                 array = working_copy(given[index]).contiguous().numpy()
-                if array.dtype.kind == "f" and node in self._scales:
-                    array = np.asarray(np.ldexp(array, self._scales[node]))
+                if array.dtype.kind == "f" and exponent:
+                    array = np.asarray(np.ldexp(array, exponent))
                 found[index] = array
         self.matched.update(found)
         return found
@@ -115,6 +117,35 @@ class ModuleCheck:
             factor = self._tolerance.factor
             return weight_rounding.judge(self._flow, segment, actual, expected, factor)
         return self.replay.judge(index, actual, expected)
+
+    @without_autocast()
+    def blame(self, index: int, outcome: Outcome) -> tuple[int, Outcome]:
+        """The call that a result's difference starts at, and what the module does otherwise there.
+
+        A call with no counterpart cannot be compared, so its error shows only in a later one.
+        """
+        position = self._flow.producers[index]
+        if outcome.ok:
+            return position, outcome
+        segment, counterparts = self.replay.segment(index), self._counterparts
+        for at in segment.positions:
+            if at in self.unmatched and (names := self._recorded[at]):
+                others = counterparts.describe(counterparts.lacking(names))
+                reason = (
+                    "it has no counterpart in the module"
+                    + f", which has {others} there" * bool(others)
+                )
+                shown = "" if at == position else f"that shows in call {position}, where "
+                return at, replace(outcome, calls=(), reason=f"{reason}: {shown}{outcome.reason}")
+        names = [name for at in segment.positions or [position] for name in self._recorded[at]]
+        held = [array for i, array in segment.leaves.items() if i in self._flow.constants]
+        if lacking := counterparts.lacking(names):
+            hint = f"The program lacks a step of the module: {counterparts.describe(lacking)}"
+        elif changed := counterparts.changed_constants(names, held):
+            hint = f"Its constants may be stale: they come from {counterparts.describe(changed)}"
+        else:
+            return position, outcome
+        return position, outcome.because(f"{outcome.reason}. {hint}")
 
     def judge_quantized_output(self, index: int, actual: Array, expected: Array) -> Outcome:
         arguments = self._flow, self._inputs, index, actual, expected, self._tolerance.factor
@@ -137,23 +168,30 @@ class ModuleCheck:
         return None if value is None else working_copy(value).numpy()
 
     def layers(self, position: int) -> tuple[Layer, ...]:
-        """The submodules whose work a call does: more than one if a norm was folded into it."""
-        source = self._flow.program.chain[position].source
-        nodes = source.nodes if source and self.has_sources else ()
-        found = dict.fromkeys(self._layers[node] for node in nodes if node in self._layers)
+        """The submodules whose work a call does: more than one if a norm was folded into it.
+
+        For a call with no counterpart, they include what the module has in its place.
+        """
+        source, names = self._flow.program.chain[position].source, self._recorded[position]
+        if not (source and names):
+            return ()
+        nodes = self._counterparts.of(names)
+        nodes += self._counterparts.lacking(names) if position in self.unmatched else []
+        found = dict.fromkeys(filter(None, map(layer_of, nodes)))
         # A function such as relu is laid to the module that calls it, which is no layer.
-        own = source.module if source else ""
-        return tuple(x for x in found if x.path and not own.startswith(f"{x.path}."))
+        return tuple(x for x in found if x.path and not source.module.startswith(f"{x.path}."))
+
+    def _parts(self, position: int) -> Iterator[int]:
+        """A call, and those before it that the same node became."""
+        chain = self._flow.program.chain
+        source = chain[position].source
+        yield position
+        while source and position and chain[position - 1].source == replace(source, nodes=()):
+            yield (position := position - 1)
 
     @cached_property
-    def _layers(self) -> dict[str, Layer]:
-        layers = {}
-        for node in self._captured.graph.nodes:
-            if stack := node.meta.get("nn_module_stack"):
-                path, kind = list(stack.values())[-1]
-                name = getattr(kind, "__name__", kind).rpartition(".")[2]
-                layers[node.name] = Layer(module_path(path), name)
-        return layers
+    def _counterparts(self) -> Counterparts:
+        return Counterparts(self._flow.program, self._captured)
 
     @cached_property
     def _captured(self) -> Capture:

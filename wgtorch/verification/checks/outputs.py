@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from wgtorch.errors import WgtorchError
 from wgtorch.reference.distance import (
     HALF_OUTPUTS,
     SINGLE_NORMAL,
@@ -23,8 +24,8 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.verification.checks.findings import Findings
 from wgtorch.verification.checks.plan import PlanCheck
 from wgtorch.verification.recorded import References
-from wgtorch.verification.report import Outcome, Output
 from wgtorch.verification.rounding.replay import Replay, explain
+from wgtorch.verification.rows import Outcome, Output
 from wgtorch.verification.tolerance import Rule, Tolerance
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class OutputCheck:
     def judge(self, results: Sequence[Array], returned: int) -> list[Output]:
         """Results after the first `returned` are the state that the run leaves."""
         program = self.flow.program
-        modules = self.original.outputs() if self.original else None
+        modules = self._module_outputs()
         modules = self.saved.module_outputs if self.saved else modules
         # Quantised weights are meant to differ from the module's, so the device answers to them.
         apart = modules and program.is_quantized and self.tolerance.outputs is None
@@ -95,6 +96,18 @@ class OutputCheck:
             self.findings.add_output(output, culprit, actual, expected)
             outputs.append(output)
         return outputs
+
+    def _module_outputs(self) -> list[Array] | None:
+        try:
+            return self.original.outputs() if self.original else None
+        except WgtorchError as error:
+            if (first := self.findings.first_failure) is None:
+                raise
+            if first.index == len(self.flow.program.chain) - 1:
+                raise WgtorchError(f"{error}: {first.describe()}") from None
+            # A changed stride reshapes the outputs too, and a report shows where that starts.
+            self.findings.notes.append(f"The outputs were not compared with the module's: {error}.")
+            return None
 
     @property
     def _followed(self) -> ModuleCheck | None:
@@ -160,7 +173,9 @@ class OutputCheck:
             cause += ", or a near tie may have fallen two ways" * (index in self.diverged)
         if self.findings.is_clean and index in self.flow.producers:
             found = f"it gives output '{name}', which differs in torch too: {reason}. {cause}"
-            self.findings.amend(self.flow.producers[index], Outcome.failure("module", found))
+            blamed = self.flow.producers[index], Outcome.failure("module", found)
+            followed = self._followed
+            self.findings.amend(*(followed.blame(index, blamed[1]) if followed else blamed))
 
     def _excuse(self, index: int, actual: Array, expected: Array) -> str | None:
         """Why a device that got every step right may still miss an output's derived limit."""

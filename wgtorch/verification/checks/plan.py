@@ -17,8 +17,8 @@ from wgtorch.reference.traits import traits
 from wgtorch.runtime.compiler.plan import Observation
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.inputs import sizes_of_inputs
-from wgtorch.verification.report import Outcome
 from wgtorch.verification.rounding.replay import Evaluator, Replay
+from wgtorch.verification.rows import Outcome
 from wgtorch.verification.tolerance import Tolerance, half_allowance
 
 

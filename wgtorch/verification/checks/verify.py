@@ -27,8 +27,9 @@ from wgtorch.verification.checks.outputs import OutputCheck
 from wgtorch.verification.checks.plan import PlanCheck
 from wgtorch.verification.checks.single_calls import SingleCalls
 from wgtorch.verification.recorded import References, load_references
-from wgtorch.verification.report import Check, Outcome, Output, Report
+from wgtorch.verification.report import Report
 from wgtorch.verification.rounding.replay import Evaluator, Replay
+from wgtorch.verification.rows import Check, Outcome, Output
 from wgtorch.verification.runs import Steps, as_state, chosen_arguments, prepared
 from wgtorch.verification.tolerance import Tolerance
 
@@ -111,7 +112,7 @@ def verify(
                             progress(done * calls + position + 1, len(runs) * calls)
                     report, results = walk.finish(repeats)
                 reports.append(report)
-                if step and not report.ok:  # Later steps would start from a wrong state.
+                if step and report.failed:  # Later steps would start from a wrong state.
                     break
                 state = as_state(program, results[len(program.output_ids) :])
         return Report.worst_of(reports if program.state else reports[::-1])
@@ -161,7 +162,8 @@ class _Walk:
         observed = self._check_plan(position)
         self._track_decisions(position, wanted)
         layers = self._original.layers(position) if self._original else ()
-        self.findings.add_row(position, reference, observed, wanted, layers)
+        unmatched = bool(self._original and position in self._original.unmatched)
+        self.findings.add_row(position, reference, observed, wanted, layers, unmatched=unmatched)
 
     def finish(self, repeats: int) -> tuple[Report, list[Array]]:
         """The report, and the results of a whole run on the device."""
@@ -188,8 +190,8 @@ class _Walk:
                 )
             elif original.unmatched:
                 self.findings.notes.append(
-                    f"{original.unmatched} calls have no counterpart in the module's graph. Is it "
-                    "the one that was exported, under the same version of torch?"
+                    f"Calls with no counterpart in the module's graph: {len(original.unmatched)}. "
+                    "Is it the one that was exported, under the same version of torch?"
                 )
         return self.findings.report(outputs, checks, self._runner), results
 
@@ -232,12 +234,16 @@ class _Walk:
         wanted = {}
         for index, expected in original.advance(position).items():
             outcome, actual = original.judge(index, expected), original.replay.values[index]
-            if actual.shape != expected.shape:
+            culprit, outcome = original.blame(index, outcome)
+            if culprit != position:
+                self.findings.amend(culprit, outcome)
+            elif actual.shape != expected.shape:
                 self.findings.add_bare(outcome)
-                continue
-            self.findings.add(outcome, original.replay, index, actual, expected)
-            original.replay.adopt(index, expected)
-            wanted[index] = expected
+            else:
+                self.findings.add(outcome, original.replay, index, actual, expected)
+            if actual.shape == expected.shape:
+                original.replay.adopt(index, expected)
+                wanted[index] = expected
         return wanted
 
     def _check_plan(self, position: int) -> dict[int, Array]:

@@ -18,9 +18,9 @@ from wgtorch.program.messages import describe_call
 from wgtorch.reference.distance import HALF_MAX, HALF_UNIT, distance, gaps, magnitudes
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import selects, traits
-from wgtorch.verification.report import Check, Outcome
 from wgtorch.verification.rounding.noise import Noise
 from wgtorch.verification.rounding.ties import settle_ties
+from wgtorch.verification.rows import Check, Outcome
 from wgtorch.verification.tolerance import Rule, Tolerance, combine, half_allowance, rule_for
 
 Evaluator = Callable[[int, Mapping[int, Array]], Sequence[Array]]
@@ -87,7 +87,8 @@ class Replay:
         self._steps.pop(index, None)
 
     def segment(self, index: int) -> Segment:
-        found, leaves, pending = set(), {}, [self._steps[index]]
+        """It has no calls if the result is known already."""
+        found, leaves, pending = set(), {}, [self._steps[index]] if index in self._steps else []
         while pending:
             if (step := pending.pop()).position not in found:
                 found.add(step.position)

@@ -19,8 +19,8 @@ from wgtorch.program.model import Call, Program
 from wgtorch.reference.distance import HALF_UNIT, Distance, distance
 from wgtorch.reference.evaluation import evaluate, evaluate_call
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.verification.report import Outcome
 from wgtorch.verification.rounding.replay import Segment
+from wgtorch.verification.rows import Outcome
 
 MARGIN = 2.5
 """How many times further than any trial moved it a result may be."""
