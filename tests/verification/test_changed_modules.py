@@ -142,3 +142,13 @@ def test_a_call_with_no_counterpart_is_not_called_right(verified):
     (row,) = (row for row in report.rows if row.result != "ok")
     assert (row.module, row.result, report.failed) == ("act1", "no counterpart", False)
     assert "is right" not in row.describe()
+
+
+def test_a_change_is_found_where_sizes_vary(device):
+    module, inputs = encoder()
+    batch = ({0: torch.export.Dim("batch", min=1, max=4)},)
+    program = wgtorch.export(module, inputs, dynamic_shapes=batch)
+    module.activations = SECOND_IS_GELU
+    report = wgtorch.verify(program, inputs, module=module, device=device, repeats=1)
+    assert [row.short_op for row in report.failures] == ["relu"]
+    assert "has gelu there" in report.verdict

@@ -89,6 +89,7 @@ class SourceModel:
 
     def __init__(self, flow: Flow, module: Any) -> None:
         self.module, self._flow = module, flow
+        self.has_sizes = bool(flow.program.sizes)
         self._method = method_of(flow.program, module)
         self._captured: Capture | None = None
         self._names = [each.name for each in flow.program.state]

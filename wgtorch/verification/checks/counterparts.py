@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from wgtorch.errors import WgtorchError
 from wgtorch.exporter.fx.evaluation import evaluate, working_copy
+from wgtorch.exporter.fx.internals import OpOverload
 from wgtorch.exporter.fx.provenance import module_path, place_of
 from wgtorch.exporter.lower.lowering import lower
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.program.model import Program
+from wgtorch.program.origin import Origin
 from wgtorch.program.passes import merge_duplicates, remove_dead_code
 from wgtorch.reference.distance import HALF_NORMAL, HALF_UNIT
 from wgtorch.reference.flow import Array
@@ -46,10 +47,15 @@ class Counterparts:
     def __init__(self, program: Program, captured: Capture) -> None:
         self._captured, self._ours = captured, _steps(program)
         self._nodes = {node.name: node for node in captured.graph.nodes}
-        self._in_step = all(
+        self._in_step = Origin.of(program).graph in (None, captured.digest) and all(
             step.node in self._nodes and _same_module(step.module, self._nodes[step.node])
             for step in self._ours
         )
+
+    @property
+    def are_many(self) -> bool:
+        """Whether the graph is much like the program's, and not another exporter's."""
+        return self._in_step or 2 * len(self._pairs[0]) >= len(self._ours)
 
     def of(self, names: Sequence[str]) -> list[Node]:
         """The module's nodes for those that a call recorded, where it has them."""

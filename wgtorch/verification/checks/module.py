@@ -48,7 +48,11 @@ class ModuleCheck:
         self._flow, self._original, self._arguments = flow, original, arguments
         self._state = state
         if digest := Origin.of(program).graph:
-            self.same_names = self._captured.digest == digest
+            # A module traced with sizes that vary has a digest too, which any change alters.
+            retraced = original.has_sizes and not is_graph(module)
+            self.same_names = self._captured.digest == digest or (
+                retraced and self._counterparts.are_many
+            )
         else:
             self.same_names = not is_graph(module) or isinstance(module, ExportedProgram)
         self._recorded = [
