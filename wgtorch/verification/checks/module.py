@@ -141,7 +141,7 @@ class ModuleCheck:
                 )
                 shown = "" if at == position else f"that shows in call {position}, where "
                 return at, replace(outcome, calls=(), reason=f"{reason}: {shown}{outcome.reason}")
-        names = [name for at in segment.positions or [position] for name in self._recorded[at]]
+        names = tuple(n for at in segment.positions or [position] for n in self._recorded[at])
         held = [array for i, array in segment.leaves.items() if i in self._flow.constants]
         if lacking := counterparts.lacking(names):
             hint = f"The program lacks a step of the module: {counterparts.describe(lacking)}"
