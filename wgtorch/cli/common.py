@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from wgtorch.program.metadata import overridden
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
@@ -102,7 +103,7 @@ def with_image_options(
         given["interpolation"] = interpolation
     merged = dict(metadata or {})
     if given:
-        merged["image"] = {**(merged.get("image") or {}), **given}
+        merged["image"] = overridden(merged.get("image") or {}, given)
     return merged
 
 

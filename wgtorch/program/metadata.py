@@ -3,42 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.program.messages import brief
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+_CHOICES = {
+    "interpolation": INTERPOLATIONS,
+    "fit": (None, "stretch", "cover", "contain", "closest", "own"),
+    "rounding": ("floor", "even", "half-up"),
+    "align": ("even", "floor", "start"),
+    "resampler": ("pillow", "torch", "float"),
+    "antialias": (True, False),
+    "bgr": (True, False),
+}
+_IN_VERSION_2 = ("mean", "std", "crop", "interpolation", "edges")
+_PLACEMENT = ("fit", "size", "rounding", "multiple", "pad", "limits")
 
 
 @dataclass(frozen=True)
 class ImageSettings:
-    """Pixels are scaled to 0..1, then become `(pixel - mean) / std`.
+    """A picture is resized, then cropped or padded to the input's sides, then normalised.
 
-    With `crop`, the image keeps its proportions: it is resized to cover the input's size divided
-    by `crop`, and the centre is taken, as timm and torchvision do. Without, it is stretched.
-    Where the input's sides vary, `edges` are what the shorter becomes, and the most for the longer.
+    Pixels are scaled to 0..1, and become `(pixel - mean) / std`. Pairs are width and height.
     """
 
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     crop: float | None = None
+    """The picture is fitted to the input's sides divided by this."""
     interpolation: str = "bilinear"
     edges: Sequence[int] | None = None
+    """What the shorter side becomes, and the most for the longer, as detectors have it."""
+
+    fit: str | None = None
+    """To `stretch` to the target, `cover` it, be contained in it, take whichever of those two
+    scales is `closest` to 1, or keep its `own` size. By default a crop covers, and none stretches.
+    """
+    size: Sequence[int] | None = None
+    """The target, where it does not follow from the input's sides."""
+    rounding: str = "floor"
+    multiple: int = 1
+    """The resized sides are rounded to a multiple of this."""
+    limits: Sequence[int] | None = None
+    """Says that the input's sides are the resized picture's, and gives the least and the most."""
+    pad: int = 1
+    """Such sides are padded to a multiple of this."""
+    align: str = "even"
+    """Half of an odd margin goes to the `even` number or the `floor`. `start` is the top left."""
+    fill: Sequence[float] = (0.0,)
+    """The padding's colour, from 0 to 1."""
+    resampler: str = "pillow"
+    """Whose arithmetic: Pillow's or torch's on 8 bits, or `float` with no rounding."""
+    antialias: bool = True
+    bgr: bool = False
+    """Blue is first, in `mean`, `std` and `fill` too."""
+    refused: str | None = None
+    """Why no picture can be prepared as the model's own library does it."""
 
     def __post_init__(self) -> None:
-        for name, numbers in (("mean", self.mean), ("std", self.std)):
+        for name in ("mean", "std", "fill"):
+            numbers = getattr(self, name)
             listed = isinstance(numbers, list | tuple) and numbers and all(map(_real, numbers))
             require(listed, f"{name} must be a list of numbers, not {brief(numbers)}")
         require(0 not in self.std, "std cannot be 0")
         fraction = self.crop is None or (_real(self.crop) and 0.01 <= self.crop <= 2)
         require(fraction, f"crop must be a fraction such as 0.875, not {brief(self.crop)}")
-        choices = f"one of {', '.join(INTERPOLATIONS)}, not {brief(self.interpolation)}"
-        require(self.interpolation in INTERPOLATIONS, f"interpolation must be {choices}")
-        pair = isinstance(self.edges, list | tuple) and len(self.edges) == 2
-        whole = pair and all(isinstance(edge, int) and edge > 0 for edge in self.edges or ())
-        require(self.edges is None or whole, f"edges must be two lengths, not {brief(self.edges)}")
+        for name, choices in _CHOICES.items():
+            known, value = ", ".join(str(c) for c in choices if c is not None), getattr(self, name)
+            require(value in choices, f"{name} must be one of {known}, not {brief(value)}")
+        for name in ("edges", "size", "limits"):
+            pair = getattr(self, name)
+            whole = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_length, pair))
+            require(pair is None or whole, f"{name} must be two lengths, not {brief(pair)}")
+        for name, step in (("multiple", self.multiple), ("pad", self.pad)):
+            require(_length(step), f"{name} must be a length, not {brief(step)}")
+        require(isinstance(self.refused, str | None), "refused must be a reason, as text")
 
     @staticmethod
     def from_metadata(metadata: Mapping[str, Any] | None) -> ImageSettings:
@@ -47,6 +89,44 @@ class ImageSettings:
         names = [field.name for field in fields(ImageSettings)]
         return ImageSettings(**{name: image[name] for name in names if image.get(name) is not None})
 
+    def as_metadata(self) -> dict[str, Any]:
+        names = ["refused"] if self.refused else [*_IN_VERSION_2[:4], *self._changed()]
+        values = ((name, getattr(self, name)) for name in names)
+        return {"image": {n: list(v) if isinstance(v, tuple) else v for n, v in values}}
+
+    @property
+    def needs_version_3(self) -> bool:
+        """An older reader passes over keys that it does not know, and would make other pixels."""
+        return any(name not in _IN_VERSION_2 for name in self._changed())
+
+    def whole(self) -> ImageSettings:
+        """For an answer that is laid over the picture: only a stated `fit` may crop it."""
+        return self if self.fit else replace(self, crop=None)
+
+    def check(self, channels: int) -> None:
+        """Refuse to prepare pictures for an input of so many channels, if that cannot be done."""
+        require(
+            not self.refused,
+            f"this program cannot prepare pictures, because {self.refused}. Give it arrays that "
+            "the model's own library prepared, or say how with --mean, --std and --crop",
+        )
+        for name in ("mean", "std", "fill"):
+            count = len(getattr(self, name))
+            require(count in (1, channels), f"{name} has {count} numbers, for {channels} channels")
+
+    def _changed(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+
+
+def overridden(image: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Image settings with a user's in their place. A `crop` replaces how the picture is fitted."""
+    dropped = ("refused", *(_PLACEMENT if "crop" in given else ()))
+    return {name: value for name, value in image.items() if name not in dropped} | dict(given)
+
 
 def _real(number: object) -> bool:
     return isinstance(number, int | float) and abs(number) < 1e30
+
+
+def _length(number: object) -> bool:
+    return isinstance(number, int) and 0 < number < 2**31

@@ -17,33 +17,34 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
-from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
 from wgtorch.errors import WgtorchError, require
 
 _FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-_HEIC_ADVICE = (
-    "HEIC is not read. Convert it with `sips -s format jpeg IN.heic --out OUT.jpg` on macOS, or "
-    "`magick IN.heic OUT.jpg`. In Python, open it with pillow-heif and pass the PIL image"
-)
-_JPEG_ALLOWANCE = 3
+_HDR_TRANSFERS = (16, 18)
+"""PQ and HLG, by their numbers in H.273."""
+_PHOTO_ALLOWANCE = 3
 """Phones take 200 megapixels, and Pillow's guard against decompression bombs starts at 89."""
 
 _MIN_IS_WHITE, _YCBCR = 0, 6
-_COLOURS = {0: "min-is-white", 1: "grey", 2: "RGB", 3: "palette", 5: "CMYK", 6: "YCbCr", 8: "LAB"}
-_NUMBERS = {1: "", 2: " signed", 3: " floating-point"}
+_RARE_TIFF = "this TIFF is damaged, or of a kind that is not read: save it as a PNG or .npy"
 _PILLOW_SETTINGS = threading.Lock()
 
 
-def decode(source: str | os.PathLike[str] | Image.Image, mode: str) -> list[Image.Image]:
-    """The upright picture in `mode` (L, RGB or RGBA), as images to be stacked along channels.
+def decode(source: str | os.PathLike[str] | Image.Image, mode: str | None) -> list[Image.Image]:
+    """The upright picture in `mode`, as images to be stacked along channels.
 
+    The mode is L, RGB or RGBA, or None for RGBA only where the picture has transparency.
     That is one image, unless it is grey and deeper than 8 bits. Pillow would clip those to 8 bits,
     so they come as one image of floats from 0 to 1 for the grey, and one more for any alpha.
+    A large photograph takes 800 MB, so nothing is copied: the result may be `source` itself.
     """
     with _decoder_errors(), ExitStack() as stack:
         file = source if isinstance(source, Image.Image) else stack.enter_context(opened(source))
+        require(file.width and file.height, "it has no pixels")
+        mode = mode or ("RGBA" if file.has_transparency_data else "RGB")
         if isinstance(file, TiffImageFile):
             _check_tiff(file, alpha=mode == "RGBA")
         require(file.mode != "F", "a floating-point image has no known range: save it as .npy")
@@ -51,10 +52,15 @@ def decode(source: str | os.PathLike[str] | Image.Image, mode: str) -> list[Imag
             file.mode != "I" or file.format in ("PNG", "PPM"),
             "a 32-bit image has no known range: save it as .npy",
         )
-        if file is source:
+        require(
+            file.info.get("nclx_profile", {}).get("transfer_characteristics") not in _HDR_TRANSFERS,
+            "its colours are stored as HDR (PQ or HLG), and would look faded: export it as a JPEG",
+        )
+        (image := file).load()
+        if file is not source:
+            ImageOps.exif_transpose(file, in_place=True)
+        elif file.getexif().get(Tag.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(file)
-        else:  # A copy of a large photograph would take 800 MB.
-            ImageOps.exif_transpose(image := file, in_place=True)
         if image.mode.startswith("I"):
             tags = file.tag_v2 if isinstance(file, TiffImageFile) else {}
             samples = np.asarray(image, np.float32)
@@ -97,9 +103,12 @@ def _open(stream: IO[bytes]) -> Image.Image:
     head = stream.read(64)
     stream.seek(0)
     if head.startswith(b"\xff\xd8\xff"):
-        return _open_jpeg(stream)
-    if head[4:8] == b"ftyp" and b"avif" not in head:
-        require(not any(brand in head for brand in _HEIC_BRANDS), _HEIC_ADVICE)
+        return _photograph(JpegImagePlugin.JpegImageFile(stream))
+    if head[4:8] == b"ftyp" and b"avif" not in head and any(b in head for b in _HEIC_BRANDS):
+        # Not registered with Pillow, which would change what the host application opens.
+        from pi_heif import HeifImageFile
+
+        return _photograph(HeifImageFile(stream))
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     with _PILLOW_SETTINGS, warnings.catch_warnings():
@@ -107,10 +116,10 @@ def _open(stream: IO[bytes]) -> Image.Image:
         try:
             file = Image.open(stream, formats=formats)
         except UnidentifiedImageError:
-            if head.startswith(tuple(TiffImagePlugin.PREFIXES)):
-                raise WgtorchError(_unsupported(_tiff_tags(stream, head))) from None
-            problem = f"cannot read it as an image: it is damaged, or none of {', '.join(formats)}"
-            raise WgtorchError(problem) from None
+            known = ", ".join(sorted([*formats, "HEIC"]))
+            problem = f"cannot read it as an image: it is damaged, or none of {known}"
+            tiff = head.startswith(tuple(TiffImagePlugin.PREFIXES))
+            raise WgtorchError(_RARE_TIFF if tiff else problem) from None
         if not (isinstance(file, TiffImageFile) and _needs_libtiff(file)):
             return file
         usual, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, True
@@ -120,11 +129,10 @@ def _open(stream: IO[bytes]) -> Image.Image:
             TiffImagePlugin.READ_LIBTIFF = usual
 
 
-def _open_jpeg(stream: IO[bytes]) -> Image.Image:
-    file = JpegImagePlugin.JpegImageFile(stream)
+def _photograph(file: Image.Image) -> Image.Image:
     if Image.MAX_IMAGE_PIXELS is not None:
-        limit = _JPEG_ALLOWANCE * Image.MAX_IMAGE_PIXELS
-        problem = f"{file.width} x {file.height} exceeds the limit of {limit:,} pixels for a JPEG"
+        limit = _PHOTO_ALLOWANCE * Image.MAX_IMAGE_PIXELS
+        problem = f"{file.width} x {file.height} exceeds the limit of {limit:,} pixels"
         require(file.width * file.height <= limit, problem)
     return file
 
@@ -150,54 +158,21 @@ def _check_tiff(file: TiffImageFile, *, alpha: bool) -> None:
         not (_first(tags, Tag.NewSubfileType, 0) & 1 and (Tag.SubIFDs in tags or tags.next)),
         "its first picture is only a thumbnail, as in a camera's raw file: export it as a JPEG",
     )
-    require(
-        not _needs_libtiff(file),
-        f"Pillow misreads this TIFF ({_describe(tags)}): pass the file's path instead",
-    )
+    require(not _needs_libtiff(file), "Pillow misreads this TIFF: pass the file's path instead")
+    unsigned = _first(tags, Tag.SampleFormat, 1) == 1
+    require(unsigned, "a signed or floating-point TIFF has no known range: save it as .npy")
     wrong_in_planes = (
         file.mode in ("LAB", "La")
         or (file.mode in ("LA", "PA") and alpha)
         or (file.mode == "RGBA" and Tag.ExtraSamples not in tags and file.use_load_libtiff)
     )
     misread = (
-        _first(tags, Tag.SampleFormat, 1) != 1
-        or (wrong_in_planes and tags.get(Tag.PlanarConfiguration) == 2)
+        (wrong_in_planes and tags.get(Tag.PlanarConfiguration) == 2)
         or (tags.get(Tag.PhotometricInterpretation) == _YCBCR and Tag.ExtraSamples in tags)
         or (file.mode == "CMYK" and tags.get(Tag.InkSet, 1) != 1)
         or (file.mode == "L" and Tag.PhotometricInterpretation not in tags)
     )
-    require(not misread, _unsupported(tags))
-
-
-def _tiff_tags(stream: IO[bytes], head: bytes) -> ImageFileDirectory_v2:
-    big = 43 in head[2:4]
-    tags = ImageFileDirectory_v2(head[: 16 if big else 8])
-    stream.seek(tags.next)
-    tags.load(stream)
-    require(Tag.ImageWidth in tags, "cannot read it as an image: this TIFF is damaged")
-    return tags
-
-
-def _unsupported(tags: ImageFileDirectory_v2) -> str:
-    if _first(tags, Tag.SampleFormat, 1) != 1 or _first(tags, Tag.BitsPerSample, 1) > 16:
-        return f"this TIFF ({_describe(tags)}) has no known range: save it as .npy"
-    return f"this kind of TIFF ({_describe(tags)}) is not read: save it as a PNG or .npy"
-
-
-def _describe(tags: ImageFileDirectory_v2) -> str:
-    number = _NUMBERS.get(_first(tags, Tag.SampleFormat, 1), " untyped or complex")
-    colour = tags.get(Tag.PhotometricInterpretation, "not given")
-    inks = "inks other than CMYK" if tags.get(Tag.InkSet, 1) != 1 else None
-    parts = (
-        f"{_first(tags, Tag.BitsPerSample, 1)}-bit{number}",
-        inks or _COLOURS.get(colour, f"photometric interpretation {colour}"),
-        (count := tags.get(Tag.SamplesPerPixel, 1)) != 1 and f"{count} samples a pixel",
-        tags.get(Tag.PlanarConfiguration) == 2 and "planar",
-        tags.get(Tag.FillOrder) == 2 and "lowest bit first",
-        tags.prefix == b"MM" and "big-endian",
-        (code := tags.get(Tag.Compression, 1)) != 1 and f"compression {code}",
-    )
-    return ", ".join(part for part in parts if part)
+    require(not misread, _RARE_TIFF)
 
 
 def _first(tags: Any, tag: int, default: int) -> int:

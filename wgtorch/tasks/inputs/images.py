@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import math
 import os
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.core.sizes import largest, smallest, symbols_of, value_at, varies
+from wgtorch.ops.core.sizes import largest, smallest
 from wgtorch.program.messages import located
 from wgtorch.program.metadata import ImageSettings
+from wgtorch.tasks.inputs.placement import Span, place
+from wgtorch.tasks.inputs.resampling import resample
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_LARGEST_RESIZE = 2**27
+
+class Prepared(NamedTuple):
+    pixels: NDArray[Any]
+    size: tuple[int, int]
+    """The upright picture's own width and height."""
+    spans: list[Span]
 
 
 def load_image(
@@ -33,17 +37,21 @@ def load_image(
 
     The shape is `[1, C, H, W]` or `[1, H, W, C]`, with or without the 1, for 1, 3 or 4 channels.
     A float input gets float32, and a uint8 input gets the pixels as they are. In a shape from
-    `program.input_shapes`, a side that varies is the picture's own, as far as its range allows.
+    `program.input_shapes`, a side that varies is what the model's processor makes it, or else the
+    picture's own, as far as its range allows.
     """
-    from PIL.Image import Image
-
-    named = isinstance(path, str | bytes | os.PathLike)
-    require(
-        named or isinstance(path, Image) or hasattr(path, "read"),
-        f"load_image takes a path or a PIL image, not {type(path).__name__}",
-    )
-    with located(path if named else "the image"):
+    with located(_name_of(path, "load_image takes")):
         settings = ImageSettings.from_metadata(metadata)
+    return prepare(path, shape, settings, dtype).pixels
+
+
+def prepare(
+    source: Any, shape: Sequence[int], settings: ImageSettings, dtype: str = "float32"
+) -> Prepared:
+    """What `load_image` gives, with where the picture lies in it."""
+    from wgtorch.tasks.inputs.image_files import decode
+
+    with located(name := _name_of(source)):
         batched = len(shape) == 4 and smallest(shape[0]) <= 1 <= largest(shape[0])
         sides = tuple(shape[batched:])
         fits = len(sides) == 3 and 0 not in sides and {sides[0], sides[2]} & {1, 3, 4}
@@ -54,100 +62,54 @@ def load_image(
             )
         planar = sides[0] in (1, 3, 4)
         height, width, channels = (*sides[1:], sides[0]) if planar else sides
-        pixels = _pixels(path, (width, height), channels, settings)
-        if dtype == "uint8":
-            pixels = np.rint(pixels * 255).astype(np.uint8)
-        else:
-            for name, numbers in (("mean", settings.mean), ("std", settings.std)):
-                problem = f"{name} has {len(numbers)} numbers, for {channels} channels"
-                require(len(numbers) in (1, channels), problem)
-            mean, std = np.array(settings.mean, np.float32), np.array(settings.std, np.float32)
-            pixels = (pixels - mean) / std
+        (ImageSettings(refused=settings.refused) if dtype == "uint8" else settings).check(channels)
+        images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
+        spans = place(images[0].size, (width, height), settings, name)
+        pixels = _pixels(images, spans, channels, settings)
+    if dtype == "uint8":
+        pixels = np.rint(pixels * 255).clip(0, 255).astype(np.uint8)
+    else:
+        pixels -= np.array(settings.mean, np.float32)
+        pixels /= np.array(settings.std, np.float32)
     tensor = np.ascontiguousarray(pixels.transpose(2, 0, 1) if planar else pixels)
-    return tensor[None] if batched else tensor
+    return Prepared(tensor[None] if batched else tensor, images[0].size, spans)
 
 
-def upright(source: Any) -> Image:
-    """A file or a PIL image, decoded once, for those who need its size before its pixels."""
-    from PIL.Image import Image, fromarray
+def upright(source: Any, mode: str | None = None) -> Image:
+    """A file or a PIL image, decoded. Grey that is deeper than 8 bits keeps 16."""
+    from PIL.Image import fromarray
 
     from wgtorch.tasks.inputs.image_files import decode
 
-    named = isinstance(source, str | bytes | os.PathLike)
-    readable = named or isinstance(source, Image) or hasattr(source, "read")
-    require(readable, f"a picture is a path or a PIL image, not {type(source).__name__}")
-    with located(source if named else "the image"):
-        image = decode(source, "RGBA")[0]
-        require(image.width and image.height, "it has no pixels")
+    with located(_name_of(source)):
+        image = decode(source, mode)[0]
     if image.mode == "F":
         return fromarray(np.rint(np.asarray(image) * 65535).astype(np.uint16))
     return image
 
 
+def _name_of(source: Any, needs: str = "a picture is") -> str:
+    from PIL.Image import Image
+
+    if isinstance(source, str | bytes | os.PathLike):
+        return os.fsdecode(source)
+    readable = isinstance(source, Image) or hasattr(source, "read")
+    require(readable, f"{needs} a path or a PIL image, not {type(source).__name__}")
+    return "the image"
+
+
 def _pixels(
-    source: str | os.PathLike[str] | Image,
-    size: tuple[int, int],
-    channels: int,
-    settings: ImageSettings,
-) -> NDArray[Any]:
+    images: Sequence[Image], spans: Sequence[Span], channels: int, settings: ImageSettings
+) -> NDArray[np.float32]:
     """Height x width x channels, from 0 to 1."""
-    from wgtorch.tasks.inputs.image_files import decode
-
-    images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
-    require(images[0].width and images[0].height, "it has no pixels")
-    if varies(*size):
-        own, free = images[0].size, all(map(varies, size))
-        own = _within_edges(own, *settings.edges) if settings.edges else own
-        size = _nearest_size(own, size)
-        # A margin is cropped to fill a fixed frame well, and this frame is the picture's own.
-        settings = replace(settings, crop=settings.crop and 1.0)
-        if free and size != own and not settings.edges:
-            name = source if isinstance(source, str | os.PathLike) else "the image"
-            problem = f"{name} is {own[0]} x {own[1]}, which the program does not take"
-            warnings.warn(f"{problem}: it is resized to {size[0]} x {size[1]}", stacklevel=3)
-    first, *alpha = (np.asarray(_fit(image, size, settings), np.float32) for image in images)
+    across, down = spans
+    pixels = np.empty((down.length, across.length, channels), np.float32)
+    pixels[:] = np.resize(settings.fill, channels)
+    shown = pixels[down.filled, across.filled]
+    first, *alpha = (resample(image, spans, settings) for image in images)
     if images[0].mode == "F":
-        return np.stack([first] * min(channels, 3) + alpha, axis=-1).clip(0, 1)
-    return first.reshape(size[1], size[0], channels) / 255
-
-
-def _within_edges(size: tuple[int, int], shortest: int, longest: int) -> tuple[int, int]:
-    """With the rounding of transformers' detectors, since a pixel more shifts every score."""
-    short, long = sorted(size)
-    wanted = longest * short / long if long / short * shortest > longest else shortest
-    if round(wanted) == short:
-        return size
-    short, long = max(round(wanted), 1), int(wanted * long / short)
-    return (short, long) if size[0] < size[1] else (long, short)
-
-
-def _nearest_size(own: tuple[int, int], allowed: tuple[int, int]) -> tuple[int, int]:
-    """The picture's proportions are kept where the ranges allow, and so is its scale."""
-    pairs = list(zip(own, allowed, strict=True))
-    scale = max(1, *(smallest(length) / side for side, length in pairs))
-    scale = min(scale, *(largest(length) / side for side, length in pairs))
-    point: dict[str, int] = {}
-    for side, length in sorted(pairs, key=lambda pair: pair[0]):  # A square takes the shorter.
-        for symbol in (each for each in symbols_of(length) if each.name not in point):
-            rest = {each.name: each.example for each in symbols_of(length)} | point
-            values = np.arange(max(symbol.min, 1), symbol.max + 1)
-            misses = abs(value_at(length, rest | {symbol.name: values}) - side * scale)
-            point[symbol.name] = int(values[misses.argmin()])
-    return value_at(allowed[0], point), value_at(allowed[1], point)
-
-
-def _fit(image: Image, size: tuple[int, int], settings: ImageSettings) -> Image:
-    from PIL.Image import Resampling
-
-    resized = size
-    if settings.crop is not None:
-        width, height = (max(math.floor(side / settings.crop), 1) for side in size)
-        if image.width * height <= image.height * width:
-            resized = (width, width * image.height // image.width)
-        else:
-            resized = (height * image.width // image.height, height)
-    problem = f"it would have to be resized to {resized[0]} x {resized[1]}, which is too large"
-    require(math.prod(resized) <= _LARGEST_RESIZE, problem)
-    left, top = (round((whole - part) / 2) for whole, part in zip(resized, size, strict=True))
-    image = image.resize(resized, Resampling[settings.interpolation.upper()])
-    return image.crop((left, top, left + size[0], top + size[1]))
+        shown[:] = np.concatenate([first] * min(channels, 3) + alpha, axis=-1).clip(0, 1)
+    else:
+        shown[:] = first[..., [2, 1, 0, 3][:channels]] if settings.bgr and channels > 1 else first
+        shown /= 255
+    return pixels
