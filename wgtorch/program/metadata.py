@@ -20,7 +20,7 @@ _CHOICES = {
     "bgr": (True, False),
 }
 _IN_VERSION_2 = ("mean", "std", "crop", "interpolation", "edges")
-_PLACEMENT = ("fit", "size", "rounding", "multiple", "pad", "limits")
+_PLACEMENT = ("fit", "size", "rounding", "multiple", "pad", "longest")
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class ImageSettings:
     rounding: str = "floor"
     multiple: int = 1
     """The resized sides are rounded to a multiple of this."""
-    limits: Sequence[int] | None = None
-    """Says that the input's sides are the resized picture's, and gives the least and the most."""
+    longest: int | None = None
+    """Says that the input's sides are the resized picture's, which may be up to this long."""
     pad: int = 1
     """Such sides are padded to a multiple of this."""
     align: str = "even"
@@ -74,12 +74,13 @@ class ImageSettings:
         for name, choices in _CHOICES.items():
             known, value = ", ".join(str(c) for c in choices if c is not None), getattr(self, name)
             require(value in choices, f"{name} must be one of {known}, not {brief(value)}")
-        for name in ("edges", "size", "limits"):
+        for name in ("edges", "size"):
             pair = getattr(self, name)
             whole = isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_length, pair))
             require(pair is None or whole, f"{name} must be two lengths, not {brief(pair)}")
-        for name, step in (("multiple", self.multiple), ("pad", self.pad)):
-            require(_length(step), f"{name} must be a length, not {brief(step)}")
+        for name in ("multiple", "pad", "longest"):
+            step = getattr(self, name)
+            require(step is None or _length(step), f"{name} must be a length, not {brief(step)}")
         require(isinstance(self.refused, str | None), "refused must be a reason, as text")
 
     @staticmethod

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import colorsys
-import zlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from wgtorch.program.metadata import ImageSettings
-from wgtorch.tasks.inputs.images import load_image, upright
+from wgtorch.errors import require
+from wgtorch.tasks.drawing import draw_boxes
+from wgtorch.tasks.inputs.images import Prepared
+from wgtorch.tasks.looking import look
 from wgtorch.tasks.inputs.lengths import example
 from wgtorch.tasks.scores import Scores, chances, name_of
 from wgtorch.tasks.session import Session
-from wgtorch.tasks.task import Shape, Task
+from wgtorch.tasks.task import Count, Shape, Task
 
-_MOST_BOXES = 100
 _MOST_OVERLAP = 0.5
-_BORDER = (114, 114, 114)
+_BORDER = 114
 """The grey that detectors are trained to find around a letterboxed picture."""
 
 _Found = list[tuple[int, float, NDArray[Any]]]
@@ -51,6 +52,7 @@ class Boxes(Task):
 
     layout: Literal["rows", "queries"] = "rows"
     scores: Scores | None = None
+    most: Count = 100
 
     def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
         match self.layout, outputs[0]:
@@ -62,47 +64,46 @@ class Boxes(Task):
 
     def run(self, session: Session, given: Any, *, threshold: float = 0.5) -> list[Box]:
         """Those that score above the threshold, best first."""
-        port, picture = session.input, upright(given)
-        # Boxes are placed on the whole picture, so none of it is cropped away.
-        settings: Any = vars(ImageSettings.from_metadata(session.program.metadata)) | {"crop": None}
-        shown, shape, extent = picture, port.shape[1:], np.array(picture.size)
-        if self.layout == "rows":
-            shape = example(shape)
-            height, width = shape[1:] if shape[0] in (1, 3, 4) else shape[:2]
-            shown, offset, inner = _letterboxed(picture, (width, height), settings["interpolation"])
-        pixels = load_image(shown, shape, {"image": settings}, port.dtype)
-        outputs = session.run(pixels, count=1 + (self.layout == "queries"))
-        if self.layout == "rows":
-            rows = _from_rows(outputs[0], self, threshold)
-            found = [(label, score, (corners - offset) / inner) for label, score, corners in rows]
-        else:
-            found = _from_queries(outputs[0], outputs[1], self, threshold)
-        return [
-            Box(name_of(session.labels, label), score, *(corners * extent).ravel().tolist())
-            for label, score, corners in found
-        ]
+        return self.run_all(session, [given], threshold=threshold)[0]
+
+    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> list[list[Box]]:
+        threshold = options.get("threshold", 0.5)
+        hint = f": for {threshold:g}%, give {threshold / 100:g}" if 1 < threshold <= 100 else ""
+        require(
+            threshold <= (math.inf if self.scores == "none" else 1),
+            f"the threshold is a score from 0 to 1, not {threshold:g}{hint}",
+        )
+
+        def boxes(picture: Prepared, outputs: list[NDArray[Any]]) -> list[Box]:
+            if self.layout == "queries":
+                found = _from_queries(outputs[0], outputs[1], self, threshold)
+            else:
+                _, resized, offset = np.transpose(picture.spans)
+                rows = _from_rows(outputs[0], self, threshold)
+                found = [(c, score, (corners + offset) / resized) for c, score, corners in rows]
+            return [
+                Box(name_of(session.labels, c), score, *(corners * picture.size).ravel().tolist())
+                for c, score, corners in found
+            ]
+
+        settings = self.preparation(ImageSettings.from_metadata(session.program.metadata))
+        shape = example(session.input.shape) if self.layout == "rows" else None
+        count = 1 + (self.layout == "queries")
+        return look(session, items, boxes, settings=settings, shape=shape, count=count)
+
+    def preparation(self, settings: ImageSettings) -> ImageSettings:
+        if self.layout == "queries" or settings.fit:
+            return settings.whole()
+        letterbox: Any = {"fit": "contain", "rounding": "half-up", "align": "floor"}
+        return replace(settings, crop=None, edges=None, fill=(_BORDER / 255,), **letterbox)
+
+    def draw(self, given: Any, answer: list[Box]) -> Image.Image:
+        return draw_boxes(given, answer)
 
     def rows(self, answer: list[Box]) -> list[tuple[str, ...]]:
         form = ".4g" if self.scores == "none" else ".1%"
         place = "({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
         return [(format(b.score, form), b.label, place.format(**vars(b))) for b in answer]
-
-
-def _letterboxed(
-    picture: Image.Image, size: tuple[int, int], interpolation: str
-) -> tuple[Image.Image, tuple[int, int], tuple[int, int]]:
-    """The picture in the middle of a frame, and its place and size there."""
-    scale = min(size[0] / picture.width, size[1] / picture.height)
-    width, height = (max(int(side * scale + 0.5), 1) for side in picture.size)
-    colours = load_image(
-        picture, (3, height, width), {"image": {"interpolation": interpolation}}, "uint8"
-    )
-    frame, offset = (
-        Image.new("RGB", size, _BORDER),
-        ((size[0] - width) // 2, (size[1] - height) // 2),
-    )
-    frame.paste(Image.fromarray(colours.transpose(1, 2, 0)), offset)
-    return frame, offset, (width, height)
 
 
 def _from_queries(
@@ -115,7 +116,7 @@ def _from_queries(
         scores = np.where(np.arange(scores.shape[1]) == scores.argmax(1)[:, None], scores, -np.inf)
     corners = boxes[:, None, :2] + boxes[:, None, 2:] * [[-0.5], [0.5]]
     found = [(int(c), float(scores[q, c]), corners[q]) for q, c in np.argwhere(scores > threshold)]
-    return sorted(found, key=lambda box: -box[1])[:_MOST_BOXES]
+    return sorted(found, key=lambda box: -box[1])[:task.most]
 
 
 def _from_rows(rows: NDArray[Any], task: Boxes, threshold: float) -> _Found:
@@ -125,7 +126,7 @@ def _from_rows(rows: NDArray[Any], task: Boxes, threshold: float) -> _Found:
     left = np.flatnonzero((best > threshold) & (_area(corners[:, 0], corners[:, 1]) > 0))
     left = left[np.argsort(-best[left], kind="stable")]
     found: _Found = []
-    while left.size and len(found) < _MOST_BOXES:
+    while left.size and len(found) < task.most:
         box, others = corners[left[0]], corners[left]
         found.append((int(labels[left[0]]), float(best[left[0]]), box))
         shared = _area(np.maximum(others[:, 0], box[0]), np.minimum(others[:, 1], box[1]))
@@ -136,24 +137,3 @@ def _from_rows(rows: NDArray[Any], task: Boxes, threshold: float) -> _Found:
 
 def _area(near: NDArray[Any], far: NDArray[Any]) -> Any:
     return (far - near).clip(0).prod(-1)
-
-
-def draw_boxes(source: Any, boxes: Sequence[Box]) -> Image.Image:
-    picture = upright(source)
-    colours = load_image(picture, (3, picture.height, picture.width), dtype="uint8")
-    image = Image.fromarray(colours.transpose(1, 2, 0))
-    pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 400), 2)
-    font = ImageFont.load_default(7 * line)
-    for box in reversed(boxes):
-        hue = zlib.crc32(box.label.encode(errors="replace")) / 2**32
-        colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.55, 1))
-        left, top = max(box.left, 0), max(box.top, 0)
-        right, bottom = min(box.right, image.width - 1), min(box.bottom, image.height - 1)
-        if left <= right and top <= bottom:
-            pen.rectangle((left, top, right, bottom), outline=colour, width=line)
-            caption = f"{' '.join(box.label.split())} {box.score:.0%}"
-            length = pen.textlength(caption, font) + 4 * line
-            left = max(min(left, image.width - length), 0)
-            pen.rectangle((left, top, left + length, top + 10 * line), colour)
-            pen.text((left + 2 * line, top + line), caption, "black", font)
-    return image

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wgtorch.tasks.inputs.audio import load_audio
-from wgtorch.tasks.inputs.images import load_image
+from wgtorch.tasks.looking import look
 from wgtorch.tasks.rows import AudioTask, TextTask
 from wgtorch.tasks.scores import Scores, chances, name_of
 from wgtorch.tasks.session import Session
@@ -42,8 +44,16 @@ class Labels(TextTask, AudioTask):
         elif self.rate:
             logits = self.listen(session, load_audio(given, self.rate))
         else:
-            port, metadata = session.input, session.program.metadata
-            (logits,) = session.run(load_image(given, port.shape[1:], metadata, port.dtype))
+            (logits,) = look(session, [given], lambda _, outputs: outputs[0])
+        return self._best(session, logits, top)
+
+    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
+        if self.reads != "image":
+            return super().run_all(session, items, **options)
+        top = options.get("top", 5)
+        return look(session, items, lambda _, outputs: self._best(session, outputs[0], top))
+
+    def _best(self, session: Session, logits: NDArray[Any], top: int) -> list[Label]:
         scores = chances(logits.ravel(), self.scores)
         best = np.argsort(-logits.ravel(), kind="stable")[:top].tolist()
         return [Label(name_of(session.labels, index), float(scores[index])) for index in best]

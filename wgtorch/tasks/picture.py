@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.errors import require
 from wgtorch.program.metadata import ImageSettings
-from wgtorch.tasks.inputs.images import load_image, upright
+from wgtorch.tasks.inputs.images import prepare, upright
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Index, Shape, Task
@@ -38,6 +39,16 @@ def cuts(side: int, tile: int, margin: int) -> Iterator[Cut]:
         first = end
 
 
+def _within(pieces: Iterator[Cut], side: int) -> list[Cut]:
+    return [cut._replace(end=min(cut.end, side)) for cut in pieces if cut.first < side]
+
+
+def _mirrored(start: int, count: int, side: int) -> NDArray[Any]:
+    """Pixels along one axis, which turn back at the picture's edge."""
+    places = np.arange(start, start + count) % (2 * side)
+    return np.minimum(places, 2 * side - 1 - places)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Picture(Task):
     answer = "picture"
@@ -45,6 +56,9 @@ class Picture(Task):
     heads = ("ForImageSuperResolution",)
 
     margin: Index = 16
+    window: Index = 0
+    """For a model that attends within windows of this side. As its processor does, the picture is
+    mirrored up to the next multiple, which also puts every tile on the grid of windows."""
 
     def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
         match given, outputs[0]:
@@ -68,20 +82,21 @@ class Picture(Task):
         problem = f"the result would be {scale * width} x {scale * height}, which is too large"
         require(scale**2 * width * height <= _MOST_PIXELS, problem)
         settings = ImageSettings.from_metadata(session.program.metadata)
-        whole = {"image": {"mean": settings.mean, "std": settings.std}}
-        pixels = load_image(picture, (port.shape[1], height, width), whole, port.dtype)
-        tall, wide = map(holding, lengths_of(port.shape)[2:], (height, width))
-        spare = (0, 0), (0, max(tall - height, 0)), (0, max(wide - width, 0))
-        pixels = np.pad(pixels, spare, "symmetric")
+        scaling = ImageSettings(settings.mean, settings.std, refused=settings.refused)
+        padded = [(n // self.window + 1) * self.window if self.window else n for n in picture.size]
+        tall, wide = map(holding, lengths_of(port.shape)[2:], padded[::-1])
 
         mean, std = (np.resize(numbers, channels) for numbers in (settings.mean, settings.std))
         drawn = np.empty((scale * height, scale * width, channels), np.uint8)
-        tiles = list(
-            itertools.product(cuts(height, tall, self.margin), cuts(width, wide, self.margin))
-        )
+        rows, columns = cuts(padded[1], tall, self.margin), cuts(padded[0], wide, self.margin)
+        tiles = list(itertools.product(_within(rows, height), _within(columns, width)))
         for done, (down, across) in enumerate(tiles):
             progress(done, len(tiles))
-            tile = pixels[:, down.start : down.start + tall, across.start : across.start + wide]
+            ys, xs = _mirrored(down.start, tall, height), _mirrored(across.start, wide, width)
+            part = picture.crop((xs.min(), ys.min(), xs.max() + 1, ys.max() + 1))
+            shape = port.shape[1], part.height, part.width
+            pixels = prepare(part, shape, scaling, port.dtype).pixels
+            tile = pixels[:, ys[:, None] - ys.min(), xs - xs.min()]
             (made,) = session.run(tile, scores=False)
             own = (
                 slice(scale * (c.first - c.start), scale * (c.end - c.start))
@@ -90,11 +105,14 @@ class Picture(Task):
             place = (slice(scale * c.first, scale * c.end) for c in (down, across))
             drawn[*place] = np.rint((made.transpose(1, 2, 0)[*own] * std + mean).clip(0, 1) * 255)
         image = Image.fromarray(drawn if channels == 3 else drawn[..., 0])
-        if picture.has_transparency_data:
-            alpha = picture.convert("RGBA").getchannel("A")
+        if picture.mode == "RGBA":
+            alpha = picture.getchannel("A")
             if alpha.getextrema() != (255, 255):
                 image.putalpha(alpha.resize(image.size, Image.Resampling.BILINEAR))
         return image
+
+    def draw(self, given: Any, answer: Image.Image) -> Image.Image:
+        return answer
 
     def as_json(self, answer: Image.Image) -> Any:
         return {"width": answer.width, "height": answer.height}

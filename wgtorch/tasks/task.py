@@ -17,6 +17,7 @@ import msgspec
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program import generation
 from wgtorch.program.messages import located
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.lengths import example
@@ -51,9 +52,7 @@ class Task:
 
     def run(self, session: Session, given: Any) -> Any:
         """The answer for one input. Further parameters are options of a `Pipeline` call."""
-        raise WgtorchError(
-            f"only the bundled page draws the {self.answer} task: a Runner gives its numbers"
-        )
+        raise NotImplementedError
 
     def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
         """The answers for a list. A task that can batch them overrides this.
@@ -65,6 +64,14 @@ class Task:
     def gather(self, answers: list[Any]) -> Any:
         """What a list of inputs gives."""
         return answers
+
+    def preparation(self, settings: ImageSettings) -> ImageSettings:
+        """How this task prepares a picture, given the program's own settings."""
+        return settings
+
+    def draw(self, given: Any, answer: Any) -> Any:
+        """The answer as a PIL image, for the tasks whose answer can be seen."""
+        raise NotImplementedError
 
     def as_json(self, answer: Any) -> Any:
         return [asdict(each) for each in answer]

@@ -26,6 +26,14 @@ class Prepared(NamedTuple):
     """The upright picture's own width and height."""
     spans: list[Span]
 
+    @property
+    def mask(self) -> NDArray[np.int64]:
+        """Height x width: 1 where the input holds the picture, and 0 where it is padded."""
+        across, down = self.spans
+        mask = np.zeros((down.length, across.length), np.int64)
+        mask[down.filled, across.filled] = 1
+        return mask
+
 
 def load_image(
     path: str | os.PathLike[str] | Image,

@@ -43,24 +43,24 @@ def place(
     own: Sequence[int], allowed: Sequence[int], settings: ImageSettings, name: str = "the image"
 ) -> list[Span]:
     """Across and then down, for a picture's `own` sides and an input's, which may vary."""
-    if settings.limits:
-        resized = _resized(own, settings.size or own, settings)
-        wanted = [-(-side // settings.pad) * settings.pad for side in resized]
+    free = all(map(varies, allowed))
+    if settings.longest:
+        resized, wanted = wanted_sides(own, settings)
         frame = _nearest_size(wanted, allowed)
         if frame != wanted:
-            # Within the limits, it is the user who has chosen other sides.
-            least, most = settings.limits
+            problem = f"the model's processor makes this picture {wanted[0]} x {wanted[1]}"
+            ranges = " by ".join(f"{smallest(each)} to {largest(each)}" for each in allowed)
+            short = any(side < smallest(each) for side, each in zip(wanted, allowed, strict=True))
             require(
-                not all(map(varies, allowed)) or least <= min(wanted) <= max(wanted) <= most,
-                f"the model's processor makes this picture {wanted[0]} x {wanted[1]}, and the "
-                f"program takes sides of {least} to {most}: crop or resize the picture, or export "
-                "the model with a wider --size",
+                not (free and (short or max(wanted) > settings.longest)),
+                f"{problem}, and the program takes {ranges}: crop or resize the picture, or "
+                "export the model with a wider --size",
             )
-            resized = frame
+            resized = frame  # The user has chosen other sides than the processor's.
     elif varies(*allowed):
         wanted = _within_edges(own, settings) if settings.edges else list(own)
         frame = _nearest_size(wanted, allowed)
-        if all(map(varies, allowed)) and frame != wanted and not settings.edges:
+        if free and frame != wanted and not settings.edges:
             problem = f"{name} is {own[0]} x {own[1]}, which the program does not take"
             warnings.warn(f"{problem}: it is resized to {frame[0]} x {frame[1]}", stacklevel=4)
         # A margin is cropped to fill a fixed frame well, and this frame is the picture's own.
@@ -72,6 +72,12 @@ def place(
     problem = f"it would have to be resized to {resized[0]} x {resized[1]}, which is too large"
     require(math.prod(resized) <= _LARGEST_RESIZE, problem)
     return [Span(n, r, _offset(r - n, settings)) for n, r in zip(frame, resized, strict=True)]
+
+
+def wanted_sides(own: Sequence[int], settings: ImageSettings) -> tuple[list[int], list[int]]:
+    """Where the input's sides follow the picture: those that it is resized to, and padded to."""
+    resized = _resized(own, settings.size or own, settings)
+    return resized, [-(-side // settings.pad) * settings.pad for side in resized]
 
 
 def _offset(margin: int, settings: ImageSettings) -> int:

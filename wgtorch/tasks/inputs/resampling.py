@@ -6,6 +6,7 @@ some pixels by a level or two, and they pick different nearest pixels at a tie.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -116,3 +117,14 @@ def _pass(
         return result
 
     return apply
+
+
+def tiles(
+    own: Sequence[int], size: Sequence[int], interpolation: str
+) -> Iterator[tuple[Block, Block]]:
+    """Across and down, for each tile of a map that `torch.nn.functional.interpolate` resizes."""
+    across, down = (
+        list(blocks(*taps(*lengths, interpolation, antialias=False), 128))
+        for lengths in zip(own, size, strict=True)
+    )
+    return itertools.product(across, down)
