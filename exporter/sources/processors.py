@@ -20,12 +20,12 @@ from PIL import Image
 
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.program.metadata import ImageSettings
-from wgtorch.tasks.inputs.images import prepare
+from wgtorch.tasks.inputs.images import MODES, prepare
 from wgtorch.tasks.inputs.placement import place, wanted_sides
 
 SIZES = ((333, 250), (213, 379), (480, 270), (450, 300), (97, 61), (301, 301), (811, 1013))
 """Odd and even margins either way up, a ratio of 3:2 that rounds at a tie, small and large."""
-_EXACT, _CLOSE = 0.05, 2.05
+EXACT, CLOSE = 0.05, 2.05
 """In levels of 255. On some CPUs, torch rounds an 8-bit resize in another way."""
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """By Pillow's numbers."""
@@ -61,13 +61,13 @@ def gap(found: NDArray[Any], expected: NDArray[Any], settings: ImageSettings) ->
     return float((abs(found - expected).max((-1, -2)) * np.abs(settings.std)).max() * 255)
 
 
-def agree(found: NDArray[Any], expected: NDArray[Any], settings: ImageSettings) -> bool:
-    return gap(found, expected, settings) <= _CLOSE
-
-
 def follow(processor: Any, channels: int = 3, *, resizing: bool = True) -> Preparation:
     """For one of transformers. Where it cannot be followed, the settings say why."""
-    name, mode = type(processor).__name__, "L" if channels == 1 else "RGB"
+    if config := getattr(processor, "data_config", None):
+        from wgtorch.exporter.sources.timm_models import image_settings
+
+        return Preparation(image_settings(config), tuple(config["input_size"][1:]))
+    name, mode = type(processor).__name__, MODES.get(channels, "RGB")
     masks = []
 
     def process(picture: Image.Image) -> NDArray[Any]:
@@ -235,7 +235,7 @@ def _first_that_agrees(
         rough = prepare(picture, expected.shape, replace(first, resampler="pillow")).pixels
         if np.quantile(abs(rough - expected), 0.9) * np.abs(first.std).min() > 0.15:
             continue
-        exact = next((way for way in ways if worst(way, _EXACT) <= _EXACT), None)
-        if found := exact or next((way for way in ways if worst(way, _CLOSE) <= _CLOSE), None):
+        exact = next((way for way in ways if worst(way, EXACT) <= EXACT), None)
+        if found := exact or next((way for way in ways if worst(way, CLOSE) <= CLOSE), None):
             return found
     return None

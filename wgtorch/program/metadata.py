@@ -19,7 +19,9 @@ _CHOICES = {
     "antialias": (True, False),
     "bgr": (True, False),
 }
-_IN_VERSION_2 = ("mean", "std", "crop", "interpolation", "edges")
+_OUTER = ("mean", "std", "crop", "interpolation", "edges")
+_INNER = "preparation"
+"""Holds the other settings, apart from keys that a program's author may have put beside those."""
 _PLACEMENT = ("fit", "size", "rounding", "multiple", "pad", "longest")
 
 
@@ -87,18 +89,22 @@ class ImageSettings:
     def from_metadata(metadata: Mapping[str, Any] | None) -> ImageSettings:
         image = (metadata or {}).get("image") or {}
         require(isinstance(image, Mapping), f"expected an object, not {brief(image)}")
-        names = [field.name for field in fields(ImageSettings)]
-        return ImageSettings(**{name: image[name] for name in names if image.get(name) is not None})
+        inner = image[_INNER] if isinstance(image.get(_INNER), Mapping) else {}
+        names = (field.name for field in fields(ImageSettings))
+        given = {name: (image if name in _OUTER else inner).get(name) for name in names}
+        stated: Any = {name: value for name, value in given.items() if value is not None}
+        return ImageSettings(**stated)
 
     def as_metadata(self) -> dict[str, Any]:
-        names = ["refused"] if self.refused else [*_IN_VERSION_2[:4], *self._changed()]
-        values = ((name, getattr(self, name)) for name in names)
-        return {"image": {n: list(v) if isinstance(v, tuple) else v for n, v in values}}
+        own = {n: list(v) if isinstance(v, tuple) else v for n, v in vars(self).items()}
+        outer = () if self.refused else _OUTER if self.edges else _OUTER[:-1]
+        inner = {_INNER: {name: own[name] for name in self._inner()}} if self._inner() else {}
+        return {"image": {name: own[name] for name in outer} | inner}
 
     @property
     def needs_version_3(self) -> bool:
         """An older reader passes over keys that it does not know, and would make other pixels."""
-        return any(name not in _IN_VERSION_2 for name in self._changed())
+        return bool(self._inner())
 
     def whole(self) -> ImageSettings:
         """For an answer that is laid over the picture: only a stated `fit` may crop it."""
@@ -115,14 +121,18 @@ class ImageSettings:
             count = len(getattr(self, name))
             require(count in (1, channels), f"{name} has {count} numbers, for {channels} channels")
 
-    def _changed(self) -> list[str]:
-        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+    def _inner(self) -> list[str]:
+        changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        return [name for name in changed if name not in _OUTER]
 
 
 def overridden(image: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Image settings with a user's in their place. A `crop` replaces how the picture is fitted."""
-    dropped = ("refused", *(_PLACEMENT if "crop" in given else ()))
-    return {name: value for name, value in image.items() if name not in dropped} | dict(given)
+    merged = {**image, **given}
+    if isinstance(inner := merged.get(_INNER), Mapping):
+        dropped = ("refused", *(_PLACEMENT if "crop" in given else ()))
+        merged[_INNER] = {name: value for name, value in inner.items() if name not in dropped}
+    return merged
 
 
 def _real(number: object) -> bool:

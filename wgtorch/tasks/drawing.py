@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.tasks.inputs.images import upright
+from wgtorch.tasks.inputs.images import eight_bit
 from wgtorch.writing import replacing
 
 _FORMATS = {
@@ -74,9 +73,7 @@ def write_picture(image: Image.Image, path: Path) -> None:
 
 
 def draw_boxes(source: Any, boxes: Sequence[Any]) -> Image.Image:
-    picture = upright(source, "RGB")
-    if picture.mode != "RGB":
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+    picture = eight_bit(source, "RGB")
     # A new image has none of the file's tags, which may no longer be true of its pixels.
     image = Image.new("RGB", picture.size)
     image.paste(picture)

@@ -4,92 +4,114 @@ from __future__ import annotations
 
 import types
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from PIL import Image
 
-from wgtorch.exporter.shapes.defaults import picture_axes
+from wgtorch.errors import WgtorchError, refusing
+from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel, noise
-from wgtorch.tasks.inputs.images import load_image
+from wgtorch.exporter.sources.processors import follow
+from wgtorch.program.metadata import ImageSettings
+from wgtorch.tasks.looking import MASK
 
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-"""By Pillow's numbers."""
+_SHORTEST = 64
+"""Below this a backbone's last features are one pixel, which is traced differently."""
 
 
 def describe(module: Any, name: str) -> LoadedModel:
-    is_colour = getattr(module.config, "num_channels", 3) == 3
-    metadata, task = described(module, None), head_of(module)
+    metadata, inputs, axes = described(module, None), examples(module), None
     if processor := stored(transformers.AutoImageProcessor, name):
-        answer = task["answer"] if task else None
-        if task and answer == "boxes":
-            task |= {"layout": "queries", "scores": _box_scores(processor)}
-        metadata = described(module, task) | _image_settings(processor, answer)
-        if answer not in (None, "picture") and is_colour:
-            metadata |= _tried_against(processor, metadata.get("image", {}))
-    edges = metadata.get("image", {}).get("edges")
-    axes = partial(picture_axes, longest=edges[1]) if edges else None
-    inputs = examples(module, picture_sides(name) if is_colour else None)
+        task, channels = head_of(module), inputs["pixel_values"].shape[1]
+        tiled = task is not None and task["answer"] == "picture"
+        settings, sides, masked = follow(processor, channels, resizing=not tiled)
+        inputs = examples(module, sides or usual_sides(module, settings))
+        if masked:
+            inputs[MASK] = torch.ones_like(inputs["pixel_values"][:, 0], dtype=torch.int64)
+        if settings.refused:
+            problem = f"no task is recorded, and pictures are refused, because {settings.refused}"
+            warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
+        else:
+            metadata = described(module, _completed(task, module, processor, inputs))
+        metadata |= settings.as_metadata()
+        axes = partial(_axes, settings=settings) if settings.longest else None
     checkpoint = Checkpoint("transformers", name, "image", metadata)
     return LoadedModel(module, None, inputs, metadata, None, axes, checkpoint)
 
 
 def examples(module: Any, sides: Sequence[int] | None = None) -> dict[str, torch.Tensor]:
-    size = getattr(module.config, "image_size", 224)
-    sides = sides or ((size, size) if isinstance(size, int) else size)
+    sides = sides or usual_sides(module, ImageSettings())
     return {"pixel_values": noise(1, getattr(module.config, "num_channels", 3), *sides)}
 
 
-def picture_sides(name: str) -> tuple[int, ...] | None:
-    """The height and width to which the model's processor brings every picture, if it does."""
-    processor = stored(transformers.AutoImageProcessor, name)
-    pictures = (Image.new("RGB", sides) for sides in ((90, 60), (60, 90)) if processor)
-    found = {np.shape(processor(picture)["pixel_values"][0])[-2:] for picture in pictures}
-    return found.pop() if len(found) == 1 else None
+def usual_sides(module: Any, settings: ImageSettings) -> list[int]:
+    """The example's height and width, where the processor does not give every picture the same."""
+    size = getattr(module.config, "image_size", None) or 224
+    sides = [size, size] if isinstance(size, int) else list(size)
+    if not settings.longest:
+        return sides
+    allowed = _lengths(settings)
+    return [min(allowed, key=lambda length: abs(length - side)) for side in sides]
 
 
-def _image_settings(processor: Any, answer: str | None) -> dict[str, Any]:
-    if not getattr(processor, "do_normalize", False):
-        return {}
-    crop, size = getattr(processor, "crop_pct", None), processor.size or {}
-    if getattr(processor, "do_center_crop", False) and size.get("shortest_edge"):
-        crop = processor.crop_size["height"] / size["shortest_edge"]
-    number = processor.resample if isinstance(processor.resample, int) else 2
-    mean, std = list(processor.image_mean), list(processor.image_std)
-    image = {"mean": mean, "std": std, "crop": crop, "interpolation": _FILTERS[number]}
-    if answer == "boxes" and size.get("shortest_edge") and size.get("longest_edge"):
-        image["edges"] = [size["shortest_edge"], size["longest_edge"]]
-    return {"image": image}
+def _lengths(settings: ImageSettings) -> range:
+    assert settings.longest is not None
+    step = 1 if settings.edges else max(settings.multiple, settings.pad)
+    shortest = min(_SHORTEST, settings.longest // 4)
+    return range(max(-(-shortest // step), 1) * step, settings.longest + 1, step)
 
 
-def _tried_against(processor: Any, image: dict[str, Any]) -> dict[str, Any]:
-    """A processor's attributes do not say all that it does, so it prepares one smooth picture."""
-    down, across = np.meshgrid(np.linspace(0, 1, 60), np.linspace(0, 1, 90), indexing="ij")
-    picture = Image.fromarray((255 * np.stack([across, down, across * down], -1)).astype(np.uint8))
-    expected = np.asarray(processor(picture)["pixel_values"][0])
-    for settings in (image, image | {"crop": None}):
-        ours = load_image(picture, expected.shape, {"image": settings})
-        if np.abs(ours - expected).max() <= 0.015 * np.ptp(expected):
-            return {"image": settings} if image else {}
-    _warn_of_other_preparation(type(processor).__name__)
-    return {}
-
-
-def _warn_of_other_preparation(what: str) -> None:
-    warnings.warn(
-        f"{what} prepares pictures in a way that a program cannot record, so answers for a "
-        "picture will differ from the model's own. For the same answers, give it prepared arrays",
-        stacklevel=3,
+def _axes(module: Any, inputs: Mapping[str, torch.Tensor], settings: ImageSettings) -> Declared:
+    """For a processor that keeps a picture's proportions. Rows and columns count its multiples."""
+    lengths = _lengths(settings)
+    step = lengths.step
+    names = ("height", "width") if step == 1 else ("rows", "columns")
+    bounds = lengths[0] // step, lengths[-1] // step
+    axes = [Axis(name, *bounds, scale=step, fitted=True, optional=True) for name in names]
+    return Declared(
+        {
+            (name, inputs[name].dim() - 2 + n): axis
+            for name in inputs.keys() & {"pixel_values", MASK}
+            for n, axis in enumerate(axes)
+        }
     )
 
 
-def _box_scores(processor: Any) -> str:
-    """No configuration states it. But equal logits come out as a half only under a sigmoid."""
-    blank = types.SimpleNamespace(logits=torch.zeros(1, 300, 4), pred_boxes=torch.ones(1, 300, 4))
-    (found,) = processor.post_process_object_detection(blank, threshold=0, target_sizes=[(1, 1)])
-    return "sigmoid" if found["scores"][0] == 0.5 else "softmax"
+def _completed(
+    task: dict[str, Any] | None, module: Any, processor: Any, inputs: Mapping[str, torch.Tensor]
+) -> dict[str, Any] | None:
+    """With the settings that come from the processor."""
+    match task:
+        case {"answer": "boxes"}:
+            return task | {"layout": "queries"} | _box_settings(processor, module.config)
+        case {"answer": "picture"} if getattr(processor, "do_pad", False):
+            return task | {"window": getattr(processor, "size_divisor", 0)}
+        case None if type(module).__name__.endswith("Model") and _pools(module, inputs):
+            return {"answer": "features", "pooled": 1}
+    return task
+
+
+def _pools(module: Any, inputs: Mapping[str, torch.Tensor]) -> bool:
+    try:
+        with refusing(str), torch.no_grad():
+            return list(module.eval()(**inputs).keys())[1:2] == ["pooler_output"]
+    except WgtorchError:  # It needs more than a picture.
+        return False
+
+
+def _box_settings(processor: Any, config: Any) -> dict[str, Any]:
+    """No configuration states these. But equal logits come out as a half only under a sigmoid."""
+    count = getattr(config, "num_queries", None) or getattr(config, "num_detection_tokens", 300)
+    logits, boxes = torch.zeros(1, count, max(config.num_labels, 3)), torch.ones(1, count, 4)
+    blank = types.SimpleNamespace(logits=logits, pred_boxes=boxes)
+    try:
+        with refusing(str):
+            (found,) = processor.post_process_object_detection(blank, 0, target_sizes=[(1, 1)])
+    except WgtorchError:  # It reads other outputs, as the check of answers will say.
+        return {}
+    scores = "sigmoid" if found["scores"][0] == 0.5 else "softmax"
+    return {"scores": scores, "most": len(found["scores"])}

@@ -19,6 +19,9 @@ from wgtorch.tasks.inputs.resampling import resample
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+"""By the number of channels."""
+
 
 class Prepared(NamedTuple):
     pixels: NDArray[Any]
@@ -71,7 +74,7 @@ def prepare(
         planar = sides[0] in (1, 3, 4)
         height, width, channels = (*sides[1:], sides[0]) if planar else sides
         (ImageSettings(refused=settings.refused) if dtype == "uint8" else settings).check(channels)
-        images = decode(source, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
+        images = decode(source, MODES[channels])
         spans = place(images[0].size, (width, height), settings, name)
         pixels = _pixels(images, spans, channels, settings)
     if dtype == "uint8":
@@ -94,6 +97,16 @@ def upright(source: Any, mode: str | None = None) -> Image:
     if image.mode == "F":
         return fromarray(np.rint(np.asarray(image) * 65535).astype(np.uint16))
     return image
+
+
+def eight_bit(source: Any, mode: str) -> Image:
+    """As `upright`, in that mode whatever the picture's depth."""
+    from PIL.Image import fromarray
+
+    picture = upright(source, mode)
+    if picture.mode == mode:
+        return picture
+    return fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8)).convert(mode)
 
 
 def _name_of(source: Any, needs: str = "a picture is") -> str:
