@@ -62,6 +62,26 @@ def for_varying_sizes(varying: bool = True) -> Iterator[None]:
             stack.enter_context(
                 patched(_meta_registrations, "pooling_output_shape_pad_lr", _pooled)
             )
+            stack.enter_context(_depth_anything_at_any_size())
+        yield
+
+
+@contextlib.contextmanager
+def _depth_anything_at_any_size() -> Iterator[None]:
+    """Its head takes `int` of the sides, and its backbone branches on them outside `torch.jit`."""
+    with contextlib.ExitStack() as stack:
+        if head := sys.modules.get("transformers.models.depth_anything.modeling_depth_anything"):
+            vars(head)["int"] = torch.sym_int
+            stack.callback(vars(head).pop, "int", None)
+        if backbone := sys.modules.get("transformers.models.dinov2.modeling_dinov2"):
+            embeddings = backbone.Dinov2Embeddings
+            interpolate = embeddings.interpolate_pos_encoding
+
+            def always(*args: Any, **kwargs: Any) -> Any:
+                with patched(torch.jit, "is_tracing", lambda: True):
+                    return interpolate(*args, **kwargs)
+
+            stack.enter_context(patched(embeddings, "interpolate_pos_encoding", always))
         yield
 
 

@@ -17,8 +17,6 @@ TOKENS = 2048
 UNSTATED_TOKENS = 512
 SAMPLES = 30 * 16_000
 FRAMES = 3000
-SIDE = 64
-"""The least. Below it a backbone's last features are one pixel, which is traced differently."""
 
 _T = TypeVar("_T")
 
@@ -48,15 +46,6 @@ def transformers_axes(module: Any, examples: Mapping[str, torch.Tensor]) -> Decl
             position = time if tensor is main else 1
             declared[name, position] = axis("length", longest[module.main_input_name])
     return declared
-
-
-def picture_axes(module: Any, examples: Mapping[str, torch.Tensor], longest: int) -> Declared:
-    """Height and width, for a model whose processor keeps a picture's proportions."""
-    if "pixel_values" not in examples:
-        return Declared()
-    sides = enumerate(("height", "width"), 2)
-    axes = {n: Axis(name, SIDE, longest, fitted=True, optional=True) for n, name in sides}
-    return Declared({("pixel_values", n): axis for n, axis in axes.items()})
 
 
 def token_limit(module: Any) -> int:

@@ -7,10 +7,9 @@ gives the processor's own pixels for sharp pictures of awkward sizes.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,13 +22,21 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.inputs.images import MODES, prepare
 from wgtorch.tasks.inputs.placement import place, wanted_sides
 
-SIZES = ((333, 250), (213, 379), (480, 270), (450, 300), (97, 61), (301, 301), (811, 1013))
-"""Odd and even margins either way up, a ratio of 3:2 that rounds at a tie, small and large."""
+SIZES = (333, 250), (213, 379), (480, 270), (450, 300), (301, 301), (47, 31), (700, 131)
+"""Odd and even margins either way up, a ratio of 3:2 that rounds at a tie, small and long."""
+_MORE_SIZES = [(97 + 61 * n, 560 - 43 * n) for n in range(10)]
+"""Where the sides follow the picture's, more ways of rounding must be told apart."""
 EXACT, CLOSE = 0.05, 2.05
 """In levels of 255. On some CPUs, torch rounds an 8-bit resize in another way."""
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """By Pillow's numbers."""
-_RESAMPLERS = (("torch", True), ("pillow", True), ("float", True), ("torch", False), ("float", False))
+_RESAMPLERS = (
+    ("torch", True),
+    ("pillow", True),
+    ("float", True),
+    ("torch", False),
+    ("float", False),
+)
 _LONGEST_OWN = 1344
 _LONGEST_RATIO = 2.5
 """A phone's screen is 2.2 times as long as it is wide, and a cinema's 2.4."""
@@ -45,7 +52,6 @@ class Preparation(NamedTuple):
     """Whether the processor pads, and says where with a `pixel_mask`."""
 
 
-@functools.cache
 def sharp_picture(width: int, height: int, mode: str = "RGB") -> Image.Image:
     """Blocks of colour under noise, so that a shift of one pixel shows at any scale."""
     random = np.random.default_rng([width, height])
@@ -73,18 +79,24 @@ def follow(processor: Any, channels: int = 3, *, resizing: bool = True) -> Prepa
     def process(picture: Image.Image) -> NDArray[Any]:
         with refusing(lambda error: f"{name} fails on a picture alone: {error}"):
             result = processor(picture, return_tensors="pt")
-        shape = list(getattr(result.get("pixel_values"), "shape", ()))
+        pixels: Any = result.get("pixel_values") if isinstance(result, Mapping) else None
+        shape = list(getattr(pixels, "shape", ()))
         problem = f"{name} does not make one picture of {channels} channels from each"
         require(len(shape) == 4 and shape[:2] == [1, channels], problem)
         masks.append(result.get("pixel_mask"))
-        return np.asarray(result["pixel_values"][0], np.float32)
+        return np.asarray(pixels[0].float())
+
+    def both(sizes: Iterable[tuple[int, int]]) -> list[tuple[Image.Image, NDArray[Any]]]:
+        return [(picture := sharp_picture(*size, mode), process(picture)) for size in sizes]
 
     sides = None
     try:
-        pictures = [sharp_picture(*size, mode) for size in SIZES]
-        pairs = [(picture, process(picture)) for picture in pictures]
+        pairs = both(SIZES)
         shapes = {expected.shape[1:] for _, expected in pairs}
         sides = shapes.pop() if len(shapes) == 1 else None
+        # Antialiasing shows only in a picture that is made smaller.
+        most = max(pairs[0][1].shape)
+        pairs += both([(most * 5 // 4 | 1, most * 5 // 3 | 1), *([] if sides else _MORE_SIZES)])
         masked = any(mask is not None and not mask.all() for mask in masks)
         colours = _colours(process, processor, mode)
         if not resizing:
@@ -158,10 +170,9 @@ def _into_frame(processor: Any, colours: ImageSettings, frame: Sequence[int]) ->
         for target in dict.fromkeys(targets)
     ]
     rules += [{"fit": "own"}, *_edges(size)]
-    # Padding is black, or else 0 once normalised.
-    for fill, align, rule in itertools.product(
-        ((0.0,), colours.mean), ("floor", "start", "even"), rules
-    ):
+    # Padding is black, or 0 once normalised, or the level that is nearly that.
+    fills = (0.0,), colours.mean, [int(255 * each) / 255 for each in colours.mean]
+    for fill, align, rule in itertools.product(fills, ("floor", "start", "even"), rules):
         yield rule | {"align": align, "fill": fill}
 
 
@@ -175,7 +186,7 @@ def _unframed(processor: Any) -> Iterator[dict[str, Any]]:
         longest = max(target) * (1 if fit == "contain" else _LONGEST_RATIO)
         rules.append({"fit": fit, "size": target, "longest": int(longest)})
     rules.append({"fit": "own", "longest": _LONGEST_OWN})
-    for rule, rounding in itertools.product(rules, ("floor", "even", "half-up")):
+    for rule, rounding in itertools.product(rules, ("floor", "even", "half-up", "ceil")):
         for multiple in (1, *steps, 16):
             yield rule | {"rounding": rounding, "multiple": multiple}
         for pad, align in itertools.product(steps, ("floor", "start")):
@@ -219,7 +230,7 @@ def _first_that_agrees(
                 break
         return most
 
-    tried = set()
+    tried, close = set(), None
     for ways in candidates:
         first = ways[0]
         frames = [list(expected.shape[:0:-1]) for _, expected in pairs]
@@ -235,7 +246,8 @@ def _first_that_agrees(
         rough = prepare(picture, expected.shape, replace(first, resampler="pillow")).pixels
         if np.quantile(abs(rough - expected), 0.9) * np.abs(first.std).min() > 0.15:
             continue
-        exact = next((way for way in ways if worst(way, EXACT) <= EXACT), None)
-        if found := exact or next((way for way in ways if worst(way, CLOSE) <= CLOSE), None):
-            return found
-    return None
+        for way in ways:
+            if (levels := worst(way, EXACT if close else CLOSE)) <= EXACT:
+                return way
+            close = close or (way if levels <= CLOSE else None)
+    return close

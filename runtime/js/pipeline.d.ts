@@ -30,10 +30,13 @@ export interface Box extends Label {
 /** What each task gives for one input. */
 export interface Answers {
   boxes: Box[];
-  depth: Shaped<Float32Array>[];
+  /** `[height, width]` of the picture, in the model's own units. */
+  depth: Shaped<Float32Array>;
   embedding: Float32Array;
+  features: Float32Array;
   labels: Label[];
-  mask: Shaped<Float32Array>[];
+  /** `[height, width]` of the picture: the number of each pixel's class. */
+  mask: Shaped<Int32Array>;
   picture: ImageData;
   spans: Span[];
   transcript: string;
@@ -56,7 +59,7 @@ export interface CallOptions {
   threshold?: number;
   /** Of a recording. The default is to detect it. */
   language?: string;
-  /** For a mask or a depth map: leave the model's outputs in these buffers. */
+  /** For a mask or a depth map: leave the model's outputs in these buffers, and give no answer. */
   outputs?: readonly GpuTensor[];
   /** Makes the call reject with the signal's reason. */
   signal?: AbortSignal;

@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from wgtorch.program.metadata import overridden
 from wgtorch.errors import WgtorchError, require
+from wgtorch.program.metadata import overridden
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes

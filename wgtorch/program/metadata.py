@@ -13,7 +13,7 @@ INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _CHOICES = {
     "interpolation": INTERPOLATIONS,
     "fit": (None, "stretch", "cover", "contain", "closest", "own"),
-    "rounding": ("floor", "even", "half-up"),
+    "rounding": ("floor", "even", "half-up", "ceil"),
     "align": ("even", "floor", "start"),
     "resampler": ("pillow", "torch", "float"),
     "antialias": (True, False),

@@ -23,6 +23,7 @@ from wgtorch.program.contents import (
     Tensor,
     TensorList,
 )
+from wgtorch.program.metadata import ImageSettings
 
 
 class _Weights:
@@ -72,6 +73,10 @@ def version_of(program: Contents) -> str:
     match program.metadata:
         case {"generation": {"version": "3"}} if program.sizes:
             return "3"
+        case {"task": {"answer": "features"} | {"most": _} | {"window": _}}:
+            return "3"
+    if ImageSettings.from_metadata(program.metadata).needs_version_3:
+        return "3"
     return "2" if program.sizes or program.state or program.is_quantized else "1"
 
 

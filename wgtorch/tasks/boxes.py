@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from wgtorch.program.metadata import ImageSettings
 from wgtorch.errors import require
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.drawing import draw_boxes
 from wgtorch.tasks.inputs.images import Prepared
-from wgtorch.tasks.looking import look
 from wgtorch.tasks.inputs.lengths import example
+from wgtorch.tasks.looking import look
 from wgtorch.tasks.scores import Scores, chances, name_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Count, Shape, Task
@@ -116,7 +116,7 @@ def _from_queries(
         scores = np.where(np.arange(scores.shape[1]) == scores.argmax(1)[:, None], scores, -np.inf)
     corners = boxes[:, None, :2] + boxes[:, None, 2:] * [[-0.5], [0.5]]
     found = [(int(c), float(scores[q, c]), corners[q]) for q, c in np.argwhere(scores > threshold)]
-    return sorted(found, key=lambda box: -box[1])[:task.most]
+    return sorted(found, key=lambda box: -box[1])[: task.most]
 
 
 def _from_rows(rows: NDArray[Any], task: Boxes, threshold: float) -> _Found:

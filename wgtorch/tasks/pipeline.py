@@ -11,6 +11,7 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Task
 
@@ -39,8 +40,9 @@ class Pipeline:
         """The answer for a text, a recording or a picture, or a list of them for a list.
 
         A recording is a file or `(samples, rate)`, and a picture a file or a PIL image. The answer
-        is the `top` labels, spans, an embedding, a transcript in a `language`, a PIL image, or the
-        boxes that score above `threshold`. `progress` is told of a picture's tiles.
+        is the `top` labels, spans, an embedding, a transcript in a `language`, a PIL image, the
+        boxes that score above `threshold`, a picture's features, or its mask or depth as an array
+        of its own height and width. `progress` is told of a picture's tiles.
         """
         top: Any = options.get("top", 0)
         threshold = options.get("threshold", 0)
@@ -77,12 +79,9 @@ def task_of(program: Program | Model) -> Task:
     )
     require(task, "this program records no task: export it with --task, or give it arrays")
     assert task is not None
-    drawn = f"only the bundled page draws the {task.answer} task: a Runner gives its numbers"
-    require(task.answer not in ("mask", "depth"), drawn)
     task.check(program)
-    ranks = [len(shape) for shape in program.input_shapes.values()]
     require(
-        task.reads != "image" or ranks == [4],
+        task.reads != "image" or takes_a_picture(program.input_shapes),
         "this program takes no picture, and has no tokenizer or sample rate: export it with "
         "--tokenizer, or with --task and rate=",
     )

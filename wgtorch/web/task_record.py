@@ -11,6 +11,7 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
+from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.rows import roles_of
 from wgtorch.tasks.task import Task
 from wgtorch.tasks.transcript import Transcript
@@ -25,6 +26,8 @@ def task_json(
     """`view` stands in for the task. None if there is none that the browser can carry out."""
     require(view in (None, *_VIEWS), f"view must be one of {', '.join(_VIEWS)}, not {brief(view)}")
     task, image = Task.of(program), _image_json(program)
+    if ImageSettings.from_metadata(program.metadata).refused and not (view or has_sample):
+        return None
     if (view or has_sample) and image is None:
         inputs = ", ".join(str(list(shape)) for shape in program.input_shapes.values())
         raise WgtorchError(
@@ -60,40 +63,32 @@ def _lengths(lengths: range) -> Json:
 def _image_json(program: Program | Model) -> Json | None:
     """A picture fills the first item of the batch."""
     shapes = list(program.input_shapes.items())
-    if len(shapes) != 1 or not program.outputs:
+    if not takes_a_picture(program.input_shapes) or not program.outputs:
         return None
-    ((name, varying),) = shapes
+    name, varying = shapes[0]
     shape = example(varying)
     dtype = program.inputs[name].dtype
-    if len(shape) != 4 or 0 in shape or not dtype.startswith(("float", "uint8")):
+    if 0 in shape or not dtype.startswith(("float", "uint8")):
         return None
     planar = shape[1] in (1, 3)
     channels, *sides = (1, 3, 2) if planar else (3, 2, 1)
     if shape[channels] not in (1, 3):
         return None
     return {
-        "size": [shape[axis] for axis in sides],
+        "frame": [shape[axis] for axis in sides],
         "sides": [_lengths(lengths_of(varying)[axis]) for axis in sides],
         "channels": shape[channels],
         "channelsLast": not planar,
         "integer": dtype == "uint8",
+        "masked": len(shapes) == 2,
     }
 
 
 def _prepared(image: Json | None, program: Program | Model, task: Task | None) -> Json:
     assert image is not None
-    settings, channels = ImageSettings.from_metadata(program.metadata), image["channels"]
-    for name, numbers in (("mean", settings.mean), ("std", settings.std)):
-        problem = f"{name} has {len(numbers)} numbers, for {channels} channels"
-        require(len(numbers) in (1, channels), problem)
-    # A result that is drawn over the picture must cover all of it.
-    answer = getattr(task, "layout", task.answer) if task else None
-    fit = {"labels": "crop" if settings.crop else "stretch", "rows": "letterbox"}
-    return image | {
-        "mean": (list(settings.mean) * 3)[:3],
-        "std": (list(settings.std) * 3)[:3],
-        "fit": fit.get(answer or "", "stretch"),
-        "crop": settings.crop or 1,
-        "interpolation": settings.interpolation,
-        "edges": settings.edges if answer == "queries" else None,
-    }
+    settings = ImageSettings.from_metadata(program.metadata)
+    settings.check(image["channels"])
+    settings = task.preparation(settings) if task else settings
+    colours = {name: (list(getattr(settings, name)) * 3)[:3] for name in ("mean", "std", "fill")}
+    follows = getattr(task, "layout", None) != "rows"  # A letterbox has the example's sides.
+    return image | vars(settings) | colours | {"follows": follows}

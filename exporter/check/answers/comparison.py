@@ -18,6 +18,7 @@ from wgtorch.exporter.check.answers.text import TextReference
 from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.exporter.trace.tracing import TRACING
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import KEY, Task
@@ -109,8 +110,7 @@ def with_checked_task(program: Program, model: LoadedModel, *, check: bool) -> P
 def _without(program: Program, keys: Sequence[str], cause: str) -> Program:
     advice = "Give the program arrays that the model's own library has prepared"
     warnings.warn(f"no task is recorded, because {cause}. {advice}", stacklevel=4)
-    # Labels alone would make a classifier of pictures of it again.
-    dropped = (*keys, "labels") if "image" in keys else keys
-    return replace(
-        program, metadata={k: v for k, v in program.metadata.items() if k not in dropped}
-    )
+    kept = {key: value for key, value in program.metadata.items() if key not in keys}
+    # With no settings, a picture would be prepared by the defaults.
+    refusal = ImageSettings(refused=cause).as_metadata() if "image" in keys else {}
+    return replace(program, metadata=kept | refusal)

@@ -196,20 +196,34 @@ export interface Row {
   roles: ("values" | "mask" | "zeros")[];
 }
 
+/** An input that takes a picture, with the fields of Python's `ImageSettings`. */
 export interface Image {
   /** The example's width and height, and what each can be. */
-  size: number[];
+  frame: number[];
   sides: Lengths[];
+  /** Whether sides that vary follow the picture's. */
+  follows: boolean;
   channels: number;
   channelsLast: boolean;
   integer: boolean;
+  /** Whether a second input tells the picture from its padding. */
+  masked: boolean;
   mean: number[];
   std: number[];
-  fit: "crop" | "stretch" | "letterbox";
-  crop: number;
+  fill: number[];
+  crop: number | null;
   interpolation: string;
-  /** What the shorter side becomes, and the most for the longer. */
   edges: number[] | null;
+  fit: "stretch" | "cover" | "contain" | "closest" | "own" | null;
+  size: number[] | null;
+  rounding: "floor" | "even" | "half-up" | "ceil";
+  multiple: number;
+  longest: number | null;
+  pad: number;
+  align: "even" | "floor" | "start";
+  resampler: "pillow" | "torch" | "float";
+  antialias: boolean;
+  bgr: boolean;
 }
 
 /** A port with the shape and length that it has in one run. */

@@ -10,13 +10,13 @@ from rich.table import Table
 
 from wgtorch.cli.common import console, plain, step
 from wgtorch.cli.files import check_destination, holds_arrays, is_image, write_arrays
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.tasks.drawing import format_of, write_picture
 from wgtorch.tasks.task import Task
-from wgtorch.writing import replacing
 
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tiff": "TIFF"}
+_DRAWN = ("picture", "boxes", "mask", "depth")
 _GIVE = {"text": "--text", "audio": "-i with a recording", "image": "-i with a picture"}
 
 
@@ -24,8 +24,9 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
     """Arrays in, or a picture in and arrays out, ask for the program's own numbers."""
     if task is None or any(map(holds_arrays, files)):
         return False
-    drawn = task.answer in ("picture", "boxes") and (output is None or is_image(output))
-    return drawn or task.reads != "image"
+    if output is None:
+        return task.reads != "image" or task.answer in ("picture", "boxes")
+    return task.reads != "image" or (task.answer in _DRAWN and is_image(output))
 
 
 def answer(
@@ -37,7 +38,6 @@ def answer(
     **options: Any,
 ) -> tuple[dict[str, Any], Any]:
     from wgtorch.runtime.gpu.device import open_device
-    from wgtorch.tasks.boxes import draw_boxes
     from wgtorch.tasks.embedding import unit
     from wgtorch.tasks.pipeline import Pipeline, task_of
 
@@ -61,15 +61,7 @@ def answer(
         if output is not None:
             write_arrays(output, {"embeddings": found})
     elif output is not None:
-        image = draw_boxes(given[0], found[0]) if task.answer == "boxes" else found[0]
-        kind = _FORMATS[output.suffix.lower()]
-        lost = kind == "JPEG" and image.has_transparency_data
-        require(not lost, f"{output}: a JPEG cannot keep the picture's transparency: use .png")
-        try:
-            with replacing(output) as draft:
-                image.save(draft, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
-        except ValueError as error:  # Each format has a largest size.
-            raise WgtorchError(f"{output}: {error}") from None
+        write_picture(task.draw(given[0], found[0]), output)
     return report, found
 
 
@@ -82,8 +74,7 @@ def _check_output(task: Task, output: Path | None, count: int) -> None:
         return
     require(task.reads == "image", f"the {task.answer} task writes no file: use --json")
     require(count == 1, f"-o takes the picture of one input, not of {count}")
-    problem = f"{output}: pictures are written as {', '.join(_FORMATS)}"
-    require(output.suffix.lower() in _FORMATS, problem)
+    format_of(output)
 
 
 def print_answers(report: Mapping[str, Any], found: Sequence[Any], task: Task) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +18,12 @@ from wgtorch.ops.core.sizes import largest, smallest, symbols_of, value_at, vari
 from wgtorch.program.metadata import ImageSettings
 
 _LARGEST_RESIZE = 2**27
-_ROUNDINGS = {"floor": math.floor, "even": round, "half-up": lambda x: math.floor(x + 0.5)}
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "floor": math.floor,
+    "even": round,
+    "half-up": lambda x: math.floor(x + 0.5),
+    "ceil": math.ceil,
+}
 
 
 class Span(NamedTuple):
@@ -109,15 +114,16 @@ def _resized(own: Sequence[int], target: Sequence[int], settings: ImageSettings)
     else:
         exact = tall * width / height, tall
     rounded, step = _ROUNDINGS[settings.rounding], settings.multiple
-    return [max(rounded(side / step), 1) * step for side in exact]  # type: ignore[operator]
+    return [max(rounded(side / step), 1) * step for side in exact]
 
 
 def _within_edges(own: Sequence[int], settings: ImageSettings) -> list[int]:
     assert settings.edges is not None
     (shortest, longest), (short, long), tall = settings.edges, sorted(own), own[0] < own[1]
     wanted = longest * short / long if long / short * shortest > longest else shortest
-    # YOLOS, the one detector with a multiple, makes this exception only for wide pictures.
-    if round(wanted) == short and not (tall and settings.multiple > 1):
+    # YOLOS, which rounds down to a multiple, makes this exception only for wide pictures.
+    yolos = settings.multiple > 1 and settings.rounding == "floor"
+    if round(wanted) == short and not (tall and yolos):
         return list(own)
     short, long = max(round(wanted), 1), int(wanted * long / short)
     return [short, long] if tall else [long, short]

@@ -63,7 +63,12 @@ def taps(
         inside &= (pixels >= 0) & (pixels < own)
     sharper = interpolation == "bicubic" and not antialias
     weights = np.where(inside, _cubic(abs(x), -0.75) if sharper else weight(abs(x)), 0)
-    return pixels.clip(0, own - 1), weights / weights.sum(1, keepdims=True)
+    pixels = pixels.clip(0, own - 1)
+    for tap in range(0 if antialias else pixels.shape[1] - 1, 0, -1):
+        again = pixels[:, tap] == pixels[:, tap - 1]
+        weights[again, tap - 1] += weights[again, tap]
+        weights[again, tap] = 0
+    return pixels, weights / weights.sum(1, keepdims=True)
 
 
 def blocks(pixels: NDArray[Any], weights: NDArray[Any], count: int) -> Iterator[Block]:

@@ -42,7 +42,9 @@ export function open() {
   /** @param {Blob} file */
   const take = (file) => {
     camera.stop();
-    act(async () => viewer.show(await loadPicture(file)));
+    act(async () =>
+      viewer.show(await loadPicture(file), file instanceof File ? file.name : "The sample"),
+    );
   };
   offerFiles("picture", take);
   byId("slider").oninput = () => enqueue(() => viewer.draw());

@@ -1,10 +1,12 @@
 // Draws the picture, with a mask or a depth map read straight from the model's output buffer.
 
+/** @import { Port } from "../wgtorch.js" */
+
 const RANGE = /* wgsl */ `
-override COUNT: u32;
+struct Settings { range: vec2f, strength: f32, infinity_bits: u32, size: vec2f }
 
 @group(0) @binding(0) var<storage> values: array<f32>;
-@group(0) @binding(1) var<storage, read_write> range: vec2f;
+@group(0) @binding(1) var<storage, read_write> settings: Settings;
 
 var<workgroup> partial: array<vec2f, 256>;
 
@@ -12,21 +14,20 @@ fn widen(a: vec2f, b: vec2f) -> vec2f { return vec2f(min(a.x, b.x), max(a.y, b.y
 
 @compute @workgroup_size(256)
 fn main(@builtin(local_invocation_index) lane: u32) {
+  let count = u32(settings.size.x) * u32(settings.size.y);
   var own = vec2f(values[0]);
-  for (var i = lane; i < COUNT; i += 256u) { own = widen(own, vec2f(values[i])); }
+  for (var i = lane; i < count; i += 256u) { own = widen(own, vec2f(values[i])); }
   partial[lane] = own;
   for (var step = 128u; step > 0u; step /= 2u) {
     workgroupBarrier();
     if (lane < step) { partial[lane] = widen(partial[lane], partial[lane + step]); }
   }
-  if (lane == 0u) { range = partial[0]; }
+  if (lane == 0u) { settings.range = partial[0]; }
 }`;
 
 const PAINT = /* wgsl */ `
-struct Settings { range: vec2f, strength: f32, infinity_bits: u32 }
+struct Settings { range: vec2f, strength: f32, infinity_bits: u32, size: vec2f }
 
-override WIDTH: i32 = 1;
-override HEIGHT: i32 = 1;
 override CHANNELS: i32 = 1;
 
 @group(0) @binding(0) var frame: texture_2d<f32>;
@@ -39,12 +40,13 @@ fn corner(@builtin(vertex_index) index: u32) -> @builtin(position) vec4f {
 }
 
 fn texel(channel: i32, at: vec2i) -> f32 {
-  let inside = clamp(at, vec2i(0), vec2i(WIDTH - 1, HEIGHT - 1));
-  return values[(channel * HEIGHT + inside.y) * WIDTH + inside.x];
+  let size = vec2i(settings.size);
+  let inside = clamp(at, vec2i(0), size - 1);
+  return values[(channel * size.y + inside.y) * size.x + inside.x];
 }
 
 fn result(channel: i32, pixel: vec2f) -> f32 {
-  let place = pixel / vec2f(textureDimensions(frame)) * vec2f(f32(WIDTH), f32(HEIGHT)) - 0.5;
+  let place = pixel / vec2f(textureDimensions(frame)) * settings.size - 0.5;
   let at = vec2i(floor(place));
   let part = fract(place);
   let upper = mix(texel(channel, at), texel(channel, at + vec2i(1, 0)), part.x);
@@ -104,9 +106,9 @@ export class Painter {
    * @param {GPUDevice} device
    * @param {HTMLCanvasElement} canvas
    * @param {string} view
-   * @param {readonly number[]} shape The output's.
+   * @param {Port} output
    */
-  constructor(device, canvas, view, shape) {
+  constructor(device, canvas, view, { shape, length, maxLength = length }) {
     const { STORAGE, COPY_DST } = GPUBufferUsage;
     const format = navigator.gpu.getPreferredCanvasFormat();
     this.device = device;
@@ -117,21 +119,21 @@ export class Painter {
     /** @type {GPUFragmentState} */
     const fragment = { module, entryPoint: "plain", targets: [{ format }] };
     if (view === "mask" || view === "depth") {
-      const [HEIGHT, WIDTH] = shape.slice(-2);
       const CHANNELS = shape.length === 4 ? shape[1] : 1;
-      const size = shape.reduce((product, length) => product * length, 4);
       const compute = {
         module: device.createShaderModule({ code: RANGE }),
         entryPoint: "main",
-        constants: { COUNT: WIDTH * HEIGHT },
       };
       // Safari refuses a constant that the entry point does not use.
-      const constants = view === "mask" ? { WIDTH, HEIGHT, CHANNELS } : { WIDTH, HEIGHT };
+      const constants = view === "mask" ? { CHANNELS } : {};
       Object.assign(fragment, { entryPoint: view, constants });
-      /** Present for the views that the GPU draws. The model writes to `values`. */
+      /** Present for the views that the GPU draws. Each run fills `values`, and sets its shape. */
       this.map = {
-        values: device.createBuffer({ size, usage: STORAGE | COPY_DST }),
-        settings: device.createBuffer({ size: 16, usage: STORAGE | COPY_DST }),
+        values: Object.assign(
+          device.createBuffer({ size: 4 * maxLength, usage: STORAGE | COPY_DST }),
+          { shape },
+        ),
+        settings: device.createBuffer({ size: 24, usage: STORAGE | COPY_DST }),
         range: device.createComputePipeline({ layout: "auto", compute }),
       };
     }
@@ -147,7 +149,12 @@ export class Painter {
     const encoder = device.createCommandEncoder();
     const buffers = map ? [map.values, map.settings] : [];
     if (map) {
-      device.queue.writeBuffer(map.settings, 8, new Float32Array([strength, Infinity]));
+      const [height, width] = map.values.shape.slice(-2);
+      device.queue.writeBuffer(
+        map.settings,
+        8,
+        new Float32Array([strength, Infinity, width, height]),
+      );
       const pass = encoder.beginComputePass();
       pass.setPipeline(map.range);
       pass.setBindGroup(0, bind(device, map.range, buffers));

@@ -5,6 +5,7 @@
 import { loadPicture } from "../pipeline.js";
 import { button, byId, element, say } from "./dom.js";
 import { act, ask, offerFiles, onPress, session } from "./page.js";
+import { pngOf } from "./png.js";
 
 /** @param {HTMLCanvasElement} canvas */
 const penOf = (canvas) => /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
@@ -16,6 +17,8 @@ export function open() {
   const slider = /** @type {HTMLInputElement} */ (byId("slider"));
   /** @type {ImageBitmap | undefined} */
   let picture;
+  /** @type {ImageData} */
+  let result;
   let turn = new AbortController();
 
   async function refresh() {
@@ -29,7 +32,7 @@ export function open() {
     byId("save").hidden = true;
     say("picture-note", "");
     try {
-      const result = await ask(picture, {
+      result = await ask(picture, {
         signal,
         onTile: ({ piece, x, y }) => penOf(after).putImageData(piece, x, y),
         onProgress: ({ done, total }) => say("picture-note", `Tile ${done} of ${total}`),
@@ -61,9 +64,7 @@ export function open() {
   }
 
   onPress(button("save"), async () => {
-    const file = await new Promise((done) => after.toBlob(done));
-    if (!file) throw new Error("This browser cannot save a picture so large.");
-    const href = URL.createObjectURL(file);
+    const href = URL.createObjectURL(await pngOf(result));
     Object.assign(document.createElement("a"), { href, download: "result.png" }).click();
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   });

@@ -1,4 +1,4 @@
-// One picture through the model, and its labels, boxes, mask or depth onto the page.
+// One picture through the model, and its labels, features, boxes, mask or depth onto the page.
 
 /** @import { Box, Seen } from "../pipeline.js" */
 
@@ -10,6 +10,7 @@ import { colourOf, listResults, openResults } from "./results.js";
 /** @type {Record<string, {title?: string, control?: string, start?: number}>} */
 const VIEWS = {
   labels: { title: "Top labels" },
+  features: { title: "Similarity to earlier pictures" },
   boxes: { title: "Detections", control: "Threshold", start: 0.5 },
   mask: { control: "Mask", start: 0.85 },
   depth: { control: "Depth", start: 1 },
@@ -23,19 +24,25 @@ export class Viewer {
   #picture;
   /** @type {Seen | undefined} */
   #seen;
-  /** For the views that the CPU draws. @type {any[] | undefined} */
+  /** For the views that the CPU draws. @type {any} */
   #answer;
+  /** Of the file, if the picture is one. */
+  #name = "";
+  /** The features of each file so far. @type {Map<string, Float32Array>} */
+  #earlier = new Map();
 
   constructor() {
     const { model, pipeline } = session;
     const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
-    this.painter = new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0].shape);
+    this.painter = new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0]);
     const { map } = this.painter;
     const usage = GPUBufferUsage.COPY_DST;
     const unshown = model.outputs.slice(1);
     this.targets = map && [
       map.values,
-      ...unshown.map(({ length }) => model.device.createBuffer({ size: length * 4, usage })),
+      ...unshown.map(({ length, maxLength = length }) =>
+        model.device.createBuffer({ size: maxLength * 4, usage }),
+      ),
     ];
 
     const { title, control = "", start = 0 } = VIEWS[pipeline.task.answer] ?? {};
@@ -47,7 +54,8 @@ export class Viewer {
   }
 
   /** It keeps the picture, and closes the last. @param {ImageBitmap} picture */
-  show(picture) {
+  show(picture, name = "") {
+    this.#name = name;
     this.#picture?.close();
     this.#picture = picture;
     return this.update();
@@ -88,11 +96,25 @@ export class Viewer {
         element("div", { className: "crop", style: place(seen.window, seen) }),
       );
     } else if (this.#answer && task.answer === "boxes") {
-      drawBoxes(
-        this.#answer.filter(({ score }) => score > slider.valueAsNumber),
-        seen,
-      );
+      const above = (/** @type {Box} */ { score }) => score > slider.valueAsNumber;
+      drawBoxes(this.#answer.filter(above), seen);
+    } else if (this.#answer && task.answer === "features") {
+      this.#compare(this.#answer);
     }
+  }
+
+  /** @param {Float32Array} features */
+  #compare(features) {
+    this.#earlier.delete(this.#name);
+    const rows = [...this.#earlier].map(([label, other]) => {
+      const product = other.reduce((sum, each, at) => sum + each * features[at], 0);
+      return { label, score: product / (Math.hypot(...other) * Math.hypot(...features) || 1) };
+    });
+    if (this.#name) this.#earlier.set(this.#name, features);
+    const start = Array.from(features.subarray(0, 4), (each) => each.toFixed(4)).join(" ");
+    const next = rows.length ? "" : " Choose another picture to compare with this one.";
+    const ranked = rows.sort((a, b) => b.score - a.score).slice(0, MOST_LISTED);
+    listResults(ranked, `${features.length} numbers: ${start} …${next}`, true);
   }
 }
 

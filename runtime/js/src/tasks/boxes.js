@@ -3,19 +3,24 @@
 /** @import { Box as Placed, Picture } from "../../pipeline.js" */
 /** @import { Scores } from "./scores.js" */
 /** @import { Result, Session } from "./session.js" */
-/** @typedef {{layout: "rows" | "queries", scores: Scores}} Task */
+/** @typedef {{layout: "rows" | "queries", scores: Scores, most: number}} Task */
 /** @typedef {{label: number, score: number, corners: number[]}} Box x1, y1, x2, y2: 0 to 1. */
 
+import { need } from "../errors.js";
 import { read } from "./inputs/images.js";
 import { chances, highest, rowsOf } from "./scores.js";
 
-const MOST_BOXES = 100;
 const MOST_OVERLAP = 0.5;
 
 /** @param {Session<Task>} session @param {Picture} given @returns {Promise<Placed[]>} */
 export async function run(session, given, { threshold = 0.5 }) {
+  const hint = threshold <= 100 ? `: for ${threshold}%, give ${threshold / 100}` : "";
+  const problem = `The threshold is a score from 0 to 1, not ${threshold}${hint}.`;
+  need(threshold <= 1 || session.task.scores === "none", problem);
   const { results, seen, size } = await read(session, given);
-  const { x, y, width, height } = seen.window;
+  // Queries are fractions of the picture, however it was padded.
+  const whole = session.task.layout === "queries";
+  const { x, y, width, height } = whole ? { ...seen, x: 0, y: 0 } : seen.window;
   return findBoxes(results, session.task, threshold, size).map(({ label, score, corners }) => ({
     label: session.nameOf(label),
     score,
@@ -34,7 +39,7 @@ export async function run(session, given, { threshold = 0.5 }) {
 function findBoxes([first, second], task, threshold, { width, height }) {
   const ranked = (/** @type {Box[]} */ boxes) => boxes.sort((a, b) => b.score - a.score);
   if (task.layout === "queries") {
-    return ranked(fromQueries(first, second, task, threshold)).slice(0, MOST_BOXES);
+    return ranked(fromQueries(first, second, task, threshold)).slice(0, task.most);
   }
   /** @type {Box[]} */
   const boxes = [];
@@ -43,7 +48,7 @@ function findBoxes([first, second], task, threshold, { width, height }) {
     const repeats = ({ label, corners }) =>
       label === box.label && overlap(corners, box.corners) > MOST_OVERLAP;
     if (area(box.corners) > 0 && !boxes.some(repeats)) boxes.push(box);
-    if (boxes.length === MOST_BOXES) break;
+    if (boxes.length === task.most) break;
   }
   return boxes;
 }

@@ -2,20 +2,24 @@
 
 /** @import { CallOptions, Picture } from "../../pipeline.js" */
 /** @import { Image } from "../format.js" */
+/** @import { Filter } from "./inputs/resampling.js" */
 /** @import { Session } from "./session.js" */
 
 import { need } from "../errors.js";
+import { engineOf } from "../load.js";
 import { loadPicture } from "./inputs/image_files.js";
 import { holding } from "./inputs/lengths.js";
+import { resize, taps } from "./inputs/resampling.js";
 import { rowsOf } from "./scores.js";
 
 export const OPTIONS = ["onTile"];
 /** What a canvas holds in every browser but Safari on a phone. */
 const MOST = { side: 16384, pixels: 2 ** 27 };
+const PIECE = 1024;
 
 /**
  * The result is taken to be scaled as the input is. Transparency is carried over.
- * @param {Session<{margin: number}>} session @param {Picture} given @param {CallOptions} options
+ * @param {Session<{margin: number, window: number}>} session @param {Picture} given @param {CallOptions} options
  */
 export async function run(session, given, { onTile, onProgress }) {
   const { inputs, outputs } = session.model;
@@ -25,9 +29,11 @@ export async function run(session, given, { onTile, onProgress }) {
     const [wide, tall] = [scale * bitmap.width, scale * bitmap.height];
     const fits = Math.max(wide, tall) <= MOST.side && wide * tall <= MOST.pixels;
     need(fits, `The result would be ${wide} × ${tall}, which is too large for a page.`);
-    // Its alpha is the result's, and its colours are replaced.
-    const drawn = pixelsOf(bitmap, scale);
-    for await (const { piece, x, y, done, total } of tiles(session, pixelsOf(bitmap, 1), scale)) {
+    const picture = await pixelsOf(session, bitmap);
+    const drawn = new ImageData(wide, tall);
+    const alpha = alphaOf(picture, wide, tall);
+    for (let pixel = 0; pixel < alpha.length; pixel++) drawn.data[4 * pixel + 3] = alpha[pixel];
+    for await (const { piece, x, y, done, total } of tiles(session, picture, scale)) {
       for (let row = 0, at = 0; row < piece.height; row++) {
         const start = 4 * ((y + row) * wide + x);
         for (let n = 0; n < 4 * piece.width; n++, at++) {
@@ -43,12 +49,53 @@ export async function run(session, given, { onTile, onProgress }) {
   }
 }
 
-/** @param {ImageBitmap} bitmap @param {number} scale */
-function pixelsOf(bitmap, scale) {
-  const canvas = new OffscreenCanvas(scale * bitmap.width, scale * bitmap.height);
-  const pen = /** @type {OffscreenCanvasRenderingContext2D} */ (canvas.getContext("2d"));
-  pen.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
-  return pen.getImageData(0, 0, canvas.width, canvas.height);
+/**
+ * Read through the GPU, since a canvas loses the colours under transparent pixels.
+ * @param {Session} session @param {ImageBitmap} source
+ */
+async function pixelsOf({ model }, source) {
+  const { gpu } = engineOf(model);
+  const { device } = gpu;
+  const picture = new ImageData(source.width, source.height);
+  const { COPY_DST, COPY_SRC, RENDER_ATTACHMENT } = GPUTextureUsage;
+  const usage = COPY_DST | COPY_SRC | RENDER_ATTACHMENT;
+  const texture = gpu.own(
+    device.createTexture({ size: [PIECE, PIECE], format: "rgba8unorm", usage }),
+  );
+  const buffer = gpu.buffer(4 * PIECE * PIECE, GPUBufferUsage.COPY_DST | GPUBufferUsage.MAP_READ);
+  try {
+    for (let y = 0; y < picture.height; y += PIECE) {
+      for (let x = 0; x < picture.width; x += PIECE) {
+        const size = [Math.min(PIECE, picture.width - x), Math.min(PIECE, picture.height - y)];
+        await gpu.guard("Reading the picture", () => {
+          device.queue.copyExternalImageToTexture({ source, origin: [x, y] }, { texture }, size);
+          const encoder = device.createCommandEncoder();
+          encoder.copyTextureToBuffer({ texture }, { buffer, bytesPerRow: 4 * PIECE }, size);
+          device.queue.submit([encoder.finish()]);
+          return buffer.mapAsync(GPUMapMode.READ);
+        });
+        const bytes = new Uint8Array(buffer.getMappedRange());
+        for (let row = 0; row < size[1]; row++) {
+          const line = bytes.subarray(4 * row * PIECE, 4 * (row * PIECE + size[0]));
+          picture.data.set(line, 4 * ((y + row) * picture.width + x));
+        }
+        buffer.unmap();
+      }
+    }
+  } finally {
+    gpu.free(texture);
+    gpu.free(buffer);
+  }
+  return picture;
+}
+
+/** Enlarged as Pillow does it. @param {ImageData} picture @param {number} wide @param {number} tall */
+function alphaOf({ data, width, height }, wide, tall) {
+  const alpha = data.filter((_, at) => at % 4 === 3);
+  if (alpha.every((level) => level === 255)) return new Uint8Array(wide * tall).fill(255);
+  /** @type {Filter} */
+  const filter = { interpolation: "bilinear", resampler: "pillow", antialias: true };
+  return resize(alpha, width, taps(width, wide, filter), taps(height, tall, filter), Math.round);
 }
 
 /**
@@ -67,13 +114,18 @@ function* cuts(side, tile, wanted) {
 
 /**
  * Each piece of the result, with its place there.
- * @param {Session<{margin: number}>} session @param {ImageData} picture @param {number} scale
+ * @param {Session<{margin: number, window: number}>} session @param {ImageData} picture @param {number} scale
  */
 async function* tiles(session, picture, scale) {
-  const { image, margin } = session.task;
+  const { image, margin, window } = session.task;
   const own = [picture.width, picture.height];
-  const [wide, tall] = own.map((side, axis) => holding(image.sides[axis], side));
-  const [columns, rows] = [wide, tall].map((n, axis) => [...cuts(own[axis], n, margin)]);
+  const padded = own.map((side) => (window ? (Math.floor(side / window) + 1) * window : side));
+  const [wide, tall] = padded.map((side, axis) => holding(image.sides[axis], side));
+  const [columns, rows] = [wide, tall].map((length, axis) =>
+    [...cuts(padded[axis], length, margin)]
+      .filter(({ first }) => first < own[axis])
+      .map((cut) => ({ ...cut, end: Math.min(cut.end, own[axis]) })),
+  );
   const shape = [session.model.inputs[0].shape[0], image.channels, tall, wide];
   let done = 0;
   for (const down of rows) {

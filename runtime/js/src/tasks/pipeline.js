@@ -20,6 +20,7 @@ const TWINS = {
   boxes: () => import("./boxes.js"),
   depth: () => import("./depth.js"),
   embedding: () => import("./embedding.js"),
+  features: () => import("./features.js"),
   labels: () => import("./labels.js"),
   mask: () => import("./mask.js"),
   picture: () => import("./picture.js"),

@@ -4,23 +4,27 @@
 /** @import { Port } from "../../../wgtorch.js" */
 /** @import { Gpu } from "../../device.js" */
 /** @import { Image } from "../../format.js" */
+/** @import { Span } from "./placement.js" */
 
-import { place, taps } from "./resampling.js";
+import { place } from "./placement.js";
+import { fixedPoint, taps } from "./resampling.js";
 
-/** The grey that detectors are trained to find around a letterboxed picture. */
-const BORDER = 114;
-
-// Pillow's two passes, each rounded to 8 bits, so that the model sees what it was trained on.
+// Two passes in the library's own arithmetic, so that the model sees what it was trained on.
 const RESIZE = /* wgsl */ `
-struct Settings { mean: vec3f, border: f32, deviation: vec3f, size: vec2f, taps: array<f32> }
+struct Settings {
+  mean: vec3f, deviation: vec3f, fill: vec3f, size: vec2f, bits: vec2f, taps: array<f32>
+}
 
 override CHANNELS: u32;
 override CHANNELS_LAST: bool;
 override INTEGER: bool;
+override BGR: bool;
+override WHOLE: bool;
 
 @group(0) @binding(0) var frame: texture_2d<f32>;
 @group(0) @binding(1) var<storage> settings: Settings;
 @group(0) @binding(2) var<storage, read_write> tensor: array<u32>;
+@group(0) @binding(3) var<storage, read_write> mask: array<u32>;
 
 // The first pixel, how many there are, and where their weights start.
 fn window(entry: u32) -> vec3u {
@@ -28,31 +32,47 @@ fn window(entry: u32) -> vec3u {
   return vec3u(vec3f(settings.taps[at], settings.taps[at + 1u], settings.taps[at + 2u]));
 }
 
-fn level(colour: vec3f) -> vec3f { return clamp(floor(colour + 0.5), vec3f(0.0), vec3f(255.0)); }
+fn level(sum: vec3i, bits: f32) -> vec3i {
+  return clamp((sum + (1 << u32(bits)) / 2) >> vec3u(u32(bits)), vec3i(0), vec3i(255));
+}
 
+fn texel(at: vec2u) -> vec3i {
+  let colour = vec3i(round(textureLoad(frame, at, 0).rgb * 255.0));
+  if (CHANNELS == 1u) { return level(vec3i(dot(colour, vec3i(19595, 38470, 7471))), 16.0); }
+  return select(colour, colour.bgr, BGR);
+}
+
+// Of the two sums, WHOLE leaves one unused.
 fn resample(across: vec3u, down: vec3u) -> vec3f {
-  if (across.y == 0u || down.y == 0u) { return vec3f(settings.border); }
   var sum = vec3f(0.0);
+  var whole_sum = vec3i(0);
   for (var y = 0u; y < down.y; y++) {
     var row = vec3f(0.0);
+    var whole_row = vec3i(0);
     for (var x = 0u; x < across.y; x++) {
-      var colour = textureLoad(frame, vec2u(across.x + x, down.x + y), 0).rgb * 255.0;
-      if (CHANNELS == 1u) { colour = level(vec3f(dot(colour, vec3f(0.299, 0.587, 0.114)))); }
-      row += settings.taps[across.z + x] * colour;
+      let colour = texel(vec2u(across.x + x, down.x + y));
+      row += settings.taps[across.z + x] * vec3f(colour);
+      whole_row += i32(settings.taps[across.z + x]) * colour;
     }
-    sum += settings.taps[down.z + y] * level(row);
+    sum += settings.taps[down.z + y] * row;
+    whole_sum += i32(settings.taps[down.z + y]) * level(whole_row, settings.bits.x);
   }
-  return level(sum);
+  return select(sum, vec3f(level(whole_sum, settings.bits.y)), WHOLE);
 }
 
 @compute @workgroup_size(8, 8)
 fn main(@builtin(global_invocation_id) id: vec3u) {
   let size = vec2u(settings.size);
   if (any(id.xy >= size)) { return; }
-  let colour = resample(window(id.x), window(size.x + id.y));
+  let across = window(id.x);
+  let down = window(size.x + id.y);
+  let shown = across.y > 0u && down.y > 0u;
+  let colour = select(settings.fill * 255.0, resample(across, down), shown);
   let normalised = (colour / 255.0 - settings.mean) / settings.deviation;
-  let bits = select(bitcast<vec3u>(normalised), vec3u(colour), INTEGER);
+  let levels = vec3u(clamp(round(colour), vec3f(0.0), vec3f(255.0)));
+  let bits = select(bitcast<vec3u>(normalised), levels, INTEGER);
   let pixel = id.y * size.x + id.x;
+  if (pixel < arrayLength(&mask)) { mask[pixel] = u32(shown); }
   for (var channel = 0u; channel < CHANNELS; channel++) {
     let planar = channel * size.x * size.y + pixel;
     tensor[select(planar, pixel * CHANNELS + channel, CHANNELS_LAST)] = bits[channel];
@@ -65,8 +85,8 @@ export class Frame {
   #texture;
   /** @type {GPUBuffer | undefined} */
   #settings;
-  /** The part of the texture that the model sees, in pixels. It may overhang. */
-  #window = { x: 0, y: 0, width: 1, height: 1 };
+  /** The sides of the picture that the settings are for. */
+  #fitted = "";
   /** Of the input. */
   size = { width: 1, height: 1 };
 
@@ -77,12 +97,15 @@ export class Frame {
     this.gpu = gpu;
     this.image = image;
     this.batch = port.shape[0];
-    const length = (image.edges && port.maxLength) || port.length;
+    const length = (image.follows && port.maxLength) || port.length;
     this.tensor = gpu.buffer(length * 4, STORAGE | COPY_SRC);
+    this.mask = gpu.buffer(image.masked ? (length / image.channels) * 4 : 4, STORAGE | COPY_SRC);
     const constants = {
       CHANNELS: image.channels,
       CHANNELS_LAST: Number(image.channelsLast),
       INTEGER: Number(image.integer),
+      BGR: Number(image.bgr),
+      WHOLE: Number(image.resampler !== "float"),
     };
     const module = device.createShaderModule({ code: RESIZE });
     this.pipeline = device.createComputePipeline({
@@ -91,15 +114,27 @@ export class Frame {
     });
   }
 
-  get input() {
+  get inputs() {
     const [{ width, height }, { channels, channelsLast }] = [this.size, this.image];
     const item = channelsLast ? [height, width, channels] : [channels, height, width];
-    return { data: this.tensor, shape: [this.batch, ...item] };
+    const mask = { data: this.mask, shape: [this.batch, height, width] };
+    return [
+      { data: this.tensor, shape: [this.batch, ...item] },
+      ...(this.image.masked ? [mask] : []),
+    ];
   }
 
   /** It closes the bitmap. @param {ImageBitmap} given @returns {Promise<Seen>} */
   async take(given) {
     const { width, height } = given;
+    /** @type {Span[]} */
+    let spans;
+    try {
+      spans = place(this.image, [width, height]);
+    } catch (error) {
+      given.close();
+      throw error;
+    }
     let bitmap = given;
     const excess = Math.max(width, height) / this.gpu.device.limits.maxTextureDimension2D;
     if (excess > 1) {
@@ -110,12 +145,16 @@ export class Frame {
       });
       given.close();
     }
-    const preparing = this.gpu.guard("Preparing the picture", () => this.#resize(bitmap));
+    const preparing = this.gpu.guard("Preparing the picture", () => {
+      if (this.#fitted !== `${width} ${height}`) this.#fit(spans, [bitmap.width, bitmap.height]);
+      this.#fitted = `${width} ${height}`;
+      return this.#resize(bitmap);
+    });
     const texture = await preparing.finally(() => bitmap.close());
-    const [across, down] = [width / texture.width, height / texture.height];
-    const own = this.#window;
-    const sides = { width: own.width * across, height: own.height * down };
-    return { width, height, texture, window: { x: own.x * across, y: own.y * down, ...sides } };
+    const [[x, wide], [y, tall]] = spans.map(({ length, resized, offset }, axis) =>
+      [offset, length].map((pixels) => (pixels * [width, height][axis]) / resized),
+    );
+    return { width, height, texture, window: { x, y, width: wide, height: tall } };
   }
 
   /** @param {ImageBitmap} bitmap */
@@ -127,7 +166,6 @@ export class Frame {
       const usage = TEXTURE_BINDING | COPY_DST | RENDER_ATTACHMENT;
       this.gpu.free(this.#texture);
       this.#texture = this.gpu.own(device.createTexture({ size, format: "rgba8unorm", usage }));
-      this.#fit(size);
     }
     device.queue.copyExternalImageToTexture({ source: bitmap }, { texture: this.#texture }, size);
 
@@ -135,7 +173,8 @@ export class Frame {
     const encoder = device.createCommandEncoder();
     const pass = encoder.beginComputePass();
     pass.setPipeline(this.pipeline);
-    const resources = [this.#texture.createView(), { buffer: settings }, { buffer: this.tensor }];
+    const buffers = [settings, this.tensor, this.mask].map((buffer) => ({ buffer }));
+    const resources = [this.#texture.createView(), ...buffers];
     const entries = resources.map((resource, binding) => ({ binding, resource }));
     const layout = this.pipeline.getBindGroupLayout(0);
     pass.setBindGroup(0, device.createBindGroup({ layout, entries }));
@@ -145,24 +184,29 @@ export class Frame {
     return this.#texture;
   }
 
-  /** Work out the filter for pictures of one size. @param {number[]} own */
-  #fit(own) {
+  /** Work out the filter for textures of one size. @param {Span[]} spans @param {number[]} own */
+  #fit(spans, own) {
     const { gpu, image } = this;
-    const axes = place(image, own);
-    const [[x, width], [y, height]] = axes.map(({ length, resized, offset }, axis) =>
-      [offset, length].map((pixels) => (pixels * own[axis]) / resized),
-    );
-    this.#window = { x, y, width, height };
-    this.size = { width: axes[0].length, height: axes[1].length };
-
-    const windows = axes.flatMap((axis, index) => taps(axis, own[index], image.interpolation));
+    this.size = { width: spans[0].length, height: spans[1].length };
+    const passes = spans.map(({ length, resized, offset }, axis) => {
+      const exact = taps(own[axis], resized, image);
+      const { bits, whole } = fixedPoint(exact, image);
+      const used = image.resampler === "float" ? exact : whole;
+      // Padding reads no pixels.
+      return { bits, shown: Array.from({ length }, (_, at) => used[at + offset] ?? [0, []]) };
+    });
+    const windows = passes.flatMap(({ shown }) => shown);
     let end = 3 * windows.length;
     const entries = windows.flatMap(([first, { length }]) => {
       end += length;
       return [first, length, end - length];
     });
-    const border = image.fit === "letterbox" ? BORDER : 0;
-    const head = [...image.mean, border, ...image.std, 0, axes[0].length, axes[1].length];
+    const colours = [image.mean, image.std, image.fill].flatMap((colour) => [...colour, 0]);
+    const head = [
+      ...colours,
+      ...spans.map(({ length }) => length),
+      ...passes.map(({ bits }) => bits),
+    ];
     const numbers = new Float32Array([head, entries, ...windows.map((each) => each[1])].flat());
     const usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_DST;
     gpu.free(this.#settings);

@@ -19,5 +19,5 @@ export async function read(session, given, outputs) {
   const frame = session.kept(frameOf);
   const seen = await frame.take(await loadPicture(given));
   session.call.onPicture?.(seen);
-  return { results: await session.run([frame.input], outputs), seen, size: frame.size };
+  return { results: await session.run(frame.inputs, outputs), seen, size: frame.size };
 }

@@ -1,94 +1,110 @@
-// Where a picture lands in the model's input, and Pillow's filters, as in images.py.
+// The filters that Pillow and torch resize with, each in its own arithmetic.
 
-/** @import { Image, Lengths } from "../../format.js" */
-
-import { rounded } from "./lengths.js";
-
-/**
- * The input is `length` long. It starts at `offset` in the picture, once that is `resized`.
- * @typedef {{length: number, resized: number, offset: number}} Axis
- */
+/** @import { Image } from "../../format.js" */
+/** @typedef {Pick<Image, "interpolation" | "resampler" | "antialias">} Filter */
+/** @typedef {[first: number, weights: number[]]} Taps */
 
 /** @param {number} x */
 const sinc = (x) => (x ? Math.sin(Math.PI * x) / (Math.PI * x) : 1);
+
+/** @param {number} x */
+const cubic = (x, a = -0.5) =>
+  x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : (((x - 5) * x + 8) * x - 4) * a;
 
 /** Each one's reach, and its weights within that. @type {Record<string, [number, (x: number) => number]>} */
 const FILTERS = {
   box: [0.5, () => 1],
   bilinear: [1, (x) => 1 - x],
   hamming: [1, (x) => sinc(x) * (0.54 + 0.46 * Math.cos(Math.PI * x))],
-  bicubic: [2, (x) => (x < 1 ? (1.5 * x - 2.5) * x * x + 1 : ((2.5 - 0.5 * x) * x - 4) * x + 2)],
+  bicubic: [2, cubic],
   lanczos: [3, (x) => sinc(x) * sinc(x / 3)],
 };
 
 /**
- * Across, and then down. A shift of half a pixel visibly moves the scores.
- * @param {Image} image @param {number[]} own The picture's width and height. @returns {Axis[]}
+ * For each pixel of the result: the first pixel that it reads, and the weights from there on.
+ * @param {number} own @param {number} resized @param {Filter} filter @returns {Taps[]}
  */
-export function place(image, own) {
-  const sides = image.edges ? nearest(within(own, image.edges), image.sides) : image.size;
-  let resized = sides;
-  if (image.fit === "letterbox") {
-    const scale = Math.min(sides[0] / own[0], sides[1] / own[1]);
-    resized = own.map((side) => Math.max(Math.round(side * scale), 1));
-  } else if (image.fit === "crop") {
-    const [across, down] = sides.map((side) => Math.max(Math.floor(side / image.crop), 1));
-    const narrow = own[0] * down <= own[1] * across;
-    resized = narrow
-      ? [across, Math.floor((across * own[1]) / own[0])]
-      : [Math.floor((down * own[0]) / own[1]), down];
-  }
-  const half = image.fit === "crop" ? rounded : Math.ceil;
-  return sides.map((length, axis) => {
-    return { length, resized: resized[axis], offset: half((resized[axis] - length) / 2) };
-  });
-}
-
-/** @param {number[]} size @param {number[]} edges */
-function within(size, [shortest, longest]) {
-  const [short, long] = [Math.min(...size), Math.max(...size)];
-  const wanted = (long / short) * shortest > longest ? (longest * short) / long : shortest;
-  if (rounded(wanted) === short) return size;
-  const sides = [Math.max(rounded(wanted), 1), Math.floor((wanted * long) / short)];
-  return size[0] < size[1] ? sides : sides.reverse();
-}
-
-/** @param {number[]} size @param {Lengths[]} allowed */
-function nearest(size, allowed) {
-  const least = Math.max(1, ...allowed.map(({ min }, axis) => min / size[axis]));
-  const scale = Math.min(least, ...allowed.map(({ max }, axis) => max / size[axis]));
-  return allowed.map(({ min, max, step }, axis) => {
-    const steps = Math.ceil((size[axis] * scale - min) / step - 0.5);
-    return Math.min(min + step * Math.max(steps, 0), max);
-  });
-}
-
-/**
- * For each pixel of the input: the first pixel of the picture that it reads, and the weights.
- * One that lies outside the picture has none.
- * @param {Axis} axis @param {number} own @param {string} interpolation
- * @returns {[number, number[]][]}
- */
-export function taps({ length, resized, offset }, own, interpolation) {
+export function taps(own, resized, { interpolation, resampler, antialias }) {
   const pitch = own / resized;
   /** Pillow adds the pitch up, and how that rounds decides which pixel is the nearest. */
-  let [reached, centre] = [0, pitch / 2];
-  return Array.from({ length }, (_, index) => {
-    const pixel = index + offset;
-    if (pixel < 0 || pixel >= resized) return [0, []];
+  let centre = pitch / 2;
+  const within = (/** @type {number} */ pixel) => Math.min(Math.max(pixel, 0), own - 1);
+  return Array.from({ length: resized }, (_, pixel) => {
     if (interpolation === "nearest") {
-      for (; reached < pixel; reached++) centre += pitch;
-      return [Math.floor(centre), [1]];
+      const { fround } = Math;
+      const torchs = fround(fround((pixel + 0.5) * fround(pitch) - 0.5) + 0.5);
+      const nearest = within(Math.floor(resampler === "pillow" ? centre : torchs));
+      centre += pitch;
+      return [nearest, [1]];
     }
-    const [[reach, weight], spread] = [FILTERS[interpolation], Math.max(pitch, 1)];
+    const [[reach, weight], spread] = [FILTERS[interpolation], antialias ? Math.max(pitch, 1) : 1];
     const middle = (pixel + 0.5) * pitch;
-    const first = Math.max(Math.trunc(middle - reach * spread + 0.5), 0);
-    const end = Math.min(Math.trunc(middle + reach * spread + 0.5), own);
-    const weights = Array.from({ length: end - first }, (_, tap) => {
-      const x = (first + tap - middle + 0.5) * (1 / spread);
-      return -reach < x && x <= reach ? weight(Math.abs(x)) : 0;
-    });
+    const [start, end] = [-1, 1].map((way) => Math.floor(middle + way * reach * spread + 0.5));
+    const first = within(start);
+    const weights = Array(within(end - 1) + 1 - first).fill(0);
+    for (let at = start; at < end; at++) {
+      // With antialiasing, what lies past the edge is left out. Otherwise the edge is repeated.
+      const x = (at - middle + 0.5) * (1 / spread);
+      if ((antialias && at !== within(at)) || x <= -reach || x > reach) continue;
+      const sharper = interpolation === "bicubic" && !antialias;
+      weights[within(at) - first] += sharper ? cubic(Math.abs(x), -0.75) : weight(Math.abs(x));
+    }
     const total = weights.reduce((sum, each) => sum + each, 0);
     return [first, weights.map((each) => each / (total || 1))];
   });
 }
+
+/**
+ * On 8 bits, weights are whole numbers with `bits` after the point. torch keeps them within 16.
+ * @param {Taps[]} exact @param {Filter} filter @returns {{bits: number, whole: Taps[]}}
+ */
+export function fixedPoint(exact, { resampler }) {
+  const most = exact.reduce((most, [, weights]) => Math.max(most, ...weights), 0);
+  let bits = 0;
+  while (bits < 22 && (resampler === "pillow" || most * 2 ** (bits + 1) + 0.5 < 2 ** 15)) bits++;
+  const round = (/** @type {number} */ x) => Math.sign(x) * Math.round(Math.abs(x) * 2 ** bits);
+  return { bits, whole: exact.map(([first, weights]) => [first, weights.map(round)]) };
+}
+
+/**
+ * One plane, resized with no rounding but that of `between`, which is applied after each pass.
+ * @param {ArrayLike<number>} plane @param {number} width @param {Taps[]} across @param {Taps[]} down
+ */
+export function resize(plane, width, across, down, between = (/** @type {number} */ x) => x) {
+  const [height, wide] = [plane.length / width, across.length];
+  const [narrow, result] = [height, down.length].map((rows) => new Float32Array(rows * wide));
+  for (let y = 0; y < height; y++) {
+    for (let x = 0; x < wide; x++) {
+      narrow[y * wide + x] = between(weighed(plane, y * width, 1, across[x]));
+    }
+  }
+  for (let y = 0; y < down.length; y++) {
+    for (let x = 0; x < wide; x++)
+      result[y * wide + x] = between(weighed(narrow, x, wide, down[y]));
+  }
+  return result;
+}
+
+/** @param {ArrayLike<number>} values @param {number} start @param {number} stride @param {Taps} taps */
+export function weighed(values, start, stride, taps) {
+  const weights = taps[1];
+  let sum = 0;
+  for (let tap = 0, at = start + taps[0] * stride; tap < weights.length; tap++, at += stride) {
+    sum += weights[tap] * values[at];
+  }
+  return sum;
+}
+
+/**
+ * Across and down, as `torch.nn.functional.interpolate` brings a map to a picture's size.
+ * @param {readonly number[]} shape @param {{width: number, height: number}} picture
+ * @param {string} interpolation
+ */
+export const enlarging = (shape, { width, height }, interpolation) =>
+  [width, height].map((side, axis) =>
+    taps(shape[shape.length - 1 - axis], side, {
+      interpolation,
+      resampler: "float",
+      antialias: false,
+    }),
+  );
