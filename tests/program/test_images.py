@@ -1,4 +1,7 @@
 import io
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,8 +125,8 @@ def test_every_pil_mode_fills_every_input(mode, channels):
         (Image.new("F", (2, 2)), "floating-point image has no known range"),
         (Image.new("RGB", (0, 2)), "it has no pixels"),
         (io.BytesIO(b"some text"), "it is damaged, or none of .*JPEG, PNG"),
-        (io.BytesIO(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "HEIC is not read. Convert it with"),
-        (io.BytesIO(b"\0\0\0\x18ftypmif1\0\0\0\0mif1heix"), "HEIC is not read. Convert it with"),
+        (io.BytesIO(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"), "cannot read it as an image"),
+        (io.BytesIO(b"\0\0\0\x18ftypmif1\0\0\0\0mif1heix"), "cannot read it as an image"),
     ],
 )
 def test_what_is_no_picture_is_named(source, message):
@@ -137,6 +140,31 @@ def test_a_ppm_is_scaled_by_its_own_white(tmp_path, magic, pixels, top):
     samples = np.rint(pixels / 255 * top).astype(">u2" if top > 255 else "u1")
     (path := tmp_path / "a.ppm").write_bytes(f"{magic} 20 12 {top}\n".encode() + samples.tobytes())
     np.testing.assert_allclose(load_image(path, (1, 3, 12, 20)), planes(pixels), atol=0.005)
+
+
+@pytest.mark.parametrize("name", ["upright", "turned", "mirrored", "10-bit"])
+def test_heic(name):
+    """Red, green, blue and grey quarters. pillow-heif wrote them, in the orientation named."""
+    path = Path(__file__).with_name("pictures") / f"{name}.heic"
+    pixels = load_image(path, (64, 96, 3), dtype="uint8")[16::32, 24::48]
+    expected = [[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [128, 128, 128]]]
+    np.testing.assert_allclose(pixels, expected, atol=3)
+    assert "HEIF" not in Image.OPEN
+
+
+def test_heic_that_is_cut_short_or_in_hdr_is_refused():
+    folder = Path(__file__).with_name("pictures")
+    with pytest.raises(WgtorchError, match="cannot read it as an image"):
+        load_image(io.BytesIO((folder / "upright.heic").read_bytes()[:-40]), (3, 8, 8))
+    with pytest.raises(WgtorchError, match="stored as HDR"):
+        load_image(folder / "hlg.heic", (3, 8, 8))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' file names are Unicode")
+def test_a_file_name_that_is_not_utf_8(tmp_path):
+    Image.fromarray(COLOUR).save(path := os.fsencode(tmp_path) + b"/caf\xe9.png", "PNG")
+    for given in (path, os.fsdecode(path)):
+        np.testing.assert_allclose(load_image(given, (1, 3, 12, 20)), planes(COLOUR), atol=1e-6)
 
 
 def test_a_deep_png_keeps_its_transparent_level(tmp_path):

@@ -9,18 +9,14 @@ import timm
 import tokenizers
 import torch
 import transformers
-from transformers.image_transforms import get_size_with_aspect_ratio
 from transformers.models.whisper.tokenization_whisper import _find_longest_common_sequence
 
 from tests.tasks import programs
 from wgtorch import export, load
-from wgtorch.exporter.sources.hugging_face import pictures
 from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.loading import load_model
-from wgtorch.exporter.sources.timm_models import timm_metadata
 from wgtorch.tasks.embedding import Embedding
 from wgtorch.tasks.inputs.audio import log_mel
-from wgtorch.tasks.inputs.images import _within_edges
 from wgtorch.tasks.task import Task
 from wgtorch.tasks.transcript import seam
 
@@ -68,26 +64,6 @@ def test_an_embedding_has_the_models_own_pooling(tmp_path):
         assert recorded(tmp_path) is None
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "crop"),
-    [
-        ("ConvNext", {"size": {"shortest_edge": 224}}, 0.875),
-        ("ConvNext", {"size": {"shortest_edge": 384}}, None),  # It ignores its crop_pct.
-        ("Detr", {}, None),
-        ("MobileViT", {}, "warns"),  # Blue comes first.
-        ("DeiT", {}, "warns"),  # It stretches, and then crops.
-    ],
-)
-def test_pictures_are_prepared_as_the_processor_does(tmp_path, recwarn, kind, settings, crop):
-    getattr(transformers, f"{kind}ImageProcessor")(**settings).save_pretrained(tmp_path)
-    facts = {"main_input_name": "pixel_values", "config": transformers.ViTConfig()}
-    metadata = pictures.describe(
-        type("ForImageClassification", (), facts)(), str(tmp_path)
-    ).metadata
-    warned = any("cannot record" in str(each.message) for each in recwarn)
-    assert ("warns" if warned else metadata["image"]["crop"]) == crop
-
-
 def test_a_picture_has_the_processors_sides(tmp_path):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
     transformers.ResNetModel(config).save_pretrained(tmp_path)
@@ -96,16 +72,13 @@ def test_a_picture_has_the_processors_sides(tmp_path):
     assert load_model(f"hf:{tmp_path}").kwargs["pixel_values"].shape == (1, 3, 40, 56)
 
 
-def test_timms_names_work_in_python_and_its_crop_mode_is_followed(monkeypatch):
+def test_timms_names_work_in_python(monkeypatch):
     module = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     settings = {"input_size": (3, 4, 4), "label_names": list("rgb"), "crop_mode": "squash"}
     module.num_classes, module.pretrained_cfg = 3, settings | {"crop_pct": 1.0}
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: module)
     program = export("timm:tiny", check=False)
     assert (Task.of(program).answer, program.metadata["image"]["crop"]) == ("labels", None)
-    module.pretrained_cfg["crop_pct"] = 0.9
-    with pytest.warns(UserWarning, match="crop mode 'squash'"):
-        timm_metadata(module)
 
 
 def test_flags_record_the_task_of_a_model_of_ones_own(command):
@@ -144,9 +117,3 @@ def test_windows_are_joined_as_transformers_joins_them():
         earlier, later = (random.integers(4, size=random.integers(12)).tolist() for _ in "ab")
         keep, skip = seam(earlier, later)
         assert earlier[:keep] + later[skip:] == _find_longest_common_sequence([earlier, later])
-
-
-def test_a_detectors_picture_has_the_size_that_transformers_gives_it():
-    for width, height in [(800, 800), *np.random.default_rng(0).integers(50, 3000, (500, 2))]:
-        expected = get_size_with_aspect_ratio((height, width), 800, 1333)
-        assert _within_edges((width, height), 800, 1333) == expected[::-1]

@@ -7,6 +7,7 @@
 import io
 import json
 import subprocess
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import skimage.data
 from PIL import Image
 
 import wgtorch
-from tests.tasks import programs
+from tests.tasks import looking, programs
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
@@ -34,6 +35,9 @@ class Case(NamedTuple):
 
 
 CAT = Image.fromarray(skimage.data.chelsea()[:230:10, :290:10])
+CLEAR_CAT = Image.merge(
+    "RGBA", (*CAT.split(), CAT.split()[0].point(lambda n: n * 7 % 256 * (n % 2)))
+)
 TONE = np.sin(np.arange(1600) ** 1.5 / 300).astype(np.float32)
 MEL = audio.Mel(40, ((0, (0.5, 1.0, 0.5)), (4, (1.0, 0.25)), (17, (1.0, 1.0, 1.0))))
 ROWS = [[4, 6, 12, 10, 0.9, 0.1], [4, 6, 12, 10.5, 0.8, 0.1], [0, 4, 2, 6, 0.1, 0.3]]
@@ -46,6 +50,7 @@ FUNCTIONS = [
     ("tasks/scores.js:chances", scores.chances, np.float32([900, -900]), "sigmoid"),
     *(("tasks/inputs/lengths.js:holding", lengths.holding, range(4, 17, 3), n) for n in (0, 8, 99)),
     *(("tasks/inputs/lengths.js:rounded", round, number) for number in (0.5, 1.5, -2.5, 2.6)),
+    *(("tasks/inputs/placement.js:place", *row) for row in looking.placements()),
     ("tasks/inputs/audio.js:standardised", audio.standardised, TONE),
     ("tasks/inputs/audio.js:windows", audio.windows, TONE[:100], 48, 4),
     *(("tasks/inputs/audio.js:logMel", audio.log_mel, TONE[:n], MEL, 16, 100) for n in (1600, 701)),
@@ -75,8 +80,21 @@ ANSWERS = {
         Case((programs.spoken("A_B|b", 44100), 44100)),
     ),
     "labels of pictures": (networks.classifier, Case(CAT, {"top": 2}, tolerance=2e-3)),
-    "picture": (programs.upscaler, Case(CAT, tolerance=1)),
-    "boxes of queries": (programs.finder, Case(CAT), Case(CAT, {"threshold": 0.9})),
+    "picture": (programs.upscaler, Case(CAT, tolerance=1), Case(CLEAR_CAT, tolerance=1)),
+    "picture in windows": (lambda: programs.upscaler(window=8), Case(CAT, tolerance=1)),
+    **{
+        f"pixels {name}": (partial(looking.echo, *how), Case(CAT), Case(CAT.rotate(90, expand=1)))
+        for name, how in looking.PREPARATIONS.items()
+    },
+    "mask": (partial(looking.mapper, "mask", 3), Case(CAT)),
+    "mask of one channel": (partial(looking.mapper, "mask", 1), Case(CAT)),
+    "depth": (partial(looking.mapper, "depth", 1), Case(CAT)),
+    "boxes of queries": (
+        programs.finder,
+        Case(CAT),
+        Case(CAT, {"threshold": 0.9}),
+        Case(CAT, {"threshold": 50}, refused="for 50%, give 0.5"),
+    ),
     "boxes of rows": (
         lambda: networks.detector(ROWS, task={"answer": "boxes"}),
         Case(CAT, {"threshold": 0.2}),

@@ -83,8 +83,9 @@ class Picture(Task):
         require(scale**2 * width * height <= _MOST_PIXELS, problem)
         settings = ImageSettings.from_metadata(session.program.metadata)
         scaling = ImageSettings(settings.mean, settings.std, refused=settings.refused)
-        padded = [(n // self.window + 1) * self.window if self.window else n for n in picture.size]
-        tall, wide = map(holding, lengths_of(port.shape)[2:], padded[::-1])
+        lengths = lengths_of(port.shape)[:1:-1]
+        padded = list(map(self._padded, picture.size, lengths))
+        wide, tall = map(holding, lengths, padded)
 
         mean, std = (np.resize(numbers, channels) for numbers in (settings.mean, settings.std))
         drawn = np.empty((scale * height, scale * width, channels), np.uint8)
@@ -110,6 +111,11 @@ class Picture(Task):
             if alpha.getextrema() != (255, 255):
                 image.putalpha(alpha.resize(image.size, Image.Resampling.BILINEAR))
         return image
+
+    def _padded(self, side: int, lengths: range) -> int:
+        """A picture that fits one tile is not split in two for the sake of its padding."""
+        padded = (side // self.window + 1) * self.window if self.window else side
+        return min(padded, lengths[-1]) if side <= lengths[-1] else padded
 
     def draw(self, given: Any, answer: Image.Image) -> Image.Image:
         return answer

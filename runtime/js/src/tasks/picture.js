@@ -119,7 +119,14 @@ function* cuts(side, tile, wanted) {
 async function* tiles(session, picture, scale) {
   const { image, margin, window } = session.task;
   const own = [picture.width, picture.height];
-  const padded = own.map((side) => (window ? (Math.floor(side / window) + 1) * window : side));
+  // A picture that fits one tile is not split in two for the sake of its padding.
+  const padded = own.map((side, axis) => {
+    const [next, { max }] = [
+      window ? (Math.floor(side / window) + 1) * window : side,
+      image.sides[axis],
+    ];
+    return side <= max ? Math.min(next, max) : next;
+  });
   const [wide, tall] = padded.map((side, axis) => holding(image.sides[axis], side));
   const [columns, rows] = [wide, tall].map((length, axis) =>
     [...cuts(padded[axis], length, margin)]
