@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tests.operators.variable import size
 from wgtorch import Builder
-from wgtorch.ops.core.sizes import largest, size, smallest
+from wgtorch.ops.core.sizes import largest, smallest
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.inputs.placement import place
 from wgtorch.tasks.looking import MASK

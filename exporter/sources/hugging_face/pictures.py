@@ -87,9 +87,11 @@ def _completed(
     """With the settings that come from the processor."""
     match task:
         case {"answer": "boxes"}:
-            return task | {"layout": "queries"} | _box_settings(processor, module.config)
+            return {"answer": "boxes", "layout": "queries"} | _box_settings(
+                processor, module.config
+            )
         case {"answer": "picture"} if getattr(processor, "do_pad", False):
-            return task | {"window": getattr(processor, "size_divisor", 0)}
+            return {"answer": "picture", "window": getattr(processor, "size_divisor", 0)}
         case None if type(module).__name__.endswith("Model") and _pools(module, inputs):
             return {"answer": "features", "pooled": 1}
     return task

@@ -106,7 +106,7 @@ def _open(stream: IO[bytes]) -> Image.Image:
         return _photograph(JpegImagePlugin.JpegImageFile(stream))
     if head[4:8] == b"ftyp" and b"avif" not in head and any(b in head for b in _HEIC_BRANDS):
         # Not registered with Pillow, which would change what the host application opens.
-        from pi_heif import HeifImageFile
+        from pi_heif import HeifImageFile  # type: ignore[import-untyped]
 
         return _photograph(HeifImageFile(stream))
     Image.init()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _STRIP_PIXELS = 2**18
 
 
-def _cubic(x: NDArray[Any], a: float = -0.5) -> NDArray[Any]:
+def _cubic(x: NDArray[Any], a: float = -0.5) -> Any:
     return np.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
 
 
