@@ -6,6 +6,7 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.exporter.generation.settings import require_followed, settings_of
+from wgtorch.exporter.generation.speech import is_whisper, with_speech
 from wgtorch.exporter.generation.texts import tokenizing
 from wgtorch.program.generation import Generation
 
@@ -15,19 +16,18 @@ def facts_of(model: Any, context: int, tokenizer: Any) -> Generation:
     require_followed(stated)
     ends = _listed(stated.get("eos_token_id"))
     single = (word[0] for word in stated.get("bad_words_ids", ()) if word[0] not in ends)
-    languages = {name.strip("<|>"): token for name, token in stated.get("lang_to_id", {}).items()}
-    return Generation(
+    facts = Generation(
         context=context,
         settings=settings_of(stated),
         end_tokens=ends,
         suppressed=(*_listed(stated.get("suppress_tokens")), *single),
         suppressed_first=_listed(stated.get("begin_suppress_tokens")),
         opening=_opening(stated) if model.config.is_encoder_decoder else (),
-        languages=languages,
         forced_first=stated.get("forced_bos_token_id"),
         forced_last=min(_listed(stated.get("forced_eos_token_id")), default=None),
         tokenizer=None if tokenizer is None else tokenizing(tokenizer),
     )
+    return with_speech(facts, model) if is_whisper(model) else facts
 
 
 def _listed(tokens: Any) -> tuple[int, ...]:
@@ -35,9 +35,6 @@ def _listed(tokens: Any) -> tuple[int, ...]:
 
 
 def _opening(stated: dict[str, Any]) -> tuple[int | None, ...]:
-    """A model of speech is also told the language, the task, and to write no times."""
     first = stated.get("decoder_start_token_id", stated.get("bos_token_id"))
     require(isinstance(first, int), "the model's generation_config has no decoder_start_token_id")
-    language = [None] if stated.get("lang_to_id") else []
-    task = stated.get("task_to_id", {}).get(stated.get("task", "transcribe"))
-    return (first, *language, *_listed(task), *_listed(stated.get("no_timestamps_token_id")))
+    return (first,)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wgtorch.errors import require
+from wgtorch.exporter.generation.speech import SPEECH
 from wgtorch.program.generation import Settings
 
 _FOLLOWED = {
@@ -14,12 +15,6 @@ _FOLLOWED = {
     *("do_sample", "eos_token_id", "bos_token_id", "decoder_start_token_id"),
     *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
 }
-SPEECH = {
-    *("is_multilingual", "lang_to_id", "language", "task_to_id", "task", "forced_decoder_ids"),
-    *("no_timestamps_token_id", "return_timestamps", "max_initial_timestamp_index"),
-    *("prev_sot_token_id", "alignment_heads"),
-}
-"""Whisper's own, which mean nothing to another model."""
 _NO_EFFECT = {
     # Where the config came from, and what generate() returns beside the tokens.
     *("_from_model_config", "_commit_hash", "transformers_version", "trust_remote_code"),

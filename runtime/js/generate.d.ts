@@ -4,6 +4,8 @@ import type { LoadOptions, Model, Source } from "./wgtorch.js";
 export interface Settings {
   /** With null, until an end token or a full context. */
   maxNewTokens: number | null;
+  /** Of the prompt and the reply together. `maxNewTokens` takes its place. */
+  maxLength: number | null;
   minNewTokens: number;
   minLength: number;
   /** 0 is greedy. */
@@ -21,6 +23,10 @@ export interface Options extends Partial<Settings> {
   seed?: number | bigint;
   /** One of `languages`. The default is to detect it. */
   language?: string;
+  /** Whisper's. */
+  task?: "transcribe" | "translate";
+  /** In place of the ids that a decoder reads first. A null is a language to detect. */
+  opening?: readonly (number | null)[];
   /** Makes the loop reject with the signal's reason. */
   signal?: AbortSignal;
 }
@@ -49,6 +55,8 @@ export interface Outcome {
   tokensPerSecond: number;
   /** An end token, `maxNewTokens`, or a full context. Null until then, and if it was left early. */
   stop: "end" | "length" | "context" | null;
+  /** The one that a model of speech detected. */
+  language?: string;
 }
 
 /**
@@ -85,6 +93,8 @@ export interface Generator {
     messages: readonly Message[],
     options?: Options & { variables?: Record<string, unknown> },
   ): AsyncGenerator<string, void>;
+  /** The ids of a text, with no special tokens added. */
+  encode(text: string): number[];
   /** The text of some ids, without special tokens. */
   decode(ids: number[]): string;
   destroy(): void;

@@ -27,6 +27,13 @@ export interface Box extends Label {
   bottom: number;
 }
 
+/** What is said from `start` to `end`, in seconds. */
+export interface Segment {
+  start: number;
+  end: number;
+  text: string;
+}
+
 /** What each task gives for one input. */
 export interface Answers {
   boxes: Box[];
@@ -59,6 +66,14 @@ export interface CallOptions {
   threshold?: number;
   /** Of a recording. The default is to detect it. */
   language?: string;
+  /** Whisper can translate a recording into English. */
+  task?: "transcribe" | "translate";
+  /** Text that Whisper takes to come before the recording, for its names and its style. */
+  prompt?: string;
+  /** Makes Whisper's answer a list of segments. */
+  timestamps?: "segment";
+  /** A full context cut off the text of the window at `start` seconds. The default is a warning. */
+  onCut?: (window: { start: number }) => void;
   /** For a mask or a depth map: leave the model's outputs in these buffers, and give no answer. */
   outputs?: readonly GpuTensor[];
   /** Makes the call reject with the signal's reason. */
@@ -75,6 +90,7 @@ export interface CallOptions {
 
 /** Calls take turns. An array of inputs gives an array of answers. */
 export interface Pipeline<Answer = any> {
+  (given: Recording, options: CallOptions & { timestamps: "segment" }): Promise<Segment[]>;
   (given: string | Picture | Recording, options?: CallOptions): Promise<Answer>;
   (given: readonly (string | Picture | Recording)[], options?: CallOptions): Promise<Answer[]>;
   readonly task: Task;
@@ -93,6 +109,9 @@ export function pipeline<Name extends keyof Answers = never>(
 
 /** One channel at `rate`, as a pipeline hears it. */
 export function loadAudio(source: Recording, rate: number): Promise<Float32Array>;
+
+/** The text of a SubRip or WebVTT file. */
+export function subtitles(segments: readonly Segment[], suffix: ".srt" | ".vtt"): string;
 
 /** Upright and with its colour profile left aside, as a pipeline sees it. The caller closes it. */
 export function loadPicture(source: Picture): Promise<ImageBitmap>;

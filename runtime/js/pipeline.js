@@ -1,1 +1,2 @@
 export { loadAudio, loadPicture, pipeline } from "./src/tasks/pipeline.js";
+export { subtitles } from "./src/tasks/subtitles.js";

@@ -3,22 +3,17 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import tokenizers
 import torch
 import transformers
-from transformers.models.whisper.tokenization_whisper import _find_longest_common_sequence
 
 from tests.tasks import programs
 from wgtorch import export, load
-from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.loading import load_model
 from wgtorch.tasks.embedding import Embedding
-from wgtorch.tasks.inputs.audio import log_mel
 from wgtorch.tasks.task import Task
-from wgtorch.tasks.transcript import seam
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 
@@ -98,22 +93,3 @@ def test_flags_record_the_task_of_a_model_of_ones_own(command):
         ("--task spans rate=3", "no setting 'rate'"),
     ):
         assert message in command(*export, *flags.split()).err
-
-
-def test_the_spectrogram_is_whispers(tmp_path):
-    extractor = transformers.WhisperFeatureExtractor(chunk_length=1)
-    extractor.save_pretrained(tmp_path)
-    model = type("Model", (), {"main_input_name": "input_features", "name_or_path": str(tmp_path)})
-    task = Task.parse(speech_metadata(model)["task"])
-    for count in (16000, 5003):
-        sound = np.random.default_rng(0).normal(size=count).astype(np.float32) * np.hanning(count)
-        (expected,) = extractor(sound, sampling_rate=16000).input_features
-        np.testing.assert_allclose(log_mel(sound, task.mel, task.hop, 100), expected, atol=1e-4)
-
-
-def test_windows_are_joined_as_transformers_joins_them():
-    random = np.random.default_rng(0)
-    for _ in range(200):
-        earlier, later = (random.integers(4, size=random.integers(12)).tolist() for _ in "ab")
-        keep, skip = seam(earlier, later)
-        assert earlier[:keep] + later[skip:] == _find_longest_common_sequence([earlier, later])

@@ -12,7 +12,6 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import wgtorch
-from tests.generation.models import byte_tokenizer, whisper
 from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
@@ -189,27 +188,3 @@ def test_a_chat_streams_stops_and_goes_on(page, site):
     page.click("#forget")
     expect(page.locator("#messages li")).to_have_count(0)
     assert page.evaluate("window.hacked") is None
-
-
-@pytest.mark.slow
-def test_a_generator_transcribes_as_it_does_in_python(page, site, device, tmp_path):
-    model = whisper(vocabulary=96, positions=50)
-    model.generation_config.max_new_tokens = 12
-    model.generation_config.lang_to_id = {"<|en|>": 60, "<|de|>": 61}
-    transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(tmp_path)
-    model.name_or_path = str(tmp_path)
-    program = wgtorch.export_generator(model, context=32, tokenizer=byte_tokenizer())
-    sound = np.sin(np.arange(35000) ** 1.5 / 300).astype(np.float32)
-    with wgtorch.Pipeline(program, device) as transcribe:
-        expected = [transcribe((sound, 16000), language=each) for each in (None, "en", "de")]
-    assert len(expected[0]) > 12
-    assert expected[1] != expected[2]
-
-    visit(page, site.publish("dictation", program))
-    choose(page, wav(sound, 16000), "#sound-file")
-    seen = [page.text_content("#transcript")]
-    for language in ("English", "German"):
-        page.select_option("#language", label=language)
-        settle(page)
-        seen.append(page.text_content("#transcript"))
-    assert seen == expected

@@ -16,11 +16,12 @@ import skimage.data
 from PIL import Image
 
 import wgtorch
+from tests.speech import models as speech
 from tests.tasks import looking, programs
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
-from wgtorch.tasks import scores, transcript
+from wgtorch.tasks import scores, subtitles
 from wgtorch.tasks.inputs import audio, lengths
 from wgtorch.web.scripts import PACKAGE
 
@@ -39,7 +40,10 @@ CLEAR_CAT = Image.merge(
     "RGBA", (*CAT.split(), CAT.split()[0].point(lambda n: n * 7 % 256 * (n % 2)))
 )
 TONE = np.sin(np.arange(1600) ** 1.5 / 300).astype(np.float32)
-MEL = audio.Mel(40, ((0, (0.5, 1.0, 0.5)), (4, (1.0, 0.25)), (17, (1.0, 1.0, 1.0))))
+CUES = [
+    subtitles.Segment(0, 1.5, "a\n\nb --> <c>"),
+    subtitles.Segment(3599.9996, 3723.04, "é & 猫"),
+]
 ROWS = [[4, 6, 12, 10, 0.9, 0.1], [4, 6, 12, 10.5, 0.8, 0.1], [0, 4, 2, 6, 0.1, 0.3]]
 
 # A module of runtime/js/src with one of its exports, Python's function, and the arguments.
@@ -53,8 +57,7 @@ FUNCTIONS = [
     *(("tasks/inputs/placement.js:place", *row) for row in looking.placements()),
     ("tasks/inputs/audio.js:standardised", audio.standardised, TONE),
     ("tasks/inputs/audio.js:windows", audio.windows, TONE[:100], 48, 4),
-    *(("tasks/inputs/audio.js:logMel", audio.log_mel, TONE[:n], MEL, 16, 100) for n in (1600, 701)),
-    ("tasks/transcript.js:seam", transcript.seam, [1, 2, 3, 4, 5], [9, 3, 4, 5, 6]),
+    *(("tasks/subtitles.js:subtitles", subtitles.subtitles, CUES, to) for to in subtitles.SUFFIXES),
 ]
 
 # What makes a program, and the cases for it.
@@ -78,6 +81,15 @@ ANSWERS = {
         programs.speller,
         Case((programs.spoken("AA_A|B_b" * 5 + "|AB"), programs.RATE)),
         Case((programs.spoken("A_B|b", 44100), 44100)),
+    ),
+    "dictation": (
+        lambda: speech.transcriber(condition_on_prev_tokens=True),
+        Case((speech.sound(0.6), 16000)),
+        Case((speech.sound(2.73), 16000)),
+        Case((speech.sound(2.73), 16000), {"timestamps": "segment", "prompt": "A cat."}),
+        Case((speech.sound(0.6), 16000), {"language": "de", "task": "translate"}),
+        Case((TONE, 16000), {"timestamps": "word"}, refused="have no timestamps yet"),
+        Case((TONE, 16000), {"prompt": "<|en|>"}, refused="control tokens"),
     ),
     "labels of pictures": (networks.classifier, Case(CAT, {"top": 2}, tolerance=2e-3)),
     "picture": (programs.upscaler, Case(CAT, tolerance=1), Case(CLEAR_CAT, tolerance=1)),

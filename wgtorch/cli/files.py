@@ -22,7 +22,7 @@ from wgtorch.program.messages import brief, located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.images import load_image
-from wgtorch.tasks.rows import AudioTask
+from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.task import Task
 from wgtorch.writing import replacing
 

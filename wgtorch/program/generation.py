@@ -25,6 +25,7 @@ from wgtorch.program.loading import derived
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.speech import Speech, from_version_2
 
 TOKENS, START, SOURCE, LOGITS, SETTINGS = "tokens", "start", "source", "logits", "settings"
 TOTAL = "total"
@@ -129,6 +130,7 @@ class Generation:
     forced_last: int | None = None
     tokenizer: Tokenizing | None = None
     rope_switch: RopeSwitch | None = None
+    speech: Speech | None = None
 
     @staticmethod
     def of(program: Program) -> Generation:
@@ -149,6 +151,9 @@ class Generation:
             and 1 < facts.context <= program.sizes[START].max,
             f"metadata.{KEY} does not fit the program's inputs and outputs",
         )
+        if facts.speech is None and len(facts.opening) > 1 and len(shapes[-1]) == 3:
+            definition = facts.tokenizer.definition if facts.tokenizer else "{}"
+            return replace(facts, speech=from_version_2(facts.opening, definition))
         return facts
 
     @property
@@ -156,7 +161,8 @@ class Generation:
         """Whether a reader of version 2 would give other tokens or text."""
         text, longest = self.tokenizer, self.settings.max_length or self.context
         written = text and (text.named_templates or text.clean_up_spaces)
-        return bool(written or self.rope_switch or longest < self.context)
+        spoken = self.speech and self.speech.is_newer(self.opening, self.languages)
+        return bool(written or spoken or self.rope_switch or longest < self.context)
 
     def as_metadata(self) -> dict[str, Any]:
         document = msgspec.json.decode(msgspec.json.encode(self))
@@ -192,11 +198,13 @@ def with_sampler(program: Program) -> Program:
     newer = builder.call("aten.slice_scatter.default", history, tokens, 1, past, end)
     builder.update(history, newer)
     known = builder.call("aten.slice_copy.Tensor", newer, 1, 0, end)
-    token = builder.call(NEXT_TOKEN, logits, known, builder.constant(_bans(facts, count)), settings)
+    bans = builder.constant(bans_of(facts, count))
+    rules = facts.speech.rules(count, facts.end_tokens) if facts.speech else []
+    token = builder.call(NEXT_TOKEN, logits, known, bans, settings, rules)
     return derived(_followed_by(program, builder.build({"token": token})), program, "sampler")
 
 
-def _bans(facts: Generation, count: int) -> Any:
+def bans_of(facts: Generation, count: int) -> Any:
     everyone = np.arange(count)
     return np.uint8(
         Ban.ALWAYS * np.isin(everyone, facts.suppressed)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.tasks.inputs.audio import load_audio
+from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.looking import look
-from wgtorch.tasks.rows import AudioTask, TextTask
+from wgtorch.tasks.rows import TextTask
 from wgtorch.tasks.scores import Scores, chances, name_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Shape
@@ -42,7 +42,7 @@ class Labels(TextTask, AudioTask):
         if self.tokenizer:
             logits, _ = self.read(session, given)
         elif self.rate:
-            logits = self.listen(session, load_audio(given, self.rate))
+            logits = self.listen(session, self.clip(session, given))
         else:
             (logits,) = look(session, [given], lambda _, outputs: outputs[0])
         return self._best(session, logits, top)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +12,6 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.tasks.inputs.audio import Samples, load_audio, standardised
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Count, Index, Task
@@ -59,45 +56,6 @@ class TextTask(Task):
             f"the text has {count:,} tokens, and this model takes {room:,}: shorten or split it",
         )
         return _run_row(session, np.array(encoding.ids), self.pad_token, scores), encoding
-
-
-@dataclass(frozen=True, kw_only=True)
-class AudioTask(Task):
-    rate: Count | None = None
-    standardise: bool = False
-
-    @property
-    def reads(self) -> str:
-        return "audio" if self.rate else super().reads
-
-    def check(self, program: Program | Model) -> None:
-        if self.rate:
-            roles_of(program)
-        super().check(program)
-
-    def listen(self, session: Session, samples: Samples) -> NDArray[Any]:
-        """The first output for some samples."""
-        room, rate = lengths_of(session.input.shape)[1][-1], self.rate or 1
-        require(
-            len(samples) <= room,
-            f"the recording lasts {len(samples) / rate:.1f} s, and this model takes "
-            f"{room / rate:.1f}: shorten or split it",
-        )
-        return _run_row(session, standardised(samples) if self.standardise else samples, 0, True)
-
-    def first_window(self, path: os.PathLike[str], shape: tuple[int, ...]) -> Samples:
-        """A recording as one input of this shape, for the commands that run a model just once."""
-        lengths = lengths_of(shape)[-1]
-        samples = self.opening(path, lengths[-1])
-        samples = standardised(samples) if self.standardise else samples
-        return np.pad(samples, (0, holding(lengths, len(samples)) - len(samples)))[None]
-
-    def opening(self, path: os.PathLike[str], room: int) -> Samples:
-        samples = load_audio(path, self.rate or 0)
-        if len(samples) > room:
-            seconds = room / (self.rate or 1)
-            warnings.warn(f"{path}: only its first {seconds:.1f} s fit in one input", stacklevel=2)
-        return samples[:room]
 
 
 def _run_row(session: Session, values: NDArray[Any], padding: int, scores: bool) -> NDArray[Any]:

@@ -33,6 +33,7 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
         "endTokens": facts.end_tokens,
         "opening": facts.opening,
         "languages": facts.languages,
+        "speech": facts.speech and in_camel_case(vars(facts.speech)),
         "forcedFirst": facts.forced_first,
         "forcedLast": facts.forced_last,
         "choice": in_camel_case(Choice()._asdict()),

@@ -11,7 +11,7 @@ import transformers
 from wgtorch.exporter.shapes.defaults import transformers_axes
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel, noise
-from wgtorch.tasks.inputs.audio import Mel
+from wgtorch.tasks.inputs.spectrogram import Mel
 from wgtorch.tasks.transcript import Transcript
 
 
@@ -47,6 +47,7 @@ def _metadata(module: Any, name: str) -> dict[str, Any]:
     alphabet = letters.convert_ids_to_tokens(list(range(config.vocab_size)))
     lower = getattr(letters, "do_lower_case", False)
     task |= {"blank": letters.pad_token_id, "separator": str(letters.word_delimiter_token)}
+    task |= {"clean_up_spaces": bool(letters.clean_up_tokenization_spaces)}
     task |= {"hop": getattr(config, "inputs_to_logits_ratio", None)}
     labels = [each.lower() if lower else each for each in alphabet]
     return described(module, task) | {"labels": labels}

@@ -48,6 +48,15 @@ export interface Generation {
   endTokens: number[];
   opening: (number | null)[];
   languages: Record<string, number>;
+  /** Whisper's: see wgtorch/program/speech.py. */
+  speech?: {
+    noTimestamps: number | null;
+    previous: number | null;
+    tasks: Record<string, number>;
+    language: string | null;
+    task: string | null;
+    conditioned: boolean;
+  } | null;
   forcedFirst: number | null;
   forcedLast: number | null;
   /** The fields of the last input in their order, each with the value at which it does nothing. */

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from wgtorch.cli.commands.transcribe import check_subtitles, subtitled
 from wgtorch.cli.common import (
     DeviceOption,
     JsonOption,
@@ -27,7 +28,9 @@ from wgtorch.program.loading import load_program
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
+    from wgtorch.tasks.dictation import Dictation, Request
     from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.inputs.audio import Recording
 
 
 _BOM = "\ufeff"
@@ -40,7 +43,11 @@ def _setting(help: str, metavar: str) -> Any:
 def generate(
     program: ProgramArgument,
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Without one, a chat on standard input.")
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Without one, a chat on standard input. For a recording, the text before it.",
+        ),
     ] = None,
     file: Annotated[
         Path | None,
@@ -57,6 +64,13 @@ def generate(
     language: Annotated[
         str | None, typer.Option(metavar="CODE", help="Of speech, such as en. Default: detect it.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of speech: transcribe, or translate.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Subtitles to write: .srt or .vtt."),
+    ] = None,
     max_new_tokens: Annotated[int | None, _setting("The longest reply.", "N")] = None,
     temperature: Annotated[float | None, _setting("0 is greedy.", "T")] = None,
     top_k: Annotated[int | None, _setting("Draw from this many tokens.", "N")] = None,
@@ -68,9 +82,9 @@ def generate(
 ) -> None:
     """Generate text from a program that `export --generate` wrote."""
     from wgtorch.tasks.generation import Generator
-    from wgtorch.tasks.inputs.audio import load_audio
+    from wgtorch.tasks.inputs.audio import Recording
     from wgtorch.tasks.pipeline import task_of
-    from wgtorch.tasks.transcript import Transcript, dictated
+    from wgtorch.tasks.transcript import Transcript
 
     with step("Loading"):
         loaded = load_program(program)
@@ -79,17 +93,18 @@ def generate(
     chats = bool(facts.tokenizer and facts.tokenizer.chat_template) and not raw and not file
     hears = len(loaded.input_shapes.get(SOURCE, ())) > 2
     require(file or not hears, "this model takes a recording, not a text: give -i FILE")
-    require(prompt is None or file is None, "give --prompt or -i, not both")
+    recorded = file is not None and not holds_arrays(file)
+    require(recorded or prompt is None or file is None, "give --prompt or -i, not both")
+    require(recorded or output is None, "-o writes the subtitles of a recording: give one with -i")
+    if output is not None:
+        check_subtitles(output)
     require(chats or system is None, "--system needs a chat model, without --raw")
     require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
     if chats and prompt is None:
         require(sys.stdin and not sys.stdin.closed, "standard input is closed: give --prompt")
     given: Any = prompt and prompt.removeprefix(_BOM)
-    recorded = file is not None and not holds_arrays(file)
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
-        task = cast(Transcript, task_of(loaded))
-        given = load_audio(file, task.rate or 0)
     elif file is not None:
         require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")
         source = [port for port in input_ports(loaded) if port.name == SOURCE]
@@ -101,13 +116,23 @@ def generate(
         "top_p": top_p,
         "repetition_penalty": repetition_penalty,
     }
-    settings = {**vars(facts.settings.changed(changes)), "seed": seed, "language": language}
+    settings = {**vars(facts.settings.changed(changes)), "seed": seed}
+    settings |= {"language": language, "task": task}
+    if recorded:
+        transcript = cast(Transcript, task_of(loaded))
+        with step("Reading"):
+            recording = Recording(file, transcript.rate or 0)
+        with recording:
+            with step("Compiling"):
+                generator = Generator(loaded, device)
+            with generator:
+                dictation = transcript.dictation(generator)
+                request = dictation.request(prompt=given, timed=output is not None, **settings)
+                _transcribe(dictation, recording, request, output, as_json)
+        return
     with step("Compiling"):
         generator = Generator(loaded, device)
     with generator:
-        if recorded:
-            _show(generator, dictated(generator, task, given, **settings), as_json)
-            return
         if not chats:
             _show(generator, generator.complete(given, **settings), as_json)
             return
@@ -117,6 +142,15 @@ def generate(
         else:
             said.append({"role": "user", "content": _message(prompt)})
             _show(generator, generator.chat(said, **settings), as_json)
+
+
+def _transcribe(
+    dictation: Dictation, recording: Recording, request: Request, output: Path | None, as_json: bool
+) -> None:
+    if output is None:
+        _show(dictation, dictation.text(recording, request), as_json)
+        return
+    _show(dictation, subtitled(dictation.segments(recording, request), output, as_json), as_json)
 
 
 def _chat(
@@ -154,7 +188,7 @@ def _message(text: str) -> str:
 
 
 def _show(
-    generator: Generator, pieces: Iterator[str], as_json: bool, stoppable: bool = False
+    generator: Generator | Dictation, pieces: Iterator[str], as_json: bool, stoppable: bool = False
 ) -> str:
     text = ""
     try:
@@ -170,6 +204,7 @@ def _show(
     outcome = generator.outcome
     if as_json:
         figures = {**asdict(outcome), "tokens_per_second": outcome.tokens_per_second}
+        figures = {k: v for k, v in figures.items() if v is not None or k != "language"}
         print_json({"text": text} | {_camel(name): value for name, value in figures.items()})
     else:
         print()

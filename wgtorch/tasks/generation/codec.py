@@ -20,9 +20,9 @@ class Codec:
     def __init__(self, facts: Tokenizing, limit: int) -> None:
         self._facts, self._limit, self._tokenizer = facts, limit, Tokenizer(facts)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
         self._require_room(text)
-        return self._tokenizer.encode(text)
+        return self._tokenizer.encode(text, special=special)
 
     def encode_chat(self, messages: Any, variables: Mapping[str, Any]) -> list[int]:
         inputs, rendered = (

@@ -36,6 +36,7 @@ class Outcome:
 
     `stop` is `end` for an end token, `length` for `max_new_tokens`, `context` for a full context,
     and None until then. Of the prompt's tokens, `reused` were still in the cache.
+    `language` is the one that a model of speech detected.
     """
 
     prompt_tokens: int = 0
@@ -44,6 +45,7 @@ class Outcome:
     first_token_seconds: float = 0.0
     seconds: float = 0.0
     stop: str | None = None
+    language: str | None = None
 
     @property
     def tokens_per_second(self) -> float:
@@ -81,7 +83,8 @@ class Decoder:
             stepper.hold(self._point(0, 1))
         if NO_TOKEN in prompt:
             at = prompt.index(NO_TOKEN)
-            (prompt[at],) = self._chosen(prompt[:at], Choice(banned=Ban.AS_A_LANGUAGE), 1)
+            (prompt[at],) = self._chosen(prompt[at - 1 : at], Choice(banned=Ban.AS_A_LANGUAGE), 1)
+            outcome.language = next(k for k, v in facts.languages.items() if v == prompt[at])
 
         shared = {name: value for name, value in vars(settings).items() if name in Choice._fields}
         high, low = divmod(seed % _SEED_HALF**2, _SEED_HALF)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import secrets
 import threading
 import time
@@ -22,6 +23,7 @@ from wgtorch.program import generation
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import Sizing
+from wgtorch.program.speech import Speech
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
 from wgtorch.tasks.generation.codec import Codec
@@ -46,20 +48,29 @@ class Generator:
         self._lock = threading.RLock()
 
     def generate(
-        self, prompt: Any, *, seed: int | None = None, language: str | None = None, **settings: Any
+        self,
+        prompt: Any,
+        *,
+        seed: int | None = None,
+        language: str | None = None,
+        task: str | None = None,
+        opening: Sequence[int | None] | None = None,
+        **settings: Any,
     ) -> Iterator[int]:
         """The ids that follow, up to and including an end token.
 
         The prompt is token ids or a text. A model with an encoder takes its input, which may also
-        be an array of features. One that knows several languages detects `language` by default.
+        be an array of features. One that knows several languages detects `language` by default,
+        and Whisper's `task` may be `"translate"`. `opening` replaces the ids that its decoder reads
+        first, with None for a language to detect.
         """
         chosen = replace(self.settings, temperature=0.0).changed(settings)
         seed = secrets.randbits(48) if seed is None else seed
         require(isinstance(seed, Integral), f"the seed must be a whole number, not {seed!r}")
         prompt = self._encoded(prompt)
-        opening = self._opening(language)
+        first = self._opening(opening, language, task)
         source = self._source(prompt) if SOURCE in self.program.input_shapes else None
-        tokens = opening if source else self._ids(prompt, generation.vocabulary_of(self.program))
+        tokens = first if source else self._ids(prompt, generation.vocabulary_of(self.program))
         require(
             len(tokens) < self.context,
             f"the prompt has {len(tokens):,} tokens, which leaves no room in a context of "
@@ -120,14 +131,23 @@ class Generator:
         return self._codec.encode(prompt)
 
     def _without_end(self, tokens: Iterator[int]) -> Iterator[int]:
-        return (token for token in tokens if token not in self._facts.end_tokens)
+        """And without timestamps."""
+        last = (self._facts.speech or Speech()).no_timestamps or math.inf
+        return (token for token in tokens if token not in self._facts.end_tokens and token <= last)
 
-    def _opening(self, language: str | None) -> list[int]:
-        known = self._facts.languages
-        choices = f"one of {', '.join(known)}" if known else "left out for this model"
-        require(language is None or language in known, f"language must be {choices}")
-        chosen = NO_TOKEN if language is None else known[language]
-        return [chosen if token is None else token for token in self._facts.opening]
+    def _opening(self, given: Any, language: str | None, task: str | None) -> list[int]:
+        facts = self._facts
+        usual = (facts.speech or Speech()).opening(facts.opening, facts.languages, language, task)
+        if given is not None:
+            require(facts.opening, "this model has no encoder, so its prompt is its opening")
+            require(language is None and task is None, "an opening has its own language and task")
+            holes = [at for at, token in enumerate(given) if token is None]
+            fits = not holes or (facts.languages and holes[0] and len(holes) == 1)
+            require(fits, "an opening may have one None, for a language, after its first token")
+            self._ids([token or 0 for token in given], generation.vocabulary_of(self.program))
+        return [
+            NO_TOKEN if token is None else token for token in (usual if given is None else given)
+        ]
 
     def _ids(self, prompt: Any, vocabulary: int | None = None) -> list[int]:
         ids = as_numbers(prompt, "the prompt")

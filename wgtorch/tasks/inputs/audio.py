@@ -1,31 +1,62 @@
-"""A recording as a model's input: read, resampled, cut into windows and made a spectrogram."""
+"""A recording as a model's input: one channel, at the model's rate, read a window at a time."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Generator, Iterable, Iterator
 from numbers import Real
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.program.messages import located
 from wgtorch.runtime.inputs import as_numbers
 
 Samples = NDArray[np.float32]
 _MOST_CHANNELS = 8
+_BLOCK = 2**18
+_IN_MEMORY = 2**24
 
 
-@dataclass(frozen=True)
-class Mel:
-    """A log-mel spectrogram, scaled as Whisper's. A filter is its first bin and its weights."""
+class Recording:
+    """A file, or `(samples, their rate)`, read once. A long one is kept in a temporary file.
 
-    window: Annotated[int, msgspec.Meta(ge=1, le=2**20)]
-    filters: tuple[tuple[Annotated[int, msgspec.Meta(ge=0)], tuple[float, ...]], ...]
+    So what is wrong with it is known before a model hears any of it. Reading stops once there are
+    more than `enough` samples.
+    """
+
+    def __init__(self, source: Any, rate: int, enough: float = math.inf) -> None:
+        self.rate, self._length = rate, 0
+        with contextlib.ExitStack() as stack, located(name_of(source)):
+            self._file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
+            with contextlib.closing(_blocks(source)) as blocks:
+                for samples in _resampled(blocks, rate):
+                    self._file.write(samples.tobytes())
+                    self._length += len(samples)
+                    if self._length > enough:
+                        break
+            require(self._length, "it has no sound")
+            stack.pop_all()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, span: slice) -> Samples:
+        start, stop, _ = span.indices(self._length)
+        self._file.seek(4 * start)
+        return np.frombuffer(self._file.read(4 * max(stop - start, 0)), np.float32)
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()
 
 
 class Window(NamedTuple):
@@ -36,47 +67,58 @@ class Window(NamedTuple):
     after: int
 
 
-def load_audio(source: Any, rate: int) -> Samples:
-    """A file, or `(samples, their rate)`, as one channel at `rate`."""
-    import soxr
+def load_audio(source: Any, rate: int, enough: float = math.inf) -> Samples:
+    """A `Recording` in memory."""
+    with Recording(source, rate, enough) as recording:
+        return recording[:].copy()
 
-    named = isinstance(source, str | os.PathLike)
+
+def name_of(source: Any) -> str:
+    """What messages call a recording. Anything else is refused."""
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source).encode(errors="replace").decode()
     paired = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real)
     wanted = "a recording is a file or a pair (samples, rate)"
-    require(named or paired or hasattr(source, "read"), f"{wanted}, not {type(source).__name__}")
-    with located(source if named else "the recording"):
-        samples, own = (_channels(source[0]), source[1]) if paired else _read(source)
-        require(samples.size, "it has no sound")
-        require(np.isfinite(samples).all(), "it holds NaN or infinity")
-        require(1000 <= own <= 2**20, f"a rate of {own} samples a second is not that of sound")
-    mono: Samples = samples.mean(1, dtype=np.float32)
-    return mono if own == rate else soxr.resample(mono, own, rate)
+    require(paired or hasattr(source, "read"), f"{wanted}, not {type(source).__name__}")
+    return "the recording"
 
 
-def _channels(given: Any) -> NDArray[Any]:
-    """Libraries differ on which axis comes first, and the channels are the shorter."""
-    samples = as_numbers(given, "samples")
+def _blocks(source: Any) -> Generator[tuple[Samples, float], None, None]:
+    if not isinstance(source, tuple):
+        from wgtorch.tasks.inputs.audio_files import decoded
+
+        yield from decoded(source)
+        return
+    samples = as_numbers(source[0], "samples")
     require(samples.dtype.kind == "f", f"samples must be floats from -1 to 1, not {samples.dtype}")
+    require(samples.size, "it has no sound")
     samples = samples[:, None] if samples.ndim == 1 else samples
     fits = samples.ndim == 2 and min(samples.shape) <= _MOST_CHANNELS
     require(fits, f"samples must be [time] or [time, channels], not {list(samples.shape)}")
-    return samples if len(samples) >= samples.shape[1] else samples.T
+    # Libraries differ on which axis comes first, and the channels are the shorter.
+    samples = samples if len(samples) >= samples.shape[1] else samples.T
+    for start in range(0, len(samples), _BLOCK):
+        yield samples[start : start + _BLOCK].mean(1, dtype=np.float32), source[1]
 
 
-def _read(source: Any) -> tuple[Samples, int]:
-    import soundfile
+def _resampled(blocks: Iterable[tuple[Samples, float]], rate: int) -> Iterator[Samples]:
+    import soxr
 
-    require(hasattr(source, "read") or os.path.exists(source), "no such file")
-    try:
-        return soundfile.read(source, dtype="float32", always_2d=True)  # type: ignore[no-any-return]
-    except (soundfile.LibsndfileError, TypeError) as error:  # The second is for a .raw file.
-        raise WgtorchError(
-            f"cannot read it as audio: {getattr(error, 'error_string', error)} WAV, FLAC, MP3, "
-            "Ogg and AIFF are read. Convert others with `ffmpeg -i IN OUT.wav`"
-        ) from None
+    for own, run in itertools.groupby(blocks, key=lambda block: block[1]):
+        require(1000 <= own <= 2**20, f"a rate of {own} samples a second is not that of sound")
+        stream = None if own == rate else soxr.ResampleStream(own, rate, 1)
+        count = 0
+        for samples, _ in run:
+            require(np.isfinite(samples).all(), "it holds NaN or infinity")
+            count += len(samples)
+            yield samples if stream is None else stream.resample_chunk(samples)
+        if stream is not None:
+            # Less than one sample at the new rate would leave nothing.
+            spare = max(math.ceil(own / rate) - count, 0)
+            yield stream.resample_chunk(np.zeros(spare, np.float32), last=True)
 
 
-def windows(samples: Samples, length: int, hop: int) -> Iterator[Window]:
+def windows(samples: Recording, length: int, hop: int) -> Iterator[Window]:
     """Each shares a third of its length with the next, as in transformers' chunked pipeline."""
     context = round(length / 6 / hop) * hop
     start = 0
@@ -88,13 +130,3 @@ def windows(samples: Samples, length: int, hop: int) -> Iterator[Window]:
 
 def standardised(samples: Samples) -> Samples:
     return (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)  # type: ignore[no-any-return]
-
-
-def log_mel(samples: Samples, mel: Mel, hop: int, frames: int) -> Samples:
-    """Filters x frames. Silence makes up the length."""
-    padded = np.pad(np.pad(samples, (0, frames * hop - len(samples))), mel.window // 2, "reflect")
-    pieces = np.lib.stride_tricks.sliding_window_view(padded, mel.window)[::hop][:frames]
-    power = np.abs(np.fft.rfft(pieces * np.hanning(mel.window + 1)[:-1])) ** 2
-    bands = [power[:, first : first + len(weights)] @ weights for first, weights in mel.filters]
-    levels = np.log10(np.maximum(bands, 1e-10))
-    return (np.maximum(levels, levels.max() - 8) / 4 + 1).astype(np.float32)  # type: ignore[no-any-return]

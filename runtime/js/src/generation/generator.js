@@ -10,6 +10,7 @@
 
 import { need } from "../errors.js";
 import { bundleFor, engineOf, loadWith } from "../load.js";
+import { needOpening, openingFor, withoutTimestamps } from "./speech.js";
 import { librariesFor, loadText } from "./text.js";
 
 /**
@@ -76,14 +77,14 @@ class Generator {
   }
 
   /** @type {Api.Generator["generate"]} */
-  generate(prompt, { seed, language, signal, ...changes } = {}) {
+  generate(prompt, { seed, language, task, opening, signal, ...changes } = {}) {
     const { context, vocabulary } = this.#facts;
     const settings = changed({ ...this.settings, temperature: 0 }, changes);
     const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
-    const opening = this.#opening(language);
+    const first = this.#opening({ opening, language, task });
     const given = typeof prompt === "string" ? this.#needText().encode(prompt) : prompt;
     const source = this.encoder ? this.#source(given) : null;
-    const tokens = source ? opening : idsOf(given, vocabulary);
+    const tokens = source ? first : idsOf(given, vocabulary);
     need(
       tokens.length < context,
       `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
@@ -104,7 +105,7 @@ class Generator {
   complete(prompt, options) {
     const text = this.#needText();
     const given = typeof prompt === "string" ? text.encode(prompt) : prompt;
-    const tokens = this.generate(given, options);
+    const tokens = withoutTimestamps(this.generate(given, options), this.#facts);
     return text.stream(tokens, this.#facts.endTokens, this.encoder ? [] : idsOf(given));
   }
 
@@ -113,6 +114,11 @@ class Generator {
     const text = this.#needText();
     const prompt = text.encode(text.render(messages, variables), false);
     return text.stream(this.generate(prompt, options), this.#facts.endTokens, []);
+  }
+
+  /** @type {Api.Generator["encode"]} */
+  encode(text) {
+    return this.#needText().encode(text, false);
   }
 
   /** @type {Api.Generator["decode"]} */
@@ -129,13 +135,11 @@ class Generator {
     return this.#text;
   }
 
-  /** @param {string | undefined} language */
-  #opening(language) {
-    const { languages } = this;
-    const choices = languages.length ? `one of ${languages.join(", ")}` : "left out for this model";
-    need(!language || languages.includes(language), `language must be ${choices}.`);
-    const chosen = language ? this.#facts.languages[language] : NO_TOKEN;
-    return this.#facts.opening.map((token) => token ?? chosen);
+  /** @param {Api.Options} options */
+  #opening({ opening, language, task }) {
+    const usual = openingFor(this.#facts, { language, task });
+    if (opening) needOpening(this.#facts, opening, language || task);
+    return (opening ?? usual).map((token) => token ?? NO_TOKEN);
   }
 
   /** The encoder's input, checked. @param {any} prompt */
@@ -175,8 +179,11 @@ class Generator {
     }
     const open = prompt.indexOf(NO_TOKEN);
     if (open >= 0) {
-      const detected = this.#chosen(turn, prompt.slice(0, open), { banned: languagesOnly }, 1);
+      const detected = this.#chosen(turn, [prompt[open - 1]], { banned: languagesOnly }, 1);
       for await (const language of detected) prompt[open] = language;
+      outcome.language = this.languages.find(
+        (code) => this.#facts.languages[code] === prompt[open],
+      );
     }
 
     const forced = length === 1 && forcedFirst !== null ? [forcedFirst] : [];

@@ -49,7 +49,10 @@ export const pipeline = async (source, options = {}) => {
   code.catch(() => {}); // It is heard while the model loads.
   const generating = generation && (await imported(import("../generation/generator.js")));
   const loadModel = generating ? generating.loadGeneratorWith : loadWith;
-  const session = new Session(task, await loadModel(bundle, options, { records: task, code }));
+  const session = new Session(
+    { ...task, generation },
+    await loadModel(bundle, options, { records: task, code }),
+  );
   try {
     if (task.tokenizer) session.tokenizer = await loadTokenizer(session.read(task.tokenizer));
     return callable(session, await twin);

@@ -2,7 +2,6 @@
 
 /** @import { Recording } from "../../../pipeline.js" */
 /** @import { Session } from "../session.js" */
-/** @typedef {{window: number, filters: [first: number, weights: number[]][]}} Mel */
 
 import { need, WgtorchError } from "../../errors.js";
 import { runRow } from "../rows.js";
@@ -94,39 +93,4 @@ export function standardised(samples) {
   const mean = samples.reduce((sum, value) => sum + value, 0) / samples.length;
   const variance = samples.reduce((sum, value) => sum + (value - mean) ** 2, 0) / samples.length;
   return samples.map((value) => (value - mean) / Math.sqrt(variance + 1e-7));
-}
-
-/**
- * Filters x frames. Silence makes up the length.
- * @param {Float32Array} samples @param {Mel} mel @param {number} hop @param {number} frames
- */
-export function logMel(samples, { window, filters }, hop, frames) {
-  const [half, last] = [Math.floor(window / 2), frames * hop - 1];
-  const cosine = (/** @type {number} */ n) => Math.cos((2 * Math.PI * n) / window);
-  const cosines = Float64Array.from({ length: window }, (_, n) => cosine(n));
-  const [piece, power] = [new Float64Array(window), new Float64Array(half + 1)];
-  const levels = new Float32Array(filters.length * frames).fill(-10);
-  for (let frame = 0; frame < frames && frame * hop - half < samples.length; frame++) {
-    for (let n = 0; n < window; n++) {
-      const reflected = last - Math.abs(last - Math.abs(frame * hop + n - half));
-      piece[n] = ((samples[reflected] ?? 0) * (1 - cosines[n])) / 2;
-    }
-    // Goertzel's recurrence gives a bin's power for any window. Whisper's is no power of two.
-    for (let bin = 0; bin <= half; bin++) {
-      const twice = 2 * cosines[bin];
-      let [newer, older] = [0, 0];
-      for (let n = 0; n < window; n++) {
-        const next = piece[n] + twice * newer - older;
-        older = newer;
-        newer = next;
-      }
-      power[bin] = newer * newer + older * older - twice * newer * older;
-    }
-    for (const [row, [first, weights]] of filters.entries()) {
-      const band = weights.reduce((sum, weight, bin) => sum + weight * power[first + bin], 0);
-      levels[row * frames + frame] = Math.log10(Math.max(band, 1e-10));
-    }
-  }
-  const floor = levels.reduce((most, level) => Math.max(most, level)) - 8;
-  return levels.map((level) => Math.max(level, floor) / 4 + 1);
 }
