@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wgtorch.cli.application import application
-from wgtorch.cli.common import messages, plain
+from wgtorch.cli.console import messages, plain
 from wgtorch.cli.streams import tolerant_streams
 from wgtorch.errors import WgtorchError
 from wgtorch.extras import explain_missing

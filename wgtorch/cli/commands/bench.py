@@ -11,20 +11,11 @@ import typer
 from rich import box
 from rich.table import Table
 
-from wgtorch.cli.common import (
-    DeviceOption,
-    InputsOption,
-    JsonOption,
-    ProgramArgument,
-    SizesOption,
-    console,
-    format_bytes,
-    given_sizes,
-    plain,
-    print_json,
-    step,
-)
+from wgtorch.cli.console import console, format_bytes, plain, print_json
 from wgtorch.cli.files import program_inputs
+from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
+from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import Point, describe
 from wgtorch.program.loading import load

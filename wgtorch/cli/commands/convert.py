@@ -9,26 +9,26 @@ from typing import Annotated, Any
 
 import typer
 
-from wgtorch.cli.common import (
-    CropOption,
-    InputsOption,
-    InterpolationOption,
-    MeanOption,
-    Opset,
-    ProgramArgument,
-    QuantizeOption,
-    SizesOption,
-    StdOption,
-    console,
-    format_bytes,
-    given_sizes,
-    plain,
-    step,
-    with_image_options,
-)
+from wgtorch.cli.console import console, format_bytes, plain
 from wgtorch.cli.files import program_inputs
 from wgtorch.cli.options.calibration import read_calibration
-from wgtorch.cli.options.quantizing import describe_quantizing, quantized, require_full_opset
+from wgtorch.cli.options.images import (
+    CropOption,
+    InterpolationOption,
+    MeanOption,
+    StdOption,
+    with_image_options,
+)
+from wgtorch.cli.options.precision import (
+    Opset,
+    QuantizeOption,
+    describe_quantizing,
+    quantized,
+    require_full_opset,
+)
+from wgtorch.cli.options.running import InputsOption, ProgramArgument
+from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import describe as describe_sizes
 from wgtorch.program.files import ProgramFiles

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from wgtorch.cli.common import JsonOption, console, plain, print_json
+from wgtorch.cli.console import console, plain, print_json
+from wgtorch.cli.options.running import JsonOption
 
 
 def devices(as_json: JsonOption = False) -> None:

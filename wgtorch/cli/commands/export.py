@@ -8,24 +8,26 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.cli.commands.export_generator import exported_generator
-from wgtorch.cli.common import (
+from wgtorch.cli.console import console, format_bytes, plain
+from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.options.images import (
     CropOption,
-    InputsOption,
     InterpolationOption,
     MeanOption,
-    Opset,
-    QuantizeOption,
     StdOption,
-    console,
-    format_bytes,
-    plain,
-    step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, read_inputs
-from wgtorch.cli.options.quantizing import describe_quantizing, quantized, require_full_opset
+from wgtorch.cli.options.precision import (
+    Opset,
+    QuantizeOption,
+    describe_quantizing,
+    quantized,
+    require_full_opset,
+)
+from wgtorch.cli.options.running import InputsOption
 from wgtorch.cli.options.shapes import parse_ranges
 from wgtorch.cli.options.tasks import LabelsOption, TaskOption, TokenizerOption, with_task_options
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program.model import Program, Tensor
 from wgtorch.tasks.task import Task

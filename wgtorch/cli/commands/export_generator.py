@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wgtorch.cli.common import messages, plain
+from wgtorch.cli.console import messages, plain
 from wgtorch.cli.files import holds_arrays, read_arrays
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import WgtorchError, require

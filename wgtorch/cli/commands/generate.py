@@ -12,16 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from wgtorch.cli.commands.transcribe import check_subtitles, subtitled
-from wgtorch.cli.common import (
-    DeviceOption,
-    JsonOption,
-    ProgramArgument,
-    messages,
-    plain,
-    print_json,
-    step,
-)
+from wgtorch.cli.console import messages, plain, print_json
 from wgtorch.cli.files import holds_arrays, input_ports, read_inputs
+from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
+from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import SOURCE, Generation
 from wgtorch.program.loading import load_program

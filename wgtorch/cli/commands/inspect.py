@@ -10,17 +10,10 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from wgtorch.cli.common import (
-    DeviceOption,
-    JsonOption,
-    SizesOption,
-    console,
-    format_bytes,
-    given_sizes,
-    plain,
-    print_json,
-    step,
-)
+from wgtorch.cli.console import console, format_bytes, plain, print_json
+from wgtorch.cli.options.running import DeviceOption, JsonOption
+from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import Point, shape_at, varies

@@ -14,25 +14,18 @@ from rich.table import Table
 from rich.text import Text
 
 from wgtorch.cli.commands.run_task import answer, print_answers, wants_answer
-from wgtorch.cli.common import (
+from wgtorch.cli.console import console, messages, plain, print_json
+from wgtorch.cli.files import check_destination, program_inputs, write_arrays
+from wgtorch.cli.options.images import (
     CropOption,
-    DeviceOption,
-    InputsOption,
     InterpolationOption,
-    JsonOption,
     MeanOption,
-    ProgramArgument,
-    SizesOption,
     StdOption,
-    console,
-    given_sizes,
-    messages,
-    plain,
-    print_json,
-    step,
     with_image_options,
 )
-from wgtorch.cli.files import check_destination, program_inputs, write_arrays
+from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
+from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import describe
 from wgtorch.program.loading import load

@@ -13,24 +13,18 @@ from numpy.typing import NDArray
 from rich import box
 from rich.table import Table
 
-from wgtorch.cli.common import (
+from wgtorch.cli.console import console, messages, plain, print_json
+from wgtorch.cli.files import input_ports, program_inputs, read_inputs
+from wgtorch.cli.options.images import (
     CropOption,
-    DeviceOption,
-    InputsOption,
     InterpolationOption,
     MeanOption,
-    ProgramArgument,
-    SizesOption,
     StdOption,
-    console,
-    given_sizes,
-    messages,
-    plain,
-    print_json,
-    step,
     with_image_options,
 )
-from wgtorch.cli.files import input_ports, program_inputs, read_inputs
+from wgtorch.cli.options.running import DeviceOption, InputsOption, ProgramArgument
+from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.loading import load

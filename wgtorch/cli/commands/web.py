@@ -12,19 +12,16 @@ from urllib.parse import quote
 
 import typer
 
-from wgtorch.cli.common import (
+from wgtorch.cli.console import console, format_bytes, messages, plain
+from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
     MeanOption,
     StdOption,
-    console,
-    format_bytes,
-    messages,
-    plain,
-    step,
     with_image_options,
 )
 from wgtorch.cli.options.tasks import read_labels
+from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require
 
 if TYPE_CHECKING:

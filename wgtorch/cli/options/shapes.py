@@ -1,4 +1,4 @@
-"""The shapes that `wgtorch export` is given: `--input ids=1xlength:int64 --size length=1..512`."""
+"""Shapes and sizes, as in `--input ids=1xlength:int64 --size length=1..512`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,34 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+import typer
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.size_text import check_symbol
 from wgtorch.program.messages import located
+from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
+from wgtorch.program.sizing import chosen_sizes
+
+SizesOption = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=N...", help="The value of a size that varies."),
+]
+
+
+def given_sizes(program: Program | Model, texts: Sequence[str] | None) -> dict[str, int]:
+    """The sizes that `--size` names, each within its range."""
+    sizes: dict[str, int] = {}
+    for text in texts or ():
+        if (match := re.fullmatch(r"(\w+)=(-?\d{1,18})", text, re.ASCII)) is None:
+            raise WgtorchError(f"--size takes a name and a number, as in length=128, not {text!r}")
+        require(match[1] not in sizes, f"--size gives '{match[1]}' twice")
+        sizes[match[1]] = int(match[2])
+    chosen_sizes(program, sizes)
+    return sizes
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,33 @@
-"""What `export` and `convert` share of quantising."""
+"""The flags for precision and operator set, which `export` and `convert` share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from enum import StrEnum
+from typing import Annotated, Any
 
-from wgtorch.cli.common import Opset, Scheme, step
+import typer
+
+from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.precision.conversion import Quantization
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Whole
+
+
+class Scheme(StrEnum):
+    int8 = "int8"
+    int4 = "int4"
+
+
+QuantizeOption = Annotated[
+    Scheme | None, typer.Option(help="Pack the weights of linear layers and embeddings.")
+]
+
+
+class Opset(StrEnum):
+    full = "full"
+    base = "base"
 
 
 def require_full_opset(scheme: Scheme | None, opset: Opset) -> None:
