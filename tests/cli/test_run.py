@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.program.samples import doubling, random
 from wgtorch import Builder, load
-from wgtorch.cli.files import read_inputs
+from wgtorch.cli.input_files import read_inputs
 from wgtorch.cli.options.calibration import read_calibration
 from wgtorch.ops.core.registry import OPERATORS
 

@@ -12,7 +12,7 @@ import pytest
 import wgtorch
 from tests.program.samples import network
 from wgtorch import Builder, WgtorchError
-from wgtorch.cli.files import input_ports
+from wgtorch.cli.input_files import input_ports
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.program.model import Tensor
 from wgtorch.runtime.compiler.compilation import compile_program

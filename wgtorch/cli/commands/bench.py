@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 
 from wgtorch.cli.console import console, format_bytes, plain, print_json
-from wgtorch.cli.files import program_inputs
+from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
 from wgtorch.cli.progress import step

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.cli.console import console, format_bytes, plain
-from wgtorch.cli.files import program_inputs
+from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.calibration import read_calibration
 from wgtorch.cli.options.images import (
     CropOption,

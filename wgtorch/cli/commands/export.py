@@ -9,7 +9,7 @@ import typer
 
 from wgtorch.cli.commands.export_generator import exported_generator
 from wgtorch.cli.console import console, format_bytes, plain
-from wgtorch.cli.files import input_ports, read_inputs
+from wgtorch.cli.input_files import input_ports, read_inputs
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,

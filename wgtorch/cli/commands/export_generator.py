@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wgtorch.cli.array_files import holds_arrays, read_arrays
 from wgtorch.cli.console import messages, plain
-from wgtorch.cli.files import holds_arrays, read_arrays
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.model import Program

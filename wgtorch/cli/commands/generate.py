@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from wgtorch.cli.array_files import holds_arrays
 from wgtorch.cli.commands.transcribe import check_subtitles, subtitled
 from wgtorch.cli.console import messages, plain, print_json
-from wgtorch.cli.files import holds_arrays, input_ports, read_inputs
+from wgtorch.cli.input_files import input_ports, read_inputs
 from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
 from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from rich.table import Table
 from rich.text import Text
 
+from wgtorch.cli.array_files import check_destination, write_arrays
 from wgtorch.cli.commands.run_task import answer, print_answers, wants_answer
 from wgtorch.cli.console import console, messages, plain, print_json
-from wgtorch.cli.files import check_destination, program_inputs, write_arrays
+from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,

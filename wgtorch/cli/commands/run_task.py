@@ -8,8 +8,9 @@ from typing import Any
 
 from rich.table import Table
 
+from wgtorch.cli.array_files import check_destination, holds_arrays, write_arrays
 from wgtorch.cli.console import console, plain
-from wgtorch.cli.files import check_destination, holds_arrays, is_image, write_arrays
+from wgtorch.cli.input_files import is_image
 from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program.model import Program

@@ -14,7 +14,7 @@ from rich import box
 from rich.table import Table
 
 from wgtorch.cli.console import console, messages, plain, print_json
-from wgtorch.cli.files import input_ports, program_inputs, read_inputs
+from wgtorch.cli.input_files import input_ports, program_inputs, read_inputs
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,

@@ -81,7 +81,7 @@ def bundle(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Write a static folder that runs a program in the browser."""
-    from wgtorch.cli.files import is_image, named_file
+    from wgtorch.cli.input_files import is_image, named_file
     from wgtorch.program.loading import load
     from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
@@ -130,7 +130,7 @@ def _programs_in(source: Path) -> list[Path]:
 
 
 def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
-    from wgtorch.cli.files import input_ports, read_inputs
+    from wgtorch.cli.input_files import input_ports, read_inputs
     from wgtorch.verification.recorded import record_references
 
     first = programs[0]

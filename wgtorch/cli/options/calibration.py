@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
-from wgtorch.cli.files import input_ports, is_image, read_inputs
+from wgtorch.cli.input_files import input_ports, is_image, read_inputs
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import smallest
 from wgtorch.program.messages import located

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from wgtorch.cli.files import is_image, named_file, read_arrays
+from wgtorch.cli.array_files import read_arrays
+from wgtorch.cli.input_files import is_image, named_file
 from wgtorch.cli.options.shapes import Input, Range, parse_input
 from wgtorch.errors import require
 from wgtorch.exporter.fx.refusals import ExamplesError

@@ -1,43 +1,30 @@
-"""The files that commands take tensors from and write them to."""
+"""Which of the files after `-i` fills which input."""
 
 from __future__ import annotations
 
-import math
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
 
-from wgtorch.environment import utf8_name
+from wgtorch.cli.array_files import Port, holds_arrays, read_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
-from wgtorch.program import limits
-from wgtorch.program.messages import brief, located
+from wgtorch.program.messages import brief
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.images import load_image
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.task import Task
-from wgtorch.writing import replacing
-
-_ARCHIVES = (".npz", ".safetensors")
-_ARRAYS = (".npy", *_ARCHIVES)
 
 
 class InputPort(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
-
-
-Port = tuple[str, Sequence[int], str]
-"""An input's name, shape and dtype, in an `InputPort` or a plain tuple."""
 
 
 def input_ports(program: Program | Model) -> list[InputPort]:
@@ -68,14 +55,6 @@ def program_inputs(
 
 def is_image(path: Path) -> bool:
     return not holds_arrays(path)
-
-
-def holds_arrays(path: Path) -> bool:
-    require(
-        path.suffix.lower() not in (".pt", ".pth", ".pkl"),
-        f"{path}: pickles can run code, so they are not read. Save it as .npy or .safetensors",
-    )
-    return path.suffix.lower() in _ARRAYS
 
 
 def named_file(path: Path) -> tuple[str, Path]:
@@ -162,89 +141,3 @@ def _read_port(
     return np.stack(
         [lead, *(load_image(str(path), lead.shape, metadata, dtype) for path in items[1:])]
     )
-
-
-def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, NDArray[Any]]:
-    """A file's arrays: those named as ports if there are any, or else all. Never unpickles."""
-    suffix = path.suffix.lower()
-    with located(path):
-        require(path.is_file(), "no such file")
-        require(suffix in _ARRAYS, "expected .npy, .npz or .safetensors (an image needs a shape)")
-        try:
-            if suffix == ".npz":
-                return _read_npz(path, ports)
-            if suffix == ".safetensors":
-                return _read_safetensors(path, ports)
-            with path.open("rb") as file:
-                return {"": _read_npy(file)}
-        except WgtorchError:
-            raise
-        except Exception as error:  # numpy, zipfile, zlib and safetensors each have their own.
-            raise WgtorchError(f"cannot read it as {suffix}: {error}") from None
-
-
-def _read_npy(file: IO[bytes]) -> NDArray[Any]:
-    """In a type that torch has too: this machine's byte order, and no long double."""
-    array = np.lib.format.read_array(file, allow_pickle=False)
-    if array.dtype.type is not np.longdouble:
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
-    largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    require(largest <= np.finfo(np.float64).max, f"it holds {largest!s}, beyond float64")
-    return array.astype(np.float64)
-
-
-def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
-    return [name for name, _, _ in ports or () if name in keys] or keys
-
-
-def _read_safetensors(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
-    with safetensors.safe_open(utf8_name(path), "numpy") as tensors:
-        keys = _chosen(tensors.keys(), ports)
-        for key in keys:
-            dtype = tensors.get_slice(key).get_dtype()
-            require(
-                not dtype.startswith(("BF16", "F8", "F6", "F4")),
-                f"{brief(key)} is {dtype}, which numpy has no type for. Save it as float32",
-            )
-        return {key: tensors.get_tensor(key) for key in keys}
-
-
-def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
-    # A small archive can unpack to anything, so it gets only the room that the inputs could need.
-    room = limits.TENSOR_BYTES
-    if ports is not None:
-        room = 2**26 + sum(8 * math.prod(map(largest, shape)) for _, shape, _ in ports)
-    arrays = {}
-    with zipfile.ZipFile(path) as archive:
-        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        keys = _chosen(list(members), ports)
-        limits.check_limit(sum(members[key].file_size for key in keys), room, "its unpacked size")
-        for key in keys:
-            with archive.open(members[key]) as file:
-                arrays[key] = _read_npy(file)
-    return arrays
-
-
-def check_destination(path: Path, count: int) -> None:
-    """Refuse an output file that cannot take `count` arrays, before the work that makes them."""
-    suffix = path.suffix.lower()
-    require(suffix in _ARRAYS, f"{path}: outputs are written as .npy, .npz or .safetensors")
-    problem = f"{path}: .npy holds one array, and there are {count}: use .npz or .safetensors"
-    require(suffix in _ARCHIVES or count == 1, problem)
-
-
-def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    check_destination(path, len(arrays))
-    suffix = path.suffix.lower()
-    with replacing(path) as draft, draft.open("wb") as file:
-        if suffix == ".npy":
-            np.save(file, next(iter(arrays.values())))
-        elif suffix == ".safetensors":
-            dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-            file.write(safetensors.numpy.save(dense))
-        else:
-            # np.savez would take an output called "file" for its own parameter.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array)
