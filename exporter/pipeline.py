@@ -19,6 +19,8 @@ from wgtorch.exporter.check.agreement import (
     require_agreement_over_steps,
     require_no_hazards,
 )
+from wgtorch.exporter.check.answers.comparison import with_checked_task
+from wgtorch.exporter.check.answers.padding import with_padding
 from wgtorch.exporter.check.other_sizes import doubtful_sizes, other_sizes
 from wgtorch.exporter.custom_ops.recurrent import unrolling
 from wgtorch.exporter.fx.refusals import ExamplesError
@@ -28,6 +30,7 @@ from wgtorch.exporter.lower.packed_weights import keep_packed
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.shapes.defaults import varying_what_can
 from wgtorch.exporter.sources.capture import capture, is_graph
+from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.exporter.sources.loading import HUBS, load_model
 from wgtorch.exporter.trace.flat_call import flat_call
 from wgtorch.exporter.trace.tracing import TRACING
@@ -36,6 +39,7 @@ from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program, Tensor
 from wgtorch.program.passes import optimise
 from wgtorch.reference.samples import synthetic_inputs
+from wgtorch.tasks.task import Task
 
 _GIVEN = "Check that the module runs on these example inputs, using only torch operations."
 _MADE_UP = (
@@ -80,25 +84,30 @@ def export(
         budget: The relative L2 error that fp16 may add to the outputs.
         metadata: JSON facts to keep with the program, such as `labels`.
         check: Run the module and the exported graph in torch, on the examples and on other
-            inputs and sizes, and refuse a difference beyond rounding.
+            inputs and sizes, and refuse a difference beyond rounding. A named model's answers
+            are also compared with its own library's, and it gets no task if they differ.
     """
     require_sound_narrowing(precision, quantize, calibration, keep_float32)
     require(opset in ("full", "base"), f"opset must be 'full' or 'base', not {opset!r}")
     require(precision == "fp16" or budget is None, "a budget applies only to precision='fp16'")
     require(opset == "full" or not quantize, "the base operator set has no quantised weights")
     require(isinstance(metadata, Mapping | None), "metadata must be a dict")
+    Task.require_known(metadata)
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
     made_up, named = False, None
-    if isinstance(model, str) and model.startswith(HUBS):
-        named, made_up = load_model(model), args is None and not kwargs
-        if not made_up:
+    if isinstance(model, LoadedModel) or (isinstance(model, str) and model.startswith(HUBS)):
+        named = load_model(model) if isinstance(model, str) else model
+        made_up = isinstance(model, str) and args is None and not kwargs
+        metadata = {**named.facts(method), **(metadata or {})}
+        named = named.for_task(metadata)
+        if args is not None or kwargs:
             named = replace(named, args=args, kwargs=kwargs)
-        if dynamic_shapes is None and opset == "full":
+        require(named.args or named.kwargs or not named.refusal, str(named.refusal))
+        if dynamic_shapes is None and opset == "full" and named.default_axes:
             dynamic_shapes = named.axes(method) or None
         model, args, kwargs = named.module, named.args, named.kwargs
-        metadata = {**named.facts(method), **(metadata or {})}
 
     attempt = partial(lowered, model, args, kwargs, method, opset, metadata, check)
     try:
@@ -108,7 +117,10 @@ def export(
         raise
     for warning in captured.warnings:
         warnings.warn(warning, stacklevel=2)
-    program = optimise(borrowing)
+    call = None if is_graph(model) else partial(flat_call, model, args, kwargs, method)
+    program = with_padding(optimise(borrowing), call)
+    if named and named.checkpoint:
+        program = with_checked_task(program, named, check=check)
     if opset == "base":
         program = to_base(program)
     examples = [captured.examples] if captured.examples and not made_up else None

@@ -5,6 +5,7 @@ from wgtorch.errors import WgtorchError
 _EXTRAS = {
     "torch": "export",
     "executorch": "executorch",
+    "sentence_transformers": "models",
     "timm": "models",
     "transformers": "models",
 }

@@ -33,8 +33,8 @@ from wgtorch.exporter.shapes.defaults import (
     transformers_axes,
     varying_what_can,
 )
-from wgtorch.exporter.sources.loading import transformers_inputs
-from wgtorch.exporter.sources.task_detection import speech_metadata
+from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
+from wgtorch.exporter.sources.hugging_face.loading import transformers_inputs
 from wgtorch.exporter.trace.error_messages import advice
 from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
@@ -190,7 +190,7 @@ def _lowered(
 
 def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:
     name = model.main_input_name
-    example = (transformers_inputs(model, model.config) or {}).get(name)
+    example = (transformers_inputs(model) or {}).get(name)
     require(example is not None, f"the encoder takes '{name}', whose shape is not known here")
     assert example is not None
     example = example[:, :_EXAMPLE_SOURCE] if name == "input_ids" else example

@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
-from wgtorch.errors import call_foreign
+from wgtorch.errors import call_foreign, require
 from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, substitute, user_inputs
 from wgtorch.exporter.shapes.declaring import Declared, declared_by
 from wgtorch.exporter.sources.capture import is_graph
 from wgtorch.exporter.trace.flat_call import function_of
 from wgtorch.tasks.task import KEY as TASK
+from wgtorch.tasks.text_task import POOLING_MASK
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Checkpoint:
     """`text`, `audio` or `image`."""
     metadata: Mapping[str, Any]
     """As the library's files gave it, before the user's changes."""
+    original: Any = None
+    """The library's own object, where that is more than the module."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class LoadedModel:
     default_axes: Callable[[Any, Mapping[str, torch.Tensor]], Declared] | None = None
     """Given the module and its examples, the axes that vary unless the user says otherwise."""
     checkpoint: Checkpoint | None = None
+    unpooled: Any = None
+    """The network inside an embedder, which gives a vector for each token."""
+    refusal: str | None = None
+    """Why it has no examples, where no inputs that could be made up would give its answer."""
 
     @property
     def is_exported(self) -> bool:
@@ -83,6 +90,20 @@ class LoadedModel:
         """Its metadata. Only `forward` carries out the task."""
         whole = method in (None, "forward")
         return {key: value for key, value in self.metadata.items() if whole or key != TASK}
+
+    def for_task(self, metadata: Mapping[str, Any]) -> LoadedModel:
+        """An embedder pools inside its program, unless this metadata has another task, or none."""
+        task, own = metadata.get(TASK), self.checkpoint and self.checkpoint.metadata.get(TASK)
+        if self.unpooled is None:
+            return self
+        if isinstance(task, Mapping) and task.get("pooling") == "none":
+            require(
+                task.get("normalise") or not (own and own.get("normalise")),
+                "this model normalises in its program: for normalise=false, give pooling= as well",
+            )
+            return self
+        kwargs = {name: each for name, each in (self.kwargs or {}).items() if name != POOLING_MASK}
+        return replace(self, module=self.unpooled, unpooled=None, kwargs=kwargs)
 
     def given(self, arrays: Sequence[tuple[str, Any]]) -> LoadedModel:
         """With other examples. Those whose names are empty go by position."""

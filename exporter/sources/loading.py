@@ -55,7 +55,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Load
         raise WgtorchError(f"cannot load {spec}: {type(error).__name__}: {error}{at}") from error
     if weights is not None:
         require(isinstance(model.module, torch.nn.Module), f"--weights needs {spec} to be a module")
-        load_weights(model.module, Path(weights))
+        load_weights(model.module if model.unpooled is None else model.unpooled, Path(weights))
     if isinstance(model.module, torch.nn.Module) and model.module.training:
         with contextlib.suppress(NotImplementedError):  # An exported graph's mode is fixed.
             model.module.eval()
@@ -67,7 +67,3 @@ def _source(prefix: str) -> Any:
         return importlib.import_module(f"{__package__}.{_LIBRARIES[prefix]}")
     except ModuleNotFoundError as error:
         raise explain_missing(error) or error from None
-
-
-def transformers_inputs(module: Any, config: Any) -> Any:
-    return _source("hf").transformers_inputs(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -30,8 +31,13 @@ def load_weights(module: torch.nn.Module, path: Path) -> None:
     loaded = {id(own[name]) for name in state if name in own}
     missing = [name for name in outcome.missing_keys if id(own[name]) not in loaded]
     problems = [
-        f"{len(names)} {kind} ({', '.join(names[:4])}{', ...' if names[4:] else ''})"
+        f"{len(names)} {kind} ({some_of(names)})"
         for kind, names in (("missing", missing), ("unexpected", outcome.unexpected_keys))
         if names
     ]
     require(not problems, f"{path} does not fit the model: {' and '.join(problems)}")
+
+
+def some_of(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + ", ..." * (len(listed) > 4)

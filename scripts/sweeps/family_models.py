@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import timm
@@ -116,7 +116,7 @@ def transformers_model(name: str) -> Built:
         raise ValueError("it is made of several models")
     _shrink(config, _SMALL)
     config.use_cache = False
-    model = _instance(transformers.AutoModel, config)
+    model = instance(transformers.AutoModel, config)
 
     def draw() -> Inputs:
         if model.main_input_name == "input_values":
@@ -137,15 +137,22 @@ def causal_model(name: str) -> Any:
             config = transformers.AutoConfig.for_model(name)
             _shrink(config, sizes)
             _as_decoder(config.get_text_config(), sizes)
-            model = _instance(
-                transformers.AutoModelForCausalLM, config, attn_implementation="eager"
-            )
+            model = instance(transformers.AutoModelForCausalLM, config, attn_implementation="eager")
             model.generation_config = transformers.GenerationConfig(use_cache=True)
             model.eval().generate(torch.arange(5, 10)[None], max_new_tokens=2)
             return model
         except Exception:
             if sizes is _TINY_ATTEMPTS[-1]:
                 raise
+
+
+def tiny_configs(name: str) -> Iterator[Any]:
+    """A family's configuration, shrunk in each of the ways to try."""
+    for sizes in _TINY_ATTEMPTS:
+        config = transformers.AutoConfig.for_model(name)
+        _shrink(config, sizes)
+        _complete(config.get_text_config(), sizes)
+        yield config
 
 
 def _shrink(config: Any, sizes: dict[str, Any]) -> None:
@@ -163,17 +170,21 @@ def _shrink(config: Any, sizes: dict[str, Any]) -> None:
 
 
 def _as_decoder(config: Any, sizes: dict[str, Any]) -> None:
+    _complete(config, sizes)
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = True
+
+
+def _complete(config: Any, sizes: dict[str, Any]) -> None:
     for name in sizes.keys() & _LEFT_UNSET:
         if vars(config).get(name, 0) is None:
             setattr(config, name, sizes[name])
-    if hasattr(config, "is_decoder"):
-        config.is_decoder = True
     for name, token in list(vars(config).items()):
         if name.endswith("token_id") and isinstance(token, int) and token >= VOCABULARY:
             setattr(config, name, 0)
 
 
-def _instance(kind: Any, config: Any, **options: Any) -> Any:
+def instance(kind: Any, config: Any, **options: Any) -> Any:
     with torch.device("meta"):
         if kind.from_config(config, **options).num_parameters() > _MOST_PARAMETERS:
             raise ValueError("it is too large")

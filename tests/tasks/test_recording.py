@@ -1,11 +1,8 @@
 """What export records of a task, and the steps that must equal transformers' own."""
 
-import json
 from pathlib import Path
 
-import pytest
 import timm
-import tokenizers
 import torch
 import transformers
 
@@ -16,47 +13,6 @@ from wgtorch.tasks.embedding import Embedding
 from wgtorch.tasks.task import Task
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-
-
-def bert(folder, head, **settings):
-    config = transformers.BertConfig(**SMALL, vocab_size=len(programs.WORDS), **settings)
-    getattr(transformers, f"Bert{head}")(config).save_pretrained(folder)
-    backend = tokenizers.Tokenizer.from_str(programs.word_pieces())
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-
-
-def recorded(folder):
-    task = load_model(f"hf:{folder}").metadata.get("task")
-    return task and {name: value for name, value in task.items() if name != "tokenizer"}
-
-
-@pytest.mark.parametrize(
-    ("head", "settings", "task"),
-    [
-        ("ForSequenceClassification", {}, {"answer": "labels", "scores": "softmax"}),
-        ("ForSequenceClassification", {"num_labels": 1}, {"answer": "labels", "scores": "sigmoid"}),
-        ("ForTokenClassification", {}, {"answer": "spans"}),
-        ("Model", {}, None),
-    ],
-)
-def test_a_head_says_what_the_model_is_for(tmp_path, head, settings, task):
-    bert(tmp_path, head, **settings)
-    assert recorded(tmp_path) == task
-    assert "task" not in load_model(f"hf:{tmp_path}").facts("other")
-
-
-def test_an_embedding_has_the_models_own_pooling(tmp_path):
-    bert(tmp_path, "Model")
-    steps = [{"type": f"models.{name}", "path": name} for name in ("Pooling", "Normalize", "Dense")]
-    (tmp_path / "Pooling").mkdir()
-    (tmp_path / "Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 9}')
-    (tmp_path / "modules.json").write_text(json.dumps(steps[:2]))
-    expected = {"answer": "embedding", "pooling": "first", "normalise": True, "max_tokens": 9}
-    assert recorded(tmp_path) == expected
-    (tmp_path / "modules.json").write_text(json.dumps(steps))
-    with pytest.warns(UserWarning, match="no task is recorded.*a Dense step"):
-        assert recorded(tmp_path) is None
 
 
 def test_a_picture_has_the_processors_sides(tmp_path):

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.errors import require
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.looking import look
-from wgtorch.tasks.rows import TextTask
+from wgtorch.tasks.rows import roles_of
 from wgtorch.tasks.scores import Scores, chances, name_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Shape
+from wgtorch.tasks.text_task import TextTask
 
 
 @dataclass(frozen=True)
@@ -34,24 +36,42 @@ class Labels(TextTask, AudioTask):
     )
 
     scores: Scores | None = None
+    pairs: bool = False
+    """Whether it reads a pair of texts although no input says which text a token is from."""
+    reranker: bool = False
+    """Whether the command line takes its first text as a query, to pair with each other one."""
 
     def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
         return outputs[0][1] if len(outputs[0]) > 1 and set(outputs[0][2:]) <= {1} else None
 
     def run(self, session: Session, given: Any, *, top: int = 5) -> list[Label]:
         if self.tokenizer:
-            logits, _ = self.read(session, given)
-        elif self.rate:
+            return self.run_all(session, [given], top=top)[0]  # type: ignore[no-any-return]
+        if self.rate:
             logits = self.listen(session, self.clip(session, given))
         else:
             (logits,) = look(session, [given], lambda _, outputs: outputs[0])
         return self._best(session, logits, top)
 
     def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
-        if self.reads != "image":
-            return super().run_all(session, items, **options)
         top = options.get("top", 5)
+        if self.tokenizer:
+            return self.read(session, items, lambda logits, _: self._best(session, logits, top))
+        if self.rate:
+            return super().run_all(session, items, **options)
         return look(session, items, lambda _, outputs: self._best(session, outputs[0], top))
+
+    def texts_of(self, session: Session, item: Any) -> tuple[str, ...]:
+        if not isinstance(item, tuple):
+            return super().texts_of(session, item)
+        texts = len(item) == 2 and all(isinstance(each, str) for each in item)
+        require(texts, "a tuple is a pair of two texts. Several inputs go in a list")
+        require(
+            self.pairs or "types" in roles_of(session.program),
+            "this program has no token_type_ids to tell the texts of a pair apart. Export the "
+            "model again, with --task pairs=true if it needs none",
+        )
+        return item
 
     def _best(self, session: Session, logits: NDArray[Any], top: int) -> list[Label]:
         scores = chances(logits.ravel(), self.scores)

@@ -39,6 +39,8 @@ class Pipeline:
     def __call__(self, given: Any, **options: Any) -> Any:
         """The answer for a text, a recording or a picture, or a list of them for a list.
 
+        A list runs in batches, and a tuple of two texts is a pair, such as a query and a passage.
+        An embedder puts `prompt`, or the model's own prompt called `prompt_name`, before a text.
         A recording is a file or `(samples, rate)`, and a picture a file or a PIL image. The answer
         is the `top` labels, spans, an embedding, a transcript in a `language`, a PIL image, the
         boxes that score above `threshold`, a picture's features, or its mask or depth as an array
@@ -58,6 +60,11 @@ class Pipeline:
                 return self.task.gather(self.task.run_all(self._session, given, **options))
             return self.task.run(self._session, given, **options)
 
+    @property
+    def truncated(self) -> int:
+        """How many texts it has cut so far. Only a model whose own library cuts them does so."""
+        return self._session.truncated
+
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
         with self._turn:
@@ -72,6 +79,7 @@ class Pipeline:
 
 def task_of(program: Program | Model) -> Task:
     """The program's task, if it is one that a pipeline can carry out."""
+    Task.require_known(program.metadata)
     task = Task.of(program)
     require(
         task or not generation.generates(program),

@@ -30,6 +30,8 @@ class Session:
         self.program, self.engine = program, engine
         self.labels: Sequence[str] = program.metadata.get("labels") or ()
         self.input = next(iter(program.inputs.values()))
+        self.truncated = 0
+        """How many texts have been cut to the model's length."""
         self._kept: dict[Callable[..., Any], Any] = {}
 
     @staticmethod

@@ -133,6 +133,14 @@ class Task:
             return Task.parse(document)
 
     @staticmethod
+    def require_known(metadata: Mapping[str, Any] | None) -> None:
+        """Where a task is being asked for, an `answer` that names none is a mistake."""
+        document = (metadata or {}).get(KEY)
+        if isinstance(document, Mapping) and "answer" in document:
+            with located(f"metadata.{KEY}"):
+                Task.parse(document)
+
+    @staticmethod
     def of(program: Program | Model) -> Task | None:
         """The recorded one, unchecked. Labels alone, one for each score, make a classifier."""
         if task := Task.recorded(program.metadata):

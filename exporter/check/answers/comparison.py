@@ -53,8 +53,12 @@ class TorchEngine:
 
 def reference_for(model: LoadedModel, program: Program) -> Reference:
     assert model.checkpoint is not None
+    own = model.checkpoint.metadata.get("labels") or ()
+    if own and len(own) == len(program.metadata.get("labels") or ()):  # The user may rename them.
+        program = replace(program, metadata={**program.metadata, "labels": own})
     session = Session(program, TorchEngine(model, program))
-    return _REFERENCES[model.checkpoint.reads](model, session)
+    with quietly(), warnings.catch_warnings(action="ignore"):
+        return _REFERENCES[model.checkpoint.reads](model, session)
 
 
 def compare(reference: Reference, sample: Sample) -> Comparison:
@@ -91,20 +95,24 @@ def with_checked_task(program: Program, model: LoadedModel, *, check: bool) -> P
     """
     assert model.checkpoint is not None
     own, keys = model.checkpoint.metadata, _REFERENCES[model.checkpoint.reads].keys
+    changed = [key for key in keys if _as_stated(program.metadata.get(key)) != own.get(key)]
     try:
         if task := Task.recorded(program.metadata):
             task.check(program)
     except WgtorchError as error:
-        if program.metadata[KEY] != own.get(KEY):
+        if KEY in changed:
             raise
         return _without(program, [KEY], str(error))
-    unchanged = all(program.metadata.get(key) == own.get(key) for key in keys)
-    if not (check and unchanged and own.keys() & keys):
+    if changed or not check or not own.keys() & keys:
         return program
-    with quietly(), warnings.catch_warnings(action="ignore"):
-        reference = reference_for(model, replace(program, metadata={**program.metadata, **own}))
+    reference = reference_for(model, program)
     found = objection(reference, reference.samples())
     return _without(program, keys, found.message) if found else program
+
+
+def _as_stated(entry: Any) -> Any:
+    """Without the padding, which export finds out by itself."""
+    return {k: v for k, v in entry.items() if k != "padding"} if isinstance(entry, dict) else entry
 
 
 def _without(program: Program, keys: Sequence[str], cause: str) -> Program:

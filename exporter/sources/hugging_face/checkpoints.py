@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from transformers.utils import cached_file
 
 from wgtorch.tasks.task import Task, kinds
 
@@ -35,3 +39,11 @@ def stored(kind: Any, name: str) -> Any:
         return kind.from_pretrained(name)
     except (OSError, TypeError, ValueError):  # Each is what some class raises for a missing file.
         return None
+
+
+def stored_json(name: str, file: str) -> Any:
+    """One of a checkpoint's JSON files. One that it lacks is empty."""
+    try:
+        return json.loads(Path(cached_file(name, file) or "").read_bytes())
+    except OSError:
+        return {}

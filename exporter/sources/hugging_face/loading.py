@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
+from wgtorch.errors import require
 from wgtorch.exporter.shapes.defaults import token_limit
 from wgtorch.exporter.sources.hugging_face import audio, pictures, text
-from wgtorch.exporter.sources.hugging_face.checkpoints import described
+from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored_json
+from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
 from wgtorch.exporter.sources.loaded_model import LoadedModel
+from wgtorch.exporter.sources.weights import some_of
+from wgtorch.extras import explain_missing
 
 _MODALITIES: dict[str, Any] = {
     "input_ids": text,
@@ -23,25 +28,98 @@ _MODALITIES: dict[str, Any] = {
 }
 """By a model's main input. Each has `describe(module, name)` and `examples(module)`."""
 _DECODER_TOKENS = 32
+_INPUTS = {
+    "text": {"input_ids", "task_inputs"},
+    "pictures": {"pixel_values", "pixel_values_videos", "flattened_patches"},
+    "audio": {"input_values", "input_features"},
+    "points or boxes": {"input_points", "input_boxes"},
+}
+"""The parameters of `forward` that show what a model reads."""
+_SPEAKERS = {
+    *modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES.values(),
+    *modeling_auto.MODEL_FOR_TEXT_TO_SPECTROGRAM_MAPPING_NAMES.values(),
+}
 
 
 def load(name: str, *, pretrained: bool) -> LoadedModel:
     """A folder of weights alone gets no task: nothing says how its inputs are made."""
+    require(
+        not stored_json(name, "model_index.json"),
+        f"hf:{name} is a diffusers pipeline, of several networks. Export each one from Python",
+    )
+    if _is_of_sentence_transformers(name) and (model := _of_sentence_transformers(name)):
+        return model
+    module, missing = _built(name, pretrained=pretrained)
+    modality = _MODALITIES.get(module.main_input_name)
+    refusal = _refusal(module, transformers_inputs(module) or {})
+    if modality is None or refusal:
+        require_weights(module, name, missing, None)
+        return LoadedModel(module, metadata=described(module, None), refusal=refusal)
+    require_weights(module, name, missing, transformers_inputs(module))
+    loaded: LoadedModel = modality.describe(module, name)
+    return replace(loaded, kwargs=_completed(module, loaded.kwargs))
+
+
+def _built(name: str, *, pretrained: bool) -> tuple[Any, Collection[str]]:
+    """The model, and the names of the weights that its checkpoint lacks."""
     config = transformers.AutoConfig.from_pretrained(name)
     if hasattr(config, "use_cache"):
         config.use_cache = False
-    architecture = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
-    architecture = architecture or transformers.AutoModel
-    if pretrained:
-        module = architecture.from_pretrained(name, config=config, dtype=torch.float32)
-    else:
+    stated = (config.architectures or ["AutoModel"])[0]
+    architecture = getattr(transformers, stated, transformers.AutoModel)
+    if not pretrained:
         module = getattr(architecture, "from_config", architecture)(config)
         if module.can_generate():
             module.generation_config = _generation_config(name)
-    if (modality := _MODALITIES.get(module.main_input_name)) is None:
-        return LoadedModel(module, metadata=described(module, None))
-    model: LoadedModel = modality.describe(module, name)
-    return replace(model, kwargs=_completed(module, model.kwargs))
+        return module.eval(), ()
+    module, report = architecture.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True
+    )
+    require(
+        hasattr(transformers, stated) or not report["unexpected_keys"],
+        f"hf:{name} is a {stated}, which transformers does not have, and "
+        f"{type(module).__name__} would leave out {some_of(report['unexpected_keys'])}. "
+        "Load it with its own code, and export that module",
+    )
+    return module, report["missing_keys"]
+
+
+def _is_of_sentence_transformers(name: str) -> bool:
+    marks = {"sentence_transformers", "sbert_ce_default_activation_function"}
+    return bool(stored_json(name, "modules.json") or marks & {*stored_json(name, "config.json")})
+
+
+def _of_sentence_transformers(name: str) -> LoadedModel | None:
+    try:
+        from wgtorch.exporter.sources.hugging_face import sentence_models
+    except ModuleNotFoundError as error:
+        raise explain_missing(error) or error from None
+    return sentence_models.load(name)
+
+
+def _refusal(module: Any, examples: Mapping[str, Any]) -> str | None:
+    """For a model whose answer takes more than one network on one kind of input."""
+    parameters, kind = inspect.signature(module.forward).parameters, type(module).__name__
+    reads = [what for what, names in _INPUTS.items() if parameters.keys() & names]
+    required = [
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    # A classifier of texts may be built on a model that could also take pictures.
+    classifies = module.main_input_name == "input_ids" and head_of(module) is not None
+    if kind in _SPEAKERS:
+        cause = "makes sound, whose length depends on the text"
+    elif len(reads) > 1 and not classifies:
+        cause = f"reads {' and '.join(reads)} together"
+    elif examples and (lacking := [name for name in required if name not in examples]):
+        cause = f"also needs {' and '.join(lacking)}"
+    else:
+        return None
+    return (
+        f"{kind} {cause}, so hf: cannot give its answer. To export one of its networks for "
+        "arrays, give example inputs, and the method if it is not forward"
+    )
 
 
 def transformers_inputs(module: Any) -> dict[str, torch.Tensor] | None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-import warnings
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,17 +14,45 @@ from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 
 _TOKENS = 128
-_POOLINGS = {"mean": "mean", "cls": "first", "max": "max", "lasttoken": "last"}
 
 
 def describe(module: Any, name: str) -> LoadedModel:
-    task = head_of(module) or _embedding(name)
-    text = text_settings(name) if task else None
-    metadata = described(module, text | task if text and task else None)
-    checkpoint = Checkpoint("transformers", name, "text", metadata)
-    return LoadedModel(
-        module, None, examples(module), metadata, None, transformers_axes, checkpoint
-    )
+    tokenizer, task = stored(transformers.AutoTokenizer, name), head_of(module)
+    if task and task["answer"] == "spans":
+        task |= {"words": "transformers", "unknown_token": getattr(tokenizer, "unk_token_id", None)}
+    elif task and task["answer"] == "labels":
+        # One score with no name and no stated problem is how rerankers are published.
+        ranks = [*module.config.id2label.values()] == ["LABEL_0"] and not module.config.problem_type
+        task |= {"pairs": True, "reranker": ranks}
+    return with_tokenizer(module, name, tokenizer, task)
+
+
+def with_tokenizer(
+    module: Any, name: str, tokenizer: Any, task: dict[str, Any] | None
+) -> LoadedModel:
+    settings, inputs = tokenizer_settings(tokenizer), examples(module)
+    # A head that reads the last token finds it by the model's own padding.
+    padding = getattr(module.config.get_text_config(), "pad_token_id", None)
+    if settings and isinstance(padding, int) and padding >= 0:
+        settings["pad_token"] = padding
+    single = task is not None and task["answer"] != "labels"
+    if settings and _needs_types(module, tokenizer, single=single):
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    metadata = described(module, settings | task if settings and task else None)
+    checkpoint = Checkpoint("transformers", name, "text", metadata, tokenizer)
+    return LoadedModel(module, None, inputs, metadata, None, transformers_axes, checkpoint)
+
+
+def _needs_types(module: Any, tokenizer: Any, *, single: bool) -> bool:
+    """If its tokenizer gives token_type_ids, unless it reads `single` texts as well without."""
+    given = dict(tokenizer("Is this a text?", return_tensors="pt"))
+    if "token_type_ids" not in given.keys() & inspect.signature(module.forward).parameters:
+        return False
+    if not single:
+        return True
+    without = {name: tensor for name, tensor in given.items() if name != "token_type_ids"}
+    with torch.no_grad():
+        return not torch.equal(module.eval()(**given)[0], module(**without)[0])
 
 
 def examples(module: Any) -> dict[str, torch.Tensor]:
@@ -40,50 +66,18 @@ def tokens(module: Any, count: int) -> torch.Tensor:
 
 
 def text_settings(name: str) -> dict[str, Any]:
-    tokenizer = stored(transformers.AutoTokenizer, name)
+    return tokenizer_settings(stored(transformers.AutoTokenizer, name))
+
+
+def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
+    """Empty unless the tokenizer is built on the tokenizers library."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     # Where it finds no vocabulary, transformers makes a tokenizer of the special tokens alone.
     if backend is None or backend.get_vocab_size() <= len(tokenizer.all_special_ids) + 1:
         return {}
-    return {"tokenizer": backend.to_str(), "pad_token": tokenizer.pad_token_id or 0}
-
-
-def _embedding(name: str) -> dict[str, Any] | None:
-    """From the files of sentence-transformers, which list what follows the model."""
-    read = _reader(name)
-    steps = {step["type"].rpartition(".")[2]: step["path"] for step in read("modules.json")}
-    if not steps:
-        return None
-    pooling = read(f"{steps['Pooling']}/config.json") if "Pooling" in steps else {}
-    ticked = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if on is True]
-    mode = pooling.get("pooling_mode") or "+".join(m for m in ticked if m != "include_prompt")
-    mode = str(mode).removesuffix("_tokens").removesuffix("_token")
-    settings = read("sentence_bert_config.json")
-    beyond = [f"a {step} step" for step in steps.keys() - {"Transformer", "Pooling", "Normalize"}]
-    beyond += [f"pooling by '{mode}'"] * (mode not in _POOLINGS)
-    beyond += ["lower-casing"] * bool(settings.get("do_lower_case"))
-    beyond += ["a prompt"] * bool(
-        read("config_sentence_transformers.json").get("default_prompt_name")
-    )
-    if beyond:
-        warnings.warn(
-            f"no task is recorded, because this model's embeddings need {' and '.join(beyond)}. "
-            "Export a module that includes it, with --task embedding pooling=none",
-            stacklevel=2,
-        )
-        return None
-    task = {"answer": "embedding", "pooling": _POOLINGS[mode], "normalise": "Normalize" in steps}
-    return task | {"max_tokens": settings.get("max_seq_length")}
-
-
-def _reader(name: str) -> Callable[[str], Any]:
-    """Of a model's JSON files. One that it lacks is empty."""
-    from transformers.utils import cached_file
-
-    def read(file: str) -> Any:
-        try:
-            return json.loads(Path(cached_file(name, file)).read_bytes())
-        except (OSError, TypeError):
-            return {}
-
-    return read
+    definition = backend.to_str()
+    if tokenizer.split_special_tokens:  # No tokenizer.json says so, but it can leave them out.
+        document = json.loads(definition)
+        document["added_tokens"] = [t for t in document["added_tokens"] if not t["special"]]
+        definition = json.dumps(document, ensure_ascii=False)
+    return {"tokenizer": definition, "pad_token": tokenizer.pad_token_id or 0}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -129,7 +130,6 @@ def export(
         from wgtorch.cli.options.examples import owning_up, shaped
         from wgtorch.exporter.pipeline import made_up_sample
         from wgtorch.exporter.sources.loading import load_model
-        from wgtorch.exporter.sources.task_detection import without_unfit_task
         from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
@@ -147,27 +147,24 @@ def export(
         return
     metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
     metadata = with_task_options(metadata, task or (), tokenizer, labels)
-    loaded, axes = shaped(loaded, shapes or (), ranges, files or (), method)
+    loaded, axes = shaped(loaded.for_task(metadata), shapes or (), ranges, files or (), method)
     if opset is Opset.base:
         axes = axes.without_defaults()
     require(
         loaded.args or loaded.kwargs or loaded.is_exported,
-        f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
+        loaded.refusal
+        or f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
     )
     with step("Exporting"), owning_up(loaded, shapes or (), files or ()):
         program = exporter.export(
-            loaded.module,
-            loaded.args,
-            kwargs=loaded.kwargs,
+            replace(loaded, metadata=metadata, default_axes=None),
             dynamic_shapes=axes or None,
             opset=opset.value,
             method=method,
-            metadata=metadata,
             check=not no_check,
         )
     if (task or tokenizer or labels) and (stated := Task.of(program)):
         stated.check(program)
-    program = without_unfit_task(program)
     # Only now are the inputs' names and shapes known for every kind of model.
     given = [read_inputs(files, input_ports(program), metadata)] if files else []
     examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]

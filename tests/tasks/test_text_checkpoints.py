@@ -1,0 +1,188 @@
+"""A named model of text gives its own library's answer, or is refused."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from scripts.sweeps.answers import stand_in
+from scripts.sweeps.text_heads import byte_pairs, word_pieces
+from tests.tasks.checkpoints import LONG, SIZES, saved
+from wgtorch import Pipeline, WgtorchError, export
+from wgtorch.exporter.check.answers.comparison import compare, reference_for, with_checked_task
+from wgtorch.exporter.sources.loading import load_model
+
+TEXTS = ["the cat", LONG, "A dog ran."]
+
+
+def verdicts(folder):
+    """Of each built-in sample, without tracing."""
+    model = load_model(f"hf:{folder}")
+    reference = reference_for(model, stand_in(model))
+    return {sample.name: compare(reference, sample).verdict for sample in reference.samples()}
+
+
+def embedder(folder, *steps, tokenizer=None, first=None, **settings):
+    saved(folder / "network", "BertForMaskedLM", tokenizer)
+    network = modules.Transformer(str(folder / "network"), max_seq_length=12, **first or {})
+    library = SentenceTransformer(modules=[network, *steps], device="cpu", **settings)
+    library.save(str(folder / "embedder"), create_model_card=False)
+    return library, folder / "embedder"
+
+
+def test_every_step_of_an_embedder_is_in_its_program(tmp_path, device):
+    pooling = modules.Pooling(8, modules.Pooling.POOLING_MODES, include_prompt=False)
+    prompts = {"query": "query: ", "document": "a dog , a mat : "}
+    library, folder = embedder(
+        tmp_path,
+        *(pooling, modules.Dense(48, 7), modules.Normalize()),
+        **{"prompts": prompts, "default_prompt_name": "query", "truncate_dim": 5},
+    )
+    program = export(f"hf:{folder}")
+    assert list(program.outputs) == ["sentence_embedding"]
+    with Pipeline(program, device) as embed:
+        for options in ({}, {"prompt_name": "document"}, {"prompt": ""}, {"prompt": "far "}):
+            with pytest.warns(UserWarning, match="1 of 3 texts was cut to the model's 12 tokens"):
+                found = embed(TEXTS, **options)
+            np.testing.assert_allclose(found, library.encode(TEXTS, **options), atol=1e-5)
+        assert embed.truncated == 4
+        with pytest.raises(WgtorchError, match="no prompt called 'other': it has query, document"):
+            embed("a", prompt_name="other")
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "first"),
+    [
+        ({"do_lower_case": False}, {"do_lower_case": True}),
+        ({"truncation_side": "left"}, {}),
+        ({"split_special_tokens": True}, {}),
+        ({}, {"processing_kwargs": {"text": {"max_length": 9}}}),
+    ],
+)
+def test_an_embedders_settings_are_followed(tmp_path, tokenizer, first):
+    _, folder = embedder(
+        tmp_path, modules.Pooling(8), tokenizer=word_pieces(**tokenizer), first=first
+    )
+    assert set(verdicts(folder).values()) == {"right"}
+
+
+def test_an_embedder_saved_with_a_head_has_none(tmp_path):
+    saved(tmp_path, "BertForMaskedLM")
+    steps = [("Transformer", ""), ("Pooling", "pooling")]
+    listed = [{"type": f"sentence_transformers.models.{kind}", "path": at} for kind, at in steps]
+    (tmp_path / "modules.json").write_text(json.dumps(listed))
+    (tmp_path / "pooling").mkdir()
+    modules.Pooling(8, "cls").save(str(tmp_path / "pooling"))
+    model = load_model(f"hf:{tmp_path}")
+    assert model.module(**model.kwargs)["sentence_embedding"].shape == (1, 8)
+    assert set(verdicts(tmp_path).values()) == {"right"}
+    # With another task, or none, it is the network alone.
+    assert model.for_task({}).module(**model.kwargs)[0].shape == (1, 40, 8)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokenizer", "settings"),
+    [
+        ("BertForSequenceClassification", word_pieces, {"problem_type": "regression"}),
+        ("BertForTokenClassification", word_pieces, {"num_labels": 3}),
+        ("RobertaForTokenClassification", byte_pairs, {"max_position_embeddings": 70}),
+    ],
+)
+def test_a_head_gives_its_pipelines_answer(tmp_path, kind, tokenizer, settings):
+    names = dict(enumerate(["O", "B-PER", "I-PER", "S-LOC"])) if "Token" in kind else None
+    settings = settings | ({"id2label": names, "num_labels": 4} if names else {})
+    saved(tmp_path, kind, tokenizer(), **settings)
+    found = verdicts(tmp_path)
+    assert {name for name, verdict in found.items() if verdict != "right"} <= {
+        *("an over-long text", "an over-long pair")
+    }
+    assert found["an over-long text"] == "refused"
+
+
+def test_a_wrong_answer_costs_the_task(tmp_path):
+    saved(tmp_path, "BertForSequenceClassification")
+    model = load_model(f"hf:{tmp_path}")
+    assert "task" in with_checked_task(stand_in(model), model, check=True).metadata
+    del model.kwargs["token_type_ids"]
+    with pytest.warns(
+        UserWarning, match="no task is recorded.*a pair of texts is not transformers"
+    ):
+        assert "task" not in with_checked_task(stand_in(model), model, check=True).metadata
+
+
+def test_missing_weights_are_never_drawn(tmp_path):
+    saved(tmp_path, "BertModel")
+    path = tmp_path / "model.safetensors"
+    state = safetensors.torch.load_file(path)
+    safetensors.torch.save_file({k: v for k, v in state.items() if "pooler" not in k}, path)
+    model = load_model(f"hf:{tmp_path}")
+    assert list(model.module(**model.kwargs)) == ["last_hidden_state"]
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["architectures"] = ["BertForTokenClassification"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(WgtorchError, match=r"lacks 2 .*classifier\.bias.*drawn at random"):
+        export(f"hf:{tmp_path}")
+
+
+def test_a_head_that_transformers_lacks_is_not_dropped(tmp_path):
+    model, _ = saved(tmp_path, "BertForSequenceClassification")
+    model.config.architectures = ["BertForMoods"]
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(WgtorchError, match=r"is a BertForMoods.*leave out classifier\.bias"):
+        export(f"hf:{tmp_path}")
+
+
+def test_models_of_several_networks_are_refused_by_name(tmp_path, command):
+    sizes = SIZES | {"image_size": 8, "patch_size": 4}
+    config = transformers.CLIPConfig(text_config=SIZES | {"vocab_size": 9}, vision_config=sizes)
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
+    with pytest.raises(WgtorchError, match="CLIPModel reads text and pictures together"):
+        export(f"hf:{tmp_path / 'clip'}")
+    assert "CLIPModel reads" in command("export", f"hf:{tmp_path / 'clip'}", "-o", "p").err
+    Path("fox").mkdir()
+    Path("fox/model_index.json").write_text('{"_class_name": "StableDiffusionPipeline"}')
+    assert "diffusers pipeline" in command("export", "hf:fox", "-o", "p").err
+
+
+class Head(torch.nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.pool = torch.nn.Embedding(19, 3), pool
+
+    def forward(self, ids, mask):
+        return self.pool(self.table(ids), mask[..., None])
+
+
+@pytest.mark.parametrize(
+    ("pool", "graph", "answers"),
+    [
+        (lambda states, mask: (states * mask).sum(1), False, True),
+        (lambda states, mask: (states * mask).sum(1), True, True),
+        (lambda states, mask: states[:, -2], False, True),
+        (lambda states, mask: states[:, -2], True, False),
+        (lambda states, mask: states.mean(1), False, False),
+    ],
+)
+def test_a_fixed_length_gives_the_unpadded_answer_or_none(device, recwarn, pool, graph, answers):
+    module, tokenizer = Head(pool).eval(), word_pieces()
+    task = {"answer": "labels", "scores": "none", "tokenizer": tokenizer.backend_tokenizer.to_str()}
+    examples = torch.ones(1, 16).long(), torch.ones(1, 16).long()
+    given = (torch.export.export(module, examples),) if graph else (module, examples)
+    program = export(*given, metadata={"task": task})
+    ids = tokenizer("the cat sat", return_tensors="pt").input_ids
+    with Pipeline(program, device) as classify:
+        if answers:
+            expected = sorted(module(ids, torch.ones_like(ids))[0].tolist(), reverse=True)
+            assert [each.score for each in classify("the cat sat")] == pytest.approx(expected)
+            return
+        assert "padding changes this model's answer" in str(recwarn.pop(UserWarning).message)
+        with pytest.raises(WgtorchError, match="padding it to 16 would change"):
+            classify("the cat sat")
