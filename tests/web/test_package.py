@@ -3,11 +3,18 @@
 import gzip
 import json
 import re
+import shutil
 import subprocess
+import tarfile
 import tomllib
 from pathlib import Path
 
+import pytest
+from playwright.sync_api import expect
+
+from tests.tasks.programs import sentiment
 from tests.web.tools import node_tool, tool
+from wgtorch import bundle
 from wgtorch.tasks.task import kinds
 from wgtorch.web import vendor
 from wgtorch.web.scripts import DEMO, PACKAGE, script_files
@@ -26,6 +33,7 @@ def test_what_a_bundler_leaves_of_load_and_run_is_small():
 def test_a_server_can_import_it_and_finds_the_declared_names():
     code = """
         const before = Reflect.ownKeys(globalThis).length, all = await import("./index.js");
+        await import("./worker.js");
         const refusal = await all.pipeline("/model/").catch((error) => error.code);
         const leaked = Reflect.ownKeys(globalThis).length - before;
         console.log(JSON.stringify([Object.keys(all), refusal, leaked]));
@@ -59,3 +67,40 @@ def test_the_page_imports_only_public_names_and_all_at_once():
     files = script_files(demo=True, generates=False, tokenises=False)
     assert b'<link rel="modulepreload" href="player/shapes.js" />' in files["index.html"]
     assert b'import "./player/shapes.js";' in files["wgtorch.js"]
+
+
+@pytest.fixture(scope="module")
+def application(tmp_path_factory):
+    """The example, with the packed file in place and the checkout's other packages round it."""
+    root = tmp_path_factory.mktemp("application")
+    (root / "node_modules").symlink_to(Path(node_tool("vite")).parents[1], target_is_directory=True)
+    local = shutil.ignore_patterns("node_modules", "dist", "public")
+    folder = shutil.copytree(ROOT / "examples/vite", root / "example", ignore=local)
+    subprocess.run([tool("npm"), "pack", "--silent", PACKAGE], cwd=root, check=True)
+    with tarfile.open(*root.glob("*.tgz")) as archive:
+        archive.extractall(folder / "node_modules", filter="data")
+    (folder / "node_modules/package").rename(folder / "node_modules/wgtorch")
+    bundle(sentiment(), folder / "public/model", demo=False)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "wgtorch/worker",
+        "wgtorch",
+        pytest.param("../public/model/pipeline.js", marks=pytest.mark.slow),
+    ],
+)
+def test_vite_builds_the_example_from_the_packed_file(page, site, application, tmp_path, module):
+    source = (ROOT / "examples/vite/src/main.ts").read_text("utf-8")
+    (application / "src/main.ts").write_text(source.replace("wgtorch/worker", module), "utf-8")
+    subprocess.run([node_tool("tsc")], cwd=application, check=True)
+    command = [node_tool("vite"), "build", "--outDir", site.root / tmp_path.name]
+    subprocess.run(command, cwd=application, check=True)
+    page.goto(f"{site.url}{tmp_path.name}/")
+    page.fill("input", "good, good")
+    page.click("button")
+    expect(page.get_by_role("status")).to_have_text("glad: 88.1%", timeout=60_000)
+    fetched = " ".join(page.evaluate("performance.getEntries().map(({ name }) => name)"))
+    assert not re.search(r"/(boxes|images|audio|generator|verify|dist)-", fetched)

@@ -1,4 +1,4 @@
-"""Fetching packages for a bundle, from a folder that stands in for the registry."""
+"""Fetching packages for a bundle, from a local server that stands in for the registry."""
 
 import base64
 import hashlib
@@ -33,8 +33,8 @@ def test_the_registry_is_the_one_that_npm_would_use(tmp_path, monkeypatch):
     assert vendor.registry() == "scoped"
 
 
-def test_a_package_is_checked_and_then_kept(tmp_path, monkeypatch):
-    served = tmp_path / "registry/@huggingface/toy/-/toy-1.0.tgz"
+def test_a_package_is_checked_and_then_kept(site, tmp_path, monkeypatch):
+    served = site.root / "registry/@huggingface/toy/-/toy-1.0.tgz"
     served.parent.mkdir(parents=True)
     with tarfile.open(served, "w:gz") as archive:
         for name in ("toy.mjs", "LICENSE"):
@@ -44,7 +44,7 @@ def test_a_package_is_checked_and_then_kept(tmp_path, monkeypatch):
     content = served.read_bytes()
     digest = base64.b64encode(hashlib.sha512(content).digest()).decode()
     monkeypatch.setattr(vendor, "PACKAGES", [vendor.Package("toy", "1.0", "toy.mjs", digest)])
-    monkeypatch.setenv("npm_config_registry", (tmp_path / "registry").as_uri())
+    monkeypatch.setenv("npm_config_registry", f"{site.url}registry".replace("//", "//me:secret@"))
 
     served.write_bytes(content + b" ")
     with pytest.raises(WgtorchError, match="SHA-512 differs"):
@@ -59,5 +59,6 @@ def test_a_package_is_checked_and_then_kept(tmp_path, monkeypatch):
     assert vendor.vendored_files() == files
     assert theirs.read_bytes() == b"a patched copy"
     served.unlink()
-    with pytest.raises(WgtorchError, match=r"cannot download .* `npm pack @huggingface/toy@1\.0`"):
+    with pytest.raises(WgtorchError, match=r"cannot download .*toy@1\.0`") as refusal:
         vendor.vendored_files()
+    assert "secret" not in str(refusal.value)

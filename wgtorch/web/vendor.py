@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
-import http.client
 import io
 import os
 import re
 import tarfile
-import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +18,6 @@ from wgtorch.writing import write_file
 
 SCOPE = "@huggingface"
 DEFAULT_REGISTRY = "https://registry.npmjs.org"
-MOST_BYTES = 2**23
 TIMEOUT_SECONDS = 60
 
 
@@ -88,19 +85,26 @@ def _archive(package: Package) -> bytes:
             return archive
     name = f"{SCOPE}/{package.name}"
     url = f"{registry()}/{name}/-/{file}"
-    shown = re.sub("//[^/]*@", "//", url)
     advice = (
         f"A bundle with a tokenizer needs it. Set npm's registry, or run `npm pack "
         f"{name}@{package.version}` and put the file in {kept.parent}"
     )
-    require(shown == url, f"cannot log in to download {shown}. {advice}")
+    import requests  # It brings its own certificates, and is slow to import.
+
     try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-            archive = response.read(MOST_BYTES)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise WgtorchError(f"cannot download {url}: {error}. {advice}") from None
-    require(package.matches(archive), f"{url} is not the package: its SHA-512 differs. {advice}")
+        response = requests.get(url, timeout=TIMEOUT_SECONDS)
+        response.raise_for_status()
+    except requests.RequestException as error:
+        raise WgtorchError(_masked(f"cannot download {url}: {error}. {advice}")) from None
+    archive = response.content
+    problem = f"{url} is not the package: its SHA-512 differs. {advice}"
+    require(package.matches(archive), _masked(problem))
     with suppress(WgtorchError):
         if not os.path.lexists(kept):  # Users put files there too.
             write_file(kept, archive)
-    return bytes(archive)
+    return archive
+
+
+def _masked(message: str) -> str:
+    """A registry's address may hold a password."""
+    return re.sub(r"//[^/\s]*@", "//", message)

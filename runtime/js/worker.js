@@ -1,0 +1,1 @@
+export { load, loadGenerator, pipeline, verify } from "./src/worker/page.js";
