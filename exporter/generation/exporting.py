@@ -49,7 +49,7 @@ DECODER_CHUNK = 16
 """A decoder that has an encoder reads only a few tokens at once."""
 _EXAMPLE_SOURCE = 12
 _OTHER_MEDIA = re.compile(
-    r"pixel_values|image_patches|input_features|input_values|audio_(input|values)"
+    r"(image_)?pixel_values|image_patches|input_features|input_values|audio_(input|values)"
 )
 """How the arguments begin by which a model takes pictures or sound."""
 _log = logging.getLogger("wgtorch")

@@ -87,11 +87,12 @@ export interface Generator {
   complete(prompt: Prompt, options?: Options): AsyncGenerator<string, void>;
   /**
    * The reply to a whole conversation, of which only what is new is read again.
-   * `variables` go to the chat template, such as `tools`.
+   * `tools` are JSON schemas. They and `variables` go to the chat template. A control token in a
+   * user's or a tool's message is only text.
    */
   chat(
     messages: readonly Message[],
-    options?: Options & { variables?: Record<string, unknown> },
+    options?: Options & { tools?: readonly object[]; variables?: Record<string, unknown> },
   ): AsyncGenerator<string, void>;
   /** The ids of a text, with no special tokens added. */
   encode(text: string): number[];

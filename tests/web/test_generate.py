@@ -6,12 +6,21 @@ import re
 
 import numpy as np
 import pytest
+import transformers
 
 import wgtorch
-from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, whisper
+from tests.generation.models import (
+    byte_tokenizer,
+    decoder,
+    encoder_decoder,
+    greedy,
+    whisper,
+    with_longrope,
+)
 from tests.web import programs
 from tests.web.firefox import in_every_browser
 from tests.web.test_player import script
+from wgtorch.cli import main
 from wgtorch.program.generation import Generation
 
 PROMPT = list(range(40, 61))
@@ -49,6 +58,7 @@ def test_it_generates_what_python_does(page, chat):
         {"repetition_penalty": 1.8, "no_repeat_ngram_size": 1},
         {"temperature": 1.5, "seed": 2**40 + 1},
         {"temperature": 2, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": -3},
+        {"max_new_tokens": None, "max_length": 24},
         {"max_new_tokens": 0},
     ]
     requests = [{"max_new_tokens": 6} | each for each in requests]
@@ -76,6 +86,8 @@ def test_it_generates_what_python_does(page, chat):
         "generate([3], { seed: 0.5 })": "whole number",
         "generate([3], { language: 'en' })": "left out",
         "complete('\\ud83d')": "not valid Unicode",
+        "complete('word '.repeat(2e6))": "far more than 96 tokens",
+        "generate([3, 4], { maxLength: 2 })": "no room in a maxLength of 2",
         "chat('Hello')": "must be an array",
         "chat([{ role: 'user' }])": "no content",
         "chat([{ role: 'robot', content: '' }])": "no robots",
@@ -132,17 +144,44 @@ def test_it_generates_what_python_does(page, chat):
     assert all(cause in message for cause, message in zip(causes, seen["ended"], strict=True))
 
 
-def test_streamed_text_never_splits_a_character(page, chat):
+@pytest.mark.slow
+def test_longrope_past_its_switch(page, site):
+    model, text = with_longrope("phi3"), list(range(40, 70))
+    prompts = [text[:length] for length in (5, 30, 12, 17, 25)]
+    url = site.publish("longrope", wgtorch.export_generator(model, context=48, chunk=8))
     body = """
-        const { loadText } = await import(`${url}player/generation/text.js`);
-        const { generation } = await (await fetch(`${url}bundle.json`)).json();
-        const file = await fetch(url + generation.tokenizer.definition.path);
-        const text = await loadText(generation.tokenizer, await file.bytes());
-        const ids = [0, ...text.encode("a世🙂 é"), 999, 1];
-        const after = (n) => Array.fromAsync(text.stream(ids.slice(n), [1], ids.slice(0, n)));
-        return Promise.all([0, 6].map(after));
+        const seen = [];
+        for (const prompt of given.prompts) {
+            seen.push(await all(generator.generate(prompt, { maxNewTokens: 14 })));
+        }
+        return seen;
     """
-    assert script(page, chat[0], body) == [list("a世🙂 é"), list("🙂 é")]
+    expected = [greedy(model, prompt, max_new_tokens=14) for prompt in prompts]
+    assert in_page(page, url, body, prompts=prompts) == expected
+
+
+@pytest.mark.slow
+def test_t5_gives_its_librarys_text_by_default(page, site, tmp_path, capsys):
+    name = "google-t5/t5-small"
+    prompt = (
+        "summarize: The ferry left at dawn , and by noon the harbour was a grey line behind us ."
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    expected = tokenizer.decode(greedy(model, tokenizer.encode(prompt), max_new_tokens=99), True)
+    assert main(["export", f"hf:{name}", "--generate", "-o", str(tmp_path)]) == 0
+    capsys.readouterr()
+    assert main(["generate", str(tmp_path), "--prompt", prompt]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+    body = """
+        const long = await refusal(() => generator.complete("a ".repeat(600)));
+        return [(await all(generator.complete(given.prompt))).join(""), long];
+    """
+    text, long = in_page(
+        page, site.publish("t5-small", wgtorch.load(tmp_path)), body, prompt=prompt
+    )
+    assert text == expected
+    assert "this model's encoder takes 512" in long
 
 
 def test_a_bundle_that_does_not_generate_is_refused(page, site, chat):

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from wgtorch.errors import require
 from wgtorch.ops.sampling import Ban, Choice
 from wgtorch.program import generation
-from wgtorch.program.generation import Generation
+from wgtorch.program.generation import Generation, Tokenizing
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.tasks.generation.control_tokens import control_tokens
 from wgtorch.web.store import Json, Store, in_camel_case
 
 
@@ -23,8 +24,7 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     require(len(programs) == len(wholes) and all(other == facts for other in others), problem)
     tokenizer = facts.tokenizer and {
         "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
-        "chatTemplate": facts.tokenizer.chat_template,
-        "specialTokens": facts.tokenizer.special_tokens,
+        **text_json(facts.tokenizer),
     }
     return {
         "context": facts.context,
@@ -39,4 +39,15 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
         "choice": in_camel_case(Choice()._asdict()),
         "languagesOnly": Ban.AS_A_LANGUAGE,
         "tokenizer": tokenizer,
+        "ropeSwitch": facts.rope_switch and vars(facts.rope_switch),
+    }
+
+
+def text_json(facts: Tokenizing) -> Json:
+    return {
+        "chatTemplate": facts.chat_template,
+        "specialTokens": facts.special_tokens,
+        "namedTemplates": facts.named_templates,
+        "controlTokens": [token.id for token in control_tokens(facts) if not token.special],
+        "cleanUpSpaces": facts.clean_up_spaces,
     }

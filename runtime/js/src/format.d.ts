@@ -63,12 +63,21 @@ export interface Generation {
   choice: Record<string, number>;
   /** The `banned` of a choice among the languages. */
   languagesOnly: number;
-  /** `definition` is a tokenizer.json. */
-  tokenizer: {
-    definition: File;
-    chatTemplate: string | null;
-    specialTokens: Record<string, string>;
-  } | null;
+  tokenizer: Tokenizing | null;
+  /** wgtorch/program/generation.py explains it. Older bundles have none. */
+  ropeSwitch?: { length: number; rereads: boolean } | null;
+}
+
+export interface Tokenizing {
+  /** A tokenizer.json. */
+  definition: File;
+  chatTemplate: string | null;
+  specialTokens: Record<string, string>;
+  /** Older bundles have none of the rest. */
+  namedTemplates?: Record<string, string>;
+  /** The added tokens that are control tokens without being special. */
+  controlTokens?: number[];
+  cleanUpSpaces?: boolean;
 }
 
 export interface Edition {

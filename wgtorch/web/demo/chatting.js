@@ -26,7 +26,7 @@ export function open() {
   async function reply(content, signal) {
     const generator = current();
     const options = { signal, temperature: generator.settings.temperature };
-    const asked = [...said, { role: "user", content }];
+    const asked = [...said, { role: "user", content: content.trim() }];
     // A request that is refused throws here, and so stays in the field.
     const pieces = generator.hasChatTemplate
       ? generator.chat(asked, options)

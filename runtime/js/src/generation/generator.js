@@ -10,6 +10,7 @@
 
 import { need } from "../errors.js";
 import { bundleFor, engineOf, loadWith } from "../load.js";
+import { Cached } from "./cache.js";
 import { needOpening, openingFor, withoutTimestamps } from "./speech.js";
 import { librariesFor, loadText } from "./text.js";
 
@@ -56,14 +57,15 @@ class Generator {
   #engine;
   #facts;
   #text;
-  /** The tokens whose keys and values are on the GPU. @type {number[]} */
-  #cached = [];
+  #cached;
+  #longestPrompt;
 
   /** @param {Model} model @param {Format.Generation} facts @param {Text | null} text */
   constructor(model, facts, text) {
     this.#engine = engineOf(model);
     this.#facts = facts;
     this.#text = text;
+    this.#cached = new Cached(facts.ropeSwitch);
     this.model = model;
     this.context = facts.context;
     this.settings = Object.freeze(facts.settings);
@@ -74,6 +76,9 @@ class Generator {
     const source = model.inputs.find(({ name }) => name === "source");
     /** @type {Api.Generator["encoder"]} */
     this.encoder = source ? (source.dtype.includes("int") ? "ids" : "features") : null;
+    this.#longestPrompt = source
+      ? (this.#engine.plan.inputs[2].maxLength ?? source.length)
+      : facts.context;
   }
 
   /** @type {Api.Generator["generate"]} */
@@ -82,7 +87,7 @@ class Generator {
     const settings = changed({ ...this.settings, temperature: 0 }, changes);
     const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
     const first = this.#opening({ opening, language, task });
-    const given = typeof prompt === "string" ? this.#needText().encode(prompt) : prompt;
+    const given = this.#encoded(prompt);
     const source = this.encoder ? this.#source(given) : null;
     const tokens = source ? first : idsOf(given, vocabulary);
     need(
@@ -90,7 +95,8 @@ class Generator {
       `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
         "Shorten it, or export the model with a larger context.",
     );
-    if (this.#engine.user !== this.outcome || source) this.#cached = [];
+    settings.maxNewTokens ??= mostNewTokens(settings, tokens.length, context);
+    if (this.#engine.user !== this.outcome || source) this.#cached.tokens = [];
     const outcome = newOutcome(tokens.length);
     this.#engine.claim(outcome);
     this.outcome = outcome;
@@ -104,15 +110,16 @@ class Generator {
   /** @type {Api.Generator["complete"]} */
   complete(prompt, options) {
     const text = this.#needText();
-    const given = typeof prompt === "string" ? text.encode(prompt) : prompt;
+    const given = this.#encoded(prompt);
     const tokens = withoutTimestamps(this.generate(given, options), this.#facts);
     return text.stream(tokens, this.#facts.endTokens, this.encoder ? [] : idsOf(given));
   }
 
   /** @type {Api.Generator["chat"]} */
-  chat(messages, { variables, ...options } = {}) {
+  chat(messages, { tools, variables, ...options } = {}) {
     const text = this.#needText();
-    const prompt = text.encode(text.render(messages, variables), false);
+    const given = { ...variables, ...(tools && { tools }) };
+    const prompt = text.encodeChat(messages, given, this.#longestPrompt);
     return text.stream(this.generate(prompt, options), this.#facts.endTokens, []);
   }
 
@@ -135,6 +142,16 @@ class Generator {
     return this.#text;
   }
 
+  /** @param {Api.Prompt} prompt */
+  #encoded(prompt) {
+    if (typeof prompt !== "string") return prompt;
+    need(
+      this.encoder !== "features",
+      "This model takes a recording's features or an array, not a text.",
+    );
+    return this.#needText().encode(prompt, true, this.#longestPrompt);
+  }
+
   /** @param {Api.Options} options */
   #opening({ opening, language, task }) {
     const usual = openingFor(this.#facts, { language, task });
@@ -146,6 +163,9 @@ class Generator {
   #source(prompt) {
     const [, start, port, choice] = this.model.inputs;
     const ids = this.encoder === "ids" && idsOf(prompt);
+    const [count, most] = [ids ? ids.length : 0, this.#longestPrompt];
+    const takes = `this model's encoder takes ${most}: shorten or split it.`;
+    need(count <= most, `The prompt has ${count} tokens, and ${takes}`);
     /** @type {Input} */
     let source = ids ? { data: ids, shape: [1, ids.length] } : prompt;
     if (!ids && prompt?.shape?.length === port.shape.length - 1) {
@@ -187,10 +207,10 @@ class Generator {
     }
 
     const forced = length === 1 && forcedFirst !== null ? [forcedFirst] : [];
-    const longEnough = Math.max(length + settings.minNewTokens, settings.minLength);
+    const longEnough = settings.minNewTokens ? length + settings.minNewTokens : settings.minLength;
     const choice = { ...settings, ...seeding, longEnough, first: length + forced.length };
     const count = Math.min(wanted, context - length);
-    outcome.reused = this.#reusable(prompt);
+    outcome.reused = this.#cached.reusable(prompt);
     const chosen = this.#chosen(turn, [...prompt, ...forced], choice, count - forced.length);
     while (!outcome.stop) {
       let token = forced.pop() ?? /** @type {number} */ ((await chosen.next()).value);
@@ -212,15 +232,29 @@ class Generator {
    * @param {number} count
    */
   async *#chosen(turn, prompt, choice, count) {
+    const known = [...prompt];
+    for (const stretch of this.#cached.stretches(prompt.length, count)) {
+      for await (const token of this.#stretch(turn, [...known], choice, stretch)) {
+        known.push(token);
+        yield token;
+      }
+    }
+  }
+
+  /**
+   * @param {Turn} turn @param {number[]} prompt @param {Record<string, unknown>} choice
+   * @param {number} count
+   */
+  async *#stretch(turn, prompt, choice, count) {
     const { plan, variant } = this.#engine;
     const chunk = plan.inputs[0].maxLength ?? 1;
     // A software adapter gains nothing by running ahead, and would finish what is abandoned.
     const room = variant.software ? 1 : IN_FLIGHT;
     turn.check();
-    let past = this.#reusable(prompt);
+    let past = this.#cached.begin(prompt);
     // A token counts as cached only once its step is known to have ended well.
-    const cached = prompt.slice(0, past);
-    this.#cached = cached;
+    const cached = this.#cached.tokens;
+    if (this.#facts.ropeSwitch) this.#write(2, Int32Array.of(prompt.length));
     const fields = Object.entries(this.#facts.choice).map(([name, idle]) => choice[name] ?? idle);
     this.#write(plan.inputs.length - 1, Float32Array.from(fields));
     const [known, end] = [[...prompt], prompt.length + count - 1];
@@ -278,11 +312,6 @@ class Generator {
     const { plan, buffers } = this.#engine;
     this.model.device.queue.writeBuffer(buffers[plan.inputs[input].buffer], 0, data);
   }
-
-  /** The last token is always run, since its logits are not kept. @param {number[]} prompt */
-  #reusable(prompt) {
-    return prompt.findIndex((token, at) => token !== this.#cached[at] || at === prompt.length - 1);
-  }
 }
 
 /** @param {number} promptTokens @returns {Api.Outcome} */
@@ -304,7 +333,18 @@ function changed(settings, changes) {
     need(kind && value >= 0 && (value <= 1 || !share), `${name} must be ${span}, not ${got}.`);
     need(value || name !== "repetitionPenalty", `${name} must be above 0: 1 is none.`);
   }
-  return { ...settings, ...Object.fromEntries(given) };
+  const chosen = Object.fromEntries(given);
+  // It takes the other's place, even when it is 0.
+  return { ...settings, ...("minNewTokens" in chosen && { minLength: 0 }), ...chosen };
+}
+
+/** What `maxLength` leaves. @param {Api.Settings} settings @param {number} length @param {number} context */
+function mostNewTokens({ maxLength }, length, context) {
+  const most = maxLength ?? context;
+  if (most >= context) return null;
+  const full = `which leaves no room in a maxLength of ${most}: give maxNewTokens.`;
+  need(length < most, `The prompt has ${length} tokens, ${full}`);
+  return most - length;
 }
 
 /** A float holds 24 bits exactly. @param {number | bigint} seed */

@@ -8,13 +8,11 @@
 /** @typedef {{rate: number, hop: number, mel: Mel, generation: Generation} & Spelling} Settings */
 
 import { imported, need } from "../errors.js";
+import { clean } from "../generation/detokenising.js";
 import { listen, loadAudio, windows } from "./inputs/audio.js";
 import { holding, rounded } from "./inputs/lengths.js";
 import { highest, rowsOf } from "./scores.js";
 
-const SPACED = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
-/** @param {string} text */
-const cleaned = (text) => SPACED.reduce((sofar, each) => sofar.replaceAll(each, each.trim()), text);
 const FOR_WHISPER = ["language", "task", "prompt", "timestamps"];
 export const OPTIONS = [...FOR_WHISPER, "onText", "onCut"];
 
@@ -56,6 +54,6 @@ async function* spelled(session, recording) {
       previous = letter;
     }
     const spaced = text.replaceAll(separator, " ").trim();
-    yield cleanUpSpaces ? cleaned(spaced) : spaced;
+    yield cleanUpSpaces ? clean(spaced) : spaced;
   }
 }
