@@ -88,7 +88,10 @@ def cases() -> Iterator[tuple[str, Case]]:
     for name in sorted(filter(None, names - {"TimmWrapperImageProcessor"})):
         yield name.replace("ImageProcessor", ""), functools.partial(from_transformers, name, {})
     for how, (name, settings) in VARIANTS.items():
-        yield f"{name}, {how}", functools.partial(from_transformers, f"{name}ImageProcessor", settings)
+        yield (
+            f"{name}, {how}",
+            functools.partial(from_transformers, f"{name}ImageProcessor", settings),
+        )
     configs: dict[str, Any] = {}
     for name in timm.list_pretrained():
         config = timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict())
@@ -107,7 +110,9 @@ def judge(case: Case) -> tuple[str, str]:
         expected = np.asarray(library(picture), np.float32)
         sides = wanted_sides(picture.size, settings)[1][::-1] if settings.longest else None
         shape = (len(expected), *(sides or usual))
-        worst = max(worst, gap(load_image(picture, shape, settings.as_metadata()), expected, settings))
+        worst = max(
+            worst, gap(load_image(picture, shape, settings.as_metadata()), expected, settings)
+        )
         if worst > CLOSE:
             return "wrong", f"{worst:.0f} levels away at {picture.size}, with {settings}"
     return "right" if worst <= EXACT else "close", f"{worst:.2f} levels away"

@@ -60,7 +60,9 @@ def test_a_list_is_read_first_and_then_run_in_batches(device, monkeypatch, room)
     with Pipeline(looking.mapper("depth", 1, size("batch", 1, 4, 2)), device) as estimate:
         alone, batches = [estimate(each) for each in pictures], []
         run = estimate._session.engine.run
-        monkeypatch.setattr(estimate._session.engine, "run", lambda x: batches.append(len(x)) or run(x))
+        monkeypatch.setattr(
+            estimate._session.engine, "run", lambda x: batches.append(len(x)) or run(x)
+        )
         with pytest.raises(WgtorchError, match=r"item 6 of 6: absent\.png"):
             estimate([*pictures, "absent.png"])
         for found, expected in zip(estimate(pictures), alone, strict=True):

@@ -14,10 +14,12 @@ from wgtorch.cli.array_files import Port, holds_arrays, read_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
 from wgtorch.program.messages import brief
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.tasks.inputs.images import load_image
+from wgtorch.tasks.inputs.images import load_image, prepare
 from wgtorch.tasks.listening import AudioTask
+from wgtorch.tasks.looking import MASK
 from wgtorch.tasks.task import Task
 
 
@@ -101,8 +103,15 @@ def read_inputs(
             raise WgtorchError(f"{path} holds {brief(list(arrays))}, but the inputs are: {wanted}")
 
     inputs: list[NDArray[Any]] = []
+    items: list[Path | NDArray[Any]] = []
     for port in ports:
         name, shape, _ = port
+        pictures = [item for item in items if isinstance(item, Path) and is_image(item)]
+        if name == MASK and pictures and name not in given and not queue:
+            settings = ImageSettings.from_metadata(metadata)
+            masks = [prepare(each, inputs[-1].shape[1:], settings).mask for each in pictures]
+            inputs.append(np.stack(masks))
+            continue
         require(name in given or queue, f"no file for the input {name}. Give -i for: {wanted}")
         items = [given[name] if name in given else queue.pop(0)]
         batch = largest(shape[0]) if len(shape) == 4 else 1

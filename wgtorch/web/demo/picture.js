@@ -4,7 +4,7 @@
 
 import { loadPicture } from "../pipeline.js";
 import { button, byId, element, say } from "./dom.js";
-import { act, ask, offerFiles, onPress, session } from "./page.js";
+import { act, ask, complain, offerFiles, onPress, session } from "./page.js";
 import { pngOf } from "./png.js";
 
 /** @param {HTMLCanvasElement} canvas */
@@ -20,6 +20,7 @@ export function open() {
   /** @type {ImageData} */
   let result;
   let turn = new AbortController();
+  const stop = element("button", { type: "button", hidden: true }, "Stop");
 
   async function refresh() {
     if (!picture) return;
@@ -30,6 +31,7 @@ export function open() {
     const { signal } = turn;
     Object.assign(after, { width: scale * width, height: scale * height });
     byId("save").hidden = true;
+    stop.hidden = false;
     say("picture-note", "");
     try {
       result = await ask(picture, {
@@ -39,18 +41,22 @@ export function open() {
       });
       penOf(after).putImageData(result, 0, 0);
     } catch (error) {
+      say("picture-note", "Stopped before the last tile");
       if (signal.aborted) return;
       throw error;
+    } finally {
+      stop.hidden = true;
     }
     say("picture-note", `${width} × ${height} to ${after.width} × ${after.height}`);
     byId("save").hidden = false;
   }
 
-  /** A new picture ends the work on the last. @param {Blob} file */
+  /** A new picture ends the work on the last, if it can be read. @param {Blob} file */
   function take(file) {
-    turn.abort();
+    const loading = loadPicture(file);
+    loading.then(() => turn.abort(), complain);
     act(async () => {
-      const bitmap = await loadPicture(file);
+      const bitmap = await loading;
       const { width, height } = bitmap;
       picture?.close();
       picture = bitmap;
@@ -71,6 +77,8 @@ export function open() {
   slider.oninput = () =>
     byId("picture").style.setProperty("--split", `${slider.valueAsNumber * 100}%`);
   slider.valueAsNumber = 0.5;
+  stop.onclick = () => turn.abort();
+  byId("save").before(stop);
   offerFiles("picture", take);
   say("control-name", "Before | after");
   byId("overlay").append(before, element("i", { className: "split" }));
