@@ -20,7 +20,7 @@ from PIL import Image
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.inputs.images import MODES, prepare
-from wgtorch.tasks.inputs.placement import place, wanted_sides
+from wgtorch.tasks.inputs.placement import Span, place, wanted_sides
 
 SIZES = (333, 250), (213, 379), (480, 270), (450, 300), (301, 301), (47, 31), (700, 131)
 """Odd and even margins either way up, a ratio of 3:2 that rounds at a tie, small and long."""
@@ -219,6 +219,22 @@ def _aim(frame: Sequence[int], target: Sequence[int]) -> dict[str, Any]:
     return {"size": target}
 
 
+def _plausible(
+    picture: Image.Image, expected: NDArray[Any], spans: Sequence[Span], settings: ImageSettings
+) -> bool:
+    """Whether a grid of points has about the right colours, which takes no resizing to tell."""
+    xs, ys = (np.linspace(0, span.length - 1, 40).astype(int) for span in spans)
+    x, y = (
+        np.floor((points + span.offset + 0.5) * side / span.resized).astype(int)
+        for points, span, side in zip((xs, ys), spans, picture.size, strict=True)
+    )
+    inside = ((y >= 0) & (y < picture.height))[:, None] & (x >= 0) & (x < picture.width)
+    ours = np.atleast_3d(np.asarray(picture)).take(y, 0, mode="clip").take(x, 1, mode="clip") / 255
+    ours = np.where(inside[..., None], ours[..., :: -1 if settings.bgr else 1], settings.fill)
+    theirs = expected[:, ys[:, None], xs].transpose(1, 2, 0) * settings.std + settings.mean
+    return bool(np.quantile(abs(ours - theirs), 0.85) < 0.2)
+
+
 def _first_that_agrees(
     candidates: Iterator[list[ImageSettings]], pairs: Sequence[tuple[Image.Image, NDArray[Any]]]
 ) -> ImageSettings | None:
@@ -242,9 +258,7 @@ def _first_that_agrees(
         if (outcome := repr((spans, padded and list(first.fill)))) in tried:
             continue
         tried.add(outcome)
-        picture, expected = pairs[0]
-        rough = prepare(picture, expected.shape, replace(first, resampler="pillow")).pixels
-        if np.quantile(abs(rough - expected), 0.9) * np.abs(first.std).min() > 0.15:
+        if not _plausible(*pairs[0], spans[0], first):
             continue
         for way in ways:
             if (levels := worst(way, EXACT if close else CLOSE)) <= EXACT:

@@ -28,6 +28,7 @@ from typing import Any
 import numpy as np
 
 import wgtorch
+from scripts.benchmarks import growth_pictures as pictures
 
 Work = Callable[[], str | None]
 """What is measured. It may give a remark for the table."""
@@ -136,6 +137,10 @@ def list_of_texts(folder: Path, count: int) -> Work:
     return against(by_hand, lambda: pipeline(texts))
 
 
+def list_of_pictures(folder: Path, count: int) -> Work:
+    return against(*pictures.both_ways(folder, count))
+
+
 def against(by_hand: Callable[[], object], ours: Callable[[], object]) -> Work:
     """Ours, with its best CPU time of three as a multiple of that of batches made by hand."""
 
@@ -158,6 +163,13 @@ CASES = {
     "cut": Case("Embedding the start of a text", 10, "MB", text_models, cutting_text),
     "embeddings": Case("`run --text`, embeddings", 5000, "texts", text_models, embeddings_command),
     "texts": Case("A list in `Pipeline`", 100, "texts", text_models, list_of_texts),
+    "pictures": Case("A list in `Pipeline`", 32, "pictures", pictures.models, list_of_pictures),
+    **{
+        name: Case(
+            f"`run -o`, {name}", 10, "megapixels", pictures.photograph, pictures.drawing(name)
+        )
+        for name in ("boxes", "mask", "depth")
+    },
 }
 
 

@@ -68,8 +68,7 @@ Case = Callable[[], tuple[ImageSettings, Callable[[Image.Image], Any]]]
 
 @functools.cache
 def _pictures() -> list[Image.Image]:
-    sizes = [(1920, 1080), (640, 480), (427, 640), (500, 333), (1001, 1000), (61, 97), (977, 203)]
-    sizes += np.random.default_rng(1).integers(120, 900, (5, 2)).tolist()
+    sizes = [(1280, 720), (427, 640), (500, 333), (401, 400), (61, 97), (577, 203), (274, 318)]
     return [Image.fromarray(skimage.data.coffee()), *(sharp_picture(*size) for size in sizes)]
 
 
@@ -95,8 +94,10 @@ def cases() -> Iterator[tuple[str, Case]]:
     configs: dict[str, Any] = {}
     for name in timm.list_pretrained():
         config = timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict())
-        configs.setdefault(repr(config), (name, config))
-    for name, config in configs.values():
+        # Two that differ only in their colours take the same path.
+        configs.setdefault(repr(config | {"mean": 0, "std": 0}), (name, config))
+        configs.setdefault(repr((config["mean"], config["std"])), (name, config))
+    for name, config in dict(configs.values()).items():
         yield f"timm:{name}", functools.partial(from_timm, config)
 
 

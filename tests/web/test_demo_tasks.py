@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 
 import wgtorch
 from tests.operators.variable import size
-from tests.tasks import programs
-from tests.web.visiting import HOSTILE, choose, on_a_phone, png, scores, settle, visit
+from tests.tasks import looking, programs
+from tests.web.visiting import HOSTILE, choose, drop, on_a_phone, png, scores, settle, visit
 
 
 def read(page, text):
@@ -142,6 +142,44 @@ def test_a_picture_in_tiles_is_saved_as_python_makes_it(page, site, device, tmp_
     with wgtorch.Pipeline(program, device) as upscale:
         expected = np.asarray(upscale(Image.fromarray(pixels)), int)
     assert np.abs(np.asarray(Image.open(saved.value.path()).convert("RGB")) - expected).max() <= 1
+
+
+def test_a_transparent_picture_is_saved_with_no_dark_rim(page, site, device):
+    pixels = np.full((20, 24, 4), 250, np.uint8)
+    pixels[..., 3] = np.clip(np.arange(24) * 23 - 160, 0, 255)
+    visit(page, site.publish("transparent", program := programs.upscaler()))
+    choose(page, png(pixels))
+    with page.expect_download() as saved:
+        page.click("#save")
+    with wgtorch.Pipeline(program, device) as upscale:
+        expected = np.asarray(upscale(Image.fromarray(pixels)), int)
+    assert (expected[2:-2, 2:-2, :3] == 250).all()
+    assert np.abs(np.asarray(Image.open(saved.value.path())) - expected).max() <= 1
+
+
+def test_the_upscaler_outlives_an_unreadable_file_and_stops(page, site):
+    visit(page, site.publish("stopping", programs.upscaler()))
+    drop(page, png(np.zeros((1500, 1500, 3))))
+    expect(page.locator("#picture-note")).to_contain_text("Tile", timeout=60_000)
+    drop(page, b"no picture")
+    expect(page.locator("#error")).to_contain_text("cannot read dropped", timeout=60_000)
+    reached = page.text_content("#picture-note")
+    expect(page.locator("#picture-note")).not_to_have_text(reached, timeout=60_000)
+    page.locator("#viewer").get_by_text("Stop", exact=True).click()
+    page.wait_for_selector("body[data-state=ready]")
+    assert page.text_content("#picture-note") == "Stopped before the last tile"
+    assert page.is_hidden("#save")
+
+
+def test_features_are_compared_with_earlier_pictures(page, site, device):
+    program = looking.echo(*looking.PREPARATIONS["in proportion"])
+    pictures = [skimage.data.chelsea()[:240:8, n : n + 360 : 8] for n in (0, 40)]
+    visit(page, site.publish("features", program))
+    choose(page, png(pictures[0]), name=HOSTILE)
+    choose(page, png(pictures[1]))
+    with wgtorch.Pipeline(program, device) as features:
+        a, b = features([Image.fromarray(each) for each in pictures])
+    assert scores(page) == [(HOSTILE, f"{a @ b / np.linalg.norm(a) / np.linalg.norm(b):.3f}")]
 
 
 def test_boxes_of_queries_at_the_size_that_the_model_asks(page, site):

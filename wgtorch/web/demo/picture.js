@@ -20,7 +20,7 @@ export function open() {
   /** @type {ImageData} */
   let result;
   let turn = new AbortController();
-  const stop = element("button", { type: "button", hidden: true }, "Stop");
+  const stop = Object.assign(element("button", {}, "Stop"), { hidden: true });
 
   async function refresh() {
     if (!picture) return;
