@@ -1,11 +1,12 @@
 // The view of a model that listens to a file or the microphone.
 
+/** @import { Segment } from "../pipeline.js" */
 /** @import { View } from "./page.js" */
 
-import { loadAudio } from "../pipeline.js";
+import { loadAudio, subtitles } from "../pipeline.js";
 import { Capture } from "./capture.js";
 import { button, byId, element, figure, say } from "./dom.js";
-import { act, ask, offerFiles, session } from "./page.js";
+import { act, ask, complain, offerFiles, session } from "./page.js";
 import { showOutcome } from "./panels.js";
 import { listResults, openResults } from "./results.js";
 
@@ -16,6 +17,9 @@ export function open() {
   const { task } = session.pipeline;
   const player = /** @type {HTMLAudioElement} */ (byId("playback"));
   const language = /** @type {HTMLSelectElement} */ (byId("language"));
+  const [translate, timed, prompt] = ["translate", "timed", "sound-prompt"].map(
+    (id) => /** @type {HTMLInputElement} */ (byId(id)),
+  );
   /** @type {Float32Array | undefined} */
   let samples;
   let turn = new AbortController();
@@ -34,19 +38,39 @@ export function open() {
     const start = performance.now();
     /** @param {string} text */
     const onText = (text) => {
+      const box = byId("transcript");
+      const following = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
       say("transcript", text);
+      if (following) box.scrollTop = box.scrollHeight;
       if (session.generator) showOutcome(session.generator);
     };
-    let ending = "stopped early";
+    /** @type {string[]} */
+    const cuts = [];
+    const options = session.generator && {
+      language: language.value || undefined,
+      task: translate.checked ? /** @type {const} */ ("translate") : undefined,
+      timestamps: timed.checked ? /** @type {const} */ ("segment") : undefined,
+      prompt: prompt.value,
+      onCut: (/** @type {{start: number}} */ window) => cuts.push(minutes(window.start)),
+    };
+    let ending = "not transcribed";
+    offerSubtitles([]);
     say("transcript", "");
     say("sound-note", `${heard}, being transcribed…`);
     byId("halt").hidden = false;
     try {
-      await ask(recording, { language: language.value || undefined, signal, onText });
+      const answer = await ask(recording, { ...options, signal, onText });
+      if (Array.isArray(answer)) {
+        say("transcript", answer.map((each) => `${minutes(each.start)}  ${each.text}`).join("\n"));
+        offerSubtitles(answer);
+      }
       const time = `in ${figure((performance.now() - start) / 1000)} s`;
       ending = byId("transcript").hidden ? "with no speech found" : `transcribed ${time}`;
+      const full = "because the model's context is full";
+      if (cuts.length) ending = `with the text from ${cuts.join(", ")} cut off, ${full}`;
     } catch (error) {
       if (!signal.aborted) throw error;
+      ending = "stopped early";
     } finally {
       if (document.activeElement === byId("halt")) byId("sound-choose").focus();
       byId("halt").hidden = true;
@@ -54,11 +78,18 @@ export function open() {
     }
   }
 
-  /** @param {Blob} file */
+  let [offered, newest] = [0, 0];
+  /** Only a file that can be read ends the run before it. @param {Blob} file */
   function hear(file) {
-    turn.abort();
+    const [reading, own] = [loadAudio(file, task.rate), ++offered];
+    reading.then(() => {
+      newest = Math.max(newest, own);
+      if (newest === own) turn.abort();
+    }, complain);
     act(async () => {
-      samples = await loadAudio(file, task.rate);
+      const sound = await reading;
+      if (newest !== own) return;
+      samples = sound;
       URL.revokeObjectURL(player.src);
       player.src = URL.createObjectURL(file);
       drawWave(samples);
@@ -95,15 +126,36 @@ export function open() {
   });
   language.append(...choices.sort((a, b) => a.text.localeCompare(b.text)));
   language.hidden = !choices.length;
-  language.onchange = () => {
-    turn.abort();
-    act(refresh);
-  };
+  byId("dictation").hidden = !session.generator;
+  byId("translating").hidden = !choices.length;
+  for (const control of [language, translate, timed, prompt]) {
+    control.onchange = () => {
+      turn.abort();
+      act(refresh);
+    };
+  }
   button("halt").onclick = () => turn.abort();
   offerFiles("sound", take);
   if (task.answer === "labels") openResults("Top labels");
   byId("listener").hidden = false;
   return { take, refresh };
+}
+
+/** @param {number} seconds */
+const minutes = (seconds) =>
+  `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+
+/** @param {Segment[]} segments */
+function offerSubtitles(segments) {
+  for (const suffix of /** @type {const} */ ([".srt", ".vtt"])) {
+    const save = button(`save-${suffix.slice(1)}`);
+    save.hidden = !segments.length;
+    save.onclick = () => {
+      const href = URL.createObjectURL(new Blob([subtitles(segments, suffix)]));
+      Object.assign(element("a", {}), { href, download: `transcript${suffix}` }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    };
+  }
 }
 
 /** @param {Float32Array} samples */
