@@ -3,7 +3,8 @@
     python -m scripts.sweeps.families timm|torchvision|transformers|generators [NAME...]
 
 `generators` takes the causal families of transformers through `export_generator`. Nothing is
-downloaded. The table is printed as Markdown. The exit status is 1 if a family is wrong or crashes.
+downloaded. The table is printed as Markdown, and then whatever differs from families_refused.py, in
+which case the exit status is 1.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import collections
 import json
 import multiprocessing
 import os
+import re
 import sys
 import time
 import traceback
@@ -31,6 +33,7 @@ from torch.utils._pytree import tree_leaves
 
 import wgtorch
 from scripts.sweeps import family_models as models
+from scripts.sweeps.families_refused import NOT_BUILT, REFUSED
 
 LIMIT = 1e-3
 """The largest relative L2 error of a match."""
@@ -171,13 +174,30 @@ def table(rows: dict[str, Row]) -> str:
     return "\n".join(lines)
 
 
+def surprises(library: str, rows: dict[str, Row], *, whole: bool) -> list[str]:
+    """How the verdicts differ from those expected, for better or worse."""
+    found = []
+    for name, row in rows.items():
+        listed, reason = REFUSED[library].get(name), " ".join(row.get("reason", "").split())
+        if listed and not (row["verdict"] == "refused" and re.search(listed.pattern, reason)):
+            found.append(f"{name}: expected refused ({listed.why}), got {row['verdict']} {reason}")
+        elif not listed and row["verdict"] not in ("match", "not built"):
+            found.append(f"{name}: expected match, got {row['verdict']} {reason}")
+    unbuilt = [name for name, row in rows.items() if row["verdict"] == "not built"]
+    if whole and len(unbuilt) != NOT_BUILT[library]:
+        found.append(f"expected {NOT_BUILT[library]} not built, got {len(unbuilt)}: {unbuilt}")
+    if whole and (gone := REFUSED[library].keys() - rows.keys()):
+        found.append(f"listed as refused, but no such family: {sorted(gone)}")
+    return found
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("names", nargs="*", metavar="NAME", help="every family by default")
     parser.add_argument("--results", type=Path, help="a JSON file for each family's verdict")
     parser.add_argument("--resume", action="store_true", help="add to the verdicts in that file")
-    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes at once")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes at once")
     parser.add_argument("--seconds", type=float, default=180, help="the limit for one family")
     options = parser.parse_args()
     families = LIBRARIES[options.library].families()
@@ -189,7 +209,7 @@ def main() -> int:
     resumes = options.resume and options.results is not None and options.results.exists()
     rows: dict[str, Row] = json.loads(options.results.read_bytes()) if resumes else {}
     names = options.names or [name for name in families if name not in rows]
-    with ThreadPoolExecutor(options.workers) as threads:
+    with ThreadPoolExecutor(options.jobs) as threads:
         jobs = {threads.submit(judge_apart, options.library, options.seconds, n): n for n in names}
         for job in as_completed(jobs):
             rows = dict(sorted({**rows, jobs[job]: job.result()}.items()))
@@ -197,7 +217,9 @@ def main() -> int:
             if options.results is not None:
                 options.results.write_text(json.dumps(rows, indent=1))
     print(table(rows))
-    return int(any(row["verdict"] in ("wrong", "crash") for row in rows.values()))
+    found = surprises(options.library, rows, whole=rows.keys() >= {*families})
+    print(f"\n{len(found)} differences from what is expected.", *found, sep="\n")
+    return int(bool(found))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,25 @@ VARY_IN_EVERY_MODEL = [
     "flip",
     "pixel_shuffle",
 ]
+SOME_LENGTH_IS_FIXED = """
+    _native_batch_norm_legit _native_batch_norm_legit_no_training _pdist_forward _prelu_kernel
+    addmm as_strided_scatter cat col2im conv_with_clamp convolution expand_copy expert_linear
+    fourier gather grid_sampler_2d grid_sampler_3d layer_norm linear mm native_group_norm
+    native_layer_norm next_token nms pixel_shuffle pixel_unshuffle quantized_expert_linear
+    quantized_linear recurrent rms_norm roi_align scaled_dot_product_attention scatter
+    slice_scatter split_copy split_with_sizes_copy sub unbind_copy view_copy
+"""
+"""In some case of these, a constant or an argument ties a length. In no other operator's."""
+EVERY_LENGTH_IS_FIXED = {
+    "aten.linear.default(T[1,1031],C[13,1031],None)",
+    "aten.linear.default(T[7],C[7],None)",
+    "wgtorch.quantized_linear.default(T[0,32],Cint32[3,4],C[3,1],None,4)",
+    "wgtorch.expert_linear.default(T[0,4],C[3,2,4],Tint64[0])",
+    "aten.layer_norm.default(T[1,140000],[140000],None,None,1e-05)",
+    "aten.native_group_norm.default(T[2,12,5,7],C[12],C[12],2,12,35,3,1e-05)",
+    "aten.native_group_norm.default(T[3,6,7],None,T[6],3,6,7,6,0.1)",
+    "aten.cat.default([T[2,3,3,5],T[2,0,3,5],C[2,2,3,5],T[0]],-3)",
+}
 NO_ORACLE_WHEN_SHORT = (
     # A dilated window lies wholly in the padding, and torch's index for it is arbitrary.
     "aten.max_pool2d_with_indices.default(T[5,11,9]",
@@ -76,10 +95,14 @@ def rebuilt(fixed, sizes):
     return builder.build([refs[index] for index in fixed.output_ids])
 
 
+def lengths(fixed):
+    return sorted({n for shape in fixed.input_shapes.values() for n in shape if n > 1})
+
+
 def most_varied(fixed):
     """Each length varies as widely as the operator allows: downwards, upwards or both."""
     program, sizes = None, {}
-    for length in sorted({n for shape in fixed.input_shapes.values() for n in shape if n > 1}):
+    for length in lengths(fixed):
         above = length + min(length, 70)
         for low, high in ((1, above), (length // 2 + 1, above), (length, above), (1, length)):
             tried = sizes | {length: size(f"n{length}", low, high, length)}
@@ -141,8 +164,21 @@ def test_common_operators_take_varying_lengths(name, device):
     assert any(check(case, device, default_choices) >= 2 for case in cases_of(name))
 
 
+def test_exactly_the_listed_cases_refuse_lengths_that_vary():
+    some, every = set(), set()
+    for case in (case for case in all_cases() if "float32" in case.precisions):
+        fixed = case.build()[0]
+        program = most_varied(fixed)
+        if len(program.sizes if program else ()) < len(lengths(fixed)):
+            some.add(case.name.split(".")[1])
+            every |= set() if program else {repr(case)}
+    assert some == set(SOME_LENGTH_IS_FIXED.split())
+    assert every == EVERY_LENGTH_IS_FIXED
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [c for c in all_cases() if "float32" in c.precisions], ids=str)
 def test_every_case_and_kernel(case, device):
-    if not check(case, device, kernel_choices if case.every_kernel else default_choices):
-        pytest.skip("none of its lengths can vary")
+    varies = bool(lengths(case.build()[0])) and repr(case) not in EVERY_LENGTH_IS_FIXED
+    compared = check(case, device, kernel_choices if case.every_kernel else default_choices)
+    assert bool(compared) == varies

@@ -1,0 +1,46 @@
+"""The families that export refuses, and why. Every other that can be built must match."""
+
+from __future__ import annotations
+
+from scripts.sweeps.opinfo_refused import Reason
+
+_COUNTS = Reason("Its router turns counts of tokens into Python numbers.", "data-dependent")
+_FAMILIES: dict[str, dict[Reason, str]] = {
+    "timm": {},
+    "torchvision": {
+        Reason("It keeps a number of boxes that depends on the image.", r"wgtorch\.nms"): """
+            fasterrcnn_mobilenet_v3_large_320_fpn fcos_resnet50_fpn retinanet_resnet50_fpn
+            ssdlite320_mobilenet_v3_large
+        """,
+    },
+    "transformers": {
+        Reason("It branches on a mask's values.", "data-dependent"): "fsmt led longformer",
+        _COUNTS: "jetmoe",
+        Reason(
+            "Its router casts a layer inside forward.", "could not trace"
+        ): "switch_transformers",
+    },
+    "generators": {
+        Reason("It keeps a recurrent or compressed state.", "between tokens"): """
+            axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text falcon_h1 falcon_mamba
+            glm_moe_dsa hy_v4 inkling_text lara_mini lfm3 mamba minimax nemotron_h olmo_hybrid
+            qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe
+            qwen4_moe_text qwen4_text zaya
+        """,
+        Reason("It returns no key-value cache.", "no key-value cache"): """
+            openai-gpt recurrent_gemma reformer rwkv xlm xlnet
+        """,
+        Reason("It branches on whether the cache is empty.", "branches on a size"): """
+            gemma4_unified git mllama
+        """,
+        Reason("It cannot read a prompt in pieces.", "a step at a time"): "cpmant prophetnet",
+        _COUNTS: "jetmoe",
+        Reason("Its mask does not apply its sliding window.", "window"): "moshi",
+    },
+}
+REFUSED = {
+    library: {name: reason for reason, names in reasons.items() for name in names.split()}
+    for library, reasons in _FAMILIES.items()
+}
+NOT_BUILT = {"timm": 0, "torchvision": 0, "transformers": 84, "generators": 26}
+"""How many families the sweep cannot make a small model of, with the pinned libraries."""
