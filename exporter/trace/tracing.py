@@ -20,10 +20,7 @@ from wgtorch.exporter.custom_ops.experts import grouped_product
 from wgtorch.exporter.fx.internals import TensorBase, grouped_mm, reparametrized
 from wgtorch.exporter.fx.patches import for_varying_sizes, transformers_implementation
 from wgtorch.exporter.fx.provenance import ROOT, place_of_caller
-from wgtorch.exporter.fx.pytrees import (
-    name_inputs,
-    substitute,
-)
+from wgtorch.exporter.fx.pytrees import name_inputs, substitute
 from wgtorch.exporter.fx.refusals import TraceError
 from wgtorch.exporter.fx.snapshots import save
 from wgtorch.exporter.shapes.symbolic_functions import SymbolicFunctions
@@ -135,7 +132,7 @@ def trace_call(call: FlatCall, varying: Symbols | None = None) -> Trace:
 
 
 def _attempt(call: FlatCall, symbols: Symbols, needs: _Needs) -> Trace:
-    writes, results = Writes(), []
+    writes, results = Writes(), list[tuple[list[str], Any]]()
     warnings: list[str] = []
     changed: set[str] = set()
 
@@ -205,20 +202,8 @@ def _attempt(call: FlatCall, symbols: Symbols, needs: _Needs) -> Trace:
         "It is wrong on any input for which that changes a value. Assign to the variable itself."
         for place in writes.rebindings[:1]
     ]
-    names, structure = results[0]
-    return Trace(
-        program,
-        call.examples,
-        names,
-        structure,
-        call.origin,
-        writes,
-        check_memory,
-        warnings,
-        hazards,
-        symbols,
-        needs.gradients,
-    )
+    traced = Trace(program, call.examples, *results[0], call.origin, writes, check_memory, warnings)
+    return replace(traced, hazards=hazards, symbols=symbols, differentiates=needs.gradients)
 
 
 def _weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Everything that wgtorch changes outside its own objects, and why each change is needed.
+"""Everything that the runtime changes outside its own objects, and why each change is needed.
 
 The caller's own wgpu objects behave as without wgtorch, which tests/runtime/test_process.py holds.
 """
@@ -36,6 +36,11 @@ class _TypeParser(cffi.cparser.Parser):  # type: ignore[misc]
     )
 
 
+def _replace(owner: Any, name: str, value: Any) -> None:
+    getattr(owner, name)  # A target that has moved is an AttributeError, and not a patch in vain.
+    setattr(owner, name, value)
+
+
 def parse_types_quickly(ffi: Any) -> None:
     """Give the same types, from only the declarations that they name.
 
@@ -48,7 +53,7 @@ def parse_types_quickly(ffi: Any) -> None:
         parser._declarations = {name: kind for name, kind in declared if name.split()[-1] in words}
         return parser.parse_type(text)
 
-    ffi._parser.parse_type = parse_type
+    _replace(ffi._parser, "parse_type", parse_type)
 
 
 @contextlib.contextmanager
@@ -78,7 +83,7 @@ def leave_out_opengl() -> None:
 
 def protect(buffer: wgpu.GPUBuffer) -> None:
     """For a Runner's own buffer. Commands encoded ahead name it, and would abort without it."""
-    vars(buffer)["destroy"] = _refuse_to_destroy
+    _replace(buffer, "destroy", _refuse_to_destroy)
 
 
 def unprotect(buffer: wgpu.GPUBuffer) -> None:
@@ -95,7 +100,7 @@ def disown() -> None:
     Releasing those objects would hang. The driver's exit handlers crash (Mesa) or hang (NVIDIA).
     C runs the newest handler first, so these two flush its streams and exit, status intact.
     """
-    wgpu.GPUObjectBase.__del__ = lambda self: None
+    _replace(wgpu.GPUObjectBase, "__del__", lambda self: None)
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
     libc.on_exit(libc.fcloseall, None)
