@@ -7,9 +7,10 @@ import importlib.util
 import os
 import sys
 from types import ModuleType
+from typing import cast
 
 from wgtorch.environment import readable, user_path, utf8_name
-from wgtorch.errors import require
+from wgtorch.errors import call_foreign, require
 
 
 def import_code(where: str) -> ModuleType:
@@ -17,7 +18,7 @@ def import_code(where: str) -> ModuleType:
     if not where.endswith(".py"):
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        return importlib.import_module(where)
+        return cast(ModuleType, call_foreign(importlib.import_module, where))
     require(user_path(where).is_file(), f"{where}: no such file")
     path = user_path(where).resolve()
     stem = readable(path.stem)
@@ -31,7 +32,7 @@ def import_code(where: str) -> ModuleType:
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        call_foreign(spec.loader.exec_module, module)
     except BaseException:
         del sys.modules[name]
         raise

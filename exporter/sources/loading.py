@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from wgtorch.environment import utf8_name
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import WgtorchError, raise_if_bug, require
 from wgtorch.exporter.fx.provenance import place_of_error
 from wgtorch.exporter.sources import python_code
 from wgtorch.exporter.sources.capture import load_exported
@@ -50,6 +50,8 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Load
     except WgtorchError:
         raise
     except Exception as error:
+        if not isinstance(error, OSError | ValueError):  # As a missing or damaged file gives.
+            raise_if_bug(error)
         quote = "" if spec.startswith(HUBS) else place_of_error(error).quote
         at = f"\n  at {quote}" if quote else ""
         raise WgtorchError(f"cannot load {spec}: {type(error).__name__}: {error}{at}") from error

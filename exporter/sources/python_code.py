@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import WgtorchError, call_foreign, require
 from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.importing import import_code
 
@@ -21,7 +21,7 @@ def load(where: str, name: str) -> LoadedModel:
         found = getattr(found, part)
     if callable(found) and not isinstance(found, torch.nn.Module | ExportedProgram):
         _require_no_arguments(found, name)
-        found = found()
+        found = call_foreign(found)
     model = LoadedModel(found)
     if isinstance(found, tuple) and len(found) == 2:
         found, inputs = found

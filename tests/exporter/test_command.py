@@ -13,6 +13,7 @@ from torch import nn
 import wgtorch
 from tests.exporter.support import constants
 from wgtorch import WgtorchError
+from wgtorch.cli import main
 from wgtorch.cli.application import application
 from wgtorch.exporter.sources.loading import load_model
 
@@ -100,6 +101,13 @@ def test_the_check_refuses_unless_it_is_turned_off(folder):
         export("my_models.py:TwoFaced --input 3")
     assert not (folder / "out").exists()
     assert shapes(export("my_models.py:TwoFaced --input 3 --no-check")) == [(3,)]
+
+
+def test_a_bug_of_ours_in_loading_has_its_own_status(monkeypatch):
+    line = ["export", "my_models.py:broken", "-o", "out"]
+    assert main(line) == 2
+    monkeypatch.setattr("wgtorch.exporter.sources.python_code._require_no_arguments", None)
+    assert main(line) == 70
 
 
 def test_inputs_that_were_made_up_are_not_called_the_users():

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import call_foreign, refusing, require
 from wgtorch.exporter.custom_ops.recurrent import unrolling
 from wgtorch.exporter.fx.evaluation import working_copy, working_dtype
 from wgtorch.exporter.fx.internals import reparametrized
@@ -231,7 +231,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.autocast |= torch.is_autocast_enabled("cpu")
-        return func(*args, **(kwargs or {}))
+        return call_foreign(func, *args, **(kwargs or {}))
 
 
 def _called_in_float32(
@@ -254,14 +254,12 @@ def _called_in_float32(
             torch.set_grad_enabled(autograd),
             watch,
         ):
-            result = function(*positional, **named)
+            result = call_foreign(function, *positional, **named)
         state.update((name, spares[name]) for name in state)
         return result
 
-    try:
+    with refusing(lambda error: f"the module fails on these inputs: {error}"):
         result = with_autograd_if_needed(run)
-    except Exception as error:
-        raise WgtorchError(f"the module fails on these inputs: {error}") from error
     return None if watch.autocast else flatten_result(result)[0]
 
 
