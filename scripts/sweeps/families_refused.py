@@ -30,10 +30,13 @@ _FAMILIES: dict[str, dict[Reason, str]] = {
         Reason("It returns no key-value cache.", "no key-value cache"): """
             openai-gpt recurrent_gemma reformer rwkv xlm xlnet
         """,
-        Reason("It branches on whether the cache is empty.", "branches on a size"): """
-            gemma4_unified git mllama
+        Reason("It also takes pictures or sound.", "-language model"): """
+            fuyu gemma3 gemma4 gemma4_unified git got_ocr2 moss_transcribe_diarize phi4_multimodal
         """,
-        Reason("It cannot read a prompt in pieces.", "a step at a time"): "cpmant prophetnet",
+        Reason("It branches on whether the cache is empty.", "branches on a size"): "mllama",
+        Reason("It cannot read a prompt in pieces.", "in pieces|a step at a time"): """
+            cpmant prophetnet
+        """,
         _COUNTS: "jetmoe",
         Reason("Its mask does not apply its sliding window.", "window"): "moshi",
     },

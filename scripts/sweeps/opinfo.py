@@ -26,7 +26,7 @@ import torch
 import torch.utils._pytree as pytree
 
 import wgtorch
-from scripts.sweeps.opinfo_refused import REFUSED
+from scripts.sweeps.opinfo_refused import DROPPED, REFUSED
 from wgtorch.runtime.gpu.device import Device, open_device
 
 BATCH = 32
@@ -40,7 +40,10 @@ UNINITIALISED = ("empty", "new_empty")
 
 @dataclass
 class Outcome:
-    """`folded` samples have no tensor that the result depends on, so they test only export."""
+    """`folded` samples have no tensor that the result depends on, so they test only export.
+
+    `dropped` ones do not run in eager torch as a program's inputs, and are not among `samples`.
+    """
 
     name: str
     samples: int = 0
@@ -48,6 +51,7 @@ class Outcome:
     folded: int = 0
     refused: int = 0
     wrong: int = 0
+    dropped: int = 0
     reason: str = ""
 
     @property
@@ -58,7 +62,7 @@ class Outcome:
 
     @property
     def surprise(self) -> str | None:
-        """How this differs from the list of refusals."""
+        """How this differs from what is expected."""
         listed = REFUSED.get(self.name)
         if self.wrong or (self.refused and not listed):
             return f"{self.name} is {self.verdict}: {self.reason}"
@@ -66,6 +70,8 @@ class Outcome:
             return f"{self.name} is no longer refused: take it off the list"
         if listed and not re.search(listed.pattern, self.reason):
             return f"{self.name} is listed as '{listed.why}', but the error is: {self.reason}"
+        if self.dropped != DROPPED.get(self.name, 0):
+            return f"{self.name} drops {self.dropped} samples, not {DROPPED.get(self.name, 0)}"
         return None
 
 
@@ -190,12 +196,11 @@ def check_entry(name: str, entry: Any, device: Device) -> Outcome:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
-        samples = []
-        for sample in entry.sample_inputs("cpu", torch.float32):
-            # A few samples read storage outside their own tensors, which no input can express.
+        samples, drawn = [], list(entry.sample_inputs("cpu", torch.float32))
+        for sample in drawn:
             with contextlib.suppress(RuntimeError):
                 samples.append(Sample(entry, sample))
-        outcome = Outcome(name, len(samples))
+        outcome = Outcome(name, len(samples), dropped=len(drawn) - len(samples))
         for start in range(0, len(samples), BATCH):
             if not _given_up(outcome):
                 _check(samples[start : start + BATCH], device, outcome)
@@ -228,7 +233,9 @@ def main() -> int:
 
     verdicts = collections.Counter(outcome.verdict for outcome in outcomes.values())
     samples = sum(outcome.passed for outcome in outcomes.values())
-    print(f"{len(outcomes)} entries: {dict(verdicts)}. {samples} samples ran and matched.")
+    dropped = sum(outcome.dropped for outcome in outcomes.values())
+    print(f"{len(outcomes)} entries: {dict(verdicts)}.")
+    print(f"{samples} samples ran and matched. {dropped} were dropped, since torch fails on them.")
     surprises = [outcome.surprise for outcome in outcomes.values() if outcome.surprise]
     print(*surprises, sep="\n")
     return int(bool(surprises))

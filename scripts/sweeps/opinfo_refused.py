@@ -77,3 +77,5 @@ _ENTRIES = {
     """,
 }
 REFUSED = {name: reason for reason, names in _ENTRIES.items() for name in names.split()}
+DROPPED = {"as_strided.partial_views": 1}
+"""How many samples read storage outside their own tensors, which no input can express."""

@@ -24,6 +24,8 @@ def test_some_entries_are_as_listed(device):
     ("outcome", "words"),
     [
         (Outcome("add", passed=3, refused=1), "add is refused"),
+        (Outcome("add", passed=3, dropped=1), "drops 1 samples, not 0"),
+        (Outcome("as_strided.partial_views", passed=3), "drops 0 samples, not 1"),
         (Outcome("svd", passed=3), "no longer refused"),
         (Outcome("svd", refused=3, reason="it draws random numbers"), "but the error is"),
         (Outcome("svd", refused=3, wrong=1, reason="no kernel"), "svd is wrong"),
