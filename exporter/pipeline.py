@@ -39,6 +39,7 @@ from wgtorch.precision.float16 import to_float16
 from wgtorch.program.model import Program, Tensor
 from wgtorch.program.passes import optimise
 from wgtorch.reference.samples import synthetic_inputs
+from wgtorch.stages import report_stage
 from wgtorch.tasks.task import Task
 
 _GIVEN = "Check that the module runs on these example inputs, using only torch operations."
@@ -120,6 +121,7 @@ def export(
     call = None if is_graph(model) else partial(flat_call, model, args, kwargs, method)
     program = with_padding(optimise(borrowing), call)
     if named and named.checkpoint:
+        report_stage("Checking the task")
         program = with_checked_task(program, named, check=check)
     if opset == "base":
         program = to_base(program)
@@ -182,6 +184,7 @@ def lowered(
     check: bool,
     dynamic_shapes: Any,
 ) -> tuple[Program, Capture]:
+    report_stage("Capturing the graph")
     with TRACING, unrolling(opset == "base"):
         call = None if is_graph(model) else flat_call(model, args, kwargs, method)
         observed = observe_module(call) if check and call else None
@@ -200,6 +203,7 @@ def lowered(
         # Lowering goes first, because it can name an operator that makes the two differ.
         program = lower(captured, {**(metadata or {}), **origin.as_metadata()})
         if check and captured.traced is not None:
+            report_stage("Checking the graph against the model")
             observed = observed or observe_graph(captured.traced)
             require_agreement(observed, captured)
             require_agreement_over_steps(observed, captured)

@@ -107,14 +107,11 @@ def export_generator(
         narrows = quantize is not None or precision == "fp16"
         samples = list(samples_of(step, program, calibration)) if narrows else []
 
-    def packed(done: int, total: int) -> None:
-        if done % max(total // 5, 1) == 0 and done < total:
-            progress(f"Quantising to {quantize}: {done} of {total} matrices")
-
     if quantize is not None:
+        progress(f"Quantising to {quantize}")
         fitted, given = (None, samples) if calibration is None else (samples, None)
         program = quantization.quantize(
-            program, quantize, fitted, examples=given, keep_float32=keep_float32, progress=packed
+            program, quantize, fitted, examples=given, keep_float32=keep_float32
         )
     if precision == "fp16":
         progress("Converting to fp16")
@@ -169,7 +166,7 @@ def _lowered(
             progress("Comparing steps with the model's own generate()")
             require_masked_windows(step, facts.context, source)
             require_same_logits(step, facts.context, chunk, source)
-    progress("Capturing a step")
+    progress("Capturing the graph")
     # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
     examples = [made_up_tokens(model, min(chunk, 3)), torch.empty(6, 0)]
     examples += [] if source is None else [source]

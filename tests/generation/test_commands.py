@@ -7,7 +7,7 @@ import pytest
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, greedy
 from wgtorch.cli import main
-from wgtorch.cli.commands.export_generator import _prompts
+from wgtorch.cli.options.calibration import read_prompts
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.sources.loading import load_model
 from wgtorch.precision.conversion import Quantization
@@ -70,10 +70,10 @@ def test_standard_input_that_cannot_be_read(folder, monkeypatch, capsys):
 
 def test_calibration_text_as_windows_saves_it(tmp_path):
     (tmp_path / "text.txt").write_bytes("a\r\nb".encode("utf-8-sig"))
-    assert _prompts(tmp_path) == ["a\nb"]
+    assert read_prompts([tmp_path]) == ["a\nb"]
     (tmp_path / "blank.txt").write_bytes("\r\n".encode("utf-8-sig"))
     with pytest.raises(wgtorch.WgtorchError, match=r"blank\.txt is empty"):
-        _prompts(tmp_path)
+        read_prompts([tmp_path])
 
 
 def test_other_weights_keep_the_generation_config(tmp_path):

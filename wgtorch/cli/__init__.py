@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from wgtorch.cli.application import application
-from wgtorch.cli.console import messages, plain
+from wgtorch.cli.diagnostics import plain_warnings, report
 from wgtorch.cli.streams import tolerant_streams
+from wgtorch.environment import variable
 from wgtorch.errors import WgtorchError
 from wgtorch.extras import explain_missing
 
@@ -26,22 +24,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str] | None) -> int:
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with plain_warnings():
             application(arguments, prog_name="wgtorch")
     except SystemExit as finished:
         if isinstance(finished.code, int | None):
             return finished.code or 0
-        _report("error", "bold red", finished.code)
+        report("error", finished.code)
         return _BAD_INPUT
     except Exception as error:
-        if os.environ.get("WGTORCH_TRACEBACK"):
+        if variable("WGTORCH_TRACEBACK"):
             raise
         if (explanation := _explain(error)) is not None:
-            _report("error", "bold red", explanation)
+            report("error", explanation)
             return _BAD_INPUT
         advice = "This is a bug in wgtorch. Set WGTORCH_TRACEBACK=1 to see where."
-        _report("internal error", "bold red", f"{type(error).__name__}: {error}\n{advice}")
+        report("internal error", f"{type(error).__name__}: {error}\n{advice}")
         return _INTERNAL_ERROR
     return 0
 
@@ -52,11 +49,3 @@ def _explain(error: Exception) -> object:
     if isinstance(error, MemoryError):
         return "there is not enough memory"
     return error if isinstance(error, WgtorchError | OSError) else None
-
-
-def _show_warning(message: Warning | str, *origin: Any, **named: Any) -> None:
-    _report("warning", "yellow", message)
-
-
-def _report(label: str, style: str, message: object) -> None:
-    messages.print(plain(f"{label}:", style), plain(message), soft_wrap=True)

@@ -32,6 +32,11 @@ class Conversion:
                 return Conversion(error, samples, [str(line) for line in decisions], scales)
         raise WgtorchError("the program's metadata.float16 is not as fp16 conversion writes it")
 
+    @property
+    def loss(self) -> str:
+        samples = f"{self.samples} sample" + "s" * (self.samples != 1)
+        return f"fp16 changes the outputs by about {self.error:.1e} (relative L2, {samples})."
+
 
 @dataclass(frozen=True)
 class Quantization:

@@ -117,15 +117,13 @@ def describe(program: Program) -> list[str]:
     """What conversion did to a program and why, a sentence a line."""
     if (facts := Conversion.of(program)) is None:
         return []
-    samples = f"{facts.samples} sample" + "s" * (facts.samples != 1)
-    summary = f"fp16 changes the outputs by about {facts.error:.1e} (relative L2, {samples})."
     decisions = facts.decisions
     if (left := len(decisions) - _DESCRIBED) > 1:
         decisions = [
             *decisions[:_DESCRIBED],
             f"{left} more decisions are in the program's metadata.",
         ]
-    return [*decisions, summary]
+    return [*decisions, facts.loss]
 
 
 class _Storage:

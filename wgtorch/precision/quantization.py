@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from wgtorch.program.validation import validate
 from wgtorch.reference.evaluation import without_autocast
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
+from wgtorch.stages import report_stage
 
 BITS = {"int8": 8, "int4": 4}
 WIDE_WEIGHTS = 0.05
@@ -101,7 +103,7 @@ def _quantize(
         if found
         else "there is nothing to quantise: no linear layer or embedding has a constant weight",
     )
-    report = progress or (lambda done, total: None)
+    report = progress or partial(report_stage, f"Quantising to {scheme}")
     report(0, len(matrices))
     with without_autocast(), torch.no_grad():
         stateless = _stateless(program)

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.cli.commands.export_generator import exported_generator
-from wgtorch.cli.console import console, format_bytes, plain
-from wgtorch.cli.input_files import input_ports, read_inputs
+from wgtorch.cli.input_files import input_ports, named_file, read_inputs
+from wgtorch.cli.options.calibration import check_calibration, read_calibration, read_prompts
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -21,16 +21,18 @@ from wgtorch.cli.options.images import (
 from wgtorch.cli.options.precision import (
     Opset,
     QuantizeOption,
-    describe_quantizing,
     quantized,
-    require_full_opset,
+    require_sound_precision,
 )
 from wgtorch.cli.options.running import InputsOption
 from wgtorch.cli.options.shapes import parse_ranges
 from wgtorch.cli.options.tasks import LabelsOption, TaskOption, TokenizerOption, with_task_options
-from wgtorch.cli.progress import step
+from wgtorch.cli.progress import VerboseOption, stages
+from wgtorch.cli.summary import summarise
 from wgtorch.errors import require
-from wgtorch.program.model import Program, Tensor
+from wgtorch.program.files import ProgramFiles
+from wgtorch.program.metadata import ImageSettings
+from wgtorch.stages import report_stage
 from wgtorch.tasks.task import Task
 
 
@@ -98,7 +100,9 @@ def export(
     ] = False,
     context: Annotated[
         int | None,
-        typer.Option(metavar="TOKENS", help="With --generate, the most in prompt and reply."),
+        typer.Option(
+            min=8, metavar="TOKENS", help="With --generate, the most in prompt and reply."
+        ),
     ] = None,
     task: TaskOption = None,
     tokenizer: TokenizerOption = None,
@@ -107,15 +111,14 @@ def export(
     std: StdOption = None,
     crop: CropOption = None,
     interpolation: InterpolationOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Export a PyTorch or ExecuTorch model as a program."""
     require(
         fp16 or quantize or not (calibration or keep_float32),
         "--calibration and --keep-float32 need --fp16 or --quantize",
     )
-    require(fp16 or budget is None, "--budget needs --fp16")
-    require_full_opset(quantize, opset)
-    require(not output.is_file() or output.suffix == ".json", f"{output} is a file, not a folder")
+    require_sound_precision(fp16, quantize, opset, budget)
     require(generate or context is None, "--context needs --generate")
     require(
         not generate or not (shapes or sizes or files or method or budget or opset is Opset.base),
@@ -124,82 +127,68 @@ def export(
     problem = "--generate records the model's own task: leave out --task, --tokenizer and --labels"
     require(not generate or not (task or tokenizer or labels), problem)
     ranges = parse_ranges(sizes or ())
-    with step(f"Loading {model}"):
+    ProgramFiles.destination(output).require_replaceable()
+    ImageSettings.from_metadata(with_image_options({}, mean, std, crop, interpolation))
+    require(labels is None or labels.exists(), f"{labels}: no such file")
+    prompts = read_prompts(calibration or ()) if generate else []
+    check_calibration(() if generate else calibration or ())
+    with stages(f"Loading {model}", verbose):
         from wgtorch import exporter
-        from wgtorch.cli.options.calibration import read_calibration
         from wgtorch.cli.options.examples import owning_up, shaped
         from wgtorch.exporter.pipeline import made_up_sample
         from wgtorch.exporter.sources.loading import load_model
         from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
-    if generate:
-        program = exported_generator(
-            loaded,
-            calibration or (),
-            context=context,
-            precision="fp16" if fp16 else "fp32",
-            quantize=quantize and quantize.value,
-            keep_float32=keep_float32 or (),
-            check=not no_check,
-        )
-        _write(program, output)
-        return
-    metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
-    metadata = with_task_options(metadata, task or (), tokenizer, labels)
-    loaded, axes = shaped(loaded.for_task(metadata), shapes or (), ranges, files or (), method)
-    if opset is Opset.base:
-        axes = axes.without_defaults()
-    require(
-        loaded.args or loaded.kwargs or loaded.is_exported,
-        loaded.refusal
-        or f"{model} does not say what inputs it takes. Give --input 1x3x224x224, or -i FILE.",
-    )
-    with step("Exporting"), owning_up(loaded, shapes or (), files or ()):
-        program = exporter.export(
-            replace(loaded, metadata=metadata, default_axes=None),
-            dynamic_shapes=axes or None,
-            opset=opset.value,
-            method=method,
-            check=not no_check,
-        )
-    if (task or tokenizer or labels) and (stated := Task.of(program)):
-        stated.check(program)
-    # Only now are the inputs' names and shapes known for every kind of model.
-    given = [read_inputs(files, input_ports(program), metadata)] if files else []
-    examples: list[Any] = given or [each for each in [loaded.real_examples] if each is not None]
-    samples = read_calibration(calibration, program) if calibration else []
-    if quantize:
-        program = quantized(program, quantize, samples, examples, keep_float32 or ())
-    if fp16:
-        with step("Converting to fp16"):
-            program = to_float16(
-                program,
-                samples or examples or [made_up_sample(program)],
+        if generate:
+            program = exported_generator(
+                loaded,
+                prompts,
+                context=context,
+                precision="fp16" if fp16 else "fp32",
+                quantize=quantize and quantize.value,
                 keep_float32=keep_float32 or (),
-                budget=budget,
-                opset=opset.value,
+                check=not no_check,
             )
-    _write(program, output)
-
-
-def _write(program: Program, output: Path) -> None:
-    from wgtorch.precision.float16 import describe
-
-    path = program.save(output)
-    for line in (*describe_quantizing(program), *describe(program)):
-        console.print(plain(line))
-    for kind, names, ids in (
-        ("input", program.input_names, program.input_ids),
-        ("output", program.output_names, program.output_ids),
-    ):
-        for name, index in zip(names, ids, strict=True):
-            if isinstance(tensor := program.values[index], Tensor):
-                console.print(plain(f"{kind} {name}: {tensor.dtype} {list(tensor.shape)}"))
-    for name, each in program.sizes.items():
-        console.print(plain(f"size {name}: {each.min} to {each.max}, example {each.example}"))
-    size = sum(
-        e.data.nbytes for e in program.values if isinstance(e, Tensor) and e.data is not None
-    )
-    summary = f"Wrote {path}: {len(program.chain)} calls, {format_bytes(size)} of weights."
-    console.print(plain(summary), soft_wrap=True)
+        else:
+            metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
+            metadata = with_task_options(metadata, task or (), tokenizer, labels)
+            loaded, axes = shaped(
+                loaded.for_task(metadata), shapes or (), ranges, files or (), method
+            )
+            for _, file in map(named_file, files or ()):
+                require(file.exists(), f"{file}: no such file")
+            if opset is Opset.base:
+                axes = axes.without_defaults()
+            problem = f"{model} does not say what inputs it takes"
+            problem = loaded.refusal or f"{problem}. Give --input 1x3x224x224, or -i FILE."
+            require(loaded.args or loaded.kwargs or loaded.is_exported, problem)
+            with owning_up(loaded, shapes or (), files or ()):
+                program = exporter.export(
+                    replace(loaded, metadata=metadata, default_axes=None),
+                    dynamic_shapes=axes or None,
+                    opset=opset.value,
+                    method=method,
+                    check=not no_check,
+                )
+            if (task or tokenizer or labels) and (stated := Task.of(program)):
+                stated.check(program)
+            # Only now are the inputs' names and shapes known for every kind of model.
+            given = [read_inputs(files, input_ports(program), metadata)] if files else []
+            own = loaded.real_examples
+            examples: list[Any] = given or ([] if own is None else [own])
+            samples = read_calibration(calibration, program) if calibration else []
+            if quantize:
+                program = quantized(program, quantize, samples, examples, keep_float32 or ())
+            if fp16:
+                report_stage("Converting to fp16")
+                program = to_float16(
+                    program,
+                    samples or examples or [made_up_sample(program)],
+                    keep_float32=keep_float32 or (),
+                    budget=budget,
+                    opset=opset.value,
+                )
+        report_stage(f"Writing {output}")
+        path = program.save(output)
+    summarise(program, path, verbose)

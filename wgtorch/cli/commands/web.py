@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,8 +20,11 @@ from wgtorch.cli.options.images import (
     with_image_options,
 )
 from wgtorch.cli.options.tasks import read_labels
-from wgtorch.cli.progress import step
+from wgtorch.cli.progress import VerboseOption, stages
+from wgtorch.cli.summary import typed
+from wgtorch.environment import readable
 from wgtorch.errors import WgtorchError, require
+from wgtorch.stages import report_stage
 
 if TYPE_CHECKING:
     from wgtorch.program.model import Program
@@ -79,6 +81,7 @@ def bundle(
     std: StdOption = None,
     crop: CropOption = None,
     interpolation: InterpolationOption = None,
+    verbose: VerboseOption = False,
 ) -> None:
     """Write a static folder that runs a program in the browser."""
     from wgtorch.cli.input_files import is_image, named_file
@@ -86,27 +89,28 @@ def bundle(
     from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
 
+    require(not (verify and references), "--verify makes what --references reads: give just one")
     paths = [path for source in sources for path in _programs_in(source)]
     overrides = {"labels": read_labels(labels)} if labels else {}
-    programs: list[Program | Model] = []
-    for program in map(load, paths):
-        metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
-        programs.append(dataclasses.replace(program, metadata=metadata | overrides))
-    files = [named_file(path)[1] for path in inputs or ()]
-    listens = (task := Task.recorded(programs[0].metadata)) and task.reads == "audio"
-    sample = files[0] if demo and files and is_image(files[0]) and not listens else None
-    problem = "-i takes an image for the page, or needs --verify"
-    require(verify or len(files) == (sample is not None), problem)
-    require(not (verify and references), "--verify makes what --references reads: give just one")
+    with stages(f"Loading {sources[0]}", verbose):
+        programs: list[Program | Model] = []
+        for program in map(load, paths):
+            metadata = with_image_options(program.metadata, mean, std, crop, interpolation)
+            programs.append(dataclasses.replace(program, metadata=metadata | overrides))
+        files = [named_file(path)[1] for path in inputs or ()]
+        listens = (task := Task.recorded(programs[0].metadata)) and task.reads == "audio"
+        sample = files[0] if demo and files and is_image(files[0]) and not listens else None
+        problem = "-i takes an image for the page, or needs --verify"
+        require(verify or len(files) == (sample is not None), problem)
 
-    recorded = _record(programs, inputs) if verify else []
-    if references:
-        recorded = _read_references(programs, references)
-    with step("Compiling for browsers"):
+        recorded = _record(programs, inputs) if verify else []
+        if references:
+            recorded = _read_references(programs, references)
+        report_stage("Compiling for browsers")
         result = bundling.bundle(
             programs,
             output,
-            name=name or paths[0].resolve().parent.name,
+            name=readable(name or paths[0].resolve().parent.name),
             view=view,
             sample=sample,
             references=recorded,
@@ -120,7 +124,7 @@ def bundle(
             if result.view
             else "shows no task (see --view, and export's --task)"
         )
-        lines.append(f"The page {shown}. Try it: wgtorch serve {shlex.quote(str(output))}")
+        lines.append(f"The page {shown}. Try it: wgtorch serve {typed(output)}")
     console.print(plain("\n".join(lines)), soft_wrap=True)
 
 
@@ -135,8 +139,8 @@ def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[R
 
     first = programs[0]
     inputs = read_inputs(paths, input_ports(first), first.metadata) if paths else None
-    with step("Running PyTorch for the references"):
-        return [record_references(program, inputs) for program in programs]
+    report_stage("Running PyTorch for the references")
+    return [record_references(program, inputs) for program in programs]
 
 
 def _read_references(programs: list[Program | Model], paths: list[Path]) -> list[References]:
@@ -160,7 +164,7 @@ def serve(
     if not (bundles := find_bundles(folder)):
         is_program = any(folder.glob("program*.json"))
         found = "is a program, not a bundle" if is_program else f"holds no bundle's {MANIFEST}"
-        source = shlex.quote(str(folder)) if is_program else "PROGRAM"
+        source = typed(folder) if is_program else "PROGRAM"
         raise WgtorchError(
             f"{folder} {found}. Run `wgtorch bundle {source} -o site`, and serve that"
         )

@@ -10,12 +10,16 @@ from typing import Any
 from numpy.typing import NDArray
 from PIL import Image
 
+from wgtorch.cli.array_files import holds_arrays, read_arrays
 from wgtorch.cli.input_files import input_ports, is_image, read_inputs
+from wgtorch.cli.text_files import read_text
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import smallest
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+
+_EMPTY = "is empty, so there is nothing to calibrate on"
 
 
 def read_calibration(
@@ -29,16 +33,7 @@ def read_calibration(
     from wgtorch.reference.flow import Flow
     from wgtorch.reference.samples import flatten_inputs
 
-    files = []
-    for path in paths:
-        require(path.exists(), f"{path}: no such file or folder")
-        found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
-        skipped = [file for file in path.glob("*.[hH][eE][iI][cCfF]") if file not in found]
-        if skipped:
-            problem = f"{path}: HEIC files are not read, which leaves out {len(skipped)}"
-            warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
-        require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
-        files += found
+    files = _sample_files(paths)
     ports, flow = input_ports(program), Flow(program) if isinstance(program, Program) else None
     images = [file for file in files if is_image(file)]
     batch = max(smallest(ports[0].shape[0]), 1) if ports and len(ports[0].shape) == 4 else 1
@@ -54,6 +49,47 @@ def read_calibration(
             with located(group[0]):
                 flatten_inputs(flow, samples[-1])
     return samples
+
+
+def check_calibration(paths: Sequence[Path]) -> None:
+    """Refuse what is wrong with the files whatever the model, before it is captured."""
+    for file in _sample_files(paths):
+        require(file.suffix.lower() != ".txt", f"{file}: only --generate calibrates on text")
+        require(file.stat().st_size or not file.is_file(), f"{file} {_EMPTY}")
+        if holds_arrays(file):
+            read_arrays(file)
+
+
+def read_prompts(paths: Sequence[Path]) -> list[Any]:
+    """For a generator. A folder stands for its files, and one that holds no arrays is a text."""
+    prompts: list[Any] = []
+    for path in paths:
+        if path.is_dir():
+            files = sorted(f for f in path.iterdir() if f.is_file() and f.name[0] != ".")
+            require(files, f"{path} holds no files")
+            prompts += read_prompts(files)
+        elif holds_arrays(path):
+            arrays = read_arrays(path).values()
+            require(arrays and all(array.size for array in arrays), f"{path} {_EMPTY}")
+            prompts += arrays
+        else:
+            require(text := read_text(path, "calibration").rstrip(), f"{path} {_EMPTY}")
+            prompts.append(text)
+    return prompts
+
+
+def _sample_files(paths: Sequence[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        require(path.exists(), f"{path}: no such file or folder")
+        found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
+        skipped = [file for file in path.glob("*.[hH][eE][iI][cCfF]") if file not in found]
+        if skipped:
+            problem = f"{path}: HEIC files are not read, which leaves out {len(skipped)}"
+            warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
+        require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
+        files += found
+    return files
 
 
 def _is_sample(path: Path) -> bool:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
-from wgtorch.cli.progress import step
 from wgtorch.errors import require
-from wgtorch.precision.conversion import Quantization
-from wgtorch.program.model import Program
 from wgtorch.program.networks import Whole
 
 
@@ -30,7 +28,11 @@ class Opset(StrEnum):
     base = "base"
 
 
-def require_full_opset(scheme: Scheme | None, opset: Opset) -> None:
+def require_sound_precision(
+    fp16: bool, scheme: Scheme | None, opset: Opset, budget: float | None
+) -> None:
+    require(fp16 or budget is None, "--budget needs --fp16")
+    require(0 <= (budget or 0) < math.inf, f"--budget must be 0 or more, not {budget}")
     require(not scheme or opset is Opset.full, "the base operator set has no quantised weights")
 
 
@@ -41,18 +43,7 @@ def quantized(
     examples: Sequence[Any],
     keep_float32: Sequence[str],
 ) -> Whole:
-    with step(f"Quantising to {scheme}") as progress:
-        from wgtorch.precision.quantization import quantize
+    from wgtorch.precision.quantization import quantize
 
-        return quantize(
-            program,
-            scheme.value,
-            calibration or None,
-            examples=examples or None,
-            keep_float32=keep_float32,
-            progress=progress,
-        )
-
-
-def describe_quantizing(program: Program) -> list[str]:
-    return facts.describe() if (facts := Quantization.of(program)) else []
+    samples, measured = calibration or None, examples or None
+    return quantize(program, scheme.value, samples, examples=measured, keep_float32=keep_float32)

@@ -11,6 +11,7 @@ import typer
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import require
 from wgtorch.program.generation import Tokenizing
+from wgtorch.program.messages import located
 from wgtorch.tasks.task import KEY, Task, kinds
 
 
@@ -53,8 +54,9 @@ def with_task_options(
 
 
 def read_labels(path: Path) -> list[str]:
-    # A blank line among the labels keeps the later ones at their indices.
-    return read_text(path, "labels").rstrip().splitlines()
+    # A blank line keeps the later labels at their indices, and a space is a letter of an alphabet.
+    require(text := read_text(path, "labels").rstrip(), f"{path} is empty: it has no labels")
+    return [line.strip() or line for line in text.split("\n")]
 
 
 def _text_settings(source: str) -> dict[str, Any]:
@@ -66,4 +68,5 @@ def _text_settings(source: str) -> dict[str, Any]:
         require(settings, f"{source} has no tokenizer that is built on the tokenizers library")
         return settings
     definition = read_text(Path(source), "tokenizer")
-    return {"tokenizer": definition, "pad_token": Tokenizer(Tokenizing(definition)).pad_token}
+    with located(source):
+        return {"tokenizer": definition, "pad_token": Tokenizer(Tokenizing(definition)).pad_token}
