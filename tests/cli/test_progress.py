@@ -30,8 +30,8 @@ def net():
 @pytest.mark.filterwarnings("default")
 def test_an_export_is_brief_unless_asked(command):
     Path("noisy.py").write_text(NOISY)
-    words = "export noisy.py:net --input nx64 --size n=1..4 --quantize int8 --fp16 -o".split()
-    brief, full = command(*words, "my net"), command(*words, "my net", "--verbose")
+    words = "export noisy.py:net --input nx64 --size n=1..4 --quantize int8 --fp16 -o"
+    brief, full = (command(*words.split(), "my net", *more) for more in ([], ["--verbose"]))
     for noise in ("their warning", "their log", "their bar"):
         assert noise not in brief.err
         assert noise in full.err
