@@ -11,6 +11,7 @@ import pytest
 
 import wgtorch
 from wgtorch.cli import main
+from wgtorch.program.origin import Origin
 from wgtorch.runtime.gpu import tuning_file
 
 STORED = Path(__file__).with_name("version-1")
@@ -75,6 +76,7 @@ def test_documented_import_paths_resolve(path):
     [
         {"generation": 3, "task": "sorting", "quantization": "none", "origin": "our lab"},
         {"generation": {"context": 8}, "task": {"answer": "42"}, "quantization": {"bits": 8}},
+        {"image": {"edges": "sharp", "size": "A4"}, "origin": {"parameters": 1200}},
     ],
 )
 def test_keys_that_were_free_are_still_the_authors(own, tmp_path, capsys):
@@ -90,5 +92,7 @@ def test_keys_that_were_free_are_still_the_authors(own, tmp_path, capsys):
         ["convert", "--fp16", "--calibration", tmp_path / "x.npy", "-o", tmp_path / "half"],
     ):
         assert main([command, *map(str, (folder, *options))]) == 0, capsys.readouterr().err
+    if isinstance(own.get("origin"), dict):
+        assert Origin.of(wgtorch.load(folder)) == Origin()
     assert "generates" not in repr(wgtorch.load(folder))
     assert own.items() <= wgtorch.load(tmp_path / "half").metadata.items()

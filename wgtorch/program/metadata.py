@@ -92,6 +92,8 @@ class ImageSettings:
         inner = image[_INNER] if isinstance(image.get(_INNER), Mapping) else {}
         names = (field.name for field in fields(ImageSettings))
         given = {name: (image if name in _OUTER else inner).get(name) for name in names}
+        if not isinstance(given["edges"], list | tuple):  # Version 1 left this key free.
+            given["edges"] = None
         stated: Any = {name: value for name, value in given.items() if value is not None}
         return ImageSettings(**stated)
 

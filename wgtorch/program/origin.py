@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from wgtorch.errors import WgtorchError
@@ -41,12 +41,19 @@ class Origin:
                 "arguments": {"kind": "dict"} | None as arguments,
                 "positional": int(positional),
                 "graph": str() | None as graph,
+            }:
+                origin = Origin(method, arguments, positional, graph)
+            case _:
+                raise WgtorchError("the program's metadata.origin is not as export writes it")
+        # Version 1 left the other keys free, so any of another form are the author's.
+        match asdict(origin) | facts:
+            case {
                 "parameters": [*parameters],
                 "fixed": {"kind": "dict"} | None as fixed,
                 "spellings": dict(spellings),
             } if all(isinstance(name, str) for name in parameters):
-                return Origin(method, arguments, positional, graph, parameters, fixed, spellings)
-        raise WgtorchError("the program's metadata.origin is not as export writes it")
+                return replace(origin, parameters=parameters, fixed=fixed, spellings=spellings)
+        return origin
 
     def as_metadata(self) -> dict[str, Any]:
         facts = {key: value for key, value in asdict(self).items() if value}
