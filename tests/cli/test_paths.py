@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import wgtorch
-from tests.program.samples import doubling, random
+from tests.program.samples import doubling, network, random
 
 
 @pytest.fixture
@@ -67,6 +67,15 @@ def test_a_program_never_replaces_another_tools_file(tmp_path, text):
     with pytest.raises(wgtorch.WgtorchError, match="is not a program"):
         doubling((2,)).save(tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"program.json": text}
+
+
+def test_a_saved_failure_replaces_only_an_earlier_one(command):
+    network(dtype="float16").save("p")
+    original = Path("p/program.json").read_bytes()
+    words = "verify", "p", "--rtol", "1e-12", "--atol", "1e-12", "--save-failure"
+    assert "has its own program.json" in command(*words, "p").err
+    assert Path("p/program.json").read_bytes() == original
+    assert [command(*words, "failure").status for _ in range(2)] == [1, 1]
 
 
 def test_help_shows_switches_without_a_value(command):

@@ -11,9 +11,10 @@ import numpy as np
 import safetensors.numpy
 
 from wgtorch.environment import utf8_name
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Size
 from wgtorch.program.contents import renumbered, with_items
+from wgtorch.program.files import as_path
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Entry, Program, Tensor
 from wgtorch.reference.flow import Array, Flow
@@ -88,7 +89,11 @@ class Reproduction:
     expected: Array
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        folder = Path(folder)
+        folder = as_path(folder)
+        names = "program.json", "inputs.safetensors", "expected.safetensors"
+        found = [name for name in names if (folder / name).exists()]
+        problem = f"{folder} has its own {' and '.join(found)}: save the failure in a new folder"
+        require(len(found) in (0, len(names)), problem)  # All three are an earlier failure.
         self.program.save(folder)
         inputs = dict(zip(self.program.input_names, self.inputs, strict=True))
         save_tensors(folder / "inputs.safetensors", inputs)

@@ -36,7 +36,7 @@ def bundle(
     sources: Annotated[
         list[Path],
         typer.Argument(
-            metavar="PROGRAM...",
+            metavar="PROGRAM",
             help="A program, or the fp32 and fp16 forms of one. A folder gives all that it holds.",
         ),
     ],
@@ -44,8 +44,9 @@ def bundle(
     view: Annotated[
         str | None,
         typer.Option(
-            metavar="labels|mask|depth|boxes|picture",
-            help="How the page draws the first output. Default: the program's task.",
+            metavar="VIEW",
+            help="How the page draws the first output: labels, mask, depth, boxes or picture. "
+            "Default: the program's task.",
         ),
     ] = None,
     name: Annotated[
