@@ -66,7 +66,8 @@ class Launch:
     """A kernel that fills `result`.
 
     `rereads` names the inputs that may be computed as they are loaded, and says about how often
-    the kernel loads each of their elements.
+    the kernel loads each of their elements. With `loads_once`, its text loads each in one place.
+    `updated` is what the input named `state` becomes, in the same memory.
     """
 
     family: str
@@ -77,10 +78,16 @@ class Launch:
     flops: int = 0
     fault: str | None = None
     rereads: Mapping[str, int] = field(default_factory=dict)
+    loads_once: bool = False
+    updated: Value | None = None
 
     @property
     def reads(self) -> list[Value]:
         return list(self.inputs.values())
+
+    @property
+    def results(self) -> list[Block]:
+        return [self.result, self.updated.block] if self.updated else [self.result]
 
 
 @dataclass(eq=False)
@@ -97,6 +104,10 @@ class Pointwise:
     @property
     def reads(self) -> list[Value]:
         return [operand for operand in self.operands if isinstance(operand, Value)]
+
+    @property
+    def results(self) -> list[Block]:
+        return [self.result]
 
 
 Node = Launch | Pointwise
@@ -216,6 +227,31 @@ class Graph:
         )
         return result.whole
 
+    def launch_with_state(
+        self,
+        family: str,
+        candidates: Candidates,
+        inputs: Mapping[str, Value],
+        state: Value,
+        shape: Sequence[int],
+        **options: Any,
+    ) -> list[Value]:
+        """`launch` a kernel that also changes some of `state`, and give its result and that state.
+
+        The kernel calls `load4_state` and `update4_state`. An invocation may update only what no
+        other reads. A program's state changes in place where it can, and otherwise a copy does.
+        """
+        if not (state.is_whole and state.block in self.overwritable) or state.located().block.half:
+            state = self.copy(state)
+        loads_once = options.pop("loads_once", False)
+        result = self.launch(family, candidates, {**inputs, "state": state}, shape, **options)
+        launch, newer = self.nodes[-1], Block(state.shape, state.dtype, home=state.located())
+        assert isinstance(launch, Launch)
+        launch.loads_once, launch.updated = loads_once, newer.whole
+        if state.block in self.overwritable:
+            self._succeed(state.block, newer)
+        return [result, newer.whole]
+
     def pointwise(
         self,
         name: str,
@@ -309,9 +345,12 @@ class Graph:
             return self.concatenate([x.narrow(axis, 0, start), part, rest], axis)
         newer = Block(x.shape, x.dtype, home=x.located(), parts=[x.block] * bool(x.block.parts))
         self.assemble(newer, [(part, newer.whole.narrow(axis, start, count))])
-        self.overwritable[newer] = versions = self.overwritable.pop(x.block)
-        versions.append(newer)
+        self._succeed(x.block, newer)
         return newer.whole
+
+    def _succeed(self, older: Block, newer: Block) -> None:
+        self.overwritable[newer] = versions = self.overwritable.pop(older)
+        versions.append(newer)
 
     def _transpose(self, value: Value, fastest: int) -> Value:
         shape = value.shape

@@ -114,7 +114,10 @@ def _unsafe_in_place(schedule: Schedule, groups: list[Group]) -> Iterator[int]:
     written: dict[int, int] = {}
     for group in groups if chains else ():
         writes = [found for block in group.stored if (found := _version(block, versions))]
-        reads = [found for value in group.reads if (found := _version(value.block, versions))]
+        values = group.reads
+        if group.launch and group.launch.updated:  # It reads each element before it replaces it.
+            values.remove(group.launch.inputs["state"])
+        reads = [found for value in values if (found := _version(value.block, versions))]
         for number, n in writes:
             written[number] = max(n, written.get(number, 0))
         yield from (number for number, n in (*reads, *writes) if n < written.get(number, 0))

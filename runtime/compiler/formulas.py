@@ -23,8 +23,8 @@ class Formula:
     """The steps of a group. Its `results`, and the `operands` that it loads, have names."""
 
     def __init__(self, group: Group, prefix: str, blanks: Blanks | None) -> None:
-        self._steps, self._stored = group.steps, group.stored
         self.results = {node.result: f"{prefix}result{n}" for n, node in enumerate(group.nodes)}
+        self._steps, self._stored = group.steps, [b for b in group.stored if b in self.results]
         reads = (value for step in self._steps for value in step.reads)
         outside = dict.fromkeys(value for value in reads if value.block not in self.results)
         self._literals = {

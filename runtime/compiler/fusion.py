@@ -116,7 +116,7 @@ def group(
 
     def stored(members: list[Node]) -> list[Block]:
         inside = set(members)
-        results = (member.result for member in members)
+        results = (block for member in members for block in member.results)
         return [b for b in results if b.home or any(r not in inside for r in readers[b])]
 
     def fits(members: list[Node]) -> bool:
@@ -142,7 +142,7 @@ def group(
             groups.append(Group([]))
         members = groups[position].nodes
         members.append(node)
-        made_in[node.result] = position
+        made_in.update(dict.fromkeys(node.results, position))
         if not fuse or isinstance(node, Launch):
             return
         # An earlier pointwise dispatch that feeds only this node moves in too: a * b + c * d.

@@ -220,7 +220,7 @@ def _identity(program: Program, call: Call, values: dict[int, Value]) -> Hashabl
 
 
 def _needed(nodes: list[Node], outputs: list[Block]) -> list[Node]:
-    makers = {node.result: node for node in nodes}
+    makers = {block: node for node in nodes for block in node.results}
     live: set[Block] = set()
     pending = list(outputs)
     while pending:
@@ -230,4 +230,4 @@ def _needed(nodes: list[Node], outputs: list[Block]) -> list[Node]:
             pending += block.parts
             if block in makers:
                 pending += [value.block for value in makers[block].reads if value.size]
-    return [node for node in nodes if node.result in live]
+    return [node for node in nodes if not live.isdisjoint(node.results)]

@@ -31,8 +31,8 @@ def merged(
     def is_movable(group: Group) -> bool:
         """A state may be overwritten before a later dispatch could read it."""
         alone = len(group.stored) == 1 and not group.stored[0].home and reads[group.stored[0]] == 1
-        cheap = all(not node.fault and node.name in CHEAP for node in group.steps)
-        return not group.launch and alone and cheap and _memory(group.reads).isdisjoint(state)
+        sound = not any(node.fault for node in group.steps)
+        return not group.launch and alone and sound and _memory(group.reads).isdisjoint(state)
 
     def into_loads(groups: list[Group]) -> list[Group]:
         feeders = {each.stored[0]: each for each in groups if each.reads and is_movable(each)}
@@ -41,7 +41,9 @@ def merged(
                 continue
             for name, times in launch.rereads.items():
                 feeder = feeders.get(launch.inputs[name].block)
-                if feeder and _repays(feeder, launch.inputs[name], times, target):
+                if not feeder or not (launch.loads_once or {s.name for s in feeder.steps} <= CHEAP):
+                    continue
+                if _repays(feeder, launch.inputs[name], times, target):
                     fed = {**host.feeders, name: feeder}
                     host.feeders = fed if fits(replace(host, feeders=fed)) else host.feeders
         moved = {feeder for host in groups for feeder in host.feeders.values()}

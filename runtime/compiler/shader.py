@@ -53,7 +53,8 @@ def write(
     epilogue = Formula(group, "", blanks)
     prologues = {name: Formula(each, f"{name}_", blanks) for name, each in group.feeders.items()}
     loads = {name: value.located() for value, name in epilogue.operands.items()}
-    stores = {epilogue.results[block]: block.whole.located() for block in group.stored}
+    # A kernel's state is all that it stores besides the results of its nodes.
+    stores = {epilogue.results.get(b, "state"): b.whole.located() for b in group.stored}
 
     shape = group.shape
     if group.launch and kernel:
@@ -88,6 +89,8 @@ def write(
         definitions |= accessors.writers(
             name, slots[value.block], value.layout, watched=name in watched
         )
+    if "state" in stores:
+        definitions["update4_state"] = _updater(stores["state"].shape)
     for formula in (epilogue, *prologues.values()):
         definitions |= formula.functions(fault_code)
     for name, formula in prologues.items():
@@ -175,11 +178,11 @@ def _slots(
             vector = value.block in slots and slots[value.block].vector
             slots[value.block] = Slot(f"{name}_data", storage, packed, vector=vector)
         slots[value.block].vector |= is_vectorisable(value.layout)
-    for value in stores.values():
+    for name, value in stores.items():
         slot = slots[value.block]
         slot.writable = True
         # Writing one lane of a vector may rewrite the others, which other invocations own.
-        slot.vector &= whole_vectors and is_vectorisable(value.layout)
+        slot.vector &= (whole_vectors or name == "state") and is_vectorisable(value.layout)
     return slots
 
 
@@ -205,11 +208,18 @@ def _collapse(*accesses: dict[str, Value]) -> Shape:
     return tuple(shape) or (1,)
 
 
-def _lane_by_lane(shape: Shape, has_value: bool) -> list[str]:
+def _updater(shape: Shape) -> str:
+    body = [f"write4_state({accessors.lane(len(shape), 0)}, result0);"]
+    if shape[-1] % 4 != 0:
+        body = _lane_by_lane(shape, True, "write_state")
+    return function("update4_state", len(shape), body, extra="result0: vec4<f32>")
+
+
+def _lane_by_lane(shape: Shape, has_value: bool, write: str = "store") -> list[str]:
     rank = len(shape)
     return [
         f"if (i{rank - 1} + {n} < {shape[-1]}) "
-        f"{{ store({accessors.lane(rank, n)}{f', result0[{n}]' if has_value else ''}); }}"
+        f"{{ {write}({accessors.lane(rank, n)}{f', result0[{n}]' if has_value else ''}); }}"
         for n in range(min(4, largest(shape[-1])) if shape else 0)
     ]
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.checkpoint  # For the references, which are given only `torch`.
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
