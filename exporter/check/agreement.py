@@ -162,7 +162,7 @@ def _second_trial(baseline: Baseline, examples: Inputs, allowed: int) -> Trial |
 def _non_finite(trial: Trial) -> int:
     """Minus infinity is an ordinary result of masking."""
     floats = (output for output in trial.outputs.values() if output.is_floating_point())
-    return sum(int((~(output < torch.inf)).sum()) for output in floats)
+    return sum(int((~(output.double() < torch.inf)).sum()) for output in floats)
 
 
 def _first_difference(captured: Capture, trial: Trial) -> str | None:

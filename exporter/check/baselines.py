@@ -35,6 +35,9 @@ class Baseline:
         with undisturbed(self.objects) as journal, torch.set_grad_enabled(autograd):
             for _ in range(steps):
                 results = self.function([tensor.clone() for tensor in inputs])
+            for t in results.values():
+                unusual = t.layout != torch.strided or t.is_meta or t.is_nested or t.is_quantized
+                require(not unusual, "it returns a tensor that is not dense")
             outputs = {name: t.detach().to("cpu", copy=True) for name, t in results.items()}
         require(
             not any(isinstance(t, FakeTensor) for t in outputs.values()),

@@ -172,6 +172,27 @@ def test_fp16_has_one_float_dtype(matches):
     matches(program, module, x, tolerance=3e-3)
 
 
+def _ones(layer):
+    nn.init.ones_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("module", "x"),
+    [
+        (lambda x: x.mean((2, 3)), 20 + torch.randn(1, 1, 64, 64)),
+        # A float16 sum stops growing at 2,048 times its terms.
+        (_ones(nn.Linear(2600, 1)), torch.full((1, 2600), 0.5)),
+        (_ones(nn.Conv2d(300, 1, 3)), torch.full((2, 300, 3, 3), 0.5)),
+        (lambda x: x.softmax(0), torch.full((2600,), 0.5)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*sample")
+def test_fp16_is_judged_with_the_engines_float16_sums(module, x):
+    with pytest.raises(WgtorchError, match="sums"):
+        wgtorch.export(module, x, opset="base", precision="fp16")
+
+
 @pytest.mark.parametrize(
     ("name", "shapes", "others"),
     [

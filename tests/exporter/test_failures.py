@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import wgtorch
+from tests.exporter.support import Holder
 from wgtorch import WgtorchError
 from wgtorch.exporter import pipeline
 from wgtorch.exporter.fx import patches
@@ -60,6 +61,27 @@ def test_a_bug_in_an_operator_of_ours_is_no_refusal(monkeypatch):
 def test_a_failure_of_the_model_is_a_refusal(function):
     with pytest.raises(WgtorchError, match="Check that the module runs on these example inputs"):
         wgtorch.export(function, torch.randn(4))
+
+
+def _holding(weight, use):
+    return Holder(lambda self, x: use(self.weight, x), weight=weight)
+
+
+UNUSUAL = {
+    "a sparse result": lambda: lambda x: x.to_sparse(),
+    "a quantised result": lambda: lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+    "a nested result": lambda: lambda x: torch.nested.as_nested_tensor([x, x[:1]]),
+    "a sparse weight": lambda: _holding(torch.eye(4).to_sparse(), torch.mm),
+    "a meta weight": lambda: _holding(torch.eye(4, device="meta"), lambda w, x: w * 2),
+    "uint16": lambda: lambda x: x.to(torch.uint16),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_tensor_is_refused_and_is_no_bug(name):
+    with pytest.raises(WgtorchError):
+        wgtorch.export(UNUSUAL[name](), torch.ones(4, 4))
 
 
 def defaults(*names):

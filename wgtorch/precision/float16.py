@@ -184,7 +184,7 @@ class _Storage:
     ) -> float:
         """Keep the most sensitive tensors until the error is in hand, and return that error."""
         aim = AIM if budget is None else budget
-        errors = rounding_error(self._flow, samples, expected, self._half)
+        errors = rounding_error(self._flow, samples, expected, self._half, not self._mixed)
         for _ in range(4 if self._mixed else 0):
             if max(errors) <= aim:
                 break
@@ -204,7 +204,7 @@ class _Storage:
                     errors = trial
         if max(errors) > limit and not self._mixed:
             raise WgtorchError(
-                f"with every float in float16, as the base opset needs, the outputs change by "
+                "with all floats and sums in float16, as in the base opset, the outputs change by "
                 f"{max(errors):.2g}, and the budget is {limit:g}. Use fp32, the full opset, which "
                 "keeps sensitive tensors in float32, or a larger budget."
             )
