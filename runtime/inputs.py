@@ -64,18 +64,23 @@ def _is_spare(program: Program, name: str, argument: Any) -> bool:
     """Whether a tokenizer's entry that the program does not take can be ignored."""
     if name not in TOKENIZER_DEFAULTS:
         return name in TOKENIZER_NOTES
-    usual, meaning = TOKENIZER_DEFAULTS[name]
-    array = as_numbers(argument, f"'{name}'")
-    require(
-        array.dtype.kind in "iu" and (array == usual).all(),
-        f"there is no input named '{name}', and only integers that are all {usual} can be "
-        f"ignored: others mark {meaning}. Export the model with it, or leave it out.",
-    )
+    require_usual(name, argument)
     # BERT's default is zeros, but GPT-2 adds an embedding for zeros and none by default.
     if name == "token_type_ids" and name in Origin.of(program).parameters:
         problem = f"'{name}' is ignored: the model takes it, but was exported without it"
         warnings.warn(problem, stacklevel=2)
     return True
+
+
+def require_usual(name: str, argument: Any) -> None:
+    """Of one of the `TOKENIZER_DEFAULTS` that a program does not take."""
+    usual, meaning = TOKENIZER_DEFAULTS[name]
+    array = as_numbers(argument, f"'{name}'")
+    require(
+        array.dtype.kind in "iu" and (array == usual).all(),
+        f"there is no input named '{name}', and only integers that are all {usual} can be "
+        f"ignored: others mark {meaning}, which changes the answer. Export the model with it.",
+    )
 
 
 def match_inputs(

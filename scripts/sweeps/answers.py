@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import collections
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wgtorch import Program, WgtorchError
+from wgtorch.errors import refusing
 from wgtorch.exporter.check.answers.comparison import compare, reference_for, with_checked_task
 from wgtorch.exporter.check.answers.padding import with_padding
 from wgtorch.exporter.check.answers.reference import Reference, Sample
@@ -53,7 +55,8 @@ def stand_in(model: LoadedModel) -> Program:
                 symbol = Symbol(str(axis.name), axis.min or 1, axis.max or value, value)
                 shape[at] = axis.scale * Size.of(symbol) + axis.offset
         inputs[name] = Tensor(tuple(shape), tensor.numpy().dtype.name)
-    results = model.run({name: tensor.numpy() for name, tensor in examples.items()})
+    with refusing(lambda error: f"it fails on the example inputs: {error}"):
+        results = model.run({name: tensor.numpy() for name, tensor in examples.items()})
     outputs = {name: Tensor(array.shape, array.dtype.name) for name, array in results.items()}
     values = (*inputs.values(), *outputs.values())
     ids = tuple(range(len(values)))
@@ -96,7 +99,10 @@ def main(cases: Mapping[str, Case], unseen: Unseen, expected: Mapping[str, str])
     counts, surprises = collections.Counter[str](), sorted(expected.keys() - cases.keys())
     print("| Case | Verdict | Cause |\n|---|---|---|")
     for name in names:
-        verdict, detail = judge(cases[name], unseen)
+        try:
+            verdict, detail = judge(cases[name], unseen)
+        except Exception as error:  # A bug of ours must not end the sweep, or pass for a refusal.
+            verdict, detail = "wrong", f"it crashes: {traceback.format_exception(error)[-2:]}"
         counts[verdict] += 1
         if verdict == "wrong" or verdict != expected.get(name, "right"):
             surprises.append(name)

@@ -51,6 +51,9 @@ def saved(kind: Any, family: str, folder: Path) -> str:
             each.pad_token_id, each.eos_token_id = tokenizer.pad_token_id, tokenizer.sep_token_id
         if getattr(text, "max_position_embeddings", 0) > 128:  # For a quick over-long sample.
             text.max_position_embeddings = 128
+        for name, kinds in list(vars(text).items()):
+            if name.endswith("_types") and isinstance(kinds, list) and name != "attention_types":
+                setattr(text, name, kinds[: text.num_hidden_layers])
         try:
             model = family_models.instance(kind, config).eval()
             with torch.no_grad():

@@ -25,12 +25,12 @@ def word_pieces():
     return tokenizer.to_str()
 
 
-def _reader(rows, width, length, task, labels=(), summed=False):
+def _reader(rows, width, length, task, labels=(), summed=False, batch=1):
     """Each token's row, or zeros where it is masked. Padding would score 50."""
     table = np.zeros((len(WORDS), width), np.float32)
     for word, row in {"[PAD]": 50, **rows}.items():
         table[WORDS.index(word)] = row
-    b, shape = Builder(), (1, length or size("length", 1, 16, 5))
+    b, shape = Builder(), (batch, length or size("length", 1, 16, 5))
     ids, mask = b.input("ids", shape, "int64"), b.input("attention_mask", shape, "int64")
     found = b.call("aten.embedding.default", b.constant(table), ids)
     y = b.call("aten.mul.Tensor", found, b.call("aten.unsqueeze_copy.default", mask, 2))
@@ -52,9 +52,9 @@ def names():
     return _reader(rows, 5, None, {"answer": "spans"}, TAGS)
 
 
-def embedder(length=None, **settings):
+def embedder(length=None, batch=1, **settings):
     rows = {"good": [3, 0, 0], "bad": [0, 4, 0], "[CLS]": [0, 0, 1], "[SEP]": [0, 0, -1]}
-    return _reader(rows, 3, length, {"answer": "embedding", **settings})
+    return _reader(rows, 3, length, {"answer": "embedding", **settings}, batch=batch)
 
 
 def speller(frames=None):

@@ -1,5 +1,6 @@
 """A named model of text gives its own library's answer, or is refused."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from scripts.sweeps.answers import stand_in
 from scripts.sweeps.text_heads import byte_pairs, word_pieces
 from tests.tasks.checkpoints import LONG, SIZES, saved
-from wgtorch import Pipeline, WgtorchError, export
+from tests.tasks.programs import sentiment
+from wgtorch import Pipeline, WgtorchError, export, load
 from wgtorch.exporter.check.answers.comparison import compare, reference_for, with_checked_task
 from wgtorch.exporter.sources.loading import load_model
 
@@ -186,3 +188,44 @@ def test_a_fixed_length_gives_the_unpadded_answer_or_none(device, recwarn, pool,
         assert "padding changes this model's answer" in str(recwarn.pop(UserWarning).message)
         with pytest.raises(WgtorchError, match="padding it to 16 would change"):
             classify("the cat sat")
+
+
+def test_a_cross_encoder_scores_pairs(tmp_path, command, device):
+    identity = {"activation_fn": "torch.nn.modules.linear.Identity"}
+    kind, folder = "BertForSequenceClassification", tmp_path / "ranker"
+    _, tokenizer = saved(folder, kind, num_labels=1, sentence_transformers=identity)
+    pairs = [("the cat", text) for text in ("a dog", LONG * 3, "sat on a mat")]
+    expected = CrossEncoder(str(folder), device="cpu").predict(pairs)
+    assert command("export", f"hf:{folder}", "-o", "p").status == 0
+    with Pipeline(load("p"), device) as rank, pytest.warns(UserWarning, match="1 of 3 texts"):
+        np.testing.assert_allclose([best.score for (best,) in rank(pairs)], expected, atol=1e-5)
+
+    texts = ["the cat", *(passage for _, passage in pairs)]
+    report = command("run", "p", "--text", *texts, "--json").json
+    found = [each["labels"][0]["score"] for each in report["answers"]]
+    assert (found, report["truncated"]) == (pytest.approx(expected, abs=1e-5), 1)
+    best = command("run", "p", "--text", *texts).out.splitlines()[1]
+    assert float(best.split()[0]) == pytest.approx(expected.max(), abs=1e-3)
+    np.savez("pair.npz", **tokenizer(*pairs[0], return_tensors="np"))
+    (output,) = command("run", "p", "-i", "pair.npz", "--json").json["outputs"]
+    assert output["mean"] == pytest.approx(expected[0], abs=1e-5)
+
+    verify = ["verify", "p", "--model", f"hf:{folder}", "--text", *texts[:2]]
+    checked = command(*verify)
+    assert (checked.status, "is sentence-transformers'" in checked.out) == (0, True)
+    program = load("p")
+    task = program.metadata["task"] | {"scores": "sigmoid"}
+    dataclasses.replace(program, metadata={**program.metadata, "task": task}).save("p")
+    checked = command(*verify, "--json", "-")
+    assert (checked.status, json.loads(checked.out)["ok"]) == (1, False)
+
+
+def test_token_types_are_never_dropped(command, device):
+    sentiment().save("p")
+    ids, mask, types = [[2, 4, 3, 5, 3]], [[1] * 5], [[0, 0, 0, 1, 1]]
+    np.savez("pair.npz", ids=ids, attention_mask=mask, token_type_ids=types)
+    refused = command("run", "p", "-i", "pair.npz")
+    assert (refused.status != 0, "token_type_ids" in refused.err) == (True, True)
+    assert "leave it out" not in refused.err
+    with Pipeline(sentiment(), device) as classify, pytest.raises(WgtorchError, match="token_type"):
+        classify(("good", "bad"))

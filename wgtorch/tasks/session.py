@@ -56,24 +56,31 @@ class Session:
     def run_each(
         self, items: Iterable[Sequence[NDArray[Any]]], *, count: int = 1, scores: bool = True
     ) -> Iterator[list[NDArray[Any]]]:
-        """As `run`, for each item in turn. Neighbours of the same shapes share a batch.
+        """As `run`, for each item in turn."""
+        for rows, inputs in self.batches(items):
+            outputs = self.engine.run(*inputs)[:count]
+            require(
+                # Minus infinity is how a model rules a class out.
+                all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
+                "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts",
+            )
+            yield from ([output[row] for output in outputs] for row in range(rows))
+
+    def batches(
+        self, items: Iterable[Sequence[NDArray[Any]]]
+    ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
+        """How many items each run holds, and its inputs. Neighbours of the same shapes share one.
 
         Items are drawn a batch at a time. A batch that must be larger is filled with its first.
         """
-        batches = lengths_of(self.input.shape)[0]
-        for _, alike in itertools.groupby(items, lambda item: [each.shape for each in item]):
+        sizes = lengths_of(self.input.shape)[0]
+        for _, group in itertools.groupby(items, lambda item: [each.shape for each in item]):
+            alike = iter(group)
             for first in alike:
                 fitting = _BATCH_BYTES // max(sum(each.nbytes for each in first), 1)
-                rows = [first, *itertools.islice(alike, holding(batches, max(fitting, 1)) - 1)]  # noqa: B031
-                filled = rows + [first] * (holding(batches, len(rows)) - len(rows))
-                outputs = self.engine.run(*map(np.stack, zip(*filled, strict=True)))[:count]
-                require(
-                    # Minus infinity is how a model rules a class out.
-                    all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
-                    "the model's output holds NaN or infinity. `wgtorch verify` finds where it "
-                    "starts",
-                )
-                yield from ([output[row] for output in outputs] for row in range(len(rows)))
+                rows = [first, *itertools.islice(alike, holding(sizes, max(fitting, 1)) - 1)]
+                filled = rows + [first] * (holding(sizes, len(rows)) - len(rows))
+                yield len(rows), [np.stack(each) for each in zip(*filled, strict=True)]
 
     def close(self) -> None:
         self.engine.close()

@@ -132,7 +132,7 @@ def _completed(module: Any, inputs: Mapping[str, Any] | None) -> dict[str, torch
     if inputs is None:
         return None
     parameters, inputs = inspect.signature(module.forward).parameters, dict(inputs)
-    if "decoder_input_ids" in parameters:
+    if "decoder_input_ids" in parameters and not head_of(module):  # A classifier makes its own.
         inputs["decoder_input_ids"] = text.tokens(module, min(_DECODER_TOKENS, token_limit(module)))
     return {name: tensor for name, tensor in inputs.items() if name in parameters}
 

@@ -57,7 +57,14 @@ def _needs_types(module: Any, tokenizer: Any, *, single: bool) -> bool:
 
 def examples(module: Any) -> dict[str, torch.Tensor]:
     count = min(_TOKENS, token_limit(module))
-    return {"input_ids": tokens(module, count), "attention_mask": torch.ones(1, count).long()}
+    ids, end = tokens(module, count), getattr(module.config, "eos_token_id", None)
+    if (
+        getattr(module.config, "is_encoder_decoder", False)
+        and head_of(module)
+        and isinstance(end, int)
+    ):
+        ids[0, -1] = end  # Such a classifier reads the text's end token.
+    return {"input_ids": ids, "attention_mask": torch.ones(1, count).long()}
 
 
 def tokens(module: Any, count: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from wgtorch.cli.array_files import check_destination, write_arrays
-from wgtorch.cli.commands.run_task import answer, print_answers, wants_answer
+from wgtorch.cli.commands.run_task import answer, as_report, print_answers, wants_answer
 from wgtorch.cli.console import console, messages, plain, print_json
 from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.images import (
@@ -26,6 +26,14 @@ from wgtorch.cli.options.images import (
 )
 from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.options.texts import (
+    PairsOption,
+    PromptNameOption,
+    PromptOption,
+    SimilaritiesOption,
+    TextsOption,
+    items_of,
+)
 from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import describe
@@ -40,9 +48,11 @@ _LABELLED_ROWS = 16
 def run(
     program: ProgramArgument,
     inputs: InputsOption = None,
-    texts: Annotated[
-        list[str] | None, typer.Option("--text", metavar="TEXT...", help="For a model of text.")
-    ] = None,
+    texts: TextsOption = None,
+    pairs: PairsOption = None,
+    prompt: PromptOption = None,
+    prompt_name: PromptNameOption = None,
+    similarities: SimilaritiesOption = False,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -67,17 +77,19 @@ def run(
         loaded = load(program)
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
     task = Task.of(loaded)
+    items = items_of(texts or (), task, pairs)
+    require(texts or (prompt, prompt_name) == (None, None), "a prompt needs --text")
     if texts or wants_answer(task, inputs or (), output):
         require(not sizes, "--size is for arrays: the task chooses its own sizes")
         if metadata != loaded.metadata:
             loaded = dataclasses.replace(loaded, metadata=metadata)
-        given = texts or (), inputs or ()
-        report, found = answer(loaded, *given, output, device, top=top, threshold=threshold)
+        options = {"top": top, "threshold": threshold, "prompt": prompt, "prompt_name": prompt_name}
+        answers = answer(loaded, items, inputs or (), output, device, **options)
         if as_json:
-            print_json(report)
-        elif task:
-            print_answers(report, found, task)
-            messages.print(_closing(report), soft_wrap=True)
+            print_json(as_report(answers, similarities=similarities))
+        else:
+            print_answers(answers)
+            messages.print(_closing(answers.facts), soft_wrap=True)
         return
     if output is not None:
         check_destination(output, len(loaded.outputs))

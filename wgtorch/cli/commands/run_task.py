@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.table import Table
 
@@ -16,10 +16,21 @@ from wgtorch.errors import require
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.drawing import format_of, write_picture
+from wgtorch.tasks.embedding import unit
 from wgtorch.tasks.task import Task
 
 _DRAWN = ("picture", "boxes", "mask", "depth")
 _GIVE = {"text": "--text", "audio": "-i with a recording", "image": "-i with a picture"}
+_SIMILARITIES = 256
+"""The most embeddings whose matrix of similarities is given unasked: it grows as the square."""
+
+
+class Answers(NamedTuple):
+    task: Task
+    given: list[Any]
+    found: Any
+    facts: dict[str, Any]
+    classes: int | None
 
 
 def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) -> bool:
@@ -33,14 +44,13 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
 
 def answer(
     program: Program | Model,
-    texts: Sequence[str],
+    texts: Sequence[Any],
     files: Sequence[Path],
     output: Path | None,
     device: str | None,
     **options: Any,
-) -> tuple[dict[str, Any], Any]:
+) -> Answers:
     from wgtorch.runtime.gpu.device import open_device
-    from wgtorch.tasks.embedding import unit
     from wgtorch.tasks.pipeline import Pipeline, task_of
 
     task = task_of(program)
@@ -49,22 +59,26 @@ def answer(
     _check_output(task, output, len(given))
     with step("Compiling and running") as progress, Pipeline(program, device) as pipeline:
         found = pipeline(given, progress=progress, **options)
-    report: dict[str, Any] = {
-        "adapter": open_device(device).name,
-        "file": None if output is None else str(output),
-        "task": task.answer,
-        "answers": [
-            {"input": str(each), task.answer: task.as_json(result)}
-            for each, result in zip(given, found, strict=True)
-        ],
-    }
-    if task.answer == "embedding":
-        report["similarities"] = (unit(found) @ unit(found).T).tolist()
-        if output is not None:
-            write_arrays(output, {"embeddings": found})
+    if output is not None and task.answer == "embedding":
+        write_arrays(output, {"embeddings": found})
     elif output is not None:
         write_picture(task.draw(given[0], found[0]), output)
-    return report, found
+    facts: dict[str, Any] = {"adapter": open_device(device).name, "task": task.answer}
+    facts["file"] = None if output is None else str(output)
+    facts |= {"truncated": pipeline.truncated} if texts else {}
+    return Answers(task, given, found, facts, task.classes(program))
+
+
+def as_report(answers: Answers, *, similarities: bool) -> dict[str, Any]:
+    task, given, found, facts, _ = answers
+    report = dict(facts)
+    report["answers"] = [
+        {"input": each if isinstance(each, tuple) else str(each), task.answer: task.as_json(result)}
+        for each, result in zip(given, found, strict=True)
+    ]
+    if task.answer == "embedding" and (similarities or len(given) <= _SIMILARITIES):
+        report["similarities"] = (unit(found) @ unit(found).T).tolist()
+    return report
 
 
 def _check_output(task: Task, output: Path | None, count: int) -> None:
@@ -79,18 +93,27 @@ def _check_output(task: Task, output: Path | None, count: int) -> None:
     format_of(output)
 
 
-def print_answers(report: Mapping[str, Any], found: Sequence[Any], task: Task) -> None:
-    inputs = [each["input"] for each in report["answers"]]
-    if "similarities" in report and len(inputs) > 1:
-        console.print(plain(f"Similarity to: {inputs[0]}", "bold"), soft_wrap=True)
-        others = zip(report["similarities"][0][1:], inputs[1:], strict=True)
-        ranked = sorted(others, key=lambda each: -each[0])
-        _print_rows([(f"{score:.3f}", text) for score, text in ranked])
-        return
-    for given, each in zip(inputs, found, strict=True):
-        if len(inputs) > 1:
-            console.print(plain(given, "bold"), soft_wrap=True)
-        _print_rows(task.rows(each) or [(f"  No {task.answer}.",)])
+def print_answers(answers: Answers) -> None:
+    task, given, found, _, classes = answers
+    if task.answer == "embedding" and len(given) > 1:
+        scores = (unit(found[1:]) @ unit(found[0])).tolist()
+        _print_ranking(f"Similarity to: {given[0]}", scores, given[1:])
+    elif isinstance(given[0], tuple) and classes == 1 and all(found):
+        scores = [best.score for (best,) in found]
+        _print_ranking(f"Relevance to: {given[0][0]}", scores, [passage for _, passage in given])
+    else:
+        for item, each in zip(given, found, strict=True):
+            if len(given) > 1:
+                name = item[1] if isinstance(item, tuple) else str(item)
+                console.print(plain(name, "bold"), soft_wrap=True)
+            _print_rows(task.rows(each) or [(f"  No {task.answer}.",)])
+
+
+def _print_ranking(title: str, scores: Sequence[float], texts: Sequence[str]) -> None:
+    """As plain lines, since a table of thousands of rows is slow to lay out."""
+    console.print(plain(title, "bold"), soft_wrap=True)
+    ranked = sorted(zip(scores, texts, strict=True), key=lambda each: -each[0])
+    _print_rows([(f"{score:8.3f}  {text}",) for score, text in ranked])
 
 
 def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:

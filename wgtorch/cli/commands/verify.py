@@ -14,7 +14,7 @@ from rich import box
 from rich.table import Table
 
 from wgtorch.cli.console import console, messages, plain, print_json
-from wgtorch.cli.input_files import input_ports, program_inputs, read_inputs
+from wgtorch.cli.input_files import input_ports, is_image, program_inputs, read_inputs
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -24,12 +24,14 @@ from wgtorch.cli.options.images import (
 )
 from wgtorch.cli.options.running import DeviceOption, InputsOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
+from wgtorch.cli.options.texts import PairsOption, TextsOption, items_of
 from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.tasks.task import Task
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ def verify(
         Path | None, typer.Option(metavar="FILE", help="A .safetensors file for the module.")
     ] = None,
     inputs: InputsOption = None,
+    texts: TextsOption = None,
+    pairs: PairsOption = None,
     sizes: SizesOption = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The text that a generator reads.")
@@ -88,6 +92,7 @@ def verify(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
+    from wgtorch.cli.commands.verify_answers import text_inputs, with_answers
     from wgtorch.reference.samples import MADE_UP
     from wgtorch.verification.checks.verify import verify as verify_program
     from wgtorch.verification.recorded import record_references
@@ -95,9 +100,12 @@ def verify(
 
     require(model or not weights, "--weights needs --model")
     require(
-        not references or not (model or inputs or save_references or prompt or steps),
+        not references or not (model or inputs or texts or save_references or prompt or steps),
         "--references brings its own inputs and answers: leave out -i, --model, --save-references, "
-        "--prompt and --steps",
+        "--text, --prompt and --steps",
+    )
+    require(
+        not (texts and (inputs or sizes)), "--text makes its own inputs: leave out -i and --size"
     )
     tolerance = Tolerance(factor, rtol, atol, output_limit)
     with step("Loading"):
@@ -110,12 +118,20 @@ def verify(
         metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
         point = given_sizes(loaded, sizes)
         given: dict[str, Any]
+        items: list[Any] = []
         if generation.generates(loaded):
+            require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
             given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
         else:
             require(prompt is None, "--prompt is for a program that generates: give -i")
             arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
+            own = Task.recorded(original.metadata) if original else None
+            items = items_of(texts or (), own or Task.of(loaded), pairs)
+            arrays = text_inputs(loaded, items) if items else arrays
+            if metadata == loaded.metadata and not sizes:  # Otherwise the user has prepared them.
+                items += [path for path in inputs or () if path.is_file() and is_image(path)]
+            original = original and original.for_task(loaded.metadata)
             given, made_up = (
                 _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
             )
@@ -137,6 +153,9 @@ def verify(
         )
     if made_up:
         report = replace(report, notes=(MADE_UP, *report.notes))
+    if items and original and original.checkpoint and isinstance(loaded, Program):
+        with step("Comparing answers"):
+            report = with_answers(report, original, loaded, items)
 
     if json_file == Path("-"):
         print_json(report.to_json())

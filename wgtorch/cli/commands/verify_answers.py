@@ -1,0 +1,70 @@
+"""The part of `wgtorch verify` that starts from texts, pictures and recordings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from wgtorch.errors import require
+from wgtorch.program.messages import brief
+from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
+from wgtorch.tasks.session import Session
+from wgtorch.tasks.task import Task
+from wgtorch.tasks.text_task import TextTask
+from wgtorch.verification.report import Report
+
+if TYPE_CHECKING:
+    from wgtorch.exporter.sources.loaded_model import LoadedModel
+
+
+@dataclass(frozen=True, repr=False)
+class _WrongAnswer(Report):
+    """Every call may be right, and the work round them wrong."""
+
+    problem: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return True
+
+    @property
+    def verdict(self) -> str:
+        calls = f" {super().verdict}" if self.failures else ""
+        return f"FAILED: {self.problem}. Export the model again.{calls}"
+
+
+def text_inputs(program: Program | Model, items: Sequence[Any]) -> list[NDArray[Any]]:
+    """The first batch that the program's task makes of these texts, which has the longest."""
+    task = Task.of(program)
+    require(task and task.reads == "text", "--text is for a program whose task reads text")
+    assert isinstance(task, TextTask)
+    task.check(program)
+    session = Session(program, None)
+    rows = task.tokenised(session, items)
+    each = (task.inputs(program, rows[at], length) for at, length in task.batched(session, rows))
+    return next(session.batches(each))[1]
+
+
+def with_answers(
+    report: Report, model: LoadedModel, program: Program, items: Sequence[Any]
+) -> Report:
+    """With what a comparison of each item's answer with that of the model's library shows."""
+    from wgtorch.exporter.check.answers.comparison import compare, reference_for
+    from wgtorch.exporter.check.answers.reference import Sample
+
+    reference = reference_for(model, program)
+    if not program.metadata.keys() & reference.keys:
+        return report
+    notes = list(report.notes)
+    for item in items:
+        found = compare(reference, Sample(brief(item if type(item) is tuple else str(item)), item))
+        if found.verdict == "wrong":
+            facts = {field.name: getattr(report, field.name) for field in fields(report)}
+            return _WrongAnswer(**facts, problem=found.message)
+        opening = "Checked:" if found.verdict == "right" else "An answer was not compared, because"
+        notes.append(f"{opening} {found.message}.")
+    return replace(report, notes=tuple(notes))
