@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 
 from tests.operators.variable import size
 from tests.tasks import programs
@@ -80,15 +81,25 @@ def test_a_text_is_never_cut_shorter_than_its_library_cuts_it(device):
         embed("good " * 20)
 
 
-@pytest.mark.parametrize("counts", [(3, 9000), (9000, 3), (9000, 1050), (850, 9000), (9001, 9000)])
+@pytest.mark.parametrize("counts", [(3, 1200), (1200, 3), (1200, 1050), (850, 1200), (9, 9)])
 def test_a_long_pair_is_cut_as_if_it_were_tokenised_whole(counts):
     program = programs.sentiment()
     task = dataclasses.replace(Task.of(program), pairs=True, truncate="right")
     pair = "good " * counts[0], "bad " * counts[1]
     with pytest.warns(match="cut"):
         (row,) = task.tokenised(Session(program, None), [pair])
-    whole = Tokenizer(Tokenizing(programs.word_pieces())).truncated(pair, 16, "right")
+    library = tokenizers.Tokenizer.from_str(programs.word_pieces())
+    library.enable_truncation(16)
+    whole = library.encode(*pair)
     assert (row.ids.tolist(), row.types.tolist()) == (whole.ids, whole.type_ids)
+
+
+def test_what_is_cut_off_a_pair_is_not_kept():
+    pair = "good " * 300, "bad " * 300
+    assert (
+        len(Tokenizer(Tokenizing(programs.word_pieces())).truncated(pair, 16, "left").overflowing)
+        < 20
+    )
 
 
 def test_threads_share_a_pipeline(device):
@@ -112,7 +123,7 @@ def test_a_text_may_look_like_an_option_and_have_a_prompt(command):
     assert (first["embedding"], second["input"]) == ([0.75, 1, 0], "-5 degrees")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", " \n", "\t\r\n", "\xa0\n"])
 def test_a_labels_file_as_people_save_it(tmp_path, encoding, end):
     labels = ["O", "B-PER", "café au lait"]

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from wgtorch.cli.array_files import Port, holds_arrays, read_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
-from wgtorch.program.messages import brief
+from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.runtime.inputs import TOKENIZER_DEFAULTS, require_usual
 from wgtorch.tasks.inputs.images import load_image, prepare
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.looking import MASK
@@ -82,6 +83,12 @@ def read_inputs(
     given: dict[str, Path | NDArray[Any]] = {}
     queue: list[Path | NDArray[Any]] = []
 
+    # A key that the model itself would read cannot be passed over. Others are not even unpacked.
+    origin = (metadata or {}).get("origin")
+    parameters = origin.get("parameters", ()) if isinstance(origin, Mapping) else ()
+    unread = {*TOKENIZER_DEFAULTS, *map(str, parameters)} - {*names, "labels"}
+    others = [(name, (), "") for name in sorted(unread)]
+
     def give(name: str, item: Path | NDArray[Any]) -> None:
         require(name in names, f"there is no input {brief(name)}. The inputs are: {wanted}")
         require(name not in given, f"the input {name} is given twice")
@@ -94,9 +101,12 @@ def read_inputs(
         elif is_image(path):
             require(path.exists(), f"{path}: no such file")
             queue.append(path)
-        elif (arrays := read_arrays(path, ports)).keys() & names:
+        elif (arrays := read_arrays(path, [*ports, *others])).keys() & names:
             for key, array in arrays.items():
-                give(key, array)
+                if key in names:
+                    give(key, array)
+                else:
+                    _require_spare(path, key, array)
         elif len(arrays) == len(ports) == 1 or all(re.fullmatch(r"(arr_\d+)?", k) for k in arrays):
             queue.extend(arrays.values())
         else:
@@ -126,6 +136,13 @@ def read_inputs(
         inputs.append(_read_port(items, port, metadata))
     require(not queue, f"{len(queue)} more inputs came than the program takes: {wanted}")
     return inputs
+
+
+def _require_spare(path: Path, key: str, array: NDArray[Any]) -> None:
+    with located(path):
+        problem = f"the model takes {brief(key)}, but was exported without it. Export it with that"
+        require(key in TOKENIZER_DEFAULTS, problem)
+        require_usual(key, array)
 
 
 def _read_port(

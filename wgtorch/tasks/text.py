@@ -59,9 +59,18 @@ class Tokenizer:
         """A text or a pair in `limit` tokens, the special ones among them."""
         room = limit - self.backend.num_special_tokens_to_add(len(texts) == 2)
         require(room > 0, f"this model's {limit} tokens leave no room for a text")
+        parts = [self.encoding(texts[0], special=False)]
+        parts += [self.backend.encode("", text, add_special_tokens=False) for text in texts[1:]]
+        # The library keeps all that it cuts off, and for a pair in every combination. So each text
+        # is first brought near the limit, with the longer still the longer: it keeps the odd token.
+        shortest = min(map(len, parts))
+        for part in parts:
+            kept = limit + (len(part) > shortest)
+            part.truncate(kept + 1, direction=side)
+            part.truncate(kept, direction=side)  # This drops what the first cut off.
         self.backend.enable_truncation(limit, direction=side)
         try:
-            return self.backend.encode(texts[0], texts[1] if texts[1:] else None)
+            return self.backend.post_process(parts[0], parts[1] if parts[1:] else None)
         finally:
             self.backend.no_truncation()
 

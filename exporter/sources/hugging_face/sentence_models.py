@@ -49,7 +49,7 @@ class Embedder(torch.nn.Module):
         return {"sentence_embedding": features["sentence_embedding"][:, : self.width]}
 
 
-class _PastPrompt(Pooling):
+class _PastPrompt(Pooling):  # type: ignore[misc]
     """The library takes the prompt's length as a Python number, which a program would fix."""
 
     @classmethod
