@@ -25,6 +25,7 @@ from wgtorch.exporter.generation.fidelity import (
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
 from wgtorch.exporter.generation.texts import require_same_text
+from wgtorch.exporter.generation.transcripts import with_checked_transcript
 from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.defaults import TOKENS as USUAL_CONTEXT
@@ -117,6 +118,8 @@ def export_generator(
         progress("Converting to fp16")
         spread = samples[:: ceil_div(len(samples), _RANGE_SAMPLES)]
         program = to_float16(program, spread, keep_float32=keep_float32)
+    if check and facts.speech and facts.tokenizer:
+        program = with_checked_transcript(program, model, tokenizer)
     return owning(program, borrowing)
 
 

@@ -29,6 +29,7 @@ import numpy as np
 
 import wgtorch
 from scripts.benchmarks import growth_pictures as pictures
+from scripts.benchmarks import growth_recordings as recordings
 
 Work = Callable[[], str | None]
 """What is measured. It may give a remark for the table."""
@@ -163,6 +164,9 @@ CASES = {
     "cut": Case("Embedding the start of a text", 10, "MB", text_models, cutting_text),
     "embeddings": Case("`run --text`, embeddings", 5000, "texts", text_models, embeddings_command),
     "texts": Case("A list in `Pipeline`", 100, "texts", text_models, list_of_texts),
+    "recording": Case(
+        "Whisper on 48 kHz stereo", 6, "minutes", recordings.recording, recordings.transcribing
+    ),
     "pictures": Case("A list in `Pipeline`", 32, "pictures", pictures.models, list_of_pictures),
     **{
         name: Case(

@@ -1,17 +1,11 @@
 """Published models, from the command line, against transformers' pipelines."""
 
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
 import skimage.data
-import soundfile
 import torch
 import transformers
 from PIL import Image
-
-from wgtorch.tasks.inputs.audio import load_audio
 
 pytestmark = pytest.mark.slow
 
@@ -19,13 +13,6 @@ TEXTS = [
     "A gorgeous, witty film.",
     "Zoë Krzyżewski left Düsseldorf 🙂 for New York's UNICEF office.",
 ]
-SPEECH = (
-    "The quick brown fox jumps over the lazy dog. We walked along the river until the sun went "
-    "down, and then we found a small hotel near the station. In the morning it was raining, so we "
-    "stayed inside and read the newspaper. After lunch the weather was better. We took the train "
-    "to the coast, and spent the afternoon on the beach. My brother wanted to swim, but the water "
-    "was too cold. In the evening we had fish for dinner, and talked about the journey home."
-)
 
 
 def answers(command, name, *given, flags=()):
@@ -33,16 +20,6 @@ def answers(command, name, *given, flags=()):
     assert exported.status == 0, exported.err
     report = command("run", "p", *given, "--json").json
     return [each[report["task"]] for each in report["answers"]]
-
-
-@pytest.fixture
-def speech(tmp_path):
-    """Past 30 s, at 22,050 samples a second."""
-    if not shutil.which("espeak-ng"):
-        pytest.skip("needs espeak-ng")
-    subprocess.run(["espeak-ng", "-s", "150", "-w", tmp_path / "a.wav", SPEECH], check=True)
-    assert soundfile.info(tmp_path / "a.wav").duration > 30
-    return tmp_path / "a.wav"
 
 
 def test_labels(command):
@@ -69,24 +46,6 @@ def test_embeddings(command):
     means = np.array([np.mean(each[0], 0) for each in states])
     expected = means / np.linalg.norm(means, axis=1, keepdims=True)
     np.testing.assert_allclose(answers(command, name, "--text", *TEXTS), expected, atol=1e-5)
-
-
-def test_letters(command, speech):
-    """With windows of 10 s, which a software adapter gets through."""
-    name, flags = "facebook/wav2vec2-base-960h", ["--size", "length=400..160000", "batch=1"]
-    listen = transformers.pipeline("automatic-speech-recognition", name, chunk_length_s=10)
-    expected = listen(load_audio(speech, 16000))["text"]
-    assert "RIVER" in expected
-    assert answers(command, name, "-i", speech, flags=flags) == [expected]
-
-
-def test_dictation(command, speech):
-    name = "openai/whisper-tiny"
-    listen = transformers.pipeline("automatic-speech-recognition", name, chunk_length_s=30)
-    expected = listen(load_audio(speech, 16000), generate_kwargs={"num_beams": 1})["text"].strip()
-    assert "journey" in expected
-    assert command("export", f"hf:{name}", "--generate", "-o", "p").status == 0
-    assert command("generate", "p", "-i", speech, "--json").json["text"] == expected
 
 
 def test_boxes(command):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +18,15 @@ from wgtorch.tasks.inputs.audio import Samples, load_audio, name_of, standardise
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 from wgtorch.tasks.rows import roles_of
 from wgtorch.tasks.session import Session
-from wgtorch.tasks.task import Count, Shape, Task
+from wgtorch.tasks.task import Count, Shape, Task, each_named
 
 
 @dataclass(frozen=True, kw_only=True)
 class AudioTask(Task):
     rate: Count | None = None
     standardise: bool = False
+    padding: Literal["right", "left", "none"] | None = None
+    """`none` refuses a length that the program does not take. Silence follows it otherwise."""
 
     @property
     def reads(self) -> str:
@@ -32,7 +35,22 @@ class AudioTask(Task):
     def check(self, program: Program | Model) -> None:
         if self.rate:
             roles_of(program)
+            require(self.padding != "left", "a recording is padded on the right, or not at all")
         super().check(program)
+
+    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
+        def vet(item: Any) -> None:
+            is_path = isinstance(item, str | os.PathLike)
+            is_pipe = is_path and os.path.exists(item) and not os.path.isfile(item)
+            if not is_pipe and not hasattr(item, "read"):  # These can be read only once.
+                self.vet(session, item)
+
+        each_named(items if len(items) > 1 else (), vet)
+        return super().run_all(session, items, **options)
+
+    def vet(self, session: Session, given: Any) -> None:
+        """Refuse a recording, where that takes little reading."""
+        self.clip(session, given)
 
     def clip(self, session: Session, given: Any) -> Samples:
         """A recording that must fit in one input."""
@@ -48,6 +66,12 @@ class AudioTask(Task):
     def listen(self, session: Session, samples: Samples) -> NDArray[Any]:
         """The first output for some samples."""
         values = self._padded(samples, lengths_of(session.input.shape)[1])
+        require(
+            self.padding != "none" or len(values) == len(samples),
+            f"the recording, or its last window, has {len(samples):,} samples, and padding it to "
+            f"{len(values):,} would change this model's answer. Export it with a length "
+            "that varies",
+        )
         rows = {"values": values, "mask": np.arange(len(values)) < len(samples)}
         ports = zip(roles_of(session.program), session.program.inputs.values(), strict=True)
         zeros = np.zeros_like(values)

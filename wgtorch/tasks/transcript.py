@@ -22,7 +22,7 @@ from wgtorch.tasks.inputs.spectrogram import Mel, Spectrogram
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.subtitles import Segment, clock
-from wgtorch.tasks.task import Count, Index, Shape, each_named
+from wgtorch.tasks.task import Count, Index, Shape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +76,8 @@ class Transcript(AudioTask):
                 return list(dictation.segments(recording, asked))
             return "".join(dictation.text(recording, asked))
 
-    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
-        # What can be read only once, as a pipe, is not looked at beforehand.
-        def vet(item: Any) -> None:
-            named = isinstance(item, str | os.PathLike)
-            once = os.path.exists(item) and not os.path.isfile(item) if named else False
-            if not (once or hasattr(item, "read")):
-                load_audio(item, self.rate or 0, enough=0)
-
-        each_named(items if len(items) > 1 else (), vet)
-        return super().run_all(session, items, **options)
+    def vet(self, session: Session, given: Any) -> None:
+        load_audio(given, self.rate or 0, enough=0)
 
     def as_json(self, answer: str | list[Segment]) -> Any:
         return answer if isinstance(answer, str) else [asdict(each) for each in answer]

@@ -107,7 +107,18 @@ def with_checked_task(program: Program, model: LoadedModel, *, check: bool) -> P
         return program
     reference = reference_for(model, program)
     found = objection(reference, reference.samples())
-    return _without(program, keys, found.message) if found else program
+    if found:
+        return _without(program, keys, found.message)
+    if all(compare(reference, sample).verdict != "wrong" for sample in reference.padded()):
+        return program
+    warnings.warn(
+        "padding changes this model's answer, so an input of a length that the program does not "
+        "take is refused. Let the length vary, as with --input 1xlength --size length=400..480000. "
+        "If the model was trained with padding, give its task padding=right",
+        stacklevel=3,
+    )
+    task_entry = program.metadata[KEY] | {"padding": "none"}
+    return replace(program, metadata={**program.metadata, KEY: task_entry})
 
 
 def _as_stated(entry: Any) -> Any:

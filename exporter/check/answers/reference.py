@@ -42,6 +42,10 @@ class Reference:
         """Inputs on which a wrong preparation shows. With none, nothing is checked."""
         return ()
 
+    def padded(self) -> Iterable[Sample]:
+        """Inputs that the program would pad. If one comes out wrong, the task refuses them all."""
+        return ()
+
     def expected(self, sample: Sample) -> Any:
         """The library's answer, with none of our code in it."""
         raise NotImplementedError

@@ -54,8 +54,8 @@ def _metadata(module: Any, name: str) -> dict[str, Any]:
 
 
 def speech_metadata(module: Any) -> dict[str, Any]:
-    """For a generator whose encoder reads Whisper's kind of spectrogram."""
-    listens = module.main_input_name == "input_features" and module.name_or_path
+    """For Whisper as a generator. Other models of speech are prompted and decoded otherwise."""
+    listens = hasattr(module, "detect_language") and module.name_or_path
     sound = stored(transformers.AutoFeatureExtractor, module.name_or_path) if listens else None
     if sound is None or type(sound).__name__ != "WhisperFeatureExtractor":
         return {}

@@ -5,7 +5,7 @@
 
 import { need, WgtorchError } from "../../errors.js";
 import { runRow } from "../rows.js";
-import { rounded } from "./lengths.js";
+import { holding, rounded } from "./lengths.js";
 
 /** @param {Session} session @param {Recording} given */
 export const read = async (session, given) => ({
@@ -14,10 +14,16 @@ export const read = async (session, given) => ({
 
 /** The outputs for some samples. @param {Session} session @param {Float32Array} samples */
 export function listen(session, samples) {
-  const { rate, row, standardise } = session.task;
+  const { rate, row, standardise, padding } = session.task;
   const [seconds, room] = [samples.length, row.lengths.max].map((n) => (n / rate).toFixed(1));
   const limit = `this model takes ${room}: shorten or split it`;
   need(samples.length <= row.lengths.max, `The recording lasts ${seconds} s, and ${limit}.`);
+  const length = holding(row.lengths, samples.length);
+  need(
+    padding !== "none" || length === samples.length,
+    `The recording, or its last window, has ${samples.length} samples, and padding it to ${length} ` +
+      "would change this model's answer. Export it with a length that varies.",
+  );
   return runRow(session, standardise ? standardised(samples) : samples);
 }
 

@@ -1,0 +1,97 @@
+"""whisper-tiny and wav2vec2 give transformers' text, from the command line and in the page."""
+
+import contextlib
+import io
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import transformers
+
+import wgtorch
+from tests.speech.files import encoded
+from tests.web.visiting import visit
+from wgtorch.cli import main
+from wgtorch.tasks.inputs.audio import load_audio
+from wgtorch.tasks.subtitles import Segment, subtitles
+
+pytestmark = pytest.mark.slow
+WHISPER, WAV2VEC2, RATE = "openai/whisper-tiny", "facebook/wav2vec2-base-960h", 16000
+FIRST = "We met at the end of the road and then walked home for dinner with my sister."
+SECOND = "Later that week the price of bread went up in the middle of the town."
+GREEDY = {"generate_kwargs": {"num_beams": 1}}
+
+
+def output_of(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert not main([*map(str, words)])
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """One sentence, both together, and both with nothing said between 6 s and 33 s."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
+    folder, voice = tmp_path_factory.mktemp("speech"), ["espeak-ng", "-v", "en-us", "-s", "140"]
+    said = (subprocess.check_output([*voice, "--stdout", text]) for text in (FIRST, SECOND))
+    first, second = (load_audio(io.BytesIO(each), RATE) for each in said)
+    (folder / "short.m4a").write_bytes(encoded(first, RATE, "ipod", "aac", "mono"))
+    for name, start in (("both.wav", len(first)), ("pause.wav", 33 * RATE)):
+        sound = np.concatenate([np.pad(first, (0, start - len(first))), second])
+        (folder / name).write_bytes(encoded(sound, RATE, "wav", "pcm_f32le", "mono"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def whisper(files):
+    output_of("export", f"hf:{WHISPER}", "--generate", "-o", files / "whisper")
+    listen = transformers.pipeline("automatic-speech-recognition", WHISPER)
+    paused = listen(load_audio(files / "pause.wav", RATE), return_timestamps=True, **GREEDY)
+    assert all(word in paused["text"] for word in ("sister", "price"))
+    return files / "whisper", paused, listen
+
+
+@pytest.fixture(scope="module")
+def wav2vec2(files):
+    """With windows of 6 s, which a software adapter gets through."""
+    sizes = ["--size", "length=400..96000", "batch=1"]
+    output_of("export", f"hf:{WAV2VEC2}", "-o", files / "wav2vec2", *sizes)
+    listen = transformers.pipeline("automatic-speech-recognition", WAV2VEC2, chunk_length_s=6)
+    text = listen(load_audio(files / "both.wav", RATE))["text"]
+    assert "THE" in text
+    return files / "wav2vec2", text
+
+
+def test_whisper_from_the_command_line(whisper, files):
+    program, paused, listen = whisper
+    given = ["generate", program, "--json", "-i"]
+    report = json.loads(output_of(*given, files / "pause.wav", "-o", files / "a.srt"))
+    assert (report["text"], report["language"]) == (paused["text"].strip(), "en")
+    cues = [Segment(*each["timestamp"], each["text"]) for each in paused["chunks"]]
+    assert (files / "a.srt").read_text("utf-8") == subtitles(cues, ".srt")
+    short = listen(load_audio(files / "short.m4a", RATE), **GREEDY)["text"].strip()
+    assert json.loads(output_of(*given, files / "short.m4a"))["text"] == short
+
+
+def test_wav2vec2_from_the_command_line(wav2vec2, files):
+    report = json.loads(output_of("run", wav2vec2[0], "-i", files / "both.wav", "--json"))
+    assert report["answers"][0]["transcript"] == wav2vec2[1]
+
+
+def shown(page, site, program, file):
+    page.set_default_timeout(30 * 60_000)
+    visit(page, site.publish(program.name, wgtorch.load(program)))
+    page.set_input_files("#sound-file", file)
+    page.wait_for_selector("body[data-state=ready]")
+    return page.text_content("#transcript")
+
+
+def test_whisper_in_the_page(page, site, whisper, files):
+    assert shown(page, site, whisper[0], files / "pause.wav") == whisper[1]["text"].strip()
+
+
+def test_wav2vec2_in_the_page(page, site, wav2vec2, files):
+    assert shown(page, site, wav2vec2[0], files / "both.wav") == wav2vec2[1]
