@@ -72,7 +72,7 @@ def test_samples_are_those_of_one_resampling():
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        *((kind, kind) for kind in ("mp3", "piped mp3", "bare mp3", "opus", "wav")),
+        *((kind, kind) for kind in ("mp3", "piped mp3", "bare mp3", "opus", "wav", "m4a")),
         ("vorbis", "opus"),
     ],
 )
@@ -82,12 +82,17 @@ def test_joined_files_are_read_whole(first, second):
     assert pitches(read(saved(first) + other + saved(first))) == expected
 
 
+def test_joined_flacs_are_refused():
+    with pytest.raises(WgtorchError, match="joined to another file"):
+        read(saved("flac") + saved("flac", 24000, 880, layout="mono"))
+
+
 def test_tags_are_not_damage():
     art = np.random.default_rng(0).bytes(2**14)
     old, new = b"TAG" + bytes(125), b"ID3\x04\0\0\0\x01\0\0" + art
     assert pitches(read(saved("mp3") + old + new + saved("mp3") + old)) == [440] * 2 * SECONDS
     for tail in (old, new, bytes(3000), b"APETAGEX" + art[:500] + old):
-        for kind in ("mp3", "opus"):
+        for kind in ("mp3", "opus", "flac", "wav"):
             assert pitches(read(saved(kind) + tail)) == [440] * SECONDS
 
 

@@ -46,7 +46,7 @@ _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class _Broken(Exception):
-    """The file is "cut off" or "damaged" where the sound so far ends."""
+    """What the file is, such as "cut off", where the sound so far ends."""
 
 
 class _Part(io.RawIOBase):
@@ -86,7 +86,7 @@ def decoded(source: Any) -> Generator[Block, None, None]:
         whole = _Part(file, file.tell(), file.seek(0, os.SEEK_END))
         require(whole.size, "it is empty")
         try:
-            for part in _chained(whole):
+            for part in _ogg_links(whole) if whole.at(0, 4) == b"OggS" else _mp4s(whole):
                 for samples, rate in _mixed(_frames(part)):
                     seconds += len(samples) / rate
                     yield samples, rate
@@ -116,11 +116,20 @@ def _seekable(source: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     return copy
 
 
-def _chained(file: _Part) -> Iterator[_Part]:
-    """Each link of an Ogg chain, up to any bad page. Another kind of file is one part."""
-    if file.at(0, 4) != b"OggS":
-        yield file
-        return
+def _mp4s(file: _Part) -> Iterator[_Part]:
+    """Each of several MP4 files that are joined. Another kind of file is one part."""
+    start = place = 0
+    while file.at(4, 4) == b"ftyp" and len(box := file.at(place, 16)) == 16:
+        if box[4:8] == b"ftyp" and place:
+            yield file.between(start, place)
+            start = place
+        size = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4], "big")
+        place += size if size >= 8 else file.size
+    yield file.between(start, file.size)
+
+
+def _ogg_links(file: _Part) -> Iterator[_Part]:
+    """Each link of an Ogg chain, up to any bad page."""
     start = place = flags = 0
     fault = None
     while place < file.size and not fault:
@@ -234,6 +243,8 @@ class _Tally:
         gap = self._count and self._skipped and start - self._heard > 0.05
         if gap and self._kind in ("flac", "matroska"):
             raise _Broken("damaged")
+        if self._kind == "flac" and end < self._heard - _SLACK:
+            raise _Broken("joined to another file")
         self._first_byte = self._first_byte if self._count else place
         self._count, self._bytes = self._count + 1, self._bytes + packet.size
         self._heard, self._skipped = end, False
@@ -248,7 +259,7 @@ class _Tally:
             frames = _XING_FRAMES.search(header)
             return bool(frames and self._count + 2 < int.from_bytes(frames[1], "big"))
         duration = container.duration if self._kind == "mov" else None
-        if self._kind in ("aiff", "flac", "matroska"):
+        if self._kind in ("aiff", "asf", "au", "flac", "matroska"):
             sizeless = SimpleNamespace(read=file.between(0, file.size).read)
             with contextlib.suppress(av.FFmpegError), _opened(sizeless) as again:
                 duration = again.duration
