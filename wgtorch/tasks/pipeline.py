@@ -45,6 +45,9 @@ class Pipeline:
         is the `top` labels, spans, an embedding, a transcript in a `language`, a PIL image, the
         boxes that score above `threshold`, a picture's features, or its mask or depth as an array
         of its own height and width. `progress` is told of a picture's tiles.
+
+        Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
+        a list of segments, each with `start`, `end` and `text`.
         """
         top: Any = options.get("top", 0)
         threshold = options.get("threshold", 0)
