@@ -163,5 +163,5 @@ class _Whisper(Reference):
 
 def _distinct(windows: Sequence[Any]) -> list[Any]:
     """transformers hears the first window twice, when it detects the language."""
-    pairs = itertools.pairwise([None, *windows])
+    pairs = itertools.pairwise([np.empty(0), *windows])
     return [window for before, window in pairs if not np.array_equal(before, window)]

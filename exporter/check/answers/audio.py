@@ -21,7 +21,8 @@ _SECONDS = (0.2311, 0.9173)
 def awkward_sound(count: int) -> Samples:
     """Noise that is loud, faint and silent in turn, and off centre, so that scaling shows."""
     noise = np.random.default_rng(count).normal(0.03, 0.1, count)
-    return (noise * np.array([1, 1e-3, 0, 0.1, 1e-4])[5 * np.arange(count) // count]).astype("f4")
+    loudness = np.array([1, 1e-3, 0, 0.1, 1e-4])[5 * np.arange(count) // count]
+    return np.array(noise * loudness, np.float32)
 
 
 class AudioReference(Reference):

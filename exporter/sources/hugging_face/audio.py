@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,16 @@ def _metadata(module: Any, name: str) -> dict[str, Any]:
     config, task = module.config, head_of(module)
     sound = stored(transformers.AutoFeatureExtractor, name) if task else None
     raw = module.main_input_name == "input_values"
-    if not (task and raw and sound) or type(sound).__name__ != "Wav2Vec2FeatureExtractor":
+    if not (task and sound):
         return described(module, None)
+    if not raw or type(sound).__name__ != "Wav2Vec2FeatureExtractor":
+        return _without_task(module, sound)
     task |= {"rate": sound.sampling_rate, "standardise": sound.do_normalize}
     if task["answer"] != "transcript":
         return described(module, task)
     letters = stored(transformers.AutoTokenizer, name)
     if not getattr(letters, "word_delimiter_token", None):
-        return described(module, None)
+        return described(module, None) if letters is None else _without_task(module, letters)
     alphabet = letters.convert_ids_to_tokens(list(range(config.vocab_size)))
     lower = getattr(letters, "do_lower_case", False)
     task |= {"blank": letters.pad_token_id, "separator": str(letters.word_delimiter_token)}
@@ -51,6 +54,15 @@ def _metadata(module: Any, name: str) -> dict[str, Any]:
     task |= {"hop": getattr(config, "inputs_to_logits_ratio", None)}
     labels = [each.lower() if lower else each for each in alphabet]
     return described(module, task) | {"labels": labels}
+
+
+def _without_task(module: Any, part: Any) -> dict[str, Any]:
+    warnings.warn(
+        f"no task is recorded, because wgtorch does not follow {type(part).__name__}. Give the "
+        "program arrays that the model's own library has prepared",
+        stacklevel=3,
+    )
+    return described(module, None)
 
 
 def speech_metadata(module: Any) -> dict[str, Any]:
