@@ -150,6 +150,8 @@ export type ErrorCode = "unsupported" | "download" | "format" | "usage" | "gpu" 
 export class WgtorchError extends Error {
   constructor(code: ErrorCode, message: string);
   readonly code: ErrorCode;
+  /** Whether a generator refused a prompt for its length, as when a conversation fills the context. */
+  readonly tooLong: boolean;
 }
 
 /** A device with those of the adapter's features and limits that models can use. */

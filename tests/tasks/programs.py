@@ -45,11 +45,11 @@ def sentiment(length=None, labels=("sad", "glad"), scores="softmax"):
     return _reader({"bad": [1, 0], "good": [0, 1]}, 2, length, task, labels, summed=True)
 
 
-def names():
+def names(length=None):
     """The second piece of `paris` disagrees with the first, which decides."""
     tags = {"zoe": 1, "ann": 1, "lee": 2, "par": 3, "##is": 1}
     rows = {word: 3 * np.eye(5)[tag] for word, tag in tags.items()}
-    return _reader(rows, 5, None, {"answer": "spans"}, TAGS)
+    return _reader(rows, 5, length, {"answer": "spans"}, TAGS)
 
 
 def embedder(length=None, batch=1, **settings):
@@ -102,7 +102,7 @@ def unlabelled():
     return mixer(np.ones((4, 3)), then=lambda b, y: b.call("aten.mean.dim", y, [2, 3], False))
 
 
-def reciter():
+def reciter(context=4096):
     """A chat model that follows any colon with `<i>é `, and then says that again for ever."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
@@ -114,9 +114,9 @@ def reciter():
     table[ids[:-1], ids[1:]] = 1
     b = Builder()
     tokens = b.input("tokens", (1, size("length", 1, 64, 3)), "int64")
-    b.input("start", (size("start", 1, 4096, 6), 0))
+    b.input("start", (size("start", 1, context, 6), 0))
     last = b.call("aten.select_copy.int", tokens, 1, -1)
     template = "{% for each in messages %}{{ each.role }}:{{ each.content }}{% endfor %}assistant:"
-    facts = Generation(4096, tokenizer=Tokenizing(tokenizer.to_str(), template))
+    facts = Generation(context, tokenizer=Tokenizing(tokenizer.to_str(), template))
     logits = b.call("aten.embedding.default", b.constant(table), last)
     return b.build({"logits": logits}, metadata=facts.as_metadata())

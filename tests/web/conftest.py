@@ -22,7 +22,10 @@ FLAGS = [
     "--use-fake-device-for-media-stream",
     "--use-fake-ui-for-media-stream",
 ]
-FORGET = "async () => { for (const name of await caches.keys()) await caches.delete(name); }"
+FORGET = """async () => {
+    sessionStorage.clear();
+    for (const name of await caches.keys()) await caches.delete(name);
+}"""
 """Each test is a first visit."""
 
 

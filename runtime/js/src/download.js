@@ -18,6 +18,7 @@ import { folderOf, MANIFEST, Store } from "./store.js";
 const VERSIONS = [1, 2, 3];
 /** A connection that never answers is as good as none, where there is a stored copy. */
 const PATIENCE_MS = 5000;
+const PIECE_BYTES = 2 ** 17;
 
 /** @param {Api.Source} [source] @param {Api.LoadOptions} [options] */
 export async function openBundle(source, options = {}) {
@@ -144,12 +145,15 @@ class Arrival {
   /** Append a body. @param {Response} response */
   async read(response) {
     const { size } = this.file;
-    const reader = response.body?.getReader();
+    const reader = response.body && readerOf(response.body);
+    let piece = new Uint8Array(Math.min(size + 1, PIECE_BYTES));
     while (reader && this.length <= size) {
-      const { value } = await reader.read();
-      if (!value) return;
+      const { value, done } = await reader.read(piece);
+      if (done) return;
       this.bytes.set(value.subarray(0, size - this.length), this.length);
       this.length += value.length;
+      // Reading into memory takes it away, and gives it back as the value's.
+      if (!piece.length) piece = new Uint8Array(value.buffer);
       const news = Math.min(this.length, size) - this.#counted;
       if (news <= 0) continue;
       this.#counted += news;
@@ -166,6 +170,19 @@ class Arrival {
     const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", this.bytes));
     const hex = Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
     return hex === sha256 ? "" : "is corrupt: its SHA-256 is not the bundle's";
+  }
+}
+
+/**
+ * The default reader makes new memory for each piece, and hundreds of megabytes of it can wait for
+ * the collector. Not every stream offers the other kind.
+ * @param {ReadableStream} body
+ */
+function readerOf(body) {
+  try {
+    return body.getReader({ mode: "byob" });
+  } catch {
+    return body.getReader();
   }
 }
 

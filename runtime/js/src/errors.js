@@ -2,6 +2,7 @@
 
 export class WgtorchError extends Error {
   name = "WgtorchError";
+  tooLong = false;
 
   /** @param {ErrorCode} code @param {string} message */
   constructor(code, message) {
@@ -14,6 +15,11 @@ export class WgtorchError extends Error {
 export const need = (condition, message, code = "usage") => {
   if (!condition) throw new WgtorchError(code, message);
 };
+
+/** Refuse a prompt that does not fit. @param {boolean} fits @param {string} message */
+export function needRoom(fits, message) {
+  if (!fits) throw Object.assign(new WgtorchError("usage", message), { tooLong: true });
+}
 
 /**
  * Do work that another library may refuse.

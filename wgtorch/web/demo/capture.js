@@ -1,6 +1,6 @@
 // The camera or the microphone, behind one button that starts and stops it.
 
-import { button, say } from "./dom.js";
+import { button, onToggle, say } from "./dom.js";
 import { complain, dismiss } from "./page.js";
 
 export class Capture {
@@ -17,7 +17,7 @@ export class Capture {
   constructor(device, words, wish, onStart) {
     this.device = device;
     this.words = words;
-    button(device).onclick = async () => {
+    onToggle(button(device), async () => {
       if (this.stream) return this.stop();
       if (this.#request) return;
       const request = {};
@@ -36,7 +36,7 @@ export class Capture {
         this.stop();
         complain(new Error(`The ${device} did not start: ${/** @type {Error} */ (error).message}`));
       }
-    };
+    });
     addEventListener("failure", () => this.stop());
   }
 

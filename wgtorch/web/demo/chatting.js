@@ -1,80 +1,147 @@
 // The view of a language model: a conversation, or for one with no chat template, completions.
 
-/** @import { Generator, Message } from "../generate.js" */
+/** @import { Generator } from "../generate.js" */
 /** @import { View } from "./page.js" */
+/** @typedef {{role: string, content: string, note?: string}} Entry */
 
-import { button, byId, element, say, sendOnEnter } from "./dom.js";
-import { act, onPress, session } from "./page.js";
+import { button, byId, element, following, onToggle, say, sendOnEnter } from "./dom.js";
+import { onPress, session, whenFree } from "./page.js";
 import { showOutcome } from "./panels.js";
 
-const CUT = {
+const NOTES = {
   context: "The context is full. Start a new chat.",
   length: "That is the model's longest reply.",
+  end: undefined,
 };
+const STOPPED = "Stopped.";
+/** A press this soon after Stop has turned into Send was meant for Stop. */
+const REACTION_MS = 500;
 
 /** @returns {View} */
 export function open() {
-  const [field, log] = [/** @type {HTMLTextAreaElement} */ (byId("message")), byId("messages")];
-  const send = button("send");
+  const field = /** @type {HTMLTextAreaElement} */ (byId("message"));
+  const log = byId("messages");
   const current = () => /** @type {Generator} */ (session.generator);
-  /** @type {Message[]} */
-  let said = [];
+  const key = `wgtorch chat ${session.bundle.url}`;
+  let { said, draft } = recall(key);
   /** Set while a reply is on its way. @type {AbortController | undefined} */
   let replying;
+  let ended = { time: -Infinity, draft: "" };
 
-  /** @param {string} content @param {AbortSignal} signal */
-  async function reply(content, signal) {
+  /** A request that is refused throws here. @param {string} content @param {AbortSignal} signal */
+  function request(content, signal) {
     const generator = current();
-    const options = { signal, temperature: generator.settings.temperature };
-    const asked = [...said, { role: "user", content: content.trim() }];
-    // A request that is refused throws here, and so stays in the field.
-    const pieces = generator.hasChatTemplate
-      ? generator.chat(asked, options)
-      : generator.complete(content, options);
-    const answer = element("li", { className: "assistant" });
-    log.append(element("li", { className: "user" }, content), answer);
-    if (field.value === content) field.value = "";
+    const { hasChatTemplate, settings } = generator;
+    const options = { signal, temperature: settings.temperature };
+    const earlier = said.map(({ role, content }) => ({ role, content }));
+    try {
+      if (!hasChatTemplate) return generator.complete(content, options);
+      return generator.chat([...earlier, { role: "user", content }], options);
+    } catch (error) {
+      if (!Object(error).tooLong) throw error;
+      throw new Error(
+        hasChatTemplate && said.length
+          ? "The context is full: the conversation leaves no room for this. Start a new chat."
+          : "This text is too long: it leaves no room in the model's context. Shorten it.",
+      );
+    }
+  }
+
+  /** @param {AbortSignal} signal */
+  async function reply(signal) {
+    const generator = current();
+    // The command line trims a message too. In a prompt, a last space matters.
+    const content = generator.hasChatTemplate ? field.value.trim() : field.value;
+    const pieces = request(content, signal);
+    /** @type {Entry[]} */
+    const turn = [
+      { role: "user", content },
+      { role: "assistant", content: "" },
+    ];
+    const [asked, shown] = turn.map(bubble);
+    const [, answer] = turn;
+    answer.note = STOPPED; // If the page goes away first.
+    said.push(...turn);
+    field.value = "";
+    log.append(asked, shown);
     log.scrollTop = log.scrollHeight;
     log.ariaBusy = "true";
     try {
       for await (const piece of pieces) {
-        const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-        answer.append(piece);
-        if (following) log.scrollTop = log.scrollHeight;
+        answer.content += piece;
+        following(log, () => shown.append(piece));
         showOutcome(generator);
       }
     } catch (error) {
       if (!signal.aborted) throw error;
     } finally {
-      said = [...asked, { role: "assistant", content: answer.textContent }];
       const { stop } = generator.outcome;
-      if (stop !== "end") answer.dataset.note = stop ? CUT[stop] : "Stopped.";
+      const note = stop ? NOTES[stop] : STOPPED;
+      answer.note = note;
+      if (note) following(log, () => Object.assign(shown.dataset, { note }));
+      if (!signal.aborted) ended = { time: performance.now(), draft: field.value };
       log.ariaBusy = "false";
       showOutcome(generator);
+      remember();
+    }
+  }
+
+  const send = whenFree(async () => {
+    if (!field.value.trim()) return;
+    replying = new AbortController();
+    const { signal } = replying;
+    say("send", "Stop");
+    try {
+      await reply(signal);
+    } finally {
+      replying = undefined;
+      say("send", "Send");
+    }
+  });
+
+  /** So that a reload, or Retry after the GPU was lost, brings it back. Only this tab has it. */
+  function remember() {
+    try {
+      sessionStorage.setItem(key, JSON.stringify({ said, draft: field.value }));
+    } catch {
+      // The visitor has forbidden storage.
     }
   }
 
   // One button sends and stops, so that the focus stays on it.
-  send.onclick = () => {
+  onToggle(button("send"), () => {
     if (replying) return replying.abort();
-    const content = field.value;
-    if (!content.trim()) return;
-    replying = new AbortController();
-    const { signal } = replying;
-    say("send", "Stop");
-    act(() =>
-      reply(content, signal).finally(() => {
-        replying = undefined;
-        say("send", "Send");
-      }),
-    );
-  };
+    const late = performance.now() - ended.time < REACTION_MS && field.value === ended.draft;
+    if (!late) send();
+  });
+  sendOnEnter(field, () => field.value.trim() && send());
   onPress(button("forget"), () => {
     said = [];
     log.replaceChildren();
+    remember();
   });
-  sendOnEnter(field, "send");
+  addEventListener("pagehide", remember);
   if (!current().hasChatTemplate) field.placeholder = "Your prompt";
+  field.value = draft;
+  log.replaceChildren(...said.map(bubble));
   byId("chat").hidden = false;
+  log.scrollTop = log.scrollHeight;
   return {};
+}
+
+/** @param {Entry} entry */
+function bubble({ role, content, note }) {
+  const node = element("li", { className: role }, ...(content ? [content] : []));
+  node.dir = "auto";
+  if (note) node.dataset.note = note;
+  return node;
+}
+
+/** @param {string} key @returns {{said: Entry[], draft: string}} */
+function recall(key) {
+  try {
+    return JSON.parse(sessionStorage.getItem(key) ?? "");
+  } catch {
+    return { said: [], draft: "" };
+  }
 }

@@ -41,11 +41,42 @@ export function fetchModule(path) {
   });
 }
 
-/** Enter sends, and Shift+Enter starts a line. @param {HTMLElement} field @param {string} id */
-export function sendOnEnter(field, id) {
+/** Enter sends, and Shift+Enter starts a line. @param {HTMLElement} field @param {() => void} send */
+export function sendOnEnter(field, send) {
   field.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (document.body.dataset.state === "ready") byId(id).click();
+    if (!event.repeat) send();
   };
+}
+
+/**
+ * For a button that starts and stops: a press counts only for what it said when the press began,
+ * and a double click is one press.
+ * @param {HTMLElement} node @param {() => unknown} press
+ */
+export function onToggle(node, press) {
+  /** @type {string | null} */
+  let said = null;
+  node.onpointerdown = () => {
+    said = node.textContent;
+  };
+  node.onclick = ({ detail: clicks }) => {
+    // A key gives no clicks.
+    if (!clicks || (clicks === 1 && said === node.textContent)) press();
+  };
+}
+
+/** Follow a box's end as it grows, unless the visitor has scrolled away. @param {HTMLElement} box @param {() => void} change */
+export function following(box, change) {
+  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  change();
+  if (atEnd) box.scrollTop = box.scrollHeight;
+}
+
+/** @param {Blob} file @param {string} name */
+export function save(file, name) {
+  const href = URL.createObjectURL(file);
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

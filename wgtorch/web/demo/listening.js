@@ -5,8 +5,8 @@
 
 import { loadAudio, subtitles } from "../pipeline.js";
 import { Capture } from "./capture.js";
-import { button, byId, element, figure, say } from "./dom.js";
-import { act, ask, complain, offerFiles, session } from "./page.js";
+import { button, byId, element, figure, following, save, say } from "./dom.js";
+import { act, ask, fileTaker, offerFiles, session } from "./page.js";
 import { showOutcome } from "./panels.js";
 import { listResults, openResults } from "./results.js";
 
@@ -38,10 +38,7 @@ export function open() {
     const start = performance.now();
     /** @param {string} text */
     const onText = (text) => {
-      const box = byId("transcript");
-      const following = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-      say("transcript", text);
-      if (following) box.scrollTop = box.scrollHeight;
+      following(byId("transcript"), () => say("transcript", text));
       if (session.generator) showOutcome(session.generator);
     };
     /** @type {string[]} */
@@ -78,24 +75,17 @@ export function open() {
     }
   }
 
-  let [offered, newest] = [0, 0];
-  /** Only a file that can be read ends the run before it. @param {Blob} file */
-  function hear(file) {
-    const [reading, own] = [loadAudio(file, task.rate), ++offered];
-    reading.then(() => {
-      newest = Math.max(newest, own);
-      if (newest === own) turn.abort();
-    }, complain);
-    act(async () => {
-      const sound = await reading;
-      if (newest !== own) return;
+  const hear = fileTaker(
+    (file) => loadAudio(file, task.rate),
+    () => turn.abort(),
+    async (sound, file) => {
       samples = sound;
       URL.revokeObjectURL(player.src);
       player.src = URL.createObjectURL(file);
       drawWave(samples);
       await refresh();
-    });
-  }
+    },
+  );
 
   /** @type {MediaRecorder | undefined} */
   let recorder;
@@ -148,13 +138,9 @@ const minutes = (seconds) =>
 /** @param {Segment[]} segments */
 function offerSubtitles(segments) {
   for (const suffix of /** @type {const} */ ([".srt", ".vtt"])) {
-    const save = button(`save-${suffix.slice(1)}`);
-    save.hidden = !segments.length;
-    save.onclick = () => {
-      const href = URL.createObjectURL(new Blob([subtitles(segments, suffix)]));
-      Object.assign(element("a", {}), { href, download: `transcript${suffix}` }).click();
-      setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    };
+    const node = button(`save-${suffix.slice(1)}`);
+    node.hidden = !segments.length;
+    node.onclick = () => save(new Blob([subtitles(segments, suffix)]), `transcript${suffix}`);
   }
 }
 

@@ -68,6 +68,42 @@ export function onPress(node, task) {
   node.onclick = () => void (node.ariaDisabled === "true" || act(task));
 }
 
+/** A request that waits for its turn. Several that wait are one. @param {() => unknown} task */
+export function whenFree(task) {
+  let waits = false;
+  return () => {
+    if (waits) return;
+    waits = true;
+    act(() => {
+      waits = false;
+      return task();
+    });
+  };
+}
+
+/**
+ * What takes a view's files. Only one that can be read ends the work under way.
+ * @template T @param {(file: Blob) => Promise<T>} read @param {() => void} stop
+ * @param {(contents: T, file: Blob) => unknown} use
+ */
+export function fileTaker(read, stop, use) {
+  let offered = 0;
+  let newest = 0;
+  return (/** @type {Blob} */ file) => {
+    const own = ++offered;
+    const reading = read(file).then((contents) => {
+      newest = Math.max(newest, own);
+      if (newest === own) stop();
+      return contents;
+    });
+    reading.catch(complain); // At once, and again after the work that it waits behind.
+    act(async () => {
+      const contents = await reading;
+      if (newest === own) await use(contents, file);
+    });
+  };
+}
+
 /** A button that is truly disabled loses the focus. @param {"busy" | "ready" | "failed"} state */
 function setState(state) {
   document.body.dataset.state = state;

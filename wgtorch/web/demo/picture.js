@@ -3,8 +3,8 @@
 /** @import { View } from "./page.js" */
 
 import { loadPicture } from "../pipeline.js";
-import { button, byId, element, say } from "./dom.js";
-import { act, ask, complain, offerFiles, onPress, session } from "./page.js";
+import { button, byId, element, save, say } from "./dom.js";
+import { ask, fileTaker, offerFiles, onPress, session } from "./page.js";
 import { pngOf } from "./png.js";
 
 /** @param {HTMLCanvasElement} canvas */
@@ -51,12 +51,10 @@ export function open() {
     byId("save").hidden = false;
   }
 
-  /** A new picture ends the work on the last, if it can be read. @param {Blob} file */
-  function take(file) {
-    const loading = loadPicture(file);
-    loading.then(() => turn.abort(), complain);
-    act(async () => {
-      const bitmap = await loading;
+  const take = fileTaker(
+    loadPicture,
+    () => turn.abort(),
+    async (bitmap) => {
       const { width, height } = bitmap;
       picture?.close();
       picture = bitmap;
@@ -66,14 +64,10 @@ export function open() {
       byId("picture").hidden = false;
       byId("picture").style.setProperty("--aspect", String(width / height));
       await refresh();
-    });
-  }
+    },
+  );
 
-  onPress(button("save"), async () => {
-    const href = URL.createObjectURL(await pngOf(result));
-    Object.assign(document.createElement("a"), { href, download: "result.png" }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  });
+  onPress(button("save"), async () => save(await pngOf(result), "result.png"));
   slider.oninput = () =>
     byId("picture").style.setProperty("--split", `${slider.valueAsNumber * 100}%`);
   slider.valueAsNumber = 0.5;

@@ -4,7 +4,7 @@
 /** @import { View } from "./page.js" */
 
 import { button, byId, element, say, sendOnEnter } from "./dom.js";
-import { ask, onPress, session } from "./page.js";
+import { ask, session, whenFree } from "./page.js";
 import { colourOf, listResults, openResults } from "./results.js";
 
 /** @type {Record<string, [string, string]>} */
@@ -34,8 +34,9 @@ export function open() {
   openResults(title);
   say("text-name", invitation);
   say("text-note", `Up to ${room} tokens. It stays on this device.`);
-  onPress(button("read"), refresh);
-  if (task.answer !== "embedding") sendOnEnter(field, "read");
+  const run = whenFree(refresh);
+  button("read").onclick = run;
+  if (task.answer !== "embedding") sendOnEnter(field, run);
   byId("reader").hidden = false;
   return { refresh };
 }

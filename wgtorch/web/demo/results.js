@@ -17,6 +17,7 @@ export function listResults(rows, note = "", plain = false) {
     const cells = [label, plain ? score.toFixed(3) : share].map((text) =>
       element("span", {}, text),
     );
+    cells[0].dir = "auto";
     return element("li", { style: { "--share": share, "--colour": colour } }, ...cells);
   });
   byId("scores").replaceChildren(...items);

@@ -8,7 +8,7 @@
 /** @import { Extras } from "../load.js" */
 /** @import { Text } from "./text.js" */
 
-import { need } from "../errors.js";
+import { need, needRoom } from "../errors.js";
 import { bundleFor, engineOf, loadWith } from "../load.js";
 import { Cached } from "./cache.js";
 import { needOpening, openingFor, withoutTimestamps } from "./speech.js";
@@ -90,7 +90,7 @@ class Generator {
     const given = this.#encoded(prompt);
     const source = this.encoder ? this.#source(given) : null;
     const tokens = source ? first : idsOf(given, vocabulary);
-    need(
+    needRoom(
       tokens.length < context,
       `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
         "Shorten it, or export the model with a larger context.",
@@ -165,7 +165,7 @@ class Generator {
     const ids = this.encoder === "ids" && idsOf(prompt);
     const [count, most] = [ids ? ids.length : 0, this.#longestPrompt];
     const takes = `this model's encoder takes ${most}: shorten or split it.`;
-    need(count <= most, `The prompt has ${count} tokens, and ${takes}`);
+    needRoom(count <= most, `The prompt has ${count} tokens, and ${takes}`);
     /** @type {Input} */
     let source = ids ? { data: ids, shape: [1, ids.length] } : prompt;
     if (!ids && prompt?.shape?.length === port.shape.length - 1) {

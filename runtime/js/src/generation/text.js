@@ -5,7 +5,7 @@
 /** @import { Library } from "./jinja.js" */
 /** @import { Inputs } from "./templates.js" */
 
-import { imported, need } from "../errors.js";
+import { imported, need, needRoom } from "../errors.js";
 import { loadTokenizer, tokenizerLibrary } from "../tokenizer.js";
 import { ControlTokens } from "./control_tokens.js";
 import { clean, cleaned, stream } from "./detokenising.js";
@@ -89,7 +89,7 @@ export class Text {
         text.slice(0, length).replace(/\p{Surrogate}$/u, ""),
         false,
       );
-      need(
+      needRoom(
         count <= limit + CUT,
         `The prompt has far more than ${limit} tokens, which leaves no room.`,
       );

@@ -23,7 +23,7 @@ function mapped(value, change) {
 export function pack(value, special = () => undefined) {
   return mapped(value, (each) => {
     if (each instanceof WgtorchError) {
-      return { [KIND]: "error", code: each.code, message: each.message };
+      return { [KIND]: "error", fields: { ...each }, message: each.message };
     }
     if (ArrayBuffer.isView(each) && "shape" in each) {
       return { [KIND]: "tensor", data: each, shape: each.shape };
@@ -35,7 +35,9 @@ export function pack(value, special = () => undefined) {
 /** @param {unknown} value @param {(standIn: any) => any} [special] */
 export function unpack(value, special) {
   return mapped(value, (each) => {
-    if (each[KIND] === "error") return new WgtorchError(each.code, each.message);
+    if (each[KIND] === "error") {
+      return Object.assign(new WgtorchError(each.fields.code, each.message), each.fields);
+    }
     if (each[KIND] !== "tensor") return each[KIND] ? special?.(each) : each;
     const property = { value: each.shape, writable: true, configurable: true };
     return Object.defineProperty(each.data, "shape", property);
