@@ -1,6 +1,7 @@
 """What `export`, `convert` and `bundle` say while they work, and at the end."""
 
 import shlex
+import sys
 import time
 from pathlib import Path
 
@@ -65,10 +66,13 @@ def test_a_log_hears_from_a_long_stage(monkeypatch, capsys):
 
 def test_a_terminal_gets_a_bar_with_its_stage(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "messages", Console(stderr=True, force_terminal=True))
-    with progress.stages("Loading", verbose=True), progress._bar() as show:
-        show("Quantising [a]", 3, 7)
-    assert "Quantising [a] 3/7" in capsys.readouterr().err
+    terminal = Console(file=sys.stderr, force_terminal=True, legacy_windows=False)
+    monkeypatch.setattr(progress, "messages", terminal)
+    with progress.stages("Loading", verbose=False):
+        report_stage("Quantising [a]", 3, 7)
+    shown = capsys.readouterr().err
+    assert "Quantising [a] 3/7" in shown
+    assert "━" in shown
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 import traceback
@@ -36,8 +37,9 @@ def only_ours() -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], *origin: Any, **named: Any) -> None:
         # A warning's own file is that of a caller, so the stack has to say who gave it.
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        giver = next(name for name in modules if name != __name__ and "warnings" not in name[:12])
+        stack = traceback.walk_stack(inspect.currentframe())
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+        giver = next(name for name in modules if name not in (__name__, "warnings", "_py_warnings"))
         if giver.partition(".")[0] == "wgtorch" and issubclass(category, UserWarning):
             _show_warning(message)
 

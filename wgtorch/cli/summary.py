@@ -17,6 +17,10 @@ from wgtorch.program.networks import Model, programs_of
 from wgtorch.tasks.task import Task
 
 _PORTS_SHOWN = 3
+_EXCEPTIONS = (
+    "Some tensors are rescaled or kept in float32, for precision or for float16's limit of 65504: "
+    "--verbose says which."
+)
 _TRIALS = {"text": '--text "Hello"', "audio": "-i recording.wav", "image": "-i photo.jpg"}
 
 
@@ -78,12 +82,13 @@ def _shapes(whole: Program | Model, verbose: bool) -> Iterator[str]:
 
 
 def _costs(program: Program, verbose: bool) -> Iterator[str]:
-    """The decisions of each conversion, if they are few or asked for, and its measured loss."""
+    """The measured loss of each conversion, and its decisions if they are asked for."""
     if packed := Quantization.of(program):
-        many = len(packed.decisions) > 1 and not verbose
-        yield from packed.describe()[len(packed.decisions) if many else 0 :]
+        shown = verbose or len(packed.decisions) == 1
+        yield from packed.describe()[0 if shown else len(packed.decisions) :]
     if half := Conversion.of(program):
-        yield from [*half.decisions, half.loss] if verbose else [half.loss]
+        yield from half.decisions if verbose else ()
+        yield f"{half.loss} {_EXCEPTIONS}" if half.decisions and not verbose else half.loss
 
 
 def _next_command(path: str, generator: Program | None, task: Task | None) -> str:
