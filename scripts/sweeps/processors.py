@@ -82,7 +82,11 @@ def from_timm(config: dict[str, Any]) -> Any:
 
 
 def cases() -> Iterator[tuple[str, Case]]:
-    names = {name for each in IMAGE_PROCESSOR_MAPPING_NAMES.values() for name in each.values()}
+    # Of each model's classes, the one that transformers takes by default.
+    names = {
+        each.get("torchvision") or each.get("pil")
+        for each in IMAGE_PROCESSOR_MAPPING_NAMES.values()
+    }
     # TimmWrapper is nothing but a data config.
     for name in sorted(filter(None, names - {"TimmWrapperImageProcessor"})):
         yield name.replace("ImageProcessor", ""), functools.partial(from_transformers, name, {})
@@ -130,11 +134,9 @@ def main(parts: list[str]) -> int:
         verdict, reason = judge(case)
         group = "timm" if ":" in name else "variants" if "," in name else "transformers"
         counts[group][verdict] += 1
-        expected = name.removesuffix("Pil") in REFUSED or name in REFUSED
-        surprise = verdict == "wrong" or (verdict == "refused") != expected
+        surprise = verdict == "wrong" or (verdict == "refused") != (name in REFUSED)
         surprises += surprise
-        if surprise or verdict == "close":
-            print(f"{'UNEXPECTED ' * surprise}{name}: {verdict}: {reason}", flush=True)
+        print(f"{'UNEXPECTED ' * surprise}{name}: {verdict}: {reason}", flush=True)
     for group, count in counts.items():
         print(group, *(f"{count[each]} {each}" for each in ("right", "close", "refused", "wrong")))
     return int(surprises > 0)
