@@ -22,7 +22,7 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.inputs.images import MODES, prepare
 from wgtorch.tasks.inputs.placement import Span, place, wanted_sides
 
-SIZES = (333, 250), (213, 379), (480, 270), (450, 300), (301, 301), (47, 31), (700, 131)
+SIZES = (333, 250), (213, 379), (480, 270), (450, 300), (301, 301), (77, 65), (700, 131)
 """Odd and even margins either way up, a ratio of 3:2 that rounds at a tie, small and long."""
 _MORE_SIZES = [(97 + 61 * n, 560 - 43 * n) for n in range(10)]
 """Where the sides follow the picture's, more ways of rounding must be told apart."""
@@ -147,7 +147,9 @@ def _candidates(
     resamplers = sorted(_RESAMPLERS, key=lambda each: each[0] != "pillow")
     if getattr(processor, "backend", "pil") != "pil":
         resamplers = list(_RESAMPLERS)
-    placements = _into_frame(processor, colours, sides[::-1]) if sides else _unframed(processor)
+    placements = (
+        _into_frame(processor, colours, sides[::-1]) if sides else _unframed(processor, colours)
+    )
     for placement in placements:
         yield [replace(colours, resampler=r, antialias=a, **placement) for r, a in resamplers]
 
@@ -170,13 +172,11 @@ def _into_frame(processor: Any, colours: ImageSettings, frame: Sequence[int]) ->
         for target in dict.fromkeys(targets)
     ]
     rules += [{"fit": "own"}, *_edges(size)]
-    # Padding is black, or 0 once normalised, or the level that is nearly that.
-    fills = (0.0,), colours.mean, [int(255 * each) / 255 for each in colours.mean]
-    for fill, align, rule in itertools.product(fills, ("floor", "start", "even"), rules):
+    for fill, align, rule in itertools.product(_fills(colours), ("floor", "start", "even"), rules):
         yield rule | {"align": align, "fill": fill}
 
 
-def _unframed(processor: Any) -> Iterator[dict[str, Any]]:
+def _unframed(processor: Any, colours: ImageSettings) -> Iterator[dict[str, Any]]:
     """The input's sides follow the picture's."""
     size = _size_of(processor)
     names = ("ensure_multiple_of", "size_divisor")
@@ -189,8 +189,13 @@ def _unframed(processor: Any) -> Iterator[dict[str, Any]]:
     for rule, rounding in itertools.product(rules, ("floor", "even", "half-up", "ceil")):
         for multiple in (1, *steps, 16):
             yield rule | {"rounding": rounding, "multiple": multiple}
-        for pad, align in itertools.product(steps, ("floor", "start")):
-            yield rule | {"rounding": rounding, "pad": pad, "align": align}
+        for pad, align, fill in itertools.product(steps, ("floor", "start"), _fills(colours)):
+            yield rule | {"rounding": rounding, "pad": pad, "align": align, "fill": fill}
+
+
+def _fills(colours: ImageSettings) -> list[Sequence[float]]:
+    """Padding is black, or 0 once normalised, or the level that is nearly that."""
+    return [(0.0,), colours.mean, [int(255 * each) / 255 for each in colours.mean]]
 
 
 def _size_of(processor: Any) -> dict[str, int]:
