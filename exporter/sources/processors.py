@@ -37,6 +37,7 @@ _RESAMPLERS = (
     ("torch", False),
     ("float", False),
 )
+_LONGEST_PROBED = 1600
 _LONGEST_OWN = 1344
 _LONGEST_RATIO = 2.5
 """A phone's screen is 2.2 times as long as it is wide, and a cinema's 2.4."""
@@ -95,7 +96,7 @@ def follow(processor: Any, channels: int = 3, *, resizing: bool = True) -> Prepa
         shapes = {expected.shape[1:] for _, expected in pairs}
         sides = shapes.pop() if len(shapes) == 1 else None
         # Antialiasing shows only in a picture that is made smaller.
-        most = max(pairs[0][1].shape)
+        most = min(max(pairs[0][1].shape), _LONGEST_PROBED)
         pairs += both([(most * 5 // 4 | 1, most * 5 // 3 | 1), *([] if sides else _MORE_SIZES)])
         masked = any(mask is not None and not mask.all() for mask in masks)
         colours = _colours(process, processor, mode)

@@ -155,11 +155,12 @@ def test_an_image_is_prepared_as_the_program_says_and_labelled(command):
     assert "green" not in text
 
 
-def test_calibration_says_that_it_leaves_heic_files_out(command):
+def test_calibration_reads_a_folders_heic_files(command):
     classifier(batch=1)
-    Path("IMG_1.HEIC").touch()
-    with pytest.warns(UserWarning, match="HEIC files are not read, which leaves out 1"):
-        assert len(read_calibration([Path()], load("p"))) == 2
+    Path("IMG_1.HEIC").write_bytes(
+        (Path(__file__).parents[1] / "program/pictures/turned.heic").read_bytes()
+    )
+    assert len(read_calibration([Path()], load("p"))) == 3
 
 
 def test_flags_override_the_programs_image_settings(command):

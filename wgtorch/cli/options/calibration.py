@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,15 +82,15 @@ def _sample_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         require(path.exists(), f"{path}: no such file or folder")
         found = sorted(filter(_is_sample, path.iterdir())) if path.is_dir() else [path]
-        skipped = [file for file in path.glob("*.[hH][eE][iI][cCfF]") if file not in found]
-        if skipped:
-            problem = f"{path}: HEIC files are not read, which leaves out {len(skipped)}"
-            warnings.warn(f"{problem}. Convert them to JPEG.", stacklevel=1)
         require(found, f"{path} holds no images, .npy, .npz or .safetensors files")
         files += found
     return files
 
 
 def _is_sample(path: Path) -> bool:
-    picture = Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
+    suffix = path.suffix.lower()
+    picture = Image.registered_extensions().get(suffix) in Image.OPEN or suffix in (
+        ".heic",
+        ".heif",
+    )
     return path.is_file() and not path.name.startswith(".") and (picture or not is_image(path))
