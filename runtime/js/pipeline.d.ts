@@ -7,6 +7,12 @@ export type Picture = ImageBitmapSource;
 /** A file, decoded sound, or one channel of samples with its rate. */
 export type Recording = Blob | AudioBuffer | { samples: Float32Array; rate: number };
 
+/** Two texts for one answer, such as a query and a passage. In a list, `[text, textPair]` is one too. */
+export interface Pair {
+  text: string;
+  textPair: string;
+}
+
 export interface Label {
   label: string;
   score: number;
@@ -64,6 +70,10 @@ export interface CallOptions {
   top?: number;
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
+  /** Put before each text to embed, in place of the model's default prompt. */
+  prompt?: string;
+  /** The name of one of the embedder's own prompts, such as "query". */
+  promptName?: string;
   /** Of a recording. The default is to detect it. */
   language?: string;
   /** Whisper can translate a recording into English. */
@@ -91,9 +101,14 @@ export interface CallOptions {
 /** Calls take turns. An array of inputs gives an array of answers. */
 export interface Pipeline<Answer = any> {
   (given: Recording, options: CallOptions & { timestamps: "segment" }): Promise<Segment[]>;
-  (given: string | Picture | Recording, options?: CallOptions): Promise<Answer>;
-  (given: readonly (string | Picture | Recording)[], options?: CallOptions): Promise<Answer[]>;
+  (given: string | Pair | Picture | Recording, options?: CallOptions): Promise<Answer>;
+  (
+    given: readonly (string | Pair | readonly string[] | Picture | Recording)[],
+    options?: CallOptions,
+  ): Promise<Answer[]>;
   readonly task: Task;
+  /** How many texts it has cut so far. Only a model whose own library cuts them does so. */
+  readonly truncated: number;
   /** The model underneath, for its name, device and precision, and for `verify`. */
   readonly model: Model;
   /** Present if the task generates, as Whisper's does. */

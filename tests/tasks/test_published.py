@@ -40,14 +40,6 @@ def test_spans(command):
     ]
 
 
-def test_embeddings(command):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    states = transformers.pipeline("feature-extraction", name)(TEXTS)
-    means = np.array([np.mean(each[0], 0) for each in states])
-    expected = means / np.linalg.norm(means, axis=1, keepdims=True)
-    np.testing.assert_allclose(answers(command, name, "--text", *TEXTS), expected, atol=1e-5)
-
-
 def test_boxes(command):
     name, photograph = "facebook/detr-resnet-50", Image.fromarray(skimage.data.coffee())
     photograph.save("a.png")

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import skimage.data
 import soundfile
-import transformers
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -56,33 +55,6 @@ def test_spans_are_marked_in_the_original(page, site):
     assert page.text_content("#marked") == text
     assert page.locator("mark").all_text_contents() == ["Zoe\u0308  Lee", "Ann", "Ann", "PARIS"]
     assert scores(page)[-1] == ("PARIS · LOC", "83.4%")
-
-
-WORDS = """async ([url, definition, text]) => {
-    const { Tokenizer } = await import(`${url}vendor/tokenizers.js`);
-    const { wordsOf } = await import(`${url}player/tasks/spans.js`);
-    const tokenizer = new Tokenizer(JSON.parse(definition), {});
-    const words = wordsOf(tokenizer, text, tokenizer.encode(text).ids);
-    return words.map(({ token, start, end }) => [token, text.slice(start, end)]);
-}"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"],
-)
-def test_words_lie_where_the_tokenizers_library_has_them(page, site, name):
-    visit(page, url := site.publish("names", programs.names()))
-    text = "Zoë Krzyżewski's  café, in 東京 🙂 — İstanbul (ﬁne)!\nNext ½ line."
-    backend = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
-    encoding = backend.encode(text)
-    expected = [
-        [encoding.word_to_tokens(word)[0], text[slice(*encoding.word_to_chars(word))].strip()]
-        for word in dict.fromkeys(encoding.word_ids)
-        if word is not None
-    ]
-    assert page.evaluate(WORDS, [url, backend.to_str(), text]) == expected
 
 
 def test_similarities(page, site):

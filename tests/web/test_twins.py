@@ -4,6 +4,7 @@
 `pipeline`, where a program costs about a second and a further row for it next to nothing.
 """
 
+import dataclasses
 import io
 import json
 import subprocess
@@ -60,6 +61,12 @@ FUNCTIONS = [
     *(("tasks/subtitles.js:subtitles", subtitles.subtitles, CUES, to) for to in subtitles.SUFFIXES),
 ]
 
+
+def told(program, **settings):
+    task = program.metadata["task"] | settings
+    return dataclasses.replace(program, metadata={**program.metadata, "task": task})
+
+
 # What makes a program, and the cases for it.
 ANSWERS = {
     "labels of texts": (
@@ -72,6 +79,30 @@ ANSWERS = {
         Case(CAT, refused="reads text"),
     ),
     "spans": (programs.names, Case("Zoe\u0308  Lee, <b>Ann Ann [SEP] PARIS"), Case("good")),
+    "pairs that are cut": (
+        lambda: told(programs.sentiment(), pairs=True, truncate="left"),
+        Case([("good", "bad bad"), ("good " * 20, "bad " * 9), ("good " * 9, "bad " * 9)]),
+        Case([("good " * 2000, "bad " * 1500), ("good", "")]),
+    ),
+    "pairs with no types": (programs.sentiment, Case([("good", "bad")], refused="token_type_ids")),
+    "a model that reads its padding": (
+        lambda: told(programs.sentiment(6), padding="none"),
+        Case("good good bad good"),
+        Case("good", refused="padding it to 6 would change"),
+    ),
+    "spans of transformers' words": (
+        lambda: told(programs.names(), words="transformers", unknown_token=1),
+        Case("Zoe\u0308  Lee, Ann ?Ann in PARIS"),
+    ),
+    "embedding with prompts": (
+        lambda: programs.embedder(
+            8, padding="left", truncate="right", prompt="bad ", prompts={"My_own": "good "}
+        ),
+        Case("good"),
+        Case("bad good " * 2000, {"prompt_name": "My_own"}),
+        Case("good", {"prompt": ""}),
+        Case("good", {"prompt_name": "other"}, refused="no prompt called 'other'"),
+    ),
     "embedding": (lambda: programs.embedder(8), Case("good bad good")),
     "embedding of length 1": (
         lambda: programs.embedder(pooling="max", normalise=True),

@@ -211,7 +211,7 @@ export type Lengths = Record<"min" | "max" | "step", number>;
 export interface Row {
   batch: number;
   lengths: Lengths;
-  roles: ("values" | "mask" | "zeros")[];
+  roles: ("values" | "mask" | "types")[];
 }
 
 /** An input that takes a picture, with the fields of Python's `ImageSettings`. */

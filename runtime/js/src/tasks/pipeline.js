@@ -80,7 +80,9 @@ function callable(session, twin) {
     return answer;
   };
   const { task, model, generator } = session;
-  return Object.assign(call, { task, model, generator, destroy: () => model.destroy() });
+  const facts = { task, model, generator, truncated: 0, destroy: () => model.destroy() };
+  const answer = Object.assign(call, facts);
+  return Object.defineProperty(answer, "truncated", { get: () => session.truncated });
 }
 
 /** Without those that are null or undefined. @param {Api.CallOptions} all @param {Twin} twin */

@@ -13,6 +13,8 @@ export class Session {
   call = {};
   /** Present if the task has one. */
   tokenizer = /** @type {Tokenizer} */ (/** @type {unknown} */ (undefined));
+  /** How many texts have been cut to the model's length. */
+  truncated = 0;
   /** @type {Map<Function, any>} */
   #kept = new Map();
 

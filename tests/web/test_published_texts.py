@@ -1,0 +1,69 @@
+"""Published models of text, from the command line and in the page, against their own library."""
+
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import wgtorch
+from tests.cli.conftest import command  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+TEXTS = [
+    "A gorgeous, witty film.",
+    " Zoë left ΟΔΟΣ 👨\u200d👩\u200d👧 for हिंदी, 東京 and ½ of <mask> ",
+]
+LONG = "The river ran past the old mill, and on to the sea. " * 60
+QUERY = "How many people live in Berlin?"
+PASSAGES = [
+    "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
+    "kilometers.",
+    "Berlin is well known for its museums.",
+]
+ASK = """async ([url, given]) => {
+    const answer = await (await import(`${url}pipeline.js`)).pipeline();
+    const found = (await answer(given)).map((each) => [...each]);
+    answer.destroy();
+    return [found, answer.truncated];
+}"""
+
+
+@pytest.fixture
+def both(command, page, site):  # noqa: F811
+    """The command's report for some texts, and the page's answers and count of texts cut."""
+
+    def ask(name, texts, given):
+        exported = command("export", f"hf:{name}", "-o", "p")
+        assert exported.status == 0, exported.err
+        report = command("run", "p", "--json", "--text", *texts).json
+        url = site.publish(name, wgtorch.load("p"), demo=False)
+        return report, *page.evaluate(ASK, [url, given])
+
+    return ask
+
+
+def test_the_cross_encoder(both):
+    name, pairs = "cross-encoder/ms-marco-MiniLM-L6-v2", [(QUERY, each) for each in PASSAGES]
+    expected = CrossEncoder(name, device="cpu").predict(pairs)
+    assert expected[0] == pytest.approx(8.61, abs=0.005)
+    report, in_page, _ = both(name, [QUERY, *PASSAGES], [list(pair) for pair in pairs])
+    for found in ([each["labels"] for each in report["answers"]], in_page):
+        np.testing.assert_allclose([best["score"] for (best,) in found], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "intfloat/e5-small-v2",
+    ],
+)
+def test_embedders(both, name):
+    texts = [*TEXTS, LONG]
+    expected = SentenceTransformer(name, device="cpu").encode(texts)
+    report, in_page, cut = both(name, texts, texts)
+    assert (report["truncated"], cut) == (1, 1)
+    for found in ([each["embedding"] for each in report["answers"]], in_page):
+        np.testing.assert_allclose(found, expected, atol=2e-5)
