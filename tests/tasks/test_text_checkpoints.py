@@ -111,7 +111,9 @@ def test_a_wrong_answer_costs_the_task(tmp_path):
     saved(tmp_path, "BertForSequenceClassification")
     model = load_model(f"hf:{tmp_path}")
     assert "task" in with_checked_task(stand_in(model), model, check=True).metadata
-    del model.kwargs["token_type_ids"]
+    del model.kwargs["token_type_ids"]  # Pairs are then refused, which is no wrong answer.
+    assert "task" in with_checked_task(stand_in(model), model, check=True).metadata
+    model.metadata["task"]["pairs"] = True
     with pytest.warns(
         UserWarning, match="no task is recorded.*a pair of texts is not transformers"
     ):

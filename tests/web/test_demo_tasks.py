@@ -1,5 +1,6 @@
 """Each task on the bundled page, against the same program in Python."""
 
+import dataclasses
 import io
 from urllib.parse import urlsplit
 
@@ -55,6 +56,16 @@ def test_spans_are_marked_in_the_original(page, site):
     assert page.text_content("#marked") == text
     assert page.locator("mark").all_text_contents() == ["Zoe\u0308  Lee", "Ann", "Ann", "PARIS"]
     assert scores(page)[-1] == ("PARIS · LOC", "83.4%")
+
+
+def test_a_reranker_ranks_passages_and_counts_those_cut(page, site):
+    program = programs.sentiment(scores="none")
+    task = program.metadata["task"] | {"pairs": True, "reranker": True, "truncate": "right"}
+    program = dataclasses.replace(program, metadata={**program.metadata, "task": task})
+    visit(page, site.publish("reranker", program))
+    read(page, "good\ngood\nbad bad bad\n" + "ann " * 20)
+    assert [label for label, _ in scores(page)][:2] == ["bad bad bad · sad", "good · glad"]
+    assert "Cut to the model's length: 1 of 3" in page.text_content("body")
 
 
 def test_similarities(page, site):

@@ -22,7 +22,6 @@ from wgtorch.tasks.text_task import POOLING_MASK
 
 _FLOAT32 = {"model_kwargs": {"dtype": torch.float32}}
 _SCORES = {torch.nn.Identity: "none", torch.nn.Sigmoid: "sigmoid"}
-_NO_LIMIT = 2**20
 
 
 class Embedder(torch.nn.Module):
@@ -37,10 +36,16 @@ class Embedder(torch.nn.Module):
         self.steps = torch.nn.ModuleList(map(_PastPrompt.of, steps))
 
     def forward(
-        self, input_ids: Any, attention_mask: Any = None, pooling_mask: Any = None, **others: Any
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        pooling_mask: Any = None,
+        **others: Any,
     ) -> dict[str, torch.Tensor]:
         masks = {} if attention_mask is None else {"attention_mask": attention_mask}
-        output = self.model(input_ids=input_ids, **masks, **others)
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        output = self.model(input_ids=input_ids, **masks, **types, **others)
         features = {"input_ids": input_ids, "token_embeddings": output[0], **masks}
         features["all_layer_embeddings"] = output.get("hidden_states")
         features[POOLING_MASK] = pooling_mask
@@ -95,7 +100,7 @@ def load(name: str) -> LoadedModel | None:
     require_weights(network, name, report["missing_keys"], text.examples(network))
     limit = first.processing_kwargs.get("text", {}).get("max_length") or library.max_seq_length
     task = {"prompt": library.prompts.get(library.default_prompt_name) or ""}
-    if limit < _NO_LIMIT:
+    if limit < text.NO_LIMIT:
         task |= {"max_tokens": limit, "truncate": first.tokenizer.truncation_side}
     model = (_cross_encoder if kind == "CrossEncoder" else _embedder)(library, name, task)
     assert model.checkpoint is not None
@@ -139,7 +144,7 @@ def _cross_encoder(library: Any, name: str, task: dict[str, Any]) -> LoadedModel
     if beyond:
         problem = f"no task is recorded, because this cross-encoder ends in {' and '.join(beyond)}"
         warnings.warn(problem, stacklevel=2)
-    task |= {"answer": "labels", "scores": scores, "pairs": True, "reranker": True}
+    task |= {"answer": "labels", "scores": scores, "reranker": True}
     model = text.with_tokenizer(first.model, name, first.tokenizer, None if beyond else task)
     taken = inspect.signature(first.model.forward).parameters
     return replace(model, kwargs={k: v for k, v in (model.kwargs or {}).items() if k in taken})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
+import warnings
 from typing import Any
 
 import torch
@@ -14,16 +16,23 @@ from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 
 _TOKENS = 128
+NO_LIMIT = 2**20
+"""A tokenizer that has none states one above this."""
 
 
 def describe(module: Any, name: str) -> LoadedModel:
-    tokenizer, task = stored(transformers.AutoTokenizer, name), head_of(module)
+    task, tokenizer = head_of(module), None
+    # Some tokenizers need a further library, which a model with no task can do without.
+    with contextlib.suppress(*[] if task else [ImportError]):
+        tokenizer = stored(transformers.AutoTokenizer, name)
     if task and task["answer"] == "spans":
         task |= {"words": "transformers", "unknown_token": getattr(tokenizer, "unk_token_id", None)}
+        if (limit := getattr(tokenizer, "model_max_length", NO_LIMIT)) < NO_LIMIT:
+            task["max_tokens"] = limit  # transformers would leave the rest of a text unread.
     elif task and task["answer"] == "labels":
         # One score with no name and no stated problem is how rerankers are published.
         ranks = [*module.config.id2label.values()] == ["LABEL_0"] and not module.config.problem_type
-        task |= {"pairs": True, "reranker": ranks}
+        task |= {"reranker": ranks}
     return with_tokenizer(module, name, tokenizer, task)
 
 
@@ -31,6 +40,10 @@ def with_tokenizer(
     module: Any, name: str, tokenizer: Any, task: dict[str, Any] | None
 ) -> LoadedModel:
     settings, inputs = tokenizer_settings(tokenizer), examples(module)
+    if task and tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+        kind = type(tokenizer).__name__
+        problem = f"no task is recorded, because {kind} is not built on the tokenizers library"
+        warnings.warn(f"{problem}. Give the program arrays that it has made", stacklevel=2)
     # A head that reads the last token finds it by the model's own padding.
     padding = getattr(module.config.get_text_config(), "pad_token_id", None)
     if settings and isinstance(padding, int) and padding >= 0:
@@ -38,6 +51,8 @@ def with_tokenizer(
     single = task is not None and task["answer"] != "labels"
     if settings and _needs_types(module, tokenizer, single=single):
         inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    elif settings and task and not single:
+        settings["pairs"] = True
     metadata = described(module, settings | task if settings and task else None)
     checkpoint = Checkpoint("transformers", name, "text", metadata, tokenizer)
     return LoadedModel(module, None, inputs, metadata, None, transformers_axes, checkpoint)
@@ -45,11 +60,12 @@ def with_tokenizer(
 
 def _needs_types(module: Any, tokenizer: Any, *, single: bool) -> bool:
     """If its tokenizer gives token_type_ids, unless it reads `single` texts as well without."""
-    given = dict(tokenizer("Is this a text?", return_tensors="pt"))
-    if "token_type_ids" not in given.keys() & inspect.signature(module.forward).parameters:
+    taken = inspect.signature(module.forward).parameters
+    if "token_type_ids" not in taken.keys() & tokenizer.model_input_names:
         return False
     if not single:
         return True
+    given = dict(tokenizer("Is this a text?", return_tensors="pt"))
     without = {name: tensor for name, tensor in given.items() if name != "token_type_ids"}
     with torch.no_grad():
         return not torch.equal(module.eval()(**given)[0], module(**without)[0])
@@ -68,7 +84,7 @@ def examples(module: Any) -> dict[str, torch.Tensor]:
 
 
 def tokens(module: Any, count: int) -> torch.Tensor:
-    vocabulary = module.config.get_text_config().vocab_size
+    vocabulary = getattr(module.config.get_text_config(), "vocab_size", 256)  # Or letters.
     return torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0))
 
 

@@ -1,6 +1,6 @@
 // The view of a model that reads text: its labels, its spans, or how alike several texts are.
 
-/** @import { Span } from "../pipeline.js" */
+/** @import { Label, Span } from "../pipeline.js" */
 /** @import { View } from "./page.js" */
 
 import { button, byId, element, say, sendOnEnter } from "./dom.js";
@@ -12,6 +12,7 @@ const WORDS = {
   labels: ["Top labels", "Your text"],
   spans: ["Found", "Your text"],
   embedding: ["Similarity to the first line", "Your texts, one a line"],
+  reranker: ["Relevance to the first line", "A query, and then passages, one a line"],
 };
 
 /** @returns {View} */
@@ -26,17 +27,18 @@ export function open() {
     listResults([], "Nothing yet.");
     if (!text.trim()) return;
     if (task.answer === "embedding") return compare(text);
+    if (task.reranker) return rank(text);
     if (task.answer === "spans") return mark(text, await ask(text));
     listResults(await ask(text), "", task.scores === "none");
   }
 
-  const [title, invitation] = WORDS[task.answer];
+  const [title, invitation] = WORDS[task.reranker ? "reranker" : task.answer];
   openResults(title);
   say("text-name", invitation);
   say("text-note", `Up to ${room} tokens. It stays on this device.`);
   const run = whenFree(refresh);
   button("read").onclick = run;
-  if (task.answer !== "embedding") sendOnEnter(field, run);
+  if (task.answer !== "embedding" && !task.reranker) sendOnEnter(field, run);
   byId("reader").hidden = false;
   return { refresh };
 }
@@ -44,15 +46,36 @@ export function open() {
 /** @param {string} text */
 async function compare(text) {
   const lines = text.split("\n").filter((line) => line.trim());
-  /** @type {Float32Array[]} */
-  const [first, ...others] = await ask(lines);
+  /** @type {[Float32Array[], string]} */
+  const [[first, ...others], cut] = await askAll(lines);
   const rows = others.map((vector, index) => ({
     label: lines[index + 1],
     score: dot(first, vector) / (Math.sqrt(dot(first, first) * dot(vector, vector)) || 1),
   }));
   const note = `Each text is ${first.length} numbers.${rows.length ? "" : " Add a line to compare."}`;
   rows.sort((a, b) => b.score - a.score);
-  listResults(rows, note, true);
+  listResults(rows, note + cut, true);
+}
+
+/** With several classes, each passage shows its best. @param {string} text */
+async function rank(text) {
+  const [query, ...passages] = text.split("\n").filter((line) => line.trim());
+  /** @type {[Label[][], string]} */
+  const [answers, cut] = await askAll(passages.map((passage) => [query, passage]));
+  const rows = answers.map(([best, next], index) => ({
+    label: next ? `${passages[index]} · ${best.label}` : passages[index],
+    score: best.score,
+  }));
+  rows.sort((a, b) => b.score - a.score);
+  listResults(rows, rows.length ? cut : "Add a passage on another line.", true);
+}
+
+/** The answers, and a note if any text was cut. @param {unknown[]} items @returns {Promise<[any, string]>} */
+async function askAll(items) {
+  const before = session.pipeline.truncated;
+  const answers = await ask(items);
+  const cut = session.pipeline.truncated - before;
+  return [answers, cut ? ` Cut to the model's length: ${cut} of ${items.length}.` : ""];
 }
 
 /** @param {Float32Array} a @param {Float32Array} b */
@@ -60,7 +83,8 @@ const dot = (a, b) => a.reduce((sum, value, index) => sum + value * b[index], 0)
 
 /** @param {string} text @param {Span[]} spans */
 function mark(text, spans) {
-  const kinds = [...new Set(session.model.labels.map((label) => label.replace(/^[BI]-/, "")))];
+  const tag = session.pipeline.task.words === "transformers" ? /^[^-]*-/ : /^[BI]-/;
+  const kinds = [...new Set(session.model.labels.map((label) => label.replace(tag, "")))];
   const rows = spans.map(({ label, score, text }) => {
     return { label: `${text} · ${label}`, score, colour: colourOf(kinds.indexOf(label)) };
   });
