@@ -70,15 +70,16 @@ export interface CallOptions {
   top?: number;
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
-  /** Put before each text to embed, in place of the model's default prompt. */
-  prompt?: string;
   /** The name of one of the embedder's own prompts, such as "query". */
   promptName?: string;
   /** Of a recording. The default is to detect it. */
   language?: string;
   /** Whisper can translate a recording into English. */
   task?: "transcribe" | "translate";
-  /** Text that Whisper takes to come before the recording, for its names and its style. */
+  /**
+   * Text that Whisper takes to come before the recording, for its names and its style. An embedder
+   * puts it before each text, in place of its default prompt.
+   */
   prompt?: string;
   /** Makes Whisper's answer a list of segments. */
   timestamps?: "segment";

@@ -22,6 +22,7 @@ from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.tasks.labels import Labels
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran", "far", "##s", "query", ":", ".", ","]
+_MOST_PARAMETERS = 3e7
 _TAGS = ("O", "B-PER", "I-PER", "S-LOC")
 _TEXTS = ["a dog", "The cats sat, on a mat.", "far dogs ran far : on the mat", "É a 🙂 cat", "mat"]
 
@@ -49,13 +50,18 @@ def saved(kind: Any, family: str, folder: Path) -> str:
         config.id2label, config.use_cache = dict(enumerate(_TAGS)), False
         for each in (config, text):
             each.pad_token_id, each.eos_token_id = tokenizer.pad_token_id, tokenizer.sep_token_id
+        if getattr(config, "is_encoder_decoder", False):
+            config.decoder_start_token_id = tokenizer.pad_token_id
         if getattr(text, "max_position_embeddings", 0) > 128:  # For a quick over-long sample.
             text.max_position_embeddings = 128
         for name, kinds in list(vars(text).items()):
             if name.endswith("_types") and isinstance(kinds, list) and name != "attention_types":
                 setattr(text, name, kinds[: text.num_hidden_layers])
         try:
-            model = family_models.instance(kind, config).eval()
+            with torch.device("meta"):
+                if kind.from_config(config).num_parameters() > _MOST_PARAMETERS:
+                    raise ValueError("it is too large")
+            model = kind.from_config(config).float().eval()
             with torch.no_grad():
                 model(**tokenizer(_TEXTS[1], return_tensors="pt"))
         except Exception as error:
