@@ -1,4 +1,4 @@
-"""Bundles that the first release wrote."""
+"""Bundles that earlier releases wrote."""
 
 import shutil
 
@@ -7,7 +7,9 @@ import pytest
 
 import wgtorch
 from tests.compatibility.test_version_1 import STORED, TENSORS
+from tests.tasks.programs import reciter
 from tests.web.firefox import in_every_browser
+from tests.web.test_player import script
 
 SCRIPT = """async ([player, folder, x]) => {
     const { load } = await import(`${player}wgtorch.js`);
@@ -29,3 +31,18 @@ def test_an_old_bundle_runs_and_verifies(page, site, case):
     y, ok = page.evaluate(SCRIPT, [player, f"{site.url}{name}/", TENSORS["input"].ravel().tolist()])
     np.testing.assert_allclose(y, TENSORS["expected"].ravel(), atol=1e-5)
     assert ok
+
+
+def test_the_second_releases_generator_chats_and_is_no_pipeline(page, site):
+    """It recites the alphabet. Only the files for a software adapter are kept."""
+    shutil.copytree(STORED.with_name("version-2") / "generator-bundle", site.root / "second")
+    body = """
+        const { loadGenerator } = await import(`${url}generate.js`);
+        const { pipeline } = await import(`${url}pipeline.js`);
+        const generator = await loadGenerator("/second/", { software: true });
+        const pieces = await Array.fromAsync(generator.chat([{ role: "user", content: "cab" }]));
+        return [pieces.join(""), generator.outcome.stop, await failure(pipeline("/second/"))];
+    """
+    text, stop, refusal = script(page, site.publish("new-chat", reciter(), demo=False), body)
+    assert (text, stop) == ("abc" * 4, "context")
+    assert refusal.startswith("format: This bundle is from before pipelines")

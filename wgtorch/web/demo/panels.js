@@ -35,6 +35,8 @@ export function describe() {
     element("dd", {}, text),
   ]);
   byId("facts").replaceChildren(...cells);
+  const loader = session.pipeline?.task ? "pipeline" : generator ? "loadGenerator" : "load";
+  document.querySelector(`[data-code=${loader}]`)?.removeAttribute("hidden");
   document.title = `${model.name} · wgtorch`;
   say("name", model.name);
   say("dispatches", String(model.dispatchCount));

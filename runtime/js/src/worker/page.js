@@ -194,6 +194,7 @@ class Call {
   #hear(message) {
     if (message.args) return this.#callbacks[message.callback](...message.args);
     const { root } = this.#remote;
+    Object.assign(root, message.got);
     if (message.outcome) (root.generator ?? root).outcome = message.outcome;
     this.#waiting.shift()?.(message);
   }

@@ -52,13 +52,17 @@ async function call(path, method, args) {
 }
 
 /**
- * Each reply brings a generator's outcome, the one property that changes.
+ * Each reply brings the properties that change: a generator's outcome, and a pipeline's getters.
  * @param {MessagePort} port @param {() => Promise<object>} work
  */
 async function reply(port, work) {
   /** @param {object} message */
-  const send = (message) =>
-    post(port, pack({ ...message, outcome: (loaded?.generator ?? loaded)?.outcome }));
+  const send = (message) => {
+    const outcome = (loaded?.generator ?? loaded)?.outcome;
+    const properties = Object.entries(Object.getOwnPropertyDescriptors(loaded ?? {}));
+    const got = properties.filter(([, { get }]) => get).map(([key]) => [key, loaded[key]]);
+    post(port, pack({ ...message, outcome, got: Object.fromEntries(got) }));
+  };
   try {
     send(await work());
   } catch (error) {
