@@ -20,12 +20,12 @@ _THREADS, _SHORTEST_STRIP = 64, 4
 
 
 def in_torch(torch: Any, x: Any, weight: Any, bias: Any, state: Any, rows: Any) -> Any:
-    tokens, history = x.shape[1], state.shape[1]
-    line = torch.cat([slots.sources_in_torch(state, rows), x], 1)
-    result = sum(tap * line[:, at : at + tokens] for at, tap in enumerate(weight))
-    latest = rows[:, 2:].clamp(0, tokens) + torch.arange(history, device=x.device)
-    reached = line.take_along_dim(latest[..., None], 1)
-    return result if bias is None else result + bias, slots.targets_in_torch(state, rows, reached)
+    def run(history: Any, x: Any) -> Any:
+        line = torch.cat([history, x])
+        result = sum(tap * line[at : at + len(x)] for at, tap in enumerate(weight))
+        return result if bias is None else result + bias, line[len(x) :]
+
+    return slots.each_row_in_torch(torch, run, [x], state, rows)
 
 
 @operator(
@@ -38,25 +38,26 @@ def in_torch(torch: Any, x: Any, weight: Any, bias: Any, state: Any, rows: Any) 
 def causal_convolution(
     graph: Graph, x: Value, weight: Value, bias: Value | None, state: Value, rows: Value
 ) -> list[Value]:
-    """Each channel of `x`, [batch, tokens, channels], filtered along time; and the next state.
+    """Each channel of `x`, [tokens, channels], filtered along time; and the next state.
 
     `weight` is [taps, channels], with the last tap on the token itself. The state holds the inputs
     before the first: [slots, taps - 1, channels]. ops/slots.py explains `rows`.
     """
     require_floats(x, weight, bias, state)
-    require(x.rank == 3 and weight.rank == 2, "x must have rank 3, and the weight rank 2")
-    (batch, tokens, channels), taps = x.shape, weight.shape[0]
+    require(x.rank == weight.rank == 2, "x and the weight must have rank 2")
+    (tokens, channels), taps = x.shape, weight.shape[0]
     require(not varies(taps) and 2 <= taps <= MAX_TAPS, f"it may have 2 to {MAX_TAPS} taps")
     require(x.size > 0, "it needs a token or more")
     slots.require_shapes(weight=(weight, (taps, channels)), bias=(bias, (channels,)))
-    slots.require_slots(state, rows, batch, (taps - 1, channels))
+    slots.require_slots(state, rows, (taps - 1, channels))
 
     strip, vectors = max(taps - 1, _SHORTEST_STRIP), ceil_div(channels, 4)
-    strips = ceil_div(tokens, strip)
-    sizes = {"BATCH": batch, "TOKENS": tokens, "VECTORS": vectors, "SLOTS": state.shape[0]}
-    constants = {**sizes, "TAPS": taps, "STRIP": strip, "STRIPS": strips, "biased": bool(bias)}
-    groups = ceil_div(batch * strips * vectors, _THREADS)
-    kernel = Kernel("strips", "causal_convolution.wgsl", groups, _THREADS, constants, 2 * strip + 2)
+    count = rows.shape[0]
+    sizes = {"ROWS": count, "TOKENS": tokens, "VECTORS": vectors, "SLOTS": state.shape[0]}
+    constants = {**sizes, "TAPS": taps, "STRIP": strip, "biased": bool(bias)}
+    groups = ceil_div((tokens // strip + count) * vectors, _THREADS)
+    trips = count + 2 * strip + 3
+    kernel = Kernel("strips", "causal_convolution.wgsl", groups, _THREADS, constants, trips)
     inputs = {"x": x, "weight": weight, "rows": rows} | ({"bias": bias} if bias else {})
     return graph.launch_with_state(
         "causal_convolution",

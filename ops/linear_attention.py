@@ -1,7 +1,7 @@
 """Gated delta rules and Mamba's selective scan: recurrences whose state is a matrix for each head.
 
-Each token decays the matrix, adds its key times a value, and reads it with its query. A token
-after a row's count changes nothing, and gives zeros. ops/slots.py explains `state` and `rows`.
+Each token decays the matrix, adds its key times a value, and reads it with its query.
+ops/slots.py explains `state` and `rows`.
 """
 
 from __future__ import annotations
@@ -35,22 +35,23 @@ def _scan_in_torch(
 
     def stretch(matrix: Any, *tensors: Any) -> Any:
         outputs = []
-        for token in zip(*(each.unbind(1) for each in tensors), strict=True):
+        for token in zip(*tensors, strict=True):
             matrix, output = step(matrix, *token)
             outputs.append(output)
-        return matrix, torch.stack(outputs, 1)
+        return matrix, torch.stack(outputs)
 
-    padding = torch.arange(tokens[0].shape[1], device=rows.device) >= rows[:, 2:]
-    tokens = [each.masked_fill(padding[..., None, None], 0) for each in tokens]
-    matrix, pieces = slots.sources_in_torch(state, rows), []
-    for tensors in zip(*(each.split(_RECOMPUTED, 1) for each in tokens), strict=True):
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (matrix, *tensors)):
-            checkpoint = torch.utils.checkpoint.checkpoint
-            matrix, piece = checkpoint(stretch, matrix, *tensors, use_reentrant=False)
-        else:
-            matrix, piece = stretch(matrix, *tensors)
-        pieces.append(piece)
-    return torch.cat(pieces, 1), slots.targets_in_torch(state, rows, matrix)
+    def run(matrix: Any, *own: Any) -> Any:
+        pieces = []
+        for tensors in zip(*(each.split(_RECOMPUTED) for each in own), strict=True):
+            if torch.is_grad_enabled() and any(each.requires_grad for each in (matrix, *tensors)):
+                checkpoint = torch.utils.checkpoint.checkpoint
+                matrix, piece = checkpoint(stretch, matrix, *tensors, use_reentrant=False)
+            else:
+                matrix, piece = stretch(matrix, *tensors)
+            pieces.append(piece)
+        return torch.cat(pieces), matrix
+
+    return slots.each_row_in_torch(torch, run, tokens, state, rows)
 
 
 def delta_rule_in_torch(
@@ -58,32 +59,32 @@ def delta_rule_in_torch(
 ) -> Any:
     def unit(x: Any) -> Any:
         x = x * (x.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
-        return x.repeat_interleave(value.shape[2] // x.shape[2], 2)
+        return x.repeat_interleave(value.shape[1] // x.shape[1], 1)
 
-    def step(matrix: Any, query: Any, key: Any, value: Any, decay: Any, beta: Any) -> Any:
-        matrix = matrix * decay.exp()[:, :, None]
+    def step(matrix: Any, value: Any, query: Any, key: Any, decay: Any, beta: Any) -> Any:
+        matrix = matrix * decay.exp()[:, None]
         error = value - (matrix @ key[..., None])[..., 0]
-        matrix = matrix + (beta * error)[..., None] * key[:, :, None]
+        matrix = matrix + (beta * error)[..., None] * key[:, None]
         return matrix, (matrix @ query[..., None])[..., 0]
 
-    tokens = unit(query) * key.shape[3] ** -0.5, unit(key), value, decay, beta[..., None]
+    tokens = value, unit(query) * key.shape[2] ** -0.5, unit(key), decay, beta[..., None]
     return _scan_in_torch(torch, step, tokens, state, rows)
 
 
 def selective_scan_in_torch(
     torch: Any, query: Any, key: Any, value: Any, dt: Any, rate: Any, state: Any, rows: Any
 ) -> Any:
-    def step(matrix: Any, query: Any, key: Any, value: Any, dt: Any) -> Any:
-        query, key = (x.repeat_interleave(len(rate) // x.shape[1], 1) for x in (query, key))
-        matrix = matrix * (dt * rate).exp()[:, :, None] + value[..., None] * key[:, :, None]
-        return matrix, (matrix * query[:, :, None]).sum(-1)
+    def step(matrix: Any, value: Any, query: Any, key: Any, dt: Any) -> Any:
+        query, key = (x.repeat_interleave(len(rate) // len(x), 0) for x in (query, key))
+        matrix = matrix * (dt * rate).exp()[:, None] + value[..., None] * key[:, None]
+        return matrix, (matrix * query[:, None]).sum(-1)
 
-    return _scan_in_torch(torch, step, (query, key, value, dt[..., None]), state, rows)
+    return _scan_in_torch(torch, step, (value, query, key, dt[..., None]), state, rows)
 
 
 def _terms(query: Value, *others: object) -> int:
     """A decay that is rounded one way at every token adds up in line, and not in quadrature."""
-    return query.shape[1] * (query.shape[1] + query.shape[3])
+    return query.shape[0] * (query.shape[0] + query.shape[2])
 
 
 @operator(
@@ -105,18 +106,18 @@ def gated_delta_rule(
 ) -> list[Value]:
     """`S *= exp(decay); S += beta * (value - S @ key) ⊗ key; S @ query / √K`, and the next state.
 
-    `query` and `key` are [batch, tokens, groups, K], and are scaled to unit length. `value` is
-    [batch, tokens, heads, V], `decay` [batch, tokens, heads, 1 or K], `beta` [batch, tokens,
-    heads], and the state [slots, heads, V, K].
+    `query` and `key` are [tokens, groups, K], and are scaled to unit length. `value` is [tokens,
+    heads, V], `decay` [tokens, heads, 1 or K], `beta` [tokens, heads], and the state
+    [slots, heads, V, K].
     """
     _require_heads(query, key, value, state, rows)
     require_floats(decay, beta)
-    per_key, each_head = decay.shape[-1:] != (1,), value.shape[:3]
+    per_key, each_head = decay.shape[-1:] != (1,), value.shape[:2]
     slots.require_shapes(
-        decay=(decay, (*each_head, key.shape[3] if per_key else 1)), beta=(beta, each_head)
+        decay=(decay, (*each_head, key.shape[2] if per_key else 1)), beta=(beta, each_head)
     )
     inputs = {"query": query, "key": key, "value": value, "decay": decay, "beta": beta}
-    settings = {"delta": True, "per_key": per_key, "SCALE": key.shape[3] ** -0.5}
+    settings = {"delta": True, "per_key": per_key, "SCALE": key.shape[2] ** -0.5}
     gates = ("beta",) if per_key else ("beta", "decay")
     return _scan(graph, "delta_rule", inputs, state, rows, settings, gates)
 
@@ -141,18 +142,18 @@ def selective_scan(
     """`S = S * exp(dt * rate) + value ⊗ key; S @ query`, and the next state.
 
     In Mamba's letters, `query`, `key`, `value` and `rate` are C, B, `dt * x` and A. `query` and
-    `key` are [batch, tokens, groups, K], `value` [batch, tokens, heads, V], `dt` [batch, tokens,
-    heads], and the state [slots, heads, V, K]. `rate` is [heads, 1] for Mamba-2, and [heads, K]
-    for Mamba, whose every channel is a head.
+    `key` are [tokens, groups, K], `value` [tokens, heads, V], `dt` [tokens, heads], and the
+    state [slots, heads, V, K]. `rate` is [heads, 1] for Mamba-2, and [heads, K] for Mamba, whose
+    every channel is a head.
     """
     _require_heads(query, key, value, state, rows)
     require_floats(dt, rate)
-    (batch, tokens, heads, width), (groups, length) = value.shape, key.shape[2:]
+    (tokens, heads, width), (groups, length) = value.shape, key.shape[1:]
     per_key = rate.shape[-1:] != (1,)
-    slots.require_shapes(dt=(dt, value.shape[:3]), rate=(rate, (heads, length if per_key else 1)))
+    slots.require_shapes(dt=(dt, value.shape[:2]), rate=(rate, (heads, length if per_key else 1)))
     # The heads that share a key are one wide head to the kernel.
     columns = heads // groups * width
-    joined = value.reshape((batch, tokens, groups, columns))
+    joined = value.reshape((tokens, groups, columns))
     inputs = {"query": query, "key": key, "value": joined, "dt": dt, "rate": rate}
     matrices = state.reshape((state.shape[0], groups, columns, length))
     settings = {"delta": False, "per_key": per_key, "WIDTH": width}
@@ -162,14 +163,14 @@ def selective_scan(
 
 def _require_heads(query: Value, key: Value, value: Value, state: Value, rows: Value) -> None:
     require_floats(query, key, value, state)
-    require(key.rank == value.rank == 4, "the key and the value must have rank 4")
-    (batch, tokens, heads, width), (groups, length) = value.shape, key.shape[2:]
-    require(not varies(heads, width, groups, length), "only the batch and the tokens may vary")
+    require(key.rank == value.rank == 3, "the key and the value must have rank 3")
+    (tokens, heads, width), (groups, length) = value.shape, key.shape[1:]
+    require(not varies(heads, width, groups, length), "only the number of tokens may vary")
     require(0 < length <= MAX_KEY, f"its keys have {length} elements, and may have 1 to {MAX_KEY}")
     require(value.size > 0, "it needs a token or more")
     require(groups > 0 and heads % groups == 0, f"{heads} heads make no {groups} groups")
-    slots.require_shapes(query=(query, key.shape), key=(key, (batch, tokens, groups, length)))
-    slots.require_slots(state, rows, batch, (heads, width, length))
+    slots.require_shapes(query=(query, key.shape), key=(key, (tokens, groups, length)))
+    slots.require_slots(state, rows, (heads, width, length))
 
 
 def _scan(
@@ -184,9 +185,9 @@ def _scan(
     """`staged` are the inputs that may be computed as the kernel loads them."""
     query, key, value = (inputs[name] for name in ("query", "key", "value"))
     if query.block is not key.block:  # One binding for both leaves one for the status.
-        both = graph.concatenate([query, key], 3)
-        query, key = (both.narrow(3, n * key.shape[3], key.shape[3]) for n in range(2))
-    (batch, tokens, heads, columns), (groups, length) = value.shape, key.shape[2:]
+        both = graph.concatenate([query, key], 2)
+        query, key = (both.narrow(2, n * key.shape[2], key.shape[2]) for n in range(2))
+    (tokens, heads, columns), (groups, length) = value.shape, key.shape[1:]
     sizes = {"TOKENS": tokens, "HEADS": heads, "COLUMNS": columns, "KEY": length}
     constants = {**sizes, "SHARING": heads // groups, "SLOTS": state.shape[0], "EPSILON": _EPSILON}
     vectors, tables = ceil_div(length, 4), 2 + (settings["delta"] and settings["per_key"])
@@ -200,7 +201,7 @@ def _scan(
         layout = {"TEAM": team, "TEAMS": teams, "OWN": own, "TILES": tiles, "CHUNK": chunk}
         trips = ceil_div(tokens, chunk) * (3 * chunk + 4)
         given = {**constants, **layout, **settings}
-        count = batch * heads * tiles
+        count = rows.shape[0] * heads * tiles
         return Kernel(f"team-{team}", "linear_attention.wgsl", count, threads, given, trips)
 
     sizes_of_team = dict.fromkeys(min(_power(ceil_div(vectors, own)), 32) for own in (4, 2))

@@ -1,13 +1,16 @@
 """Recurrent state in slots, as the scans and the causal convolution take it.
 
-A state is [slots, ...], and `rows` is [batch, 3]: a source, a target and a count. Each row of the
-batch starts from the slot `source`, reads its first `count` tokens, and leaves its state in the
-slot `target`. A source that is no slot, such as -1, is a state of zeros, and such a target keeps
-nothing. No row's target may be another row's source or target.
+Several sequences' tokens lie one after another, and `rows` has four numbers for each sequence: a
+source, a target, a count and a first token. It starts from the slot `source` of a state of
+[slots, ...], reads `count` tokens from `first` on, and leaves its state in the slot `target`. A
+source that is no slot, such as -1, is a state of zeros, and such a target keeps nothing.
+
+The rows must cover the tokens in order, and no row's target may be another's source or target.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from wgtorch.errors import require
@@ -20,21 +23,26 @@ def require_shapes(**expected: tuple[Value | None, Shape]) -> None:
         require(not value or value.shape == shape, f"'{name}' must have the shape {list(shape)}")
 
 
-def require_slots(state: Value, rows: Value, batch: int, each: Shape) -> None:
+def require_slots(state: Value, rows: Value, each: Shape) -> None:
     require(state.rank > 0 and state.size > 0, "the state is empty")
     require(rows.dtype in ("int32", "int64"), f"'rows' must be integers, not {rows.dtype}")
-    require_shapes(state=(state, (state.shape[0], *each)), rows=(rows, (batch, 3)))
+    require(rows.rank == 2 and rows.size > 0, "'rows' must have rank 2, and a row or more")
+    require_shapes(state=(state, (state.shape[0], *each)), rows=(rows, (rows.shape[0], 4)))
 
 
-def sources_in_torch(state: Any, rows: Any) -> Any:
-    """The state that each row starts from."""
-    slots = rows[:, 0].long()
-    inside = slots.clamp(0, len(state) - 1)
-    return state[inside].masked_fill((inside != slots).view(-1, *[1] * (state.dim() - 1)), 0)
+def each_row_in_torch(
+    torch: Any, run: Callable[..., Any], tokens: Sequence[Any], state: Any, rows: Any
+) -> Any:
+    """`run` takes a row's state and its tokens of each tensor, and gives its results and state.
 
-
-def targets_in_torch(state: Any, rows: Any, reached: Any) -> Any:
-    """The state after each row has left its own in it."""
-    slots = rows[:, 1].long()
-    kept = (slots >= 0) & (slots < len(state))
-    return state.index_copy(0, slots[kept], reached[kept])
+    The results have the shape of the first tensor.
+    """
+    results, after = torch.zeros_like(tokens[0]), state.clone()
+    for source, target, count, first in rows.tolist():
+        reached = state[source] if 0 <= source < len(state) else torch.zeros_like(state[0])
+        own = slice(max(first, 0), max(first, 0) + max(count, 0))
+        if len(results[own]):
+            results[own], reached = run(reached, *(each[own] for each in tokens))
+        if 0 <= target < len(state):
+            after[target] = reached
+    return results, after

@@ -17,12 +17,12 @@ _SAME_AT_SAME_SHAPE = (aten.expand.default, aten.view.default, aten.clone.defaul
 
 
 @torch.library.custom_op("wgtorch::expert_linear", mutates_args=())
-def _expert_linear(x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+def expert_linear(x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     result: torch.Tensor = linear_in_torch(torch, x, weight, experts)
     return result
 
 
-@_expert_linear.register_fake
+@expert_linear.register_fake
 def _(x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
 
@@ -35,7 +35,7 @@ def grouped_product(
         return NotImplemented
     rows = torch.arange(x.shape[0], dtype=offs.dtype, device=x.device)
     groups, last = torch.searchsorted(offs, rows, right=True), weight.shape[0] - 1
-    product = _expert_linear(x, weight.transpose(1, 2), groups.clamp(max=last))
+    product = expert_linear(x, weight.transpose(1, 2), groups.clamp(max=last))
     return product.masked_fill((groups > last)[:, None], 0).to(out_dtype or x.dtype)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from wgtorch.ops import causal_convolution as convolution
 from wgtorch.ops import linear_attention
+from wgtorch.ops.wkv import in_torch as wkv_in_torch
 
 
 @torch.library.custom_op("wgtorch::causal_convolution", mutates_args=())
@@ -40,13 +41,21 @@ def selective_scan(
     return _dense(*linear_attention.selective_scan_in_torch(torch, *given))
 
 
+@torch.library.custom_op("wgtorch::wkv", mutates_args=())
+def wkv(
+    key: Tensor, value: Tensor, decay: Tensor, bonus: Tensor, state: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    return _dense(*wkv_in_torch(torch, key, value, decay, bonus, state, rows))
+
+
 def _dense(result: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     return result.contiguous(), state.contiguous()
 
 
 @causal_convolution.register_fake
-def _(x: Any, weight: Any, bias: Any, state: Any, rows: Any) -> Any:
-    return x.new_empty(x.shape), state.new_empty(state.shape)
+@wkv.register_fake
+def _(x: Any, *others: Any) -> Any:
+    return x.new_empty(x.shape), others[-2].new_empty(others[-2].shape)
 
 
 @gated_delta_rule.register_fake

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from wgtorch.exporter.fx.patches import patched
-from wgtorch.exporter.generation.recurrent_layers import STAND_INS, Run
+from wgtorch.exporter.generation.stand_ins import STAND_INS, Run
 
 _run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("run", default=None)
 

@@ -3,8 +3,7 @@ A head's state is a matrix of COLUMNS by KEY, whose columns do not depend on eac
 invocations keeps one column in registers from the first token to the last, OWN vectors each.
 
 Tokens come a CHUNK at a time. The workgroup stages their keys, queries, values and gates, applies
-them in order, and then adds up the members' shares of the outputs. Padding is staged as a token
-that changes nothing, so that every invocation meets the same barriers.
+them in order, and then adds up the members' shares of the outputs.
 #}
 {% set own = range(OWN) %}
 {% set tables = ["key", "query"] + (["decay"] if delta and per_key else []) %}
@@ -55,7 +54,7 @@ fn team_sum(term: f32, team: i32, member: i32) -> f32 {
 
 {% endif %}
 // Team n stages the vectors of the chunk's token n.
-fn stage_vectors(row: i32, head: i32, first: i32, count: i32, team: i32, member: i32) {
+fn stage_vectors(head: i32, first: i32, count: i32, team: i32, member: i32) {
   let time = first + team;
 {% for name in tables %}{% for n in own %}
   var {{ name }}{{ n }} = vec4(0.0);
@@ -66,14 +65,14 @@ fn stage_vectors(row: i32, head: i32, first: i32, count: i32, team: i32, member:
   var decay = 0.0;
 {% endif %}
 {% endif %}
-  if (team < CHUNK && time < count) {
+  if (team < count) {
 {% for name in tables %}{% for n in own %}
-    {{ name }}{{ n }} = {{ part(name, "row, time, head" ~ (" / SHARING" if name != "decay" else ""), n) }};
+    {{ name }}{{ n }} = {{ part(name, "time, head" ~ (" / SHARING" if name != "decay" else ""), n) }};
 {% endfor %}{% endfor %}
 {% if delta %}
-    beta = load_beta(row, time, head);
+    beta = load_beta(time, head);
 {% if not per_key %}
-    decay = load_decay(row, time, head, 0);
+    decay = load_decay(time, head, 0);
 {% endif %}
 {% endif %}
   }
@@ -81,7 +80,7 @@ fn stage_vectors(row: i32, head: i32, first: i32, count: i32, team: i32, member:
   let {{ name }}_squares = {% for n in own %}dot({{ name }}{{ n }}, {{ name }}{{ n }}){{ " + " if not loop.last }}{% endfor %};
   let {{ name }}_scale = inverseSqrt(team_sum({{ name }}_squares, team, member) + EPSILON);
 {% endfor %}
-  if (team < CHUNK) {
+  if (team < count) {
 {% for n in own %}
     key_chunk[team][{{ n }} * TEAM + member] = key{{ n }}{{ " * key_scale" if delta }};
     query_chunk[team][{{ n }} * TEAM + member] = query{{ n }}{{ " * (query_scale * SCALE)" if delta }};
@@ -109,7 +108,8 @@ fn kernel(group: i32, lane: i32) {
   let column = min(left + team, COLUMNS - 1);
   let source = load_rows(row, 0);
   let destination = load_rows(row, 1);
-  let count = min(load_rows(row, 2), TOKENS);
+  let start = clamp(load_rows(row, 3), 0, TOKENS);
+  let end = start + clamp(load_rows(row, 2), 0, TOKENS - start);
 
 {% for n in own %}
   var state{{ n }} = vec4(0.0);
@@ -126,20 +126,20 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
 {% endif %}
 
-  for (var first = 0; first < TOKENS; first += CHUNK) {
-    for (var cell = lane; cell < CHUNK * TEAMS; cell += THREADS) {
-      let time = min(first + cell / TEAMS, TOKENS - 1);
+  for (var first = start; first < end; first += CHUNK) {
+    let count = min(end - first, CHUNK);
+    for (var cell = lane; cell < count * TEAMS; cell += THREADS) {
+      let time = first + cell / TEAMS;
       let at = min(left + cell % TEAMS, COLUMNS - 1);
-      let is_real = first + cell / TEAMS < count;
-      value_chunk[cell] = select(0.0, load_value(row, time, head, at), is_real);
+      value_chunk[cell] = load_value(time, head, at);
 {% if not delta %}
-      dt_chunk[cell] = select(0.0, load_dt(row, time, (head * COLUMNS + at) / WIDTH), is_real);
+      dt_chunk[cell] = load_dt(time, (head * COLUMNS + at) / WIDTH);
 {% endif %}
     }
-    stage_vectors(row, head, first, count, team, member);
+    stage_vectors(head, first, count, team, member);
     workgroupBarrier();
 
-    for (var token = 0; token < CHUNK; token++) {
+    for (var token = 0; token < count; token++) {
       let cell = token * TEAMS + team;
 {% for n in own %}
       let key{{ n }} = key_chunk[token][{{ n }} * TEAM + member];
@@ -164,11 +164,11 @@ fn kernel(group: i32, lane: i32) {
     }
     workgroupBarrier();
 
-    for (var cell = lane; cell < CHUNK * TEAMS; cell += THREADS) {
+    for (var cell = lane; cell < count * TEAMS; cell += THREADS) {
       let time = first + cell / TEAMS;
       let at = left + cell % TEAMS;
-      if (time < TOKENS && at < COLUMNS) {
-        store(row, time, head, at, {% for m in range(TEAM) %}shares[cell * TEAM + {{ m }}]{{ " + " if not loop.last }}{% endfor %});
+      if (at < COLUMNS) {
+        store(time, head, at, {% for m in range(TEAM) %}shares[cell * TEAM + {{ m }}]{{ " + " if not loop.last }}{% endfor %});
       }
     }
   }

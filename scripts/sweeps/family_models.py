@@ -71,6 +71,24 @@ _TINY_ATTEMPTS = (
     {name: size for name, size in _TINY.items() if "head" not in name and size != 128},
 )
 """Families tie their sizes together in different ways. The first that runs is taken."""
+_HYBRID = ["linear_attention", "full_attention"] * 2
+_MAMBA2 = {"hidden_size": 128, "mamba_n_heads": 8, "mamba_d_state": 16}
+_SHARED = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4}
+_SHARED |= {"layers_block_type": ["linear_attention", "hybrid"] * 2}
+_BUILT_WITH: dict[str, dict[str, Any]] = {
+    "bailing_hybrid": {"layer_group_size": 2},
+    "bamba": {**_MAMBA2, "attn_layer_indices": [1]},
+    "granitemoehybrid": {**_MAMBA2, "layer_types": _HYBRID, "num_hidden_layers": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": _HYBRID, "num_hidden_layers": 4, "linear_num_heads": 2},
+    "lfm2": {"full_attn_idxs": [1, 3]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
+    "mamba2": {"hidden_size": 128, "num_heads": 8, "head_dim": 32, "n_groups": 2},
+    "rwkv": {"hidden_size": 128},
+    "zamba": _SHARED,
+    "zamba2": _SHARED,
+}
+"""Hybrids work out sizes as they are made, and their first layers may all be of one kind."""
 _LEFT_UNSET = (
     *("head_dim", "num_key_value_heads"),
     *("n_routed_experts", "n_shared_experts", "num_experts_per_tok"),
@@ -134,7 +152,7 @@ def causal_model(name: str) -> Any:
     """With eager attention, since transformers' default leaves out soft caps."""
     for sizes in _TINY_ATTEMPTS:
         try:
-            config = transformers.AutoConfig.for_model(name)
+            config = transformers.AutoConfig.for_model(name, **_BUILT_WITH.get(name, {}))
             _shrink(config, sizes)
             _as_decoder(config.get_text_config(), sizes)
             model = instance(transformers.AutoModelForCausalLM, config, attn_implementation="eager")

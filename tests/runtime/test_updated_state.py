@@ -19,7 +19,7 @@ class Mixer(torch.nn.Module):
 
     def forward(self, x, gates, rows):
         mixed, window = causal_convolution(x, self.taps, None, self.window, rows)
-        query, key, value = torch.nn.functional.silu(mixed)[:, :, None].chunk(3, -1)
+        query, key, value = torch.nn.functional.silu(mixed)[:, None].chunk(3, -1)
         decay, beta = -torch.nn.functional.softplus(gates[..., :1]), gates[..., 1:].sigmoid()
         y, matrix = gated_delta_rule(query, key, value, decay[..., None], beta, self.matrix, rows)
         y = y + self.matrix[0, 0, 0] if self.looks_back else y
@@ -29,20 +29,20 @@ class Mixer(torch.nn.Module):
 
 
 def inputs(tokens, *rows):
-    return torch.randn(2, tokens, 96), torch.randn(2, tokens, 2), torch.tensor(rows)
+    return torch.randn(tokens, 96), torch.randn(tokens, 2), torch.tensor(rows)
 
 
 @pytest.mark.parametrize("looks_back", [False, True])
 def test_rows_go_on_from_their_slots(looks_back, device):
     torch.manual_seed(0)
     runs = [
-        inputs(11, (-1, 0, 11), (-1, 1, 2)),
-        inputs(1, (1, 1, 1), (0, 2, 1)),
-        inputs(5, (0, 0, 0), (2, -1, 5)),
-        inputs(1, (2, 2, 1), (0, 0, 1)),
+        inputs(13, (-1, 0, 11, 0), (-1, 1, 2, 11)),
+        inputs(2, (1, 1, 1, 0), (0, 2, 1, 1)),
+        inputs(5, (0, 0, 0, 0), (2, -1, 5, 0)),
+        inputs(1, (2, 2, 1, 0), (0, 0, 0, 1)),
     ]
     module, length = Mixer(looks_back).eval(), torch.export.Dim("length", min=1, max=16)
-    shapes = {"x": {1: length}, "gates": {1: length}, "rows": None}
+    shapes = {"x": {0: length}, "gates": {0: length}, "rows": None}
     program = wgtorch.export(module, runs[0], dynamic_shapes=shapes)
     assert wgtorch.verify(program, runs[0], device=device).ok
     with wgtorch.Runner(program, device) as runner, torch.no_grad():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from wgtorch.runtime.compiler.passes.attention import fuse_attention
 from wgtorch.runtime.compiler.passes.chain import Pass
 from wgtorch.runtime.compiler.passes.concatenation import extend_concatenation
-from wgtorch.runtime.compiler.passes.gating import fuse_gate
+from wgtorch.runtime.compiler.passes.gating import fuse_gate, fuse_output_gate
 from wgtorch.runtime.compiler.passes.normalisation import fuse_rms_norm
 from wgtorch.runtime.compiler.passes.padding import absorb_padding
 from wgtorch.runtime.compiler.passes.rotation import view_rotated_halves
@@ -19,6 +19,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_attention,
     fuse_rms_norm,
     fuse_gate,
+    fuse_output_gate,
     view_rotated_halves,
     extend_concatenation,
     absorb_padding,

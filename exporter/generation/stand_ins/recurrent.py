@@ -1,15 +1,12 @@
 """What stands in for the functions that transformers' recurrent layers share.
 
 A layer is told that it has no state, so it always takes its path for a prompt and never branches on
-a length. The scan that it then calls is ours, and starts from the step's own state. Each stand-in
-takes the run and the original function, and then that function's arguments, by its own names.
+a length. The scan that it then calls is ours, and starts from the step's own state.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,45 +17,7 @@ from transformers.activations import ACT2FN
 from wgtorch.errors import require
 from wgtorch.exporter.custom_ops import scans
 from wgtorch.exporter.fx.patches import patched
-
-STAND_INS: dict[str, Callable[..., Any]] = {}
-"""By the name of a function, or of a class and its method, in any of the model's files."""
-
-
-@dataclass(frozen=True)
-class Run:
-    """One call of the model. `next_state` takes the shape of a slot."""
-
-    rows: Tensor
-    next_state: Callable[[Sequence[int]], Tensor]
-
-    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x` is [batch, tokens, channels], and `weight` [taps, channels]."""
-        shape = (len(weight) - 1, x.shape[2])
-        return self._call(scans.causal_convolution, shape, x, weight, bias)
-
-    def with_history(self, x: Tensor, count: int) -> Tensor:
-        """`x` after the `count` tokens that came before it: a convolution that only delays."""
-        delay = torch.eye(count + 1, 1, device=x.device).expand(-1, x.shape[2])
-        return self.convolve(functional.pad(x, (0, 0, 0, count)), delay).to(x.dtype)
-
-    def scan(self, operator: Any, query: Tensor, key: Tensor, value: Tensor, *gates: Any) -> Tensor:
-        return self._call(operator, (*value.shape[2:], key.shape[3]), query, key, value, *gates)
-
-    def _call(self, operator: Any, shape: Sequence[int], *tensors: Tensor | None) -> Tensor:
-        state = self.next_state(shape)
-        wide = (None if tensor is None else tensor.float() for tensor in tensors)
-        results: tuple[Tensor, Tensor] = operator(*wide, state, self.rows)
-        state.copy_(results[1])
-        return results[0]
-
-
-def _instead_of(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        STAND_INS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+from wgtorch.exporter.generation.stand_ins.run import Run, instead_of
 
 
 def _stateless(result: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,17 +25,17 @@ def _stateless(result: Tensor) -> tuple[Tensor, Tensor]:
     return result, result.new_empty(0)
 
 
-@_instead_of("Cache.get_conv_state", "Cache.get_recurrent_state")
+@instead_of("Cache.get_conv_state", "Cache.get_recurrent_state")
 def _no_state(*args: Any, **kwargs: Any) -> None:
     return None
 
 
-@_instead_of("Cache.update_recurrent_state")
+@instead_of("Cache.update_recurrent_state")
 def _keep_nothing(run: Run, _: Any, cache: Any, recurrent_states: Any, *a: Any, **k: Any) -> None:
     require(not recurrent_states.numel(), "it has a recurrent layer of a kind that has no kernel")
 
 
-@_instead_of("Cache.update_conv_state")
+@instead_of("Cache.update_conv_state")
 def _window(
     run: Run, _: Any, cache: Any, conv_states: Tensor, *a: Any, conv_kernel_size: int, **k: Any
 ) -> Tensor:
@@ -84,7 +43,7 @@ def _window(
     return run.with_history(conv_states.mT, conv_kernel_size).mT
 
 
-@_instead_of("causal_conv1d_forward")
+@instead_of("causal_conv1d_forward")
 def _convolution(
     run: Run,
     original: Any,
@@ -102,7 +61,7 @@ def _convolution(
     return (ACT2FN[activation](result) if activation else result).mT.to(hidden_states.dtype)
 
 
-@_instead_of("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+@instead_of("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 def _delta_rule(
     run: Run, _: Any, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **k: Any
 ) -> Any:
@@ -112,26 +71,28 @@ def _delta_rule(
     return _stateless(result.to(query.dtype))
 
 
-@_instead_of("mamba_selective_scan")
+@instead_of("mamba_selective_scan")
 def _mamba(
     run: Run, _: Any, x: Tensor, dt: Tensor, rate: Tensor, key: Tensor, query: Tensor, **k: Any
 ) -> Any:
     """Its tensors have the tokens last."""
     dtype, x, query, key = x.dtype, x.mT.float(), query.mT[:, :, None], key.mT[:, :, None]
     dt = _step_size(dt.mT, k["delta_bias"], k["delta_softplus"])
-    result = run.scan(scans.selective_scan, query, key, (x * dt)[..., None], dt, rate)[..., 0]
+    result = run.scan(scans.selective_scan, query, key, (x * dt)[..., None], dt, rate=rate)[..., 0]
     return _stateless(((result + x * k["D"]) * functional.silu(k["z"].mT)).mT.to(dtype))
 
 
-@_instead_of("mamba2_chunk_scan")
+@instead_of("mamba2_chunk_scan")
 def _mamba2(
     run: Run, _: Any, x: Tensor, dt: Tensor, rate: Tensor, key: Tensor, query: Tensor, **k: Any
 ) -> Any:
     dt, (least, most) = _step_size(dt, k["dt_bias"], k["dt_softplus"]), k["dt_limit"]
     if least > 0 or most < math.inf:  # transformers holds only a prompt's tokens to the limit.
-        decoding = (run.rows[:, 0] >= 0) & (run.rows[:, 2] == 1)
-        dt = torch.where(decoding[:, None, None], dt, dt.clamp(least, most))
-    result = run.scan(scans.selective_scan, query, key, x * dt[..., None], dt, rate[:, None])
+        source, _, count, first = run.rows.unbind(1)
+        starts = torch.arange(x.shape[1], device=x.device)[:, None] == first
+        decoded = (starts & (source >= 0) & (count == 1)).any(1, keepdim=True)
+        dt = torch.where(decoded, dt, dt.clamp(least, most))
+    result = run.scan(scans.selective_scan, query, key, x * dt[..., None], dt, rate=rate[:, None])
     return _stateless(result + x * k["D"][:, None])
 
 
@@ -140,7 +101,7 @@ def _step_size(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
     return functional.softplus(dt) if softplus else dt
 
 
-@_instead_of("RecurrentGemmaRecurrentBlock.forward")
+@instead_of("RecurrentGemmaRecurrentBlock.forward")
 def _griffin(
     run: Run, _: Any, block: Any, input_states: Tensor, position_ids: Tensor, *a: Any, **k: Any
 ) -> Any:
@@ -150,40 +111,53 @@ def _griffin(
     return block.linear_out(x * block.act_fn(block.linear_y(input_states))), None
 
 
-@_instead_of("RecurrentGemmaRglru._rnn_scan")
+@instead_of("RecurrentGemmaRglru._rnn_scan")
 def _rg_lru(
     run: Run, _: Any, layer: Any, hidden_states: Tensor, recurrent_gate: Tensor, **k: Any
 ) -> Any:
     """A selective scan whose state is one number for each channel."""
     x, dt = hidden_states, recurrent_gate.float().clamp(min=torch.finfo(torch.float32).tiny).log()
     ones, rate = x.new_ones(1).expand(*x.shape[:2], 1, 1), x.new_ones(x.shape[2], 1)
-    result = run.scan(scans.selective_scan, ones, ones, x[..., None], dt, rate)
+    result = run.scan(scans.selective_scan, ones, ones, x[..., None], dt, rate=rate)
     return result[..., 0].to(x.dtype), k["recurrent_states"]
 
 
-@_instead_of("MiniMaxModel.forward")
+@instead_of("MiniMaxModel.forward")
 def _with_any_cache(run: Run, original: Any, *args: Any, **kwargs: Any) -> Any:
     """All that `use_cache` does there is insist on a class of cache that has room for its state."""
     return original(*args, **kwargs | {"use_cache": False})
 
 
-@_instead_of("MiniMaxLightningAttention.forward")
+@instead_of("MiniMaxLightningAttention.forward")
 def _lightning(run: Run, _: Any, layer: Any, hidden_states: Tensor, *a: Any, **k: Any) -> Any:
     """A selective scan whose decay is the same at every token."""
     heads = layer.act_fn(layer.qkv_proj(hidden_states)).unflatten(2, (-1, 3, layer.head_dim))
     dt = heads.new_ones(1).expand(heads.shape[:3])
-    result = run.scan(scans.selective_scan, *heads.unbind(3), dt, -layer.slope_rate[:, 0])
+    result = run.scan(scans.selective_scan, *heads.unbind(3), dt, rate=-layer.slope_rate[:, 0])
     result = layer.norm(result.flatten(2).to(heads.dtype))
     return layer.out_proj(layer.output_gate(hidden_states).sigmoid() * result), None
 
 
-@_instead_of("ZayaCCAProjection.forward")
+@instead_of("ZayaCCAProjection.forward")
 def _zaya(
     run: Run, original: Any, layer: Any, hidden_states: Tensor, cache: Any, *a: Any, **k: Any
 ) -> Any:
     """Half of each value is made from the token before, which it keeps as a recurrent state."""
     with patched(cache, "update_recurrent_state", _no_state):
         query, key, value = original(layer, hidden_states, cache, *a, **k)
-    before = run.with_history(hidden_states, 1)[:, :-1]
-    halves = layer.v_proj_current(hidden_states), layer.v_proj_delayed(before)
+    halves = layer.v_proj_current(hidden_states), layer.v_proj_delayed(run.delayed(hidden_states))
     return query, key, torch.cat(halves, -1).view(value.shape)
+
+
+@instead_of("RwkvSelfAttention.extract_key_value", "RwkvFeedForward.forward")
+def _token_shift(run: Run, original: Any, layer: Any, hidden: Tensor, **k: Any) -> Any:
+    with patched(layer.time_shift, "forward", run.delayed):
+        return original(layer, hidden)
+
+
+@instead_of("rwkv_linear_attention")
+def _wkv(
+    run: Run, _: Any, time_decay: Tensor, time_first: Tensor, key: Tensor, value: Tensor, **k: Any
+) -> Any:
+    result = run.call(scans.wkv, (3, key.shape[2]), key[0], value[0], -time_decay.exp(), time_first)
+    return result.to(key.dtype), None
