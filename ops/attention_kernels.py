@@ -122,7 +122,7 @@ def candidates(
         return not tile.staged, tile.chunk > 32 and (crowded or keys <= 32)
 
     fitting = sorted((tile for tile in TILES if tile.fits(problem, target)), key=waste)
-    tiles = [_tiled(problem, tile, span, constants) for tile in fitting]
+    tiles = [tiled(problem, tile, span, constants) for tile in fitting]
     if span:
         return tiles
     ranked = sorted(BLOCKS, key=lambda pair: pair[0] > 2 * queries)
@@ -138,7 +138,7 @@ def _single(problem: Problem, constants: Mapping[str, Any]) -> Kernel:
     return Kernel("single", template, groups, SINGLE_THREADS, {**constants, **settings}, trips)
 
 
-def _tiled(problem: Problem, tile: Tile, span: int, constants: Mapping[str, Any]) -> Kernel:
+def tiled(problem: Problem, tile: Tile, span: int, constants: Mapping[str, Any]) -> Kernel:
     depth = tile.features(problem)
     settings = {**constants, "tile": tile, "DEPTH": depth, "STAGE": tile.stage(problem)}
     groups = problem.heads * ceil_div(problem.queries, tile.rows) * constants["SPLITS"]

@@ -54,7 +54,23 @@ class Choice(NamedTuple):
 
 
 def _in_torch(
-    torch: Any, logits: Any, history: Any, bans: Any, settings: Any, timestamps: Sequence[int] = ()
+    torch: Any,
+    logits: Any,
+    history: Any,
+    bans: Any,
+    settings: Any,
+    timestamps: Sequence[int] = (),
+    ends: Any = None,
+) -> Any:
+    if ends is None:
+        return _one_row(torch, logits, history, bans, settings.flatten(), timestamps)
+    texts = (history.flatten()[slot * room :][: at + 1] for slot, at, _, room in ends.tolist())
+    rows = zip(logits, texts, settings, strict=True)
+    return torch.cat([_one_row(torch, a, text, bans, own, timestamps) for a, text, own in rows])
+
+
+def _one_row(
+    torch: Any, logits: Any, history: Any, bans: Any, settings: Any, timestamps: Sequence[int]
 ) -> Any:
     choice, tokens = Choice(*settings.tolist()), history.long().flatten().tolist()
     scores, size, penalty = logits.flatten().clone(), len(tokens), choice.repetition_penalty
@@ -94,7 +110,8 @@ def _mixed(x: Any) -> Any:
 
 @operator(
     NEXT_TOKEN,
-    "Tensor logits, Tensor history, Tensor bans, Tensor settings, int[] timestamps=[]",
+    "Tensor logits, Tensor history, Tensor bans, Tensor settings, int[] timestamps=[], "
+    "Tensor? ends=None",
     reference=_in_torch,
 )
 def next_token(
@@ -104,26 +121,35 @@ def next_token(
     bans: Value,
     settings: Value,
     timestamps: Sequence[int],
+    ends: Value | None,
 ) -> Value:
-    count, length = logits.size, history.size
-    require(logits.is_float and count and not varies(count), "there must be a logit for each token")
+    """A token for each row of the logits and of the settings, as [rows, 1].
+
+    `ends` has the place of each row's last token (see ops/cache.py), and `history` the tokens of
+    every slot. Without `ends` there is one row, and the history is all its own.
+    """
+    require(not ends or (ends.shape[1:] == (4,) and not ends.is_float), "ends must be places")
+    rows, length, count = ends.shape[0] if ends else 1, history.size, bans.size
+    sound = logits.is_float and count and not varies(count) and logits.size == rows * count
+    require(sound, "there must be a logit for each token")
     require(not history.is_float and length, "the history must hold at least one token")
     require(not bans.is_float and bans.shape == (count,), f"bans must be {count} integers")
     fields = len(Choice._fields)
-    require(settings.is_float and settings.shape == (fields,), f"settings must be {fields} floats")
-    constants: dict[str, Any] = {"TOKENS": count, "LENGTH": length, "BLOCK": BLOCK}
+    sound = settings.is_float and settings.size == rows * fields
+    require(sound, f"settings must be {fields} floats for each row")
+    blocks, scans = ceil_div(count, BLOCK), 8 * ceil_div(length, THREADS)
+    constants: dict[str, Any] = {"TOKENS": count, "BLOCK": BLOCK, "BLOCKS": blocks}
     constants |= {name.upper(): place for place, name in enumerate(Choice._fields)}
     constants |= {name: int(ban) for name, ban in Ban.__members__.items()}
+    constants |= {"NO_TOKEN": NO_TOKEN, "whole": None if ends else length}
 
-    blocks, scans = ceil_div(count, BLOCK), 8 * ceil_div(length, THREADS)
-    inputs = {"logits": logits.reshape([count]), "history": history.reshape([length])}
-    inputs |= {"bans": bans, "settings": settings}
-    kernel = Kernel("blocks", "score_tokens.wgsl", blocks, THREADS, constants, scans)
-    inputs = {"scores": graph.launch("scores", [kernel], inputs, [count]), "settings": settings}
+    known = {"history": history.reshape([length]), "settings": settings.reshape([rows, fields])}
+    known |= {"ends": ends} if ends else {}
+    inputs = {"logits": logits.reshape([rows, count]), "bans": bans, **known}
+    kernel = Kernel("blocks", "score_tokens.wgsl", rows * blocks, THREADS, constants, scans)
+    inputs = {"scores": graph.launch("scores", [kernel], inputs, [rows, count]), **known}
     if timestamps:
         require(len(timestamps) == len(Timestamps._fields), "timestamps must be three tokens")
-        given = inputs | {"history": history.reshape([length])}
-        inputs["scores"] = Timestamps(*timestamps).applied(graph, given, constants)
-    constants |= {"NO_TOKEN": NO_TOKEN}
-    kernel = Kernel("radix", "choose_token.wgsl", 1, THREADS, constants, 55 * blocks + 2500)
-    return graph.launch("choose", [kernel], inputs, (1, 1), "int64")
+        inputs = inputs | {"scores": Timestamps(*timestamps).applied(graph, inputs, constants)}
+    kernel = Kernel("radix", "choose_token.wgsl", rows, THREADS, constants, 55 * blocks + 2500)
+    return graph.launch("choose", [kernel], inputs, (rows, 1), "int64")

@@ -47,10 +47,10 @@ class Timestamps(NamedTuple):
     def applied(
         self, graph: Graph, inputs: Mapping[str, Value], constants: Mapping[str, Any]
     ) -> Value:
-        """`inputs` are the sampler's `scores`, `history` and `settings`, with its `constants`."""
-        count = inputs["scores"].size
+        """`inputs` are the sampler's `scores` and its facts of each row, with its `constants`."""
+        rows, count = inputs["scores"].shape
         require(0 <= self.no_timestamps < count - 1, "the vocabulary has no timestamps")
         own = {name.upper(): token for name, token in self._asdict().items()}
         trips = 12 * ceil_div(count, _THREADS) + ceil_div(inputs["history"].size, _THREADS) + 200
-        kernel = Kernel("rules", "timestamps.wgsl", 1, _THREADS, {**constants, **own}, trips)
-        return graph.launch("timestamps", [kernel], inputs, [count])
+        kernel = Kernel("rules", "timestamps.wgsl", rows, _THREADS, {**constants, **own}, trips)
+        return graph.launch("timestamps", [kernel], inputs, [rows, count])

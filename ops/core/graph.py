@@ -67,7 +67,7 @@ class Launch:
 
     `rereads` names the inputs that may be computed as they are loaded, and says about how often
     the kernel loads each of their elements. With `loads_once`, its text loads each in one place.
-    `updated` is what the input named `state` becomes, in the same memory.
+    `updated` has, by name, what some of the inputs become, in the same memory.
     """
 
     family: str
@@ -79,7 +79,7 @@ class Launch:
     fault: str | None = None
     rereads: Mapping[str, int] = field(default_factory=dict)
     loads_once: bool = False
-    updated: Value | None = None
+    updated: Mapping[str, Value] = field(default_factory=dict)
 
     @property
     def reads(self) -> list[Value]:
@@ -87,7 +87,7 @@ class Launch:
 
     @property
     def results(self) -> list[Block]:
-        return [self.result, self.updated.block] if self.updated else [self.result]
+        return [self.result, *(value.block for value in self.updated.values())]
 
 
 @dataclass(eq=False)
@@ -232,25 +232,31 @@ class Graph:
         family: str,
         candidates: Candidates,
         inputs: Mapping[str, Value],
-        state: Value,
+        state: Value | Mapping[str, Value],
         shape: Sequence[int],
         **options: Any,
     ) -> list[Value]:
         """`launch` a kernel that also changes some of `state`, and give its result and that state.
 
-        The kernel calls `load4_state` and `update4_state`. An invocation may update only what no
-        other reads. A program's state changes in place where it can, and otherwise a copy does.
+        The kernel calls `load4_state` and `update4_state`, or those of each name if there are
+        several. An invocation may update only what no other reads. A program's state changes in
+        place where it can, and otherwise a copy does. A generator's is resized along its first
+        axis after it is compiled, so the kernel asks `leading_state()` for that length.
         """
-        if not (state.is_whole and state.block in self.overwritable) or state.located().block.half:
-            state = self.copy(state)
+        states = {
+            name: each if each.is_whole and each.block in self.overwritable else self.copy(each)
+            for name, each in ({"state": state} if isinstance(state, Value) else state).items()
+        }
         loads_once = options.pop("loads_once", False)
-        result = self.launch(family, candidates, {**inputs, "state": state}, shape, **options)
-        launch, newer = self.nodes[-1], Block(state.shape, state.dtype, home=state.located())
+        result = self.launch(family, candidates, {**inputs, **states}, shape, **options)
+        launch, updated = self.nodes[-1], {}
         assert isinstance(launch, Launch)
-        launch.loads_once, launch.updated = loads_once, newer.whole
-        if state.block in self.overwritable:
-            self._succeed(state.block, newer)
-        return [result, newer.whole]
+        for name, older in states.items():
+            updated[name] = Block(older.shape, older.dtype, home=older.located()).whole
+            if older.block in self.overwritable:
+                self._succeed(older.block, updated[name].block)
+        launch.loads_once, launch.updated = loads_once, updated
+        return [result, *updated.values()]
 
     def pointwise(
         self,

@@ -8,12 +8,17 @@ A staged tile holds a whole chunk's keys and values in workgroup memory, and fet
 meanwhile. The others take the keys a few features at a time, and read the values where they lie,
 a few keys ahead. They have the long problems, so there an invocation skips a product whose every
 term the mask hides.
+
+Over a KV cache, `attend` takes the queries of one sequence through some of its keys.
 #}
+{% set cached = WINDOW is defined %}
+{% set past_last = "past_last" if cached else "QUERIES" %}
+{% set begin = "begin" if cached else "split * SPAN" %}
 {% set keys = range(tile.keys) %}
 {% set columns = range((VALUE_VECTORS + tile.members - 1) // tile.members) %}
 {% set lanes = ["x", "y", "z", "w"] %}
 {% set skips = mask and not tile.staged %}
-{% set ragged = KEYS % tile.chunk or SPAN % tile.chunk %}
+{% set ragged = cached or KEYS % tile.chunk or SPAN % tile.chunk %}
 const TEAMS = {{ tile.teams }};
 const MEMBERS = {{ tile.members }};
 const CHUNK = {{ tile.chunk }};
@@ -28,13 +33,17 @@ var<workgroup> shares: array<vec4<f32>, THREADS>;
 var<workgroup> values: array<vec4<f32>, CHUNK * VALUE_VECTORS>;
 {% endif %}
 
-{% include "attention_common.wgsl" %}
-
 {% include "attention_finish.wgsl" %}
+
+{% if cached %}
+{% include "cached_attention_tiled.wgsl" %}
+{% else %}
+{% include "attention_common.wgsl" %}
 
 fn biases(batch: i32, head: i32, query: i32, key: i32) -> vec4<f32> {
   return vec4({% for r in range(4) %}bias(batch, head, query + {{ r }}, key){{ ", " if not loop.last }}{% endfor %});
 }
+{% endif %}
 
 // So low that adding a score would change nothing. NaN is not.
 fn are_hidden(added: vec4<f32>) -> bool {
@@ -77,6 +86,10 @@ fn are_hidden(added: vec4<f32>) -> bool {
       }
 {% endmacro %}
 
+{% if cached %}
+fn attend(head: i32, split: i32, first: i32, past_last: i32, begin: i32, end: i32, lane: i32) {
+  let batch = 0;
+{% else %}
 fn kernel(group: i32, lane: i32) {
   let tiles = (QUERIES + 4 * TEAMS - 1) / (4 * TEAMS);
   // Under a causal mask the last queries have the most work, so they start first.
@@ -84,6 +97,7 @@ fn kernel(group: i32, lane: i32) {
   let split = group / tiles % SPLITS;
   let head = group / (tiles * SPLITS) % HEADS;
   let batch = group / (tiles * SPLITS * HEADS);
+{% endif %}
   // Neighbouring lanes pair up, as in gemm.wgsl.
   let team = i32(u32(lane) / u32(2 * MEMBERS) * 2u + u32(lane) % 2u);
   let member = i32(u32(lane) / 2u % u32(MEMBERS));
@@ -91,7 +105,7 @@ fn kernel(group: i32, lane: i32) {
 
   for (var d = member; d < KEY_VECTORS; d += MEMBERS) {
 {% for r in range(4) %}
-    let q{{ r }} = load4_q(batch, head, min(query + {{ r }}, QUERIES - 1), 4 * d);
+    let q{{ r }} = load4_q(batch, head, min(query + {{ r }}, {{ past_last }} - 1), 4 * d);
 {% endfor %}
 {% for l in lanes %}
     queries[(4 * d + {{ loop.index0 }}) * TEAMS + team] = vec4(q0.{{ l }}, q1.{{ l }}, q2.{{ l }}, q3.{{ l }});
@@ -106,11 +120,15 @@ fn kernel(group: i32, lane: i32) {
   var sum{{ c }}{{ l }} = vec4(0.0);
 {% endfor %}
 {% endfor %}
+{% if cached %}
+  look_from(query, past_last);
+{% else %}
   let end = {{ "min(KEYS, first + 4 * TEAMS)" if causal else "min(KEYS, (split + 1) * SPAN)" if SPAN else "KEYS" }};
-{% if tile.staged %}
-{{ fetch_chunk("split * SPAN", "var ") }}
 {% endif %}
-  for (var start = split * SPAN; start < end; start += CHUNK) {
+{% if tile.staged %}
+{{ fetch_chunk(begin, "var ") }}
+{% endif %}
+  for (var start = {{ begin }}; start < end; start += CHUNK) {
     let count = {{ "min(CHUNK, end - start)" if ragged or causal else "CHUNK" }};
 {% for n in keys %}
     var score{{ n }} = vec4(0.0);
@@ -214,7 +232,7 @@ fn kernel(group: i32, lane: i32) {
     total += shares[team * MEMBERS + (other ^ (team & 1))];
   }
 {% for c in columns %}{% for l in lanes %}
-  if (query + {{ loop.index0 }} < QUERIES && member + {{ c }} * MEMBERS < VALUE_VECTORS) {
+  if (query + {{ loop.index0 }} < {{ past_last }} && member + {{ c }} * MEMBERS < VALUE_VECTORS) {
     finish(batch, query + {{ loop.index0 }}, head, split, member + {{ c }} * MEMBERS, sum{{ c }}{{ l }}, peak.{{ l }}, total.{{ l }});
   }
 {% endfor %}{% endfor %}

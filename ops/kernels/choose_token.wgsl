@@ -1,5 +1,5 @@
 {#
-The best token, or one drawn at random, by a single workgroup. Nothing is sorted: top-k and top-p
+The best token, or one drawn at random, by one workgroup for each row. Nothing is sorted: top-k and top-p
 each find the lowest score that they keep, a byte of it in a pass. The draw then adds Gumbel noise to
 what is left and takes the best, so it depends on no order of summing.
 
@@ -7,7 +7,7 @@ Inside `each_token`, `token` is one that is not ruled out, with its `score` and 
 #}
 {% macro each_token() %}
   for (var start = 4 * lane; start < TOKENS; start += BLOCK) {
-    let four = load4_scores(start);
+    let four = load4_scores(row, start);
     for (var n = 0; n < 4; n++) {
       let token = start + n;
       let score = four[n];
@@ -25,6 +25,7 @@ var<workgroup> bins: array<atomic<u32>, 256 * COPIES>;
 var<workgroup> cells: array<vec2<u32>, THREADS>;
 var<private> lowest: u32;
 var<private> peak: f32;
+var<private> temperature: f32;
 
 // Ordered as the scores are, with NaN above all.
 fn rank_of(score: f32) -> u32 {
@@ -32,7 +33,7 @@ fn rank_of(score: f32) -> u32 {
 }
 
 fn log_weight(score: f32) -> f32 {
-  return (score - peak) / load_settings(TEMPERATURE);
+  return (score - peak) / temperature;
 }
 
 // Of (rank, token) pairs. Among equals the first token wins.
@@ -61,7 +62,7 @@ fn all_{{ combine }}(own: vec2<u32>, lane: i32) -> vec2<u32> {
 {% endfor %}
 // The highest rank such that the tokens from it upwards amount to `amount`. A token counts as
 // `scale` times its weight, or as 1 if `scale` is 0.
-fn cut_off(amount: u32, scale: f32, lane: i32) -> u32 {
+fn cut_off(amount: u32, scale: f32, row: i32, lane: i32) -> u32 {
   var found = 0u;
   var wanted = amount;
   for (var round = 0u; round < 4u; round++) {
@@ -109,34 +110,36 @@ fn gumbel(bits: u32) -> f32 {
 }
 
 fn kernel(group: i32, lane: i32) {
+  let row = group;
+  temperature = load_settings(row, TEMPERATURE);
   lowest = rank_of(-infinity()) + 1u;
   var own = vec2(0u);
 {% call each_token() %}
     own = better(own, vec2(rank, u32(token)));
 {%- endcall %}
   var best = all_better(own, lane);
-  peak = load_scores(i32(best.y));
+  peak = load_scores(row, i32(best.y));
 
-  if (load_settings(TEMPERATURE) > 0.0) {
-    if (load_settings(TOP_K) > 0.0) {
-      let kept = cut_off(u32(load_settings(TOP_K)), 0.0, lane);
+  if (load_settings(row, TEMPERATURE) > 0.0) {
+    if (load_settings(row, TOP_K) > 0.0) {
+      let kept = cut_off(u32(load_settings(row, TOP_K)), 0.0, row, lane);
       lowest = max(lowest, kept);
     }
-    if (load_settings(TOP_P) < 1.0) {
+    if (load_settings(row, TOP_P) < 1.0) {
       var mass = 0.0;
 {% call each_token() %}
     mass += exp(log_weight(score));
 {%- endcall %}
       let total = bitcast<f32>(all_added(vec2(bitcast<u32>(mass), 0u), lane).x);
-      let amount = max(u32(load_settings(TOP_P) * ALL_THE_MASS), 1u);
-      let kept = cut_off(amount, ALL_THE_MASS / total, lane);
+      let amount = max(u32(load_settings(row, TOP_P) * ALL_THE_MASS), 1u);
+      let kept = cut_off(amount, ALL_THE_MASS / total, row, lane);
       lowest = max(lowest, kept);
     }
-    let seed = mixed(mixed(u32(load_settings(SEED_HIGH))) ^ u32(load_settings(SEED_LOW)));
-    let stream = mixed(seed ^ u32(LENGTH));
+    let seed = mixed(mixed(u32(load_settings(row, SEED_HIGH))) ^ u32(load_settings(row, SEED_LOW)));
+    let stream = mixed(seed ^ u32({{ whole or "load_ends(row, 1) + 1" }}));
     own = vec2(0u);
 {% call each_token() %}
-    if (score == peak || exp(log_weight(score)) >= load_settings(MIN_P)) {
+    if (score == peak || exp(log_weight(score)) >= load_settings(row, MIN_P)) {
       let noisy = log_weight(score) + gumbel(mixed(mixed(u32(token)) ^ stream));
       own = better(own, vec2(rank_of(noisy), u32(token)));
     }
@@ -144,6 +147,6 @@ fn kernel(group: i32, lane: i32) {
     best = all_better(own, lane);
   }
   if (lane == 0) {
-    store(0, 0, select(NO_TOKEN, i32(best.y), is_finite(peak)));
+    store(row, 0, select(NO_TOKEN, i32(best.y), is_finite(peak)));
   }
 }

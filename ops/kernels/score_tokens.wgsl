@@ -5,28 +5,32 @@ through the history to mark those of them that have come before.
 const SEEN = 1u;
 const WOULD_REPEAT = 2u;
 
+{% include "sampled_row.wgsl" %}
+
 var<workgroup> marks: array<atomic<u32>, BLOCK>;
 
 // Whether the token at `position` follows the same `count` tokens as the next one will.
 fn follows_the_end(position: i32, count: i32) -> bool {
   var same = position >= count;
   for (var back = 1; same && back <= count; back++) {
-    same = load_history(position - back) == load_history(LENGTH - back);
+    same = token_at(position - back) == token_at(text_length - back);
   }
   return same;
 }
 
 fn kernel(group: i32, lane: i32) {
-  let first = group * BLOCK;
-  let penalty = load_settings(REPETITION_PENALTY);
-  let ngram = i32(load_settings(NO_REPEAT_NGRAM_SIZE));
+  let row = group / BLOCKS;
+  let first = group % BLOCKS * BLOCK;
+  find_text(row);
+  let penalty = load_settings(row, REPETITION_PENALTY);
+  let ngram = i32(load_settings(row, NO_REPEAT_NGRAM_SIZE));
   for (var n = 0; n < 4; n++) {
     atomicStore(&marks[4 * lane + n], 0u);
   }
   workgroupBarrier();
   if (penalty != 1.0 || ngram > 0) {
-    for (var position = lane; position < LENGTH; position += THREADS) {
-      let place = load_history(position) - first;
+    for (var position = lane; position < text_length; position += THREADS) {
+      let place = token_at(position) - first;
       if (place >= 0 && place < BLOCK) {
         let repeats = ngram > 0 && follows_the_end(position, ngram - 1);
         atomicOr(&marks[place], SEEN | select(0u, WOULD_REPEAT, repeats));
@@ -35,16 +39,16 @@ fn kernel(group: i32, lane: i32) {
   }
   workgroupBarrier();
 
-  let banned = i32(load_settings(BANNED))
-    | select(0, AT_FIRST, LENGTH == i32(load_settings(FIRST)))
-    | select(0, UNTIL_LONG_ENOUGH, LENGTH < i32(load_settings(LONG_ENOUGH)));
+  let banned = i32(load_settings(row, BANNED))
+    | select(0, AT_FIRST, text_length == i32(load_settings(row, FIRST)))
+    | select(0, UNTIL_LONG_ENOUGH, text_length < i32(load_settings(row, LONG_ENOUGH)));
   for (var place = lane; place < min(BLOCK, TOKENS - first); place += THREADS) {
     let mark = atomicLoad(&marks[place]);
-    var score = load_logits(first + place);
+    var score = load_logits(row, first + place);
     if ((mark & SEEN) != 0u && is_finite(score)) {
       score = select(score / penalty, score * penalty, score < 0.0);
     }
     let is_out = (mark & WOULD_REPEAT) != 0u || (load_bans(first + place) & banned) != 0;
-    store(first + place, select(score, -infinity(), is_out));
+    store(row, first + place, select(score, -infinity(), is_out));
   }
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
 from wgtorch.ops.core.sizes import surely, varies
+from wgtorch.ops.core.value import Value
 from wgtorch.runtime.compiler.plan import Storage
 
 Texts = dict[str, str]
@@ -73,6 +74,15 @@ def loaders(name: str, slot: Slot, layout: Layout) -> Texts:
     made[f"load4_{name}"] = function(f"load4_{name}", rank, many, four)
     fetch = [*address, f"return {slot.name}[address];"]
     return made | halves(name, rank, fetch, slot.stored, f"{four}({wide})", four)
+
+
+def leading(name: str, slot: Slot, value: Value) -> Texts:
+    """`leading_<name>()`: the length of the first axis, as far as the bound buffer has room."""
+    length = f"{value.shape[0]}"
+    if value.is_whole and value.size and not varies(*value.shape):
+        each = 4 if slot.vector else 2 if slot.packed else 1
+        length = f"i32(arrayLength(&{slot.name}) * {each}u / {value.size // value.shape[0]}u)"
+    return {f"leading_{name}": function(f"leading_{name}", 0, [f"return {length};"], "i32")}
 
 
 def halves(name: str, rank: int, fetch: Sequence[str], held: str, wide: str, four: str) -> Texts:

@@ -48,14 +48,16 @@ def arrange(
 ) -> Arrangement:
     """Tries every state in place, and then again without those for which that was unsafe."""
     in_place = set(range(len(program.state)) if fuse else ())
+    # A generator forgets what a step has written if the step fails.
+    undone = generation.KEY not in program.metadata
     while True:
         lowered = lower(program, target, fuse=fuse, points=points, in_place=in_place)
         arrangement = _grouped(lowered, target, fuse=fuse)
         pairs = zip(lowered.schedules, arrangement.own, strict=True)
-        if not (unsafe := {number for pair in pairs for number in _unsafe_in_place(*pair)}):
+        if not (unsafe := {n for pair in pairs for n in _unsafe_in_place(*pair, undone)}):
             break
         in_place -= unsafe
-    if generation.KEY in program.metadata:  # A generator forgets its KV cache when a step fails.
+    if not undone:
         return arrangement
     return replace(arrangement, own=[_undoable(own, lowered, target) for own in arrangement.own])
 
@@ -103,7 +105,7 @@ def _undoable(groups: list[Group], lowered: Lowered, target: Target) -> list[Gro
     return [*saves, *groups, *restores]
 
 
-def _unsafe_in_place(schedule: Schedule, groups: list[Group]) -> Iterator[int]:
+def _unsafe_in_place(schedule: Schedule, groups: list[Group], undone: bool) -> Iterator[int]:
     """The states that are overwritten while an older version is in use, or a fault may follow."""
     chains = {number: chain for number, chain in schedule.versions.items() if len(chain) > 1}
     versions = {block: (number, n) for number in chains for n, block in enumerate(chains[number])}
@@ -115,13 +117,14 @@ def _unsafe_in_place(schedule: Schedule, groups: list[Group]) -> Iterator[int]:
     for group in groups if chains else ():
         writes = [found for block in group.stored if (found := _version(block, versions))]
         values = group.reads
-        if group.launch and group.launch.updated:  # It reads each element before it replaces it.
-            values.remove(group.launch.inputs["state"])
+        if launch := group.launch:  # It reads each element before it replaces it.
+            for name in launch.updated:
+                values.remove(launch.inputs[name])
         reads = [found for value in values if (found := _version(value.block, versions))]
         for number, n in writes:
             written[number] = max(n, written.get(number, 0))
         yield from (number for number, n in (*reads, *writes) if n < written.get(number, 0))
-        if any(node.fault for node in group.nodes):
+        if undone and any(node.fault for node in group.nodes):
             yield from written
 
 

@@ -53,8 +53,9 @@ def write(
     epilogue = Formula(group, "", blanks)
     prologues = {name: Formula(each, f"{name}_", blanks) for name, each in group.feeders.items()}
     loads = {name: value.located() for value, name in epilogue.operands.items()}
-    # A kernel's state is all that it stores besides the results of its nodes.
-    stores = {epilogue.results.get(b, "state"): b.whole.located() for b in group.stored}
+    updated = group.launch.updated if group.launch else {}
+    names = epilogue.results | {value.block: name for name, value in updated.items()}
+    stores = {names[block]: block.whole.located() for block in group.stored}
 
     shape = group.shape
     if group.launch and kernel:
@@ -76,8 +77,8 @@ def write(
     body = _with_bounded_lane(body, kernel.threads)
     whole_vectors = not ragged and "store" not in templates.words(body)
 
-    slots = _slots(loads, stores, regions, target, whole_vectors)
-    watched = [epilogue.results[block] for block in group.narrowed]
+    slots = _slots(loads, stores, regions, target, whole_vectors, updated)
+    watched = [names[block] for block in group.narrowed]
     # One that reports overflows cannot read the status too, and its writes are undone instead.
     for block in () if watched else slots.keys() & guarded:
         restores = any(step.name == RESTORE for step in group.steps)
@@ -89,8 +90,11 @@ def write(
         definitions |= accessors.writers(
             name, slots[value.block], value.layout, watched=name in watched
         )
-    if "state" in stores:
-        definitions["update4_state"] = _updater(stores["state"].shape)
+    for name, value in updated.items():
+        definitions[f"update4_{name}"] = _updater(name, value)
+    for name, value in group.launch.inputs.items() if group.launch else ():
+        if name in loads and value.rank:
+            definitions |= accessors.leading(name, slots[loads[name].block], value.located())
     for formula in (epilogue, *prologues.values()):
         definitions |= formula.functions(fault_code)
     for name, formula in prologues.items():
@@ -166,6 +170,7 @@ def _slots(
     regions: Mapping[Block, Region],
     target: Target,
     whole_vectors: bool,
+    updated: Collection[str],
 ) -> dict[Block, Slot]:
     """One binding for each block, however many views of it are read and written."""
     slots: dict[Block, Slot] = {}
@@ -182,7 +187,7 @@ def _slots(
         slot = slots[value.block]
         slot.writable = True
         # Writing one lane of a vector may rewrite the others, which other invocations own.
-        slot.vector &= (whole_vectors or name == "state") and is_vectorisable(value.layout)
+        slot.vector &= (whole_vectors or name in updated) and is_vectorisable(value.layout)
     return slots
 
 
@@ -208,11 +213,11 @@ def _collapse(*accesses: dict[str, Value]) -> Shape:
     return tuple(shape) or (1,)
 
 
-def _updater(shape: Shape) -> str:
-    body = [f"write4_state({accessors.lane(len(shape), 0)}, result0);"]
-    if shape[-1] % 4 != 0:
-        body = _lane_by_lane(shape, True, "write_state")
-    return function("update4_state", len(shape), body, extra="result0: vec4<f32>")
+def _updater(name: str, state: Value) -> str:
+    body = [f"write4_{name}({accessors.lane(state.rank, 0)}, result0);"]
+    if state.shape[-1] % 4 != 0:
+        body = _lane_by_lane(state.shape, True, f"write_{name}")
+    return function(f"update4_{name}", state.rank, body, extra=f"result0: vec4<{type_of(state)}>")
 
 
 def _lane_by_lane(shape: Shape, has_value: bool, write: str = "store") -> list[str]:

@@ -10,6 +10,7 @@ from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Point, symbols_of
 from wgtorch.ops.core.target import Target
 from wgtorch.program.contents import Contents, Tensor
+from wgtorch.program.steps import ROWS, is_packed
 
 MAX_TIERS = 5
 """Each adds shaders, all of which are compiled before the first run."""
@@ -20,7 +21,8 @@ def load_of(program: Contents) -> list[Symbol]:
     """The sizes that say how much a run takes in: not those of empty or held inputs alone."""
     fresh = (program.values[index] for index in program.input_ids if index not in program.held_ids)
     shapes = (entry.shape for entry in fresh if isinstance(entry, Tensor) and entry.size)
-    return symbols_of(*itertools.chain(*shapes))
+    symbols = symbols_of(*itertools.chain(*shapes))
+    return [symbol for symbol in symbols if symbol.name not in _rows_at(program, 1)]
 
 
 def single_step(program: Contents) -> Point:
@@ -31,7 +33,14 @@ def single_step(program: Contents) -> Point:
     """
     load = load_of(program)
     can = program.state and all(symbol.min == 1 for symbol in load)
-    return {symbol.name: 1 for symbol in load} if can else {}
+    return {symbol.name: 1 for symbol in load} | _rows_at(program, 1) if can else {}
+
+
+def _rows_at(program: Contents, tokens: float) -> dict[str, int]:
+    """A generator's rows share its tokens. A few tokens are a batch, and many are a prompt."""
+    if not (is_packed(program) and ROWS in program.sizes):
+        return {}
+    return {ROWS: max(round(tokens), 1) if tokens <= program.sizes[ROWS].max else 1}
 
 
 def tiers_of(program: Contents, target: Target) -> list[tuple[int, Point]]:
@@ -59,6 +68,7 @@ def with_load(program: Contents, load: float) -> tuple[Point, Point]:
     Sizes that are no part of the load are at their largest.
     """
     symbols, rest = load_of(program), {s.name: s.max for s in program.sizes.values()}
+    rest |= _rows_at(program, load)
     leading = symbols_of(*(shape[0] for shape in program.input_shapes.values() if len(shape) > 1))
     batches = [symbol for symbol in leading if symbol in symbols]
     others = [symbol for symbol in symbols if symbol not in batches]
