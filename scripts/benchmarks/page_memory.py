@@ -63,7 +63,7 @@ def resident(process: int) -> int:
 
 
 def visit(url: str, profile: Path) -> str:
-    """No debugger drives it, since one keeps up to 200 MB of responses in the page's process."""
+    """No debugger drives it, since one may keep responses in the page's process."""
     command = ["chromium", *FLAGS, f"--user-data-dir={profile}", url]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as browser:
         try:
