@@ -92,6 +92,13 @@ def test_a_processor_that_cannot_be_followed_gives_no_task(tmp_path):
         load_image(PICTURES[0], (1, 3, 24, 24), metadata)
 
 
+def test_a_processor_that_cannot_be_loaded_is_not_taken_for_none(tmp_path):
+    transformers.ResNetModel(transformers.ResNetConfig(**RESNET)).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "Unheard"')
+    with pytest.warns(UserWarning, match="cannot load its processor"):
+        load_model(f"hf:{tmp_path}")
+
+
 def yolos():
     config = transformers.YolosConfig(**SMALL, image_size=[64, 96], num_detection_tokens=5)
     size = {"shortest_edge": 80, "longest_edge": 133}

@@ -21,6 +21,11 @@ from wgtorch.tasks.inputs.placement import wanted_sides
 from wgtorch.tasks.scores import name_of
 
 _OPTIONS = {"labels": {"top": 2**31}, "boxes": {"threshold": 0}}
+_POST_PROCESSING = {
+    "mask": "post_process_semantic_segmentation",
+    "depth": "post_process_depth_estimation",
+    "boxes": "post_process_object_detection",
+}
 _LOOSE = 0.05
 """For the answers of pixels that were rounded in another way."""
 _TIED_PIXELS = 2e-3
@@ -145,6 +150,8 @@ class PictureReference(Reference):
     def _answer(self, outputs: Any, picture: Image.Image) -> Any:
         """As the library's pipeline for the task does it."""
         processor, sizes = self._processor, [picture.size[::-1]]
+        step = _POST_PROCESSING.get(self.answer or "")
+        require(not step or hasattr(processor, step), f"its processor has no {step}")
         match self.answer:
             case "labels":
                 return self._labels(outputs.logits[0])

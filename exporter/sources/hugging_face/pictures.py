@@ -32,15 +32,24 @@ def describe(module: Any, name: str) -> LoadedModel:
         inputs = examples(module, sides or usual_sides(module, settings))
         if masked:
             inputs[MASK] = torch.ones_like(inputs["pixel_values"][:, 0], dtype=torch.int64)
-        if settings.refused:
-            problem = f"no task is recorded, and pictures are refused, because {settings.refused}"
-            warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
-        else:
+        if not settings.refused:
             metadata = described(module, _completed(task, module, processor, inputs))
         metadata |= settings.as_metadata()
         axes = partial(_axes, settings=settings) if settings.longest else None
+    elif _has_processor(name):
+        metadata |= ImageSettings(refused="transformers cannot load its processor").as_metadata()
+    if reason := ImageSettings.from_metadata(metadata).refused:
+        problem = f"no task is recorded, and pictures are refused, because {reason}"
+        warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
     checkpoint = Checkpoint("transformers", name, "image", metadata)
     return LoadedModel(module, None, inputs, metadata, None, axes, checkpoint)
+
+
+def _has_processor(name: str) -> bool:
+    try:
+        return bool(transformers.utils.cached_file(name, "preprocessor_config.json"))
+    except OSError:
+        return False
 
 
 def examples(module: Any, sides: Sequence[int] | None = None) -> dict[str, torch.Tensor]:
@@ -86,7 +95,7 @@ def _completed(
 ) -> dict[str, Any] | None:
     """With the settings that come from the processor."""
     match task:
-        case {"answer": "boxes"}:
+        case {"answer": "boxes"} if hasattr(processor, "post_process_object_detection"):
             return {"answer": "boxes", "layout": "queries"} | _box_settings(
                 processor, module.config
             )
@@ -100,9 +109,10 @@ def _completed(
 def _pools(module: Any, inputs: Mapping[str, torch.Tensor]) -> bool:
     try:
         with refusing(str), torch.no_grad():
-            return list(module.eval()(**inputs).keys())[1:2] == ["pooler_output"]
+            outputs = module.eval()(**inputs)
     except WgtorchError:  # It needs more than a picture.
         return False
+    return isinstance(outputs, Mapping) and list(outputs)[1:2] == ["pooler_output"]
 
 
 def _box_settings(processor: Any, config: Any) -> dict[str, Any]:
