@@ -25,6 +25,7 @@ from wgtorch.exporter.check.answers.reference import Reference, Sample
 
 _LETTERS = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ETAONISt'sn.?"]
 _NARROW = {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+_NOT_OF_SOUND = {"MarkupLMFeatureExtractor", "WeatherNext2FeatureExtractor"}
 _HEADS = {"CTC": "CTC", "AudioClassification": "AUDIO_CLASSIFICATION"}
 _SETTINGS: dict[str, dict[str, Any]] = {
     "unnormalised": {"sound": {"do_normalize": False}},
@@ -75,7 +76,7 @@ def unseen(reference: Reference) -> Iterator[Sample]:
 
 def cases() -> dict[str, answers.Case]:
     extractors = sorted(
-        set(FEATURE_EXTRACTOR_MAPPING_NAMES.values()) - {"MarkupLMFeatureExtractor"}
+        set(FEATURE_EXTRACTOR_MAPPING_NAMES.values()) - _NOT_OF_SOUND
     )
     found: dict[str, answers.Case] = {
         name: partial(saved, "AudioClassification", "wav2vec2", name, {}) for name in extractors

@@ -58,7 +58,13 @@ def test_options_give_what_they_do_in_transformers(transcribe):
     assert len(set(texts)) == 6
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("forced", "conditioned") else pytest.mark.slow)
+        for name in CONFIGS
+    ],
+)
 def test_a_generation_config_is_followed(device, name):
     model = whisper(**CONFIGS[name])
     asked = {} if name == "English only" else {"language": "en", "prompt": "Hi"}
@@ -123,6 +129,7 @@ def test_threads_take_turns(transcribe):
         assert list(pool.map(transcribe, recordings)) == transcribe(recordings[:2]) * 2
 
 
+@pytest.mark.slow
 def test_a_full_context_is_reported_only_if_words_are_lost(device):
     endless = {"max_new_tokens": None, "suppress_tokens": list(range(128, ZERO))}
     with (

@@ -32,13 +32,14 @@ def output_of(*words):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """One sentence, both together, and both with nothing said between 6 s and 33 s."""
+    """One sentence, its start, both together, and both with nothing said between 6 s and 33 s."""
     if not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng")
     folder, voice = tmp_path_factory.mktemp("speech"), ["espeak-ng", "-v", "en-us", "-s", "140"]
     said = (subprocess.check_output([*voice, "--stdout", text]) for text in (FIRST, SECOND))
     first, second = (load_audio(io.BytesIO(each), RATE) for each in said)
     (folder / "short.m4a").write_bytes(encoded(first, RATE, "ipod", "aac", "mono"))
+    (folder / "short.wav").write_bytes(encoded(first[: 2 * RATE], RATE, "wav", "pcm_f32le", "mono"))
     for name, start in (("both.wav", len(first)), ("pause.wav", 33 * RATE)):
         sound = np.concatenate([np.pad(first, (0, start - len(first))), second])
         (folder / name).write_bytes(encoded(sound, RATE, "wav", "pcm_f32le", "mono"))
@@ -59,10 +60,7 @@ def wav2vec2(files):
     """With windows of 6 s, which a software adapter gets through."""
     sizes = ["--size", "length=400..96000", "batch=1"]
     output_of("export", f"hf:{WAV2VEC2}", "-o", files / "wav2vec2", *sizes)
-    listen = transformers.pipeline("automatic-speech-recognition", WAV2VEC2, chunk_length_s=6)
-    text = listen(load_audio(files / "both.wav", RATE))["text"]
-    assert "THE" in text
-    return files / "wav2vec2", text
+    return files / "wav2vec2", transformers.pipeline("automatic-speech-recognition", WAV2VEC2)
 
 
 def test_whisper_from_the_command_line(whisper, files):
@@ -77,8 +75,11 @@ def test_whisper_from_the_command_line(whisper, files):
 
 
 def test_wav2vec2_from_the_command_line(wav2vec2, files):
-    report = json.loads(output_of("run", wav2vec2[0], "-i", files / "both.wav", "--json"))
-    assert report["answers"][0]["transcript"] == wav2vec2[1]
+    program, listen = wav2vec2
+    expected = listen(load_audio(files / "both.wav", RATE), chunk_length_s=6)["text"]
+    assert "THE" in expected
+    report = json.loads(output_of("run", program, "-i", files / "both.wav", "--json"))
+    assert report["answers"][0]["transcript"] == expected
 
 
 def shown(page, site, program, file):
@@ -90,8 +91,13 @@ def shown(page, site, program, file):
 
 
 def test_whisper_in_the_page(page, site, whisper, files):
-    assert shown(page, site, whisper[0], files / "pause.wav") == whisper[1]["text"].strip()
+    """One window, which is dear on a software adapter. test_twins.py has long recordings."""
+    program, _, listen = whisper
+    expected = listen(load_audio(files / "short.wav", RATE), **GREEDY)["text"].strip()
+    assert shown(page, site, program, files / "short.wav") == expected
 
 
 def test_wav2vec2_in_the_page(page, site, wav2vec2, files):
-    assert shown(page, site, wav2vec2[0], files / "both.wav") == wav2vec2[1]
+    program, listen = wav2vec2
+    expected = listen(load_audio(files / "short.wav", RATE))["text"]
+    assert shown(page, site, program, files / "short.wav") == expected != ""

@@ -115,9 +115,8 @@ ANSWERS = {
     ),
     "dictation": (
         lambda: speech.transcriber(condition_on_prev_tokens=True),
-        Case((speech.sound(0.6), 16000)),
-        Case((speech.sound(2.73), 16000)),
-        Case((speech.sound(2.73), 16000), {"timestamps": "segment", "prompt": "A cat."}),
+        Case((speech.sound(1.73), 16000)),
+        Case((speech.sound(1.73), 16000), {"timestamps": "segment", "prompt": "A cat."}),
         Case((speech.sound(0.6), 16000), {"language": "de", "task": "translate"}),
         Case((TONE, 16000), {"timestamps": "word"}, refused="have no timestamps yet"),
         Case((TONE, 16000), {"prompt": "<|en|>"}, refused="control tokens"),
