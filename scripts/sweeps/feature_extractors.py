@@ -39,7 +39,26 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "another space": {"letters": {"replace_word_delimiter_char": "_"}},
 }
 
-EXPECTED: dict[str, str] = {}
+_NOT_FOLLOWED = """
+    AST Clap Clvp CohereAsr Dac Dia Dots3Note Encodec Gemma3nAudio Gemma4Audio Gemma4UnifiedAudio
+    Inkling KyutaiSpeechToText Lasr LiquidCodec MossTranscribeDiarize MuseSpark NemotronAsrStreaming
+    OmniASR Parakeet PeAudio Phi4Multimodal PocketTTS Qwen3ASR SeamlessM4T Speech2Text SpeechT5
+    UnivNet VibeVoiceAcousticTokenizer VoxtralRealtime WavTokenizer Whisper
+"""
+_NEED_OTHER_LIBRARIES = """
+    FunAsrNano GraniteSpeech5 GraniteSpeech MusicgenMelody NeuCodec Pop2Piano Xcodec2
+"""
+_ON_SPECTROGRAMS = """
+    LasrForCTC ParakeetForCTC Wav2Vec2BertForCTC ASTForAudioClassification
+    Wav2Vec2BertForSequenceClassification WhisperForAudioClassification
+"""
+EXPECTED = {
+    **{f"{name}FeatureExtractor": "refused" for name in _NOT_FOLLOWED.split()},
+    **{f"{name}FeatureExtractor": "not built" for name in _NEED_OTHER_LIBRARIES.split()},
+    **dict.fromkeys(_ON_SPECTROGRAMS.split(), "refused"),
+    **dict.fromkeys(("GraniteSpeech5ForCTC", "OmniASRForCTC"), "not built"),
+    **dict.fromkeys(["wav2vec2, another space"], "refused"),
+}
 
 
 def saved(head: str, family: str, extractor: str, changes: dict[str, Any], folder: Path) -> str:
@@ -75,9 +94,7 @@ def unseen(reference: Reference) -> Iterator[Sample]:
 
 
 def cases() -> dict[str, answers.Case]:
-    extractors = sorted(
-        set(FEATURE_EXTRACTOR_MAPPING_NAMES.values()) - _NOT_OF_SOUND
-    )
+    extractors = sorted(set(FEATURE_EXTRACTOR_MAPPING_NAMES.values()) - _NOT_OF_SOUND)
     found: dict[str, answers.Case] = {
         name: partial(saved, "AudioClassification", "wav2vec2", name, {}) for name in extractors
     }
