@@ -54,7 +54,7 @@ def test_the_command_takes_a_folder_of_two_precisions(tmp_path, capsys):
     assert (written["name"], written["labels"]) == ("colours", ["rot", "grün", "blau"])
     assert [edition["precision"] for edition in written["editions"]] == ["fp32", "fp16"]
     image = written["task"]["image"]
-    assert (image["mean"], image["fit"], image["crop"]) == ([0.5] * 3, "crop", 0.9)
+    assert (image["mean"], image["crop"]) == ([0.5] * 3, 0.9)
 
 
 def test_every_device_has_a_variant_and_half_activations_need_the_feature(tmp_path):

@@ -261,7 +261,7 @@ def test_a_webp_is_turned_upright_and_its_profile_left_aside(page, site):
         assert np.abs(page.evaluate("output") - expected).max() <= 1, (kind, orientation)
 
 
-def test_a_model_whose_sizes_vary_is_shown_at_the_examples(page, site, tmp_path):
+def test_a_model_whose_sizes_vary_takes_the_pictures_own(page, site, tmp_path):
     """The page's references are of the picture's own size."""
     shape = (1, 3, size("height", 4, 40, 16), size("width", 4, 70, 24))
     programs.mixer([[1000, 0, 0]], shape).save(tmp_path / "model")

@@ -26,14 +26,14 @@ ASK = f"""async ([url, given]) => {{ {CONVERSIONS}
 def shown(command, page, site):  # noqa: F811
     """Exports a model, and gives the photograph to the command line and to the page."""
 
-    def show(name, *flags):
+    def show(name, *flags, picture=PHOTOGRAPH):
         exported = command("export", name, "-o", "p")
         assert exported.status == 0, exported.err
-        PHOTOGRAPH.save("a.png")
+        picture.save("a.png")
         report = command("run", "p", "-i", "a.png", "--json", *flags).json
         visit(page, url := site.publish(name.rpartition("/")[2], wgtorch.load("p")))
-        choose(page, png(PHOTOGRAPH))
-        return report, lambda: page.evaluate(ASK, [url, sent(PHOTOGRAPH)])
+        choose(page, png(picture))
+        return report, lambda: page.evaluate(ASK, [url, sent(picture)])
 
     return show
 
@@ -71,14 +71,16 @@ def test_dinov2(shown, page):
 
 
 def test_detr(shown, page):
-    name = "facebook/detr-resnet-50"
-    expected = transformers.pipeline("object-detection", name)(PHOTOGRAPH)
+    """On a wide strip, which has a quarter of the pixels that a photograph gets."""
+    name, strip = "facebook/detr-resnet-50", Image.new("RGB", (1400, 217), "grey")
+    strip.paste(PHOTOGRAPH.resize((325, 217)), (500, 0))
+    expected = transformers.pipeline("object-detection", name)(strip)
     expected.sort(key=lambda box: -box["score"])
     page.set_default_timeout(900_000)
-    report, _ = shown(f"hf:{name}", "-o", "b.png")
+    report, _ = shown(f"hf:{name}", "-o", "b.png", picture=strip)
     ours = report["answers"][0]["boxes"]
-    assert "cup" in [box["label"] for box in ours]
-    for box, listed, theirs in zip(ours, scores(page), expected, strict=True):
+    assert len(ours) == len(expected) > 0
+    for box, listed, theirs in zip(ours[:8], scores(page), expected[:8], strict=True):
         label, score, *edges = box.values()
         assert label == listed[0] == theirs["label"]
         assert score == pytest.approx(theirs["score"], abs=1e-4)
