@@ -95,8 +95,8 @@ def follow(processor: Any, channels: int = 3, *, resizing: bool = True) -> Prepa
         pairs = both(SIZES)
         shapes = {expected.shape[1:] for _, expected in pairs}
         sides = shapes.pop() if len(shapes) == 1 else None
-        # Antialiasing shows only in a picture that is made smaller.
-        most = min(max(pairs[0][1].shape), _LONGEST_PROBED)
+        # Antialiasing shows only in a picture that is made smaller, and a limit in one beyond it.
+        most = min(max(*pairs[0][1].shape, 0 if sides else _LONGEST_OWN * 5 // 8), _LONGEST_PROBED)
         pairs += both([(most * 5 // 4 | 1, most * 5 // 3 | 1), *([] if sides else _MORE_SIZES)])
         masked = any(mask is not None and not mask.all() for mask in masks)
         colours = _colours(process, processor, mode)

@@ -15,7 +15,7 @@ _REASONS = {
     "Their own way to resize, pad or recolour, which the record does not hold": """
         Apertus1p5 Aria BridgeTower DeepseekVLHybrid Donut Emu3 MiniCPMOcr MiniCPMV4_6 Nougat
         Owlv2 PPDocLayoutV4 PPFormulaNet PPOCRV5ServerDet PPOCRV5ServerRec PPOCRV6SmallRec
-        Perceiver UVDoc Vilt ZoeDepth
+        Perceiver Pixtral UVDoc Vilt ZoeDepth
     """,
     "Its padding is followed by the picture task, and not by the record": "Swin2SR",
 }

@@ -113,6 +113,8 @@ def _resized(own: Sequence[int], target: Sequence[int], settings: ImageSettings)
         exact = wide, wide * height / width
     else:
         exact = tall * width / height, tall
+    if settings.rounding == "ceil":  # Processors take whole pixels first.
+        exact = [math.floor(side) for side in exact]
     rounded, step = _ROUNDINGS[settings.rounding], settings.multiple
     return [max(rounded(side / step), 1) * step for side in exact]
 

@@ -70,6 +70,7 @@ function resize(own, target, image) {
   else if (width * tall <= height * wide) exact = [wide, (wide * height) / width];
   else exact = [(tall * width) / height, tall];
   const { rounding, multiple } = image;
+  if (rounding === "ceil") exact = exact.map(Math.floor); // Processors take whole pixels first.
   return exact.map((side) => Math.max(ROUNDINGS[rounding](side / multiple), 1) * multiple);
 }
 
