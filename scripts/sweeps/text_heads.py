@@ -22,11 +22,22 @@ from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.tasks.labels import Labels
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "dog", "ran", "far", "##s", "query", ":", ".", ","]
-_MOST_PARAMETERS = 3e7
 _TAGS = ("O", "B-PER", "I-PER", "S-LOC")
 _TEXTS = ["a dog", "The cats sat, on a mat.", "far dogs ran far : on the mat", "É a 🙂 cat", "mat"]
 
-EXPECTED: dict[str, str] = {}
+_NOT_BUILT = [
+    *(f"{name}ForSequenceClassification" for name in ("CohereCompassText", "Zamba", "Zamba2")),
+    "BrosForTokenClassification",
+    *(
+        f"{name}For{task}Classification"
+        for name in ("Esm", "GPTNeo", "LayoutLMv2", "T5Gemma", "Xmod")
+        for task in ("Sequence", "Token")
+    ),
+]
+"""These need other inputs, libraries or sizes than the sweep gives."""
+EXPECTED = dict.fromkeys(_NOT_BUILT, "not built") | {
+    "PerceiverForSequenceClassification": "refused"
+}
 
 
 def word_pieces(**options: Any) -> Any:
@@ -44,12 +55,16 @@ def byte_pairs(**options: Any) -> Any:
 
 def saved(kind: Any, family: str, folder: Path) -> str:
     """With BERT's kind of tokenizer if the model has token types, and else with RoBERTa's."""
+    if family in ("t5gemma", "zamba2"):
+        raise ValueError("it stays too large or slow when it is shrunk")
     for config in family_models.tiny_configs(family):
         text = config.get_text_config()
         tokenizer = word_pieces() if getattr(text, "type_vocab_size", 0) > 1 else byte_pairs()
         config.id2label, config.use_cache = dict(enumerate(_TAGS)), False
         for each in (config, text):
             each.pad_token_id, each.eos_token_id = tokenizer.pad_token_id, tokenizer.sep_token_id
+        if family == "xlnet":
+            config.d_head = config.d_model // config.n_head
         if getattr(config, "is_encoder_decoder", False):
             config.decoder_start_token_id = tokenizer.pad_token_id
         if getattr(text, "max_position_embeddings", 0) > 128:  # For a quick over-long sample.
@@ -58,10 +73,7 @@ def saved(kind: Any, family: str, folder: Path) -> str:
             if name.endswith("_types") and isinstance(kinds, list) and name != "attention_types":
                 setattr(text, name, kinds[: text.num_hidden_layers])
         try:
-            with torch.device("meta"):
-                if kind.from_config(config).num_parameters() > _MOST_PARAMETERS:
-                    raise ValueError("it is too large")
-            model = kind.from_config(config).float().eval()
+            model = family_models.instance(kind, config).eval()
             with torch.no_grad():
                 model(**tokenizer(_TEXTS[1], return_tensors="pt"))
         except Exception as error:

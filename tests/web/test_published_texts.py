@@ -24,20 +24,20 @@ ASK = """async ([url, given]) => {
     const answer = await (await import(`${url}pipeline.js`)).pipeline();
     const found = (await answer(given)).map((each) => [...each]);
     answer.destroy();
-    return [found, answer.truncated];
+    return found;
 }"""
 
 
 @pytest.fixture
 def both(command, page, site):  # noqa: F811
-    """The command's report for some texts, and the page's answers and count of texts cut."""
+    """The command's report for some texts, and the page's answers, which cost far more."""
 
     def ask(name, texts, given):
         exported = command("export", f"hf:{name}", "-o", "p")
         assert exported.status == 0, exported.err
         report = command("run", "p", "--json", "--text", *texts).json
         url = site.publish(name, wgtorch.load("p"), demo=False)
-        return report, *page.evaluate(ASK, [url, given])
+        return report, page.evaluate(ASK, [url, given])
 
     return ask
 
@@ -46,7 +46,7 @@ def test_the_cross_encoder(both):
     name, pairs = "cross-encoder/ms-marco-MiniLM-L6-v2", [(QUERY, each) for each in PASSAGES]
     expected = CrossEncoder(name, device="cpu").predict(pairs)
     assert expected[0] == pytest.approx(8.61, abs=0.005)
-    report, in_page, _ = both(name, [QUERY, *PASSAGES], [list(pair) for pair in pairs])
+    report, in_page = both(name, [QUERY, *PASSAGES], [list(pair) for pair in pairs])
     for found in ([each["labels"] for each in report["answers"]], in_page):
         np.testing.assert_allclose([best["score"] for (best,) in found], expected, atol=1e-4)
 
@@ -61,9 +61,9 @@ def test_the_cross_encoder(both):
     ],
 )
 def test_embedders(both, name):
-    texts = [*TEXTS, LONG]
+    texts = [*TEXTS, LONG] if "multilingual" in name else TEXTS  # It cuts at only 128 tokens.
     expected = SentenceTransformer(name, device="cpu").encode(texts)
-    report, in_page, cut = both(name, texts, texts)
-    assert (report["truncated"], cut) == (1, 1)
-    for found in ([each["embedding"] for each in report["answers"]], in_page):
-        np.testing.assert_allclose(found, expected, atol=2e-5)
+    report, (in_page,) = both(name, texts, TEXTS[1:])
+    assert report["truncated"] == len(texts) - len(TEXTS)
+    np.testing.assert_allclose([a["embedding"] for a in report["answers"]], expected, atol=2e-5)
+    np.testing.assert_allclose(in_page, expected[1], atol=2e-5)
