@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import wgpu
+from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.runtime.gpu import native
-from wgtorch.runtime.gpu.loaded import LoadedPlan, download
+from wgtorch.runtime.gpu.loaded import LoadedPlan, Range, download_joined
 
 SLOTS = 256
 _LOG = """
@@ -32,15 +33,15 @@ fn main() {
 
 @dataclass(eq=False)
 class Verdict:
-    """How one run ended. `fault` is None until `settle` is called, and empty for a good run."""
+    """How one run ended. `fault` is None until its `log` is settled, and empty for a good run."""
 
-    settle: Callable[[], None] | None
+    log: FaultLog | None
     fault: str | None = None
     reported: bool = False
 
     def check(self) -> None:
-        if settle := self.settle:
-            settle()
+        if log := self.log:
+            log.settle()
         self.reported = True
         require(not self.fault, self.fault or "")
 
@@ -94,43 +95,55 @@ class FaultLog:
         self._settled = 0
         """The GPU's count of runs before those that are pending."""
         self.next_run: int | None = None
-        """The runner's number for a run that directly follows a logged one. It sets this."""
+        """The number of a run that directly follows one which left no status. Runners set it."""
         self._pending: list[Verdict] = []
         self._failed: list[Verdict] = []
 
+    def begin(self, run: int) -> None:
+        """Clear the status for a run, unless the last is known to have left it clear."""
+        follows, self.next_run = run == self.next_run, None
+        if self._slots and not follows:
+            self.settle()  # An interrupted submit has a verdict, and may have no slot.
+            self._loaded.execute(self._loaded.clear_status)
+
     def record(self, run: int) -> Verdict:
         """The verdict of the run that is about to be submitted."""
-        if self._loaded.status is None or self._slots is None:
+        if self._slots is None:
             return Verdict(None, "")
-        follows, self.next_run = run == self.next_run, None
-        if not follows or len(self._pending) == SLOTS:
-            self.settle()  # An interrupted submit has a verdict, and may have no slot.
-        if not follows:
-            self._loaded.execute(self._loaded.clear_status)
-        self._pending.append(verdict := Verdict(self._settle_in_turn))
+        self.begin(run)
+        if len(self._pending) == SLOTS:
+            self.settle()
+        self._pending.append(verdict := Verdict(self))
         return verdict
 
     def settle(self) -> None:
         """Wait for the runs submitted so far, and fill in their verdicts."""
-        if not self._pending or self._slots is None:
-            return
-        loaded = self._loaded
-        words = download(loaded.device, self._slots, self._slots.size).view(np.uint32)
-        runs, *codes = words.tolist()
+        with self._lock:
+            if self._pending:
+                self.settle_and_read()
+
+    def settle_and_read(self, *ranges: Range) -> NDArray[np.uint8]:
+        """Results that are read along with the log cost no second round trip."""
+        assert self._slots is not None
+        log, device = (self._slots, 0, self._slots.size), self._loaded.device
+        with self._lock, device.reporting("run the program"):
+            if not self._pending:  # The runner may have closed, and freed the log.
+                return download_joined(device, ranges)
+            data = download_joined(device, [*ranges, log])
+            self._fill_in(*data[-self._slots.size :].view(np.uint32).tolist())
+        return data[: -self._slots.size]
+
+    def _fill_in(self, runs: int, *codes: int) -> None:
         for at, verdict in enumerate(self._pending):
             code = codes[(self._settled + at) % SLOTS] if at < (runs - self._settled) % 2**32 else 0
-            verdict.fault, verdict.settle = loaded.plan.faults[code - 1] if code else "", None
+            verdict.fault, verdict.log = self._loaded.plan.faults[code - 1] if code else "", None
         failed = (v for v in (*self._failed, *self._pending) if v.fault and not v.reported)
         self._failed, self._pending, self._settled = list(failed)[-SLOTS:], [], runs
-
-    def _settle_in_turn(self) -> None:
-        with self._lock, self._loaded.device.reporting("run the program"):
-            self.settle()
 
     def close(self) -> None:
         """Results in the caller's own tensors can be read afterwards, unless the device is lost."""
         with contextlib.suppress(WgtorchError):
-            self._settle_in_turn()
+            self.settle()
 
     def check(self) -> None:
         """Raise the earliest fault that no one has been told of."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from wgtorch.runtime.gpu import native, patches, workers
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.fitting import Fit, Fitter
 
+Range = tuple[wgpu.GPUBuffer, int, int]
+"""A buffer, an offset in it, and a size."""
 DOWNLOAD_BYTES = 2**23
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
@@ -42,7 +45,7 @@ class LoadedPlan:
         self.buffers = [self.own_buffer(buffer.size) for buffer in plan.buffers]
         self.status = self.buffers[-1] if plan.faults else None
         self.clear_status: list[native.Copy] = []
-        """Goes before every run, so that none inherits an earlier one's fault."""
+        """Goes before a run that could otherwise inherit an earlier one's fault."""
         if self.status:
             self.clear_status.append((self.own_buffer(4), 0, self.status, 0, 4))
         self._upload_weights(range(len(plan.buffers)))
@@ -126,7 +129,7 @@ class LoadedPlan:
         return pipeline, self.bind_group(pipeline, ranges), dispatch.groups
 
     def bind_group(
-        self, pipeline: wgpu.GPUComputePipeline, ranges: Sequence[tuple[wgpu.GPUBuffer, int, int]]
+        self, pipeline: wgpu.GPUComputePipeline, ranges: Sequence[Range]
     ) -> wgpu.GPUBindGroup:
         entries: Any = [
             {"binding": position, "resource": {"buffer": buffer, "offset": offset, "size": size}}
@@ -182,21 +185,29 @@ class LoadedPlan:
 def download(
     device: Device, buffer: wgpu.GPUBuffer, size: int, offset: int = 0
 ) -> NDArray[np.uint8]:
-    """Read part of a buffer, in pieces, through a staging buffer that the device keeps."""
+    """Read part of a buffer."""
+    return download_joined(device, [(buffer, offset, size)])
+
+
+def download_joined(device: Device, ranges: Sequence[Range]) -> NDArray[np.uint8]:
+    """Read ranges end to end, in pieces, through a staging buffer that the device keeps."""
+    ends = list(itertools.accumulate(size for _, _, size in ranges))
     with device.reporting("read a buffer"):
         try:  # Taken out while in use: it is not shared, nor reused after an interruption.
             staging = device.idle_staging.pop()
         except IndexError:
             staging = native.Staging(device.gpu, DOWNLOAD_BYTES, upload=False)
-        result = np.empty(size, np.uint8)
-        for start in range(0, size, DOWNLOAD_BYTES):
-            count = min(size - start, DOWNLOAD_BYTES)
-            copy = native.Recording(
-                device.gpu, [(buffer, offset + start, staging.buffer, 0, count)]
-            )
-            native.submit(device.gpu, [copy.encode()])
+        result = np.empty(ends[-1], np.uint8)
+        for start in range(0, result.size, DOWNLOAD_BYTES):
+            piece, copies = result[start : start + DOWNLOAD_BYTES], []
+            for (buffer, offset, size), end in zip(ranges, ends, strict=True):
+                first, last = max(end - size, start), min(end, start + piece.size)
+                if first < last:
+                    source = buffer, offset + first - (end - size)
+                    copies.append((*source, staging.buffer, first - start, last - first))
+            native.submit(device.gpu, [native.Recording(device.gpu, copies).encode()])
             staging.request()
-            result[start : start + count] = staging.memory()[:count]
+            piece[:] = staging.memory()[: piece.size]
             staging.unmap()
         device.idle_staging.append(staging)
         return result

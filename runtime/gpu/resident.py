@@ -81,7 +81,10 @@ class GpuTensor:
     def numpy(self) -> NDArray[Any]:
         """Wait for the work that makes this tensor, and copy it to a new array."""
         buffer, before = self._idle_buffer(), self._history.verdicts
-        data = download(open_device(native.owner(buffer)), buffer, self.nbytes)
+        if log := next(filter(None, (verdict.log for verdict in before)), None):
+            data = log.settle_and_read((buffer, 0, self.nbytes))
+        else:
+            data = download(open_device(native.owner(buffer)), buffer, self.nbytes)
         verdicts = before | self._history.verdicts  # Another thread may have written meanwhile.
         self._check_current()
         for verdict in verdicts:

@@ -130,11 +130,13 @@ class Runner:
         arrays = [as_array(port, argument, keep_half=not fit) for port, argument in pairs]
         widths = tuple(array.itemsize for array in arrays)
         with self._turn():
+            self._faults.begin(self._runs)
             self._begin_on_arrays(fit)
             if widths not in self._round_trips:
                 self._round_trips[widths] = RoundTrip(self._loaded, widths)
             outputs, status = self._round_trips[widths].run(arrays, fit)
             self._loaded.check_status(status)
+            self._faults.next_run = self._runs
         return outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

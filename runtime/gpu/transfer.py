@@ -69,7 +69,7 @@ class RoundTrip:
 
     def _recording(self, widths: Sequence[int]) -> native.Recording:
         loaded, plan = self._loaded, self._loaded.plan
-        before = [*loaded.clear_status]
+        before: list[native.Copy] = []
         steps: list[native.Step] = []
         for port, start, width in zip(plan.inputs, self._input_starts, widths, strict=True):
             destination = loaded.buffers[port.buffer]
@@ -89,7 +89,7 @@ class RoundTrip:
             for port, start, length in zip(fit.inputs, self._input_starts, lengths, strict=False)
         ]
         sizes = (up, self._sizes_at + fit.offset, loaded.sizes, fit.offset, fit.uniforms.nbytes)
-        return [*loaded.clear_status, *inputs, sizes], self._downloads(lengths[len(inputs) :])
+        return [*inputs, sizes], self._downloads(lengths[len(inputs) :])
 
     def _downloads(self, lengths: Sequence[int]) -> list[native.Copy]:
         loaded, down = self._loaded, self._down.buffer
