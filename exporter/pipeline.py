@@ -36,9 +36,11 @@ from wgtorch.exporter.trace.flat_call import flat_call
 from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
+from wgtorch.program.messages import located
 from wgtorch.program.model import Program, Tensor
+from wgtorch.program.networks import Model, Whole
 from wgtorch.program.passes import optimise
-from wgtorch.reference.samples import synthetic_inputs
+from wgtorch.reference.networks import made_up_inputs
 from wgtorch.stages import report_stage
 from wgtorch.tasks.task import Task
 
@@ -63,8 +65,10 @@ def export(
     budget: float | None = None,
     metadata: Mapping[str, Any] | None = None,
     check: bool = True,
-) -> Program:
+) -> Program | Model:
     """Turn a model into a program. The model is not changed.
+
+    A named model whose answer takes several networks, such as CLIP, becomes a `Model`.
 
     Args:
         model: A module, a function of tensors, an `ExportedProgram`, an ExecuTorch edge or
@@ -97,11 +101,32 @@ def export(
     if args is not None:
         args = tuple(args) if type(args) in (tuple, list) else (args,)
 
+    def narrowed(whole: Whole, examples: Sequence[Any] | None) -> Whole:
+        samples = list(calibration) if isinstance(calibration, Iterator) else calibration
+        if quantize is not None:
+            measured = examples if samples is None else None
+            whole = quantization.quantize(
+                whole, quantize, samples, examples=measured, keep_float32=keep_float32
+            )
+        if precision == "fp16":
+            if samples is None:
+                samples = examples or [made_up_sample(whole)]
+            whole = to_float16(
+                whole, samples, keep_float32=keep_float32, budget=budget, opset=opset
+            )
+        return whole
+
     made_up, named = False, None
     if isinstance(model, LoadedModel) or (isinstance(model, str) and model.startswith(HUBS)):
         named = load_model(model) if isinstance(model, str) else model
         made_up = isinstance(model, str) and args is None and not kwargs
+        named = named if args is None and not (kwargs or method) else named.alone()
         metadata = {**named.facts(method), **(metadata or {})}
+        if named.networks:
+            several = f"{type(named.module).__name__} is several networks"
+            require(opset == "full", f"{several}, and the base operator set has only one")
+            require(dynamic_shapes is None, f"{several}: dynamic_shapes needs example inputs")
+            return narrowed(_of_networks(named, metadata, check), None)
         named = named.for_task(metadata)
         if args is not None or kwargs:
             named = replace(named, args=args, kwargs=kwargs)
@@ -126,19 +151,16 @@ def export(
     if opset == "base":
         program = to_base(program)
     examples = [captured.examples] if captured.examples and not made_up else None
-    if quantize is not None:
-        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
-        measured = examples if calibration is None else None
-        program = quantization.quantize(
-            program, quantize, calibration, examples=measured, keep_float32=keep_float32
-        )
-    if precision == "fp16":
-        if calibration is None:
-            calibration = examples or [made_up_sample(program)]
-        program = to_float16(
-            program, calibration, keep_float32=keep_float32, budget=budget, opset=opset
-        )
-    return owning(program, borrowing)
+    return owning(narrowed(program, examples), borrowing)
+
+
+def _of_networks(named: LoadedModel, metadata: Mapping[str, Any], check: bool) -> Model:
+    programs: dict[str, Any] = {}
+    for name, network in named.networks.items():
+        with located(f"program '{name}'"):
+            programs[name] = export(network, check=check)
+    report_stage("Checking the task")
+    return with_checked_task(Model(programs, named.connections, metadata), named, check=check)
 
 
 def require_sound_narrowing(
@@ -214,10 +236,10 @@ def lowered(
     return keep_packed(program, captured) if opset == "full" else program, captured
 
 
-def made_up_sample(program: Program) -> Sequence[Any]:
+def made_up_sample(program: Program | Model) -> Sequence[Any]:
     warnings.warn(
         "fp16 ranges are measured on made-up inputs. Real example inputs or calibration "
         "samples are safer.",
         stacklevel=3,
     )
-    return synthetic_inputs(program)
+    return made_up_inputs(program)

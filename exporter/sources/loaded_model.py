@@ -54,6 +54,15 @@ class LoadedModel:
     """The network inside an embedder, which gives a vector for each token."""
     refusal: str | None = None
     """Why it has no examples, where no inputs that could be made up would give its answer."""
+    networks: Mapping[str, LoadedModel] = field(default_factory=dict)
+    """Where its answer takes several: those that become the programs of a Model, by name."""
+    connections: Mapping[str, str] = field(default_factory=dict)
+    described_again: Callable[[], LoadedModel] | None = None
+    """For after other weights are loaded, where the metadata holds some of them."""
+
+    def alone(self) -> LoadedModel:
+        """For inputs or a method of the user's own, which make one program with no task."""
+        return LoadedModel(self.module, refusal=self.refusal) if self.networks else self
 
     @property
     def is_exported(self) -> bool:

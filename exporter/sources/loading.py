@@ -58,6 +58,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Load
     if weights is not None:
         require(isinstance(model.module, torch.nn.Module), f"--weights needs {spec} to be a module")
         load_weights(model.module if model.unpooled is None else model.unpooled, Path(weights))
+        model = model.described_again() if model.described_again else model
     if isinstance(model.module, torch.nn.Module) and model.module.training:
         with contextlib.suppress(NotImplementedError):  # An exported graph's mode is fixed.
             model.module.eval()

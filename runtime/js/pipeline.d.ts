@@ -53,6 +53,8 @@ export interface Answers {
   picture: ImageData;
   spans: Span[];
   transcript: string;
+  /** Without `labels`, a picture or a text gives its embedding, a `Float32Array` of length 1. */
+  zero_shot: Label[];
 }
 
 /** A picture, as the model is about to see it. */
@@ -66,8 +68,16 @@ export interface Seen {
 }
 
 export interface CallOptions {
-  /** How many labels. The default is 5. */
+  /** How many labels. The default is 5, or all that the call gives. */
   top?: number;
+  /** For CLIP, SigLIP or an NLI model to choose from. */
+  labels?: readonly string[];
+  /** The sentence that each of the `labels` is put in, at its `{}`. */
+  template?: string;
+  /** An NLI model scores each of the `labels` by itself. */
+  multiLabel?: boolean;
+  /** Makes CLIP's answer an embedding. */
+  embed?: "text" | "picture";
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
   /** The name of one of the embedder's own prompts, such as "query". */
@@ -95,13 +105,14 @@ export interface CallOptions {
   onTile?: (tile: { piece: ImageData; x: number; y: number }) => void;
   onProgress?: (progress: { done: number; total: number }) => void;
   onPicture?: (seen: Seen) => void;
-  /** Each run of the model, timed without the work round it. */
-  onRun?: (run: { inputs: Input[]; milliseconds: number }) => void;
+  /** Each run of the model, or of one `program` of it, timed without the work round it. */
+  onRun?: (run: { inputs: Input[]; milliseconds: number; program?: string }) => void;
 }
 
 /** Calls take turns. An array of inputs gives an array of answers. */
 export interface Pipeline<Answer = any> {
   (given: Recording, options: CallOptions & { timestamps: "segment" }): Promise<Segment[]>;
+  (given: string | Picture, options: CallOptions & { embed: string }): Promise<Float32Array>;
   (given: string | Pair | Picture | Recording, options?: CallOptions): Promise<Answer>;
   (
     given: readonly (string | Pair | readonly string[] | Picture | Recording)[],

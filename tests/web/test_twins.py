@@ -18,7 +18,7 @@ from PIL import Image
 
 import wgtorch
 from tests.speech import models as speech
-from tests.tasks import looking, programs
+from tests.tasks import looking, programs, several
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
@@ -107,6 +107,21 @@ ANSWERS = {
     "embedding of length 1": (
         lambda: programs.embedder(pooling="max", normalise=True),
         Case("good bad"),
+    ),
+    "zero-shot labels of pictures": (
+        partial(several.exported, several.clip),
+        Case(CAT, {"labels": ["a cat", "Two  DOGS!", "é 猫 $&"]}),
+        Case([CAT, CAT], {"labels": ["a cat", "a mat"], "template": "{} sat", "top": 1}),
+        Case(CAT),
+        Case("A cat's mat, 42", {"embed": "text"}),
+        Case(CAT, {"labels": []}, refused="one or more texts"),
+    ),
+    "zero-shot labels of texts": (
+        partial(several.exported, several.nli),
+        Case("the cat sat", {"labels": ["cat", "a dog", "mat"]}),
+        Case("the cat sat " * 900, {"labels": ["cat", "a dog"], "multi_label": True}),
+        Case("a dog", {"labels": ["cat"], "template": "on {}"}),
+        Case("a dog", {"labels": ["cat " * 30]}, refused="more than this model's 24 tokens"),
     ),
     "transcript": (
         programs.speller,

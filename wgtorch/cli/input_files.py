@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from wgtorch.runtime.inputs import TOKENIZER_DEFAULTS, require_usual
 from wgtorch.tasks.inputs.images import load_image, prepare
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.looking import MASK
-from wgtorch.tasks.task import Task
+from wgtorch.tasks.task import Task, is_driven
 
 
 class InputPort(NamedTuple):
@@ -50,10 +51,30 @@ def program_inputs(
 
     ports = [port._replace(shape=tuple(map(fixed, port.shape))) for port in input_ports(program)]
     if isinstance(program, Model):  # Each of its programs checks what it is given.
-        return read_inputs(paths, ports, metadata)
+        own = sample_inputs(program, paths, metadata) if _is_call(program, paths) else None
+        return own or read_inputs(paths, ports, metadata)
     arrays = flatten_inputs(flow := Flow(program), read_inputs(paths, ports, metadata))
     require_sizes(flow, arrays, sizes)
     return arrays
+
+
+def sample_inputs(
+    program: Program | Model, paths: Sequence[Path] | None, metadata: Mapping[str, Any]
+) -> list[NDArray[Any]]:
+    """One array for each input. For a picture, a Model's task makes up what else it needs."""
+    if not _is_call(program, paths):
+        return read_inputs(paths, input_ports(program), metadata)
+    from wgtorch.reference.networks import model_inputs
+
+    assert isinstance(program, Model)
+    assert paths is not None
+    require(len(paths) == 1, f"-i takes one picture here, not {len(paths)}")
+    return list(model_inputs(dataclasses.replace(program, metadata=metadata), paths[0]))
+
+
+def _is_call(program: Program | Model, paths: Sequence[Path] | None) -> bool:
+    pictures = paths and all(is_image(named_file(path)[1]) for path in paths)
+    return bool(pictures) and is_driven(program)
 
 
 def is_image(path: Path) -> bool:

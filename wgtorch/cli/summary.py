@@ -22,6 +22,7 @@ _EXCEPTIONS = (
     "--verbose says which."
 )
 _TRIALS = {"text": '--text "Hello"', "audio": "-i recording.wav", "image": "-i photo.jpg"}
+_TRIALS |= {"zero_shot": '-i photo.jpg --text "a cat" "a dog"'}
 
 
 def summarise(
@@ -97,5 +98,5 @@ def _next_command(path: str, generator: Program | None, task: Task | None) -> st
         given = _TRIALS["audio"] if hears else '--prompt "Hello"'
         return f"Next, try it: wgtorch generate {path} {given}"
     if task and not generator:
-        return f"Next, try it: wgtorch run {path} {_TRIALS[task.reads]}"
+        return f"Next, try it: wgtorch run {path} {_TRIALS.get(task.answer, _TRIALS[task.reads])}"
     return f"Next, check it on your GPU: wgtorch verify {path}"

@@ -120,13 +120,30 @@ class Model:
     ) -> list[_T]:
         """The outputs, where `run(name, inputs)` gives those of one program."""
         tensors = dict(zip(self.inputs, inputs, strict=True))
-        for name, program in self.programs.items():
-            ports = _qualified(name, program.inputs)
-            tensors |= {port: tensors[self.connections.get(port, port)] for port in ports}
-            with located(f"program '{name}'"):
-                results = run(name, [tensors[port] for port in ports])
-            tensors |= zip(_qualified(name, program.outputs), results, strict=True)
+        for name in self.programs:
+            given = [tensors[port] for port in self.inputs if port.startswith(f"{name}.")]
+            self.step(name, given, tensors, lambda *own, name=name: run(name, list(own)))
         return [tensors[port] for port in self.outputs]
+
+    def step(
+        self,
+        name: str,
+        given: Sequence[_T],
+        tensors: dict[str, _T],
+        run: Callable[..., Sequence[_T]],
+    ) -> list[_T]:
+        """One program's outputs, given its inputs that no connection fills.
+
+        `tensors` has what the connections read, and gains this program's inputs and outputs.
+        """
+        program = self.programs[name]
+        ports = _qualified(name, program.inputs)
+        tensors |= zip((port for port in ports if port not in self.connections), given, strict=True)
+        tensors |= {port: tensors[self.connections.get(port, port)] for port in ports}
+        with located(f"program '{name}'"):
+            results = list(run(*(tensors[port] for port in ports)))
+        tensors |= zip(_qualified(name, program.outputs), results, strict=True)
+        return results
 
     def _ports(self, side: Callable[[Program], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         ports: dict[str, Tensor] = {}

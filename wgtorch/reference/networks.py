@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +16,22 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.inputs import match_inputs
+from wgtorch.tasks.rehearsal import made_up_picture, rehearsed_inputs
+from wgtorch.tasks.task import Task, is_driven
 
 
 def model_inputs(
     model: Model, inputs: Any, kwargs: Mapping[str, Any] | None = None, sizes: Point | None = None
 ) -> Sequence[Any]:
-    """One for each of the model's. If none is given they are made up, at `sizes`."""
+    """One for each of the model's. If none is given they are made up, at `sizes`.
+
+    For a model that its task drives, `inputs` may be a picture, and `kwargs` the call's options.
+    """
     if inputs is None and not kwargs:
         return made_up_inputs(model, 0, sizes)
+    is_picture = isinstance(inputs, str | os.PathLike) or hasattr(inputs, "getbands")
+    if is_picture and is_driven(model):
+        return _of_task(model, inputs, kwargs or {})
     ports = [Port(name, each.shape, each.dtype, 0) for name, each in model.inputs.items()]
     return match_inputs(ports, *split_arguments(inputs, kwargs))
 
@@ -31,6 +41,8 @@ def made_up_inputs(
 ) -> list[Array]:
     if isinstance(model, Program):
         return synthetic_inputs(model, seed, sizes)
+    if is_driven(model) and not sizes:
+        return _of_task(model, made_up_picture(seed), {})
     point, arrays = chosen_sizes(model, sizes or {}), dict[str, Array]()
     for name, program in model.programs.items():
         ports = [f"{name}.{port}" for port in program.inputs]
@@ -38,6 +50,12 @@ def made_up_inputs(
             made = synthetic_inputs(program, seed, sizes_for(program, point))
             arrays |= zip(ports, made, strict=True)
     return [arrays[port] for port in model.inputs]
+
+
+def _of_task(model: Model, given: Any, options: Mapping[str, Any]) -> list[Array]:
+    task = Task.recorded(model.metadata)
+    assert task is not None
+    return rehearsed_inputs(model, task, functools.partial(_in_torch, model), given, options)
 
 
 def inputs_by_program(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -17,10 +16,6 @@ from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import DeviceChoice
-
-
-_FOR_ANY_TASK = ("top", "threshold", "progress")
-"""Options that a task with no use for them passes over."""
 
 
 class Pipeline:
@@ -46,6 +41,10 @@ class Pipeline:
         boxes that score above `threshold`, a picture's features, or its mask or depth as an array
         of its own height and width. `progress` is told of a picture's tiles.
 
+        CLIP, SigLIP and NLI models score the `labels` of the call, each put in `template` at its
+        `{}`. With `multi_label`, an NLI model scores each by itself. Without labels, CLIP gives an
+        embedding, and `embed="text"` or `"picture"` says which a string is.
+
         Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
         a list of segments, each with `start`, `end` and `text`.
         """
@@ -53,11 +52,7 @@ class Pipeline:
         threshold = options.get("threshold", 0)
         require(isinstance(top, Integral) and int(top) >= 0, f"top must be 0 or more, not {top!r}")
         require(isinstance(threshold, Real), f"threshold must be a number, not {threshold!r}")
-        known = list(inspect.signature(self.task.run).parameters)[2:]
-        for name, value in options.items():
-            taken = value is None or name in (*known, *_FOR_ANY_TASK)
-            require(taken, f"this model takes no {name}")
-        options = {name: options[name] for name in known if options.get(name) is not None}
+        options = self.task.taken(options)
         with self._turn:
             if isinstance(given, list):
                 return self.task.gather(self.task.run_all(self._session, given, **options))
@@ -66,7 +61,7 @@ class Pipeline:
     @property
     def truncated(self) -> int:
         """How many texts it has cut so far. Only a model whose own library cuts them does so."""
-        return self._session.truncated
+        return sum(each.truncated for each in (self._session, *self._session.programs.values()))
 
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
@@ -92,7 +87,7 @@ def task_of(program: Program | Model) -> Task:
     assert task is not None
     task.check(program)
     require(
-        task.reads != "image" or takes_a_picture(program.input_shapes),
+        task.reads != "image" or task.programs or takes_a_picture(program.input_shapes),
         "this program takes no picture, and has no tokenizer or sample rate: export it with "
         "--tokenizer, or with --task and rate=",
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
-from wgtorch.program.networks import Model
+from wgtorch.program.networks import Model, programs_of
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 
 if TYPE_CHECKING:
@@ -33,6 +35,26 @@ class Session:
         self.truncated = 0
         """How many texts have been cut to the model's length."""
         self._kept: dict[Callable[..., Any], Any] = {}
+        self._tensors: dict[str, Any] = {}
+        """Of a Model: the latest inputs and outputs of its programs, where they lie."""
+
+    @functools.cached_property
+    def programs(self) -> dict[str, Session]:
+        """A session for each program of a Model, by name, with the Model's metadata."""
+        named = programs_of(self.program).items() if isinstance(self.program, Model) else ()
+        return {
+            name: Session(replace(each, metadata=self.program.metadata), self.engine.programs[name])
+            for name, each in named
+        }
+
+    def submit(self, name: str, *given: Any) -> list[Any]:
+        """Start one program of a Model, given the inputs that no connection fills.
+
+        The others come from the latest runs of their programs, without leaving the GPU. The
+        results stay there too, until `np.asarray` reads them.
+        """
+        assert isinstance(self.program, Model)
+        return self.program.step(name, given, self._tensors, self.engine.programs[name].submit)
 
     @staticmethod
     def open(program: Program | Model, device: DeviceChoice) -> Session:
@@ -59,11 +81,7 @@ class Session:
         """As `run`, for each item in turn."""
         for rows, inputs in self.batches(items):
             outputs = self.engine.run(*inputs)[:count]
-            require(
-                # Minus infinity is how a model rules a class out.
-                all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
-                "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts",
-            )
+            require_finite(outputs, scores=scores)
             yield from ([output[row] for output in outputs] for row in range(rows))
 
     def batches(
@@ -84,3 +102,11 @@ class Session:
 
     def close(self) -> None:
         self.engine.close()
+
+
+def require_finite(outputs: Iterable[NDArray[Any]], *, scores: bool) -> None:
+    require(
+        # Minus infinity is how a model rules a class out.
+        all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
+        "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts",
+    )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -28,6 +29,8 @@ Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Shape = tuple[int, ...]
 _T = TypeVar("_T")
+_FOR_ANY_TASK = ("top", "threshold", "progress")
+"""Options that a task with no use for them passes over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class Task:
     heads: ClassVar[tuple[str, ...]] = ()
     """How the names of transformers' classes for this task end."""
     needs_labels: ClassVar[bool] = False
+    programs: ClassVar[Mapping[str, str | None]] = {}
+    """For a task that drives a Model: each program's name, and `text` or `image` if it reads one."""
 
     @property
     def reads(self) -> str:
@@ -60,6 +65,24 @@ class Task:
         It first passes every item through `each_named`, so that a bad one stops it before any work.
         """
         return each_named(items, lambda item: self.run(session, item, **options))
+
+    def taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a call's options that `run` has a use for. An unknown one is refused."""
+        known = list(inspect.signature(self.run).parameters)[2:]
+        for name, value in options.items():
+            taken = value is None or name in (*known, *_FOR_ANY_TASK)
+            require(taken, f"this model takes no {name}")
+        return {name: options[name] for name in known if options.get(name) is not None}
+
+    def completed(self, given: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options, with made-up ones wherever a program would not run without them."""
+        return options
+
+    def require_programs(self, whole: Program | Model) -> Mapping[str, Program]:
+        problem = f"the {self.answer} task needs a Model of {' and '.join(self.programs)}"
+        require(isinstance(whole, Model) and [*whole.programs] == [*self.programs], problem)
+        assert isinstance(whole, Model)
+        return whole.programs
 
     def gather(self, answers: list[Any]) -> Any:
         """What a list of inputs gives."""
@@ -148,6 +171,12 @@ class Task:
         labels = Task.parse({"answer": "labels"})
         scored = program.metadata.get("labels") and labels.classes(program) is not None
         return labels if scored else None
+
+
+def is_driven(whole: Program | Model) -> bool:
+    """Whether its task runs its programs one by one, and not as a single run of the whole."""
+    task = Task.recorded(whole.metadata) if isinstance(whole, Model) else None
+    return bool(task and task.programs)
 
 
 def each_named(items: Sequence[Any], function: Callable[[Any], _T]) -> list[_T]:

@@ -49,6 +49,10 @@ class Tokenizer:
         """The ids, and each one's word and place in the text."""
         return self.backend.encode(_valid(text), add_special_tokens=special)
 
+    def pair(self, first: str, second: str) -> tokenizers.Encoding:
+        """Whole, and with its special tokens. `sequence_ids` says which text a token is from."""
+        return self.backend.encode(_valid(first), _valid(second))
+
     def encodings(self, items: Sequence[tuple[str, ...]]) -> Iterator[tokenizers.Encoding]:
         """Of each text or pair of texts, without their places."""
         for start in range(0, len(items), _TOGETHER):

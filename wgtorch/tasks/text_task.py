@@ -81,12 +81,27 @@ class TextTask(Task):
     ) -> list[Any]:
         """`answer(output, item)` for each item. `output` is the first, without any padding."""
         rows = self.tokenised(session, items, prompt)
+        answers: list[Any] = [None] * len(items)
+        for at, (output,) in self.outputs(session, rows, scores=scores):
+            answers[at] = answer(output, items[at])
+        return answers
+
+    def outputs(
+        self, session: Session, rows: Sequence[Row], *, count: int = 1, scores: bool = True
+    ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
+        """Each row's index and its first `count` outputs, without any padding, in any order."""
         plan = list(self.batched(session, rows))
         inputs = (self.inputs(session.program, rows[at], length) for at, length in plan)
-        answers: list[Any] = [None] * len(items)
-        for (at, _), (output,) in zip(plan, session.run_each(inputs, scores=scores), strict=True):
-            answers[at] = answer(self.unpadded(output, rows[at]), items[at])
-        return answers
+        results = session.run_each(inputs, count=count, scores=scores)
+        for (at, _), outputs in zip(plan, results, strict=True):
+            yield at, [self.unpadded(output, rows[at]) for output in outputs]
+
+    def require_paddable(self, lengths: range, count: int) -> None:
+        require(
+            self.padding != "none" or count in lengths,
+            f"the text has {count:,} tokens, and padding it to {holding(lengths, count):,} "
+            "would change this model's answer. Export it with a length that varies",
+        )
 
     def tokenised(
         self, session: Session, items: Sequence[Any], prompt: str | None = None
@@ -122,11 +137,7 @@ class TextTask(Task):
             count = len(encoding)
             require(count, "the text is empty")
             require(count <= limit, f"the text has {count:,} tokens, {takes}")
-            require(
-                self.padding != "none" or count in lengths,
-                f"the text has {count:,} tokens, and padding it to {holding(lengths, count):,} "
-                "would change this model's answer. Export it with a length that varies",
-            )
+            self.require_paddable(lengths, count)
             return Row(np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int8), skip)
 
         skip = tokenizer.length_as_prompt(prompt) if prompt else 0

@@ -25,7 +25,11 @@ def task_json(
 ) -> Json | None:
     """`view` stands in for the task. None if there is none that the browser can carry out."""
     require(view in (None, *_VIEWS), f"view must be one of {', '.join(_VIEWS)}, not {brief(view)}")
-    task, image = Task.of(program), _image_json(program)
+    task = Task.of(program)
+    if task and task.programs:
+        require(view is None, f"the {task.answer} task has its own view: leave out the view")
+        return _settings(store, program, task) | _programs_json(program, task)
+    image = _image_json(program)
     if ImageSettings.from_metadata(program.metadata).refused and not (view or has_sample):
         return None
     if (view or has_sample) and image is None:
@@ -41,19 +45,39 @@ def task_json(
     if task is None or (task.reads == "image" and image is None):
         return None
 
+    record = _settings(store, program, task)
+    if task.reads == "image":
+        record["image"] = _prepared(image, program, task)
+    elif not generation.generates(program):
+        record["row"] = _row_json(program)
+        record |= {"hop": task.hop_in(program)} if isinstance(task, Transcript) else {}
+    return record
+
+
+def _settings(store: Store, program: Program | Model, task: Task) -> Json:
     task.check(program)
     record = dataclasses.asdict(task, dict_factory=in_camel_case)
     record |= {"answer": task.answer, "reads": task.reads}
     if record.get("tokenizer"):
         record["tokenizer"] = store.add_file(record["tokenizer"].encode(), ".json")
-    if task.reads == "image":
-        record["image"] = _prepared(image, program, task)
-    elif not generation.generates(program):
-        batches, lengths = lengths_of(next(iter(program.input_shapes.values())))
-        row = {"batch": holding(batches, 1), "lengths": _lengths(lengths)}
-        record["row"] = row | {"roles": roles_of(program)}
-        record |= {"hop": task.hop_in(program)} if isinstance(task, Transcript) else {}
     return record
+
+
+def _programs_json(model: Program | Model, task: Task) -> Json:
+    """For each program that the task drives, what a task on that program alone would have."""
+    assert isinstance(model, Model)
+    programs: Json = {name: {} for name in task.programs}
+    for name, reads in task.programs.items():
+        if reads == "image":
+            programs[name]["image"] = _prepared(_image_json(model.programs[name]), model, task)
+        elif reads == "text":
+            programs[name]["row"] = _row_json(model.programs[name])
+    return {"programs": programs, "connections": model.connections}
+
+
+def _row_json(program: Program | Model) -> Json:
+    batches, lengths = lengths_of(next(iter(program.input_shapes.values())))
+    return {"batch": holding(batches, 1), "lengths": _lengths(lengths), "roles": roles_of(program)}
 
 
 def _lengths(lengths: range) -> Json:

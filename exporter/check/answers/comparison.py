@@ -15,11 +15,14 @@ from wgtorch.exporter.check.answers.audio import AudioReference
 from wgtorch.exporter.check.answers.pictures import PictureReference
 from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.exporter.check.answers.text import TextReference
+from wgtorch.exporter.check.answers.zero_shot import ZeroShotReference
 from wgtorch.exporter.fx.patches import quietly
-from wgtorch.exporter.sources.loaded_model import LoadedModel
+from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model, Whole
+from wgtorch.tasks.rehearsal import session_on
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import KEY, Task
 
@@ -28,6 +31,8 @@ _REFERENCES: dict[str, type[Reference]] = {
     "image": PictureReference,
     "audio": AudioReference,
 }
+_BY_TASK: dict[str, type[Reference]] = {"zero_shot": ZeroShotReference}
+"""For tasks that have samples of their own."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +56,25 @@ class TorchEngine:
             return list(self._model.run(dict(zip(self._names, inputs, strict=True))).values())
 
 
-def reference_for(model: LoadedModel, program: Program) -> Reference:
+def _kind_of(checkpoint: Checkpoint) -> type[Reference]:
+    answer = checkpoint.metadata.get(KEY, {}).get("answer")
+    return _BY_TASK.get(answer) or _REFERENCES[checkpoint.reads]
+
+
+def _in_torch(model: LoadedModel, whole: Program | Model) -> Session:
+    if isinstance(whole, Program):
+        return Session(whole, TorchEngine(model, whole))
+    engines = {name: TorchEngine(model.networks[name], p) for name, p in whole.programs.items()}
+    return session_on(whole, lambda name, inputs: engines[name].run(*inputs))
+
+
+def reference_for(model: LoadedModel, program: Program | Model) -> Reference:
     assert model.checkpoint is not None
     own = model.checkpoint.metadata.get("labels") or ()
     if own and len(own) == len(program.metadata.get("labels") or ()):  # The user may rename them.
         program = replace(program, metadata={**program.metadata, "labels": own})
-    session = Session(program, TorchEngine(model, program))
     with quietly(), warnings.catch_warnings(action="ignore"):
-        return _REFERENCES[model.checkpoint.reads](model, session)
+        return _kind_of(model.checkpoint)(model, _in_torch(model, program))
 
 
 def compare(reference: Reference, sample: Sample) -> Comparison:
@@ -88,13 +104,13 @@ def objection(reference: Reference, samples: Iterable[Sample]) -> Comparison | N
     return None if any(each.verdict == "right" for each in results) else next(iter(results), None)
 
 
-def with_checked_task(program: Program, model: LoadedModel, *, check: bool) -> Program:
+def with_checked_task(program: Whole, model: LoadedModel, *, check: bool) -> Whole:
     """Without the checkpoint's task, and with a warning, unless it gives the library's answers.
 
     Settings that the user has changed are theirs to answer for, so those are not compared.
     """
     assert model.checkpoint is not None
-    own, keys = model.checkpoint.metadata, _REFERENCES[model.checkpoint.reads].keys
+    own, keys = model.checkpoint.metadata, _kind_of(model.checkpoint).keys
     changed = [key for key in keys if _as_stated(program.metadata.get(key)) != own.get(key)]
     try:
         if task := Task.recorded(program.metadata):
@@ -126,7 +142,7 @@ def _as_stated(entry: Any) -> Any:
     return {k: v for k, v in entry.items() if k != "padding"} if isinstance(entry, dict) else entry
 
 
-def _without(program: Program, keys: Sequence[str], cause: str) -> Program:
+def _without(program: Whole, keys: Sequence[str], cause: str) -> Whole:
     advice = "Give the program arrays that the model's own library has prepared"
     warnings.warn(f"no task is recorded, because {cause}. {advice}", stacklevel=4)
     kept = {key: value for key, value in program.metadata.items() if key not in keys}

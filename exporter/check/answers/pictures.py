@@ -182,6 +182,27 @@ class PictureReference(Reference):
         return [tuple(name for name, _ in pairs), np.array([score for _, score in pairs])]
 
 
+class FramedReference(Reference):
+    """For a Model whose first program takes every picture at one size."""
+
+    keys = ("task", "image")
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        import transformers
+
+        return transformers.AutoImageProcessor.from_pretrained(self.checkpoint.name)
+
+    @functools.cached_property
+    def tolerance(self) -> float:
+        """It is looser where the processor rounds its pixels in a way of its own."""
+        picture = sharp_picture(*SIZES[0])
+        settings = ImageSettings.from_metadata(self.checkpoint.metadata)
+        theirs = self.processor(picture, return_tensors="pt")["pixel_values"][0].numpy()
+        exact = gap(prepare(picture, theirs.shape, settings).pixels, theirs, settings) <= EXACT
+        return TOLERANCE if exact else _LOOSE
+
+
 def _other_boxes(found: list[Any], expected: Any, tolerance: float) -> str | None:
     """Boxes whose scores tie come in any order, and at the end of the list any may be the last."""
     names, rows = expected

@@ -5,15 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.shapes.defaults import token_limit
-from wgtorch.exporter.sources.hugging_face import audio, pictures, text
+from wgtorch.exporter.sources.hugging_face import audio, pictures, text, zero_shot
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored_json
 from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
 from wgtorch.exporter.sources.loaded_model import LoadedModel
@@ -27,6 +28,8 @@ _MODALITIES: dict[str, Any] = {
     "input_features": audio,
 }
 """By a model's main input. Each has `describe(module, name)` and `examples(module)`."""
+_OF_SEVERAL_NETWORKS = (zero_shot,)
+"""Each has `suits(module)`, and a `describe(module, name)` that raises what it cannot follow."""
 _DECODER_TOKENS = 32
 _INPUTS = {
     "text": {"input_ids", "task_inputs"},
@@ -51,10 +54,10 @@ def load(name: str, *, pretrained: bool) -> LoadedModel:
         return model
     module, missing = _built(name, pretrained=pretrained)
     modality = _MODALITIES.get(module.main_input_name)
-    refusal = _refusal(module, transformers_inputs(module) or {})
-    if modality is None or refusal:
+    cause = _why_not_one_program(module, transformers_inputs(module) or {})
+    if modality is None or cause:
         require_weights(module, name, missing, None)
-        return LoadedModel(module, metadata=described(module, None), refusal=refusal)
+        return _as_networks(module, name, cause)
     require_weights(module, name, missing, transformers_inputs(module))
     loaded: LoadedModel = modality.describe(module, name)
     return replace(loaded, kwargs=_completed(module, loaded.kwargs))
@@ -97,7 +100,23 @@ def _of_sentence_transformers(name: str) -> LoadedModel | None:
     return sentence_models.load(name)
 
 
-def _refusal(module: Any, examples: Mapping[str, Any]) -> str | None:
+def _as_networks(module: Any, name: str, cause: str | None) -> LoadedModel:
+    """Or, if nothing can follow it, with no examples and the cause of that."""
+    loaded = LoadedModel(module, metadata=described(module, None))
+    if source := next((each for each in _OF_SEVERAL_NETWORKS if each.suits(module)), None):
+        try:
+            again = partial(_as_networks, module, name, cause)
+            loaded = replace(source.describe(module, name), described_again=again)
+        except WgtorchError as error:
+            cause = f"{cause or 'has several networks'}, and {error}"
+    refusal = (
+        f"{type(module).__name__} {cause}, so hf: cannot give its answer. To export one of its "
+        "networks for arrays, give example inputs, and the method if it is not forward"
+    )
+    return replace(loaded, refusal=refusal if cause else None)
+
+
+def _why_not_one_program(module: Any, examples: Mapping[str, Any]) -> str | None:
     """For a model whose answer takes more than one network on one kind of input."""
     parameters, kind = inspect.signature(module.forward).parameters, type(module).__name__
     reads = [what for what, names in _INPUTS.items() if parameters.keys() & names]
@@ -109,17 +128,12 @@ def _refusal(module: Any, examples: Mapping[str, Any]) -> str | None:
     # A classifier of texts may be built on a model that could also take pictures.
     classifies = module.main_input_name == "input_ids" and head_of(module) is not None
     if kind in _SPEAKERS:
-        cause = "makes sound, whose length depends on the text"
-    elif len(reads) > 1 and not classifies:
-        cause = f"reads {' and '.join(reads)} together"
-    elif examples and (lacking := [name for name in required if name not in examples]):
-        cause = f"also needs {' and '.join(lacking)}"
-    else:
-        return None
-    return (
-        f"{kind} {cause}, so hf: cannot give its answer. To export one of its networks for "
-        "arrays, give example inputs, and the method if it is not forward"
-    )
+        return "makes sound, whose length depends on the text"
+    if len(reads) > 1 and not classifies:
+        return f"reads {' and '.join(reads)} together"
+    if examples and (lacking := [name for name in required if name not in examples]):
+        return f"also needs {' and '.join(lacking)}"
+    return None
 
 
 def transformers_inputs(module: Any) -> dict[str, torch.Tensor] | None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from wgtorch.errors import WgtorchError, refusing
+from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel, noise
@@ -43,6 +43,16 @@ def describe(module: Any, name: str) -> LoadedModel:
         warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
     checkpoint = Checkpoint("transformers", name, "image", metadata)
     return LoadedModel(module, None, inputs, metadata, None, axes, checkpoint)
+
+
+def framing(name: str) -> tuple[ImageSettings, dict[str, torch.Tensor]]:
+    """For a network among several, which takes every picture at one size: with an example."""
+    processor = stored(transformers.AutoImageProcessor, name)
+    require(processor, "it has no image processor that transformers can load")
+    settings, sides, masked = follow(processor)
+    require(not settings.refused, str(settings.refused))
+    require(sides and not masked, f"{type(processor).__name__} gives pictures their own sides")
+    return settings, {"pixel_values": noise(1, 3, *sides or ())}
 
 
 def _has_processor(name: str) -> bool:

@@ -14,6 +14,7 @@ import transformers
 from wgtorch.exporter.shapes.defaults import token_limit, transformers_axes
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
+from wgtorch.tasks.entailment import entailment_class
 
 _TOKENS = 128
 NO_LIMIT = 2**20
@@ -33,6 +34,10 @@ def describe(module: Any, name: str) -> LoadedModel:
         # One score with no name and no stated problem is how rerankers are published.
         ranks = [*module.config.id2label.values()] == ["LABEL_0"] and not module.config.problem_type
         task |= {"reranker": ranks}
+        limit = getattr(tokenizer, "model_max_length", NO_LIMIT)
+        infers = entailment_class([*module.config.id2label.values()]) is not None
+        if infers and limit < NO_LIMIT and tokenizer.truncation_side == "right":
+            task["cut_premise"] = limit
     return with_tokenizer(module, name, tokenizer, task)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.cli.commands.export_generator import exported_generator
-from wgtorch.cli.input_files import input_ports, named_file, read_inputs
+from wgtorch.cli.input_files import is_image, named_file, sample_inputs
 from wgtorch.cli.options.calibration import check_calibration, read_calibration, read_prompts
 from wgtorch.cli.options.images import (
     CropOption,
@@ -134,12 +134,15 @@ def export(
     check_calibration(() if generate else calibration or ())
     with stages(f"Loading {model}", verbose):
         from wgtorch import exporter
-        from wgtorch.cli.options.examples import owning_up, shaped
+        from wgtorch.cli.options.examples import owning_up, shaped, with_sized_networks
         from wgtorch.exporter.pipeline import made_up_sample
         from wgtorch.exporter.sources.loading import load_model
         from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
+        if shapes or method or not all(is_image(named_file(path)[1]) for path in files or ()):
+            loaded = loaded.alone()
+        program: Any
         if generate:
             program = exported_generator(
                 loaded,
@@ -153,16 +156,19 @@ def export(
         else:
             metadata = with_image_options(loaded.facts(method), mean, std, crop, interpolation)
             metadata = with_task_options(metadata, task or (), tokenizer, labels)
-            loaded, axes = shaped(
-                loaded.for_task(metadata), shapes or (), ranges, files or (), method
-            )
+            if loaded.networks:
+                loaded, axes = with_sized_networks(loaded, ranges), loaded.axes()
+            else:
+                loaded, axes = shaped(
+                    loaded.for_task(metadata), shapes or (), ranges, files or (), method
+                )
             for _, file in map(named_file, files or ()):
                 require(file.exists(), f"{file}: no such file")
             if opset is Opset.base:
                 axes = axes.without_defaults()
             problem = f"{model} does not say what inputs it takes"
             problem = loaded.refusal or f"{problem}. Give --input 1x3x224x224, or -i FILE."
-            require(loaded.args or loaded.kwargs or loaded.is_exported, problem)
+            require(loaded.args or loaded.kwargs or loaded.networks or loaded.is_exported, problem)
             with owning_up(loaded, shapes or (), files or ()):
                 program = exporter.export(
                     replace(loaded, metadata=metadata, default_axes=None),
@@ -174,7 +180,7 @@ def export(
             if (task or tokenizer or labels) and (stated := Task.of(program)):
                 stated.check(program)
             # Only now are the inputs' names and shapes known for every kind of model.
-            given = [read_inputs(files, input_ports(program), metadata)] if files else []
+            given = [sample_inputs(program, files, metadata)] if files else []
             own = loaded.real_examples
             examples: list[Any] = given or ([] if own is None else [own])
             samples = read_calibration(calibration, program) if calibration else []

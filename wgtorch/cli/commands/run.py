@@ -17,6 +17,7 @@ from wgtorch.cli.array_files import check_destination, write_arrays
 from wgtorch.cli.commands.run_task import answer, as_report, print_answers, wants_answer
 from wgtorch.cli.console import console, messages, plain, print_json
 from wgtorch.cli.input_files import program_inputs
+from wgtorch.cli.options.calls import CandidatesOption, MultiLabelOption, TemplateOption
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -53,6 +54,9 @@ def run(
     prompt: PromptOption = None,
     prompt_name: PromptNameOption = None,
     similarities: SimilaritiesOption = False,
+    candidates: CandidatesOption = None,
+    template: TemplateOption = None,
+    multi_label: MultiLabelOption = False,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -79,12 +83,13 @@ def run(
     task = Task.of(loaded)
     items = items_of(texts or (), task, pairs)
     require(texts or (prompt, prompt_name) == (None, None), "a prompt needs --text")
-    if texts or wants_answer(task, inputs or (), output):
+    asked = {"labels": candidates, "template": template, "multi_label": multi_label or None}
+    if texts or any(asked.values()) or wants_answer(task, inputs or (), output):
         require(not sizes, "--size is for arrays: the task chooses its own sizes")
         if metadata != loaded.metadata:
             loaded = dataclasses.replace(loaded, metadata=metadata)
         options = {"top": top, "threshold": threshold, "prompt": prompt, "prompt_name": prompt_name}
-        answers = answer(loaded, items, inputs or (), output, device, **options)
+        answers = answer(loaded, items, inputs or (), output, device, **options, **asked)
         if as_json:
             print_json(as_report(answers, similarities=similarities))
         else:

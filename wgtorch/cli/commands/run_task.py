@@ -16,7 +16,7 @@ from wgtorch.errors import require
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.drawing import format_of, write_picture
-from wgtorch.tasks.embedding import unit
+from wgtorch.tasks.embedding import Embedding, unit
 from wgtorch.tasks.task import Task
 
 _DRAWN = ("picture", "boxes", "mask", "depth")
@@ -37,6 +37,8 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
     """Arrays in, or a picture in and arrays out, ask for the program's own numbers."""
     if task is None or any(map(holds_arrays, files)):
         return False
+    if task.programs:
+        return True
     if output is None:
         return task.reads != "image" or task.answer in ("picture", "boxes")
     return task.reads != "image" or (task.answer in _DRAWN and is_image(output))
@@ -55,6 +57,14 @@ def answer(
 
     task = task_of(program)
     given: list[Any] = [*texts] if task.reads == "text" else [*files]
+    if task.answer == "zero_shot":
+        require(files or not options["labels"], "labels are for a picture: give -i")
+        require(not (texts and options["labels"]), "give the labels as --text or as --labels")
+        if files and (texts or options["labels"]):
+            options["labels"], texts = options["labels"] or [*texts], ()
+        else:
+            task, given = Embedding(), given or [*texts]
+            options["embed"] = "picture" if files else "text"
     require(given and not (texts and files), f"this program takes {_GIVE[task.reads]}")
     _check_output(task, output, len(given))
     with step("Compiling and running") as progress, Pipeline(program, device) as pipeline:
@@ -88,7 +98,7 @@ def _check_output(task: Task, output: Path | None, count: int) -> None:
     if task.answer == "embedding":
         check_destination(output, 1)
         return
-    require(task.reads == "image", f"the {task.answer} task writes no file: use --json")
+    require(task.answer in _DRAWN, f"the {task.answer} task writes no file: use --json")
     require(count == 1, f"-o takes the picture of one input, not of {count}")
     format_of(output)
 

@@ -31,7 +31,7 @@ from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.tasks.task import Task
+from wgtorch.tasks.task import Task, is_driven
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def verify(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
-    from wgtorch.cli.commands.verify_answers import text_inputs, with_answers
+    from wgtorch.cli.commands.verify_answers import call_inputs, text_inputs, with_answers
     from wgtorch.reference.samples import MADE_UP
     from wgtorch.verification.checks.verify import verify as verify_program
     from wgtorch.verification.recorded import record_references
@@ -103,9 +103,6 @@ def verify(
         not references or not (model or inputs or texts or save_references or prompt or steps),
         "--references brings its own inputs and answers: leave out -i, --model, --save-references, "
         "--text, --prompt and --steps",
-    )
-    require(
-        not (texts and (inputs or sizes)), "--text makes its own inputs: leave out -i and --size"
     )
     tolerance = Tolerance(factor, rtol, atol, output_limit)
     with step("Loading"):
@@ -119,10 +116,23 @@ def verify(
         point = given_sizes(loaded, sizes)
         given: dict[str, Any]
         items: list[Any] = []
+        asked: dict[str, Any] = {"labels": texts}
+        original = original.alone() if original and isinstance(loaded, Program) else original
+        driven = is_driven(loaded) and all(is_image(path) for path in inputs or ())
+        require(
+            not (texts and (sizes or (inputs and not driven))),
+            "--text makes its own inputs: leave out -i and --size",
+        )
         if generation.generates(loaded):
             require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
             given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
+        elif driven and isinstance(loaded, Model) and (inputs or any(asked.values())):
+            require(prompt is None and not sizes, "a picture needs neither --prompt nor --size")
+            driving = replace(loaded, metadata=metadata)
+            given = {"inputs": call_inputs(driving, inputs or (), asked)}
+            given["module"], made_up = original and _modules(original), False
+            items = [*(inputs or ())] if metadata == loaded.metadata else []
         else:
             require(prompt is None, "--prompt is for a program that generates: give -i")
             arrays = program_inputs(loaded, inputs, metadata, point) if inputs else None
@@ -153,9 +163,9 @@ def verify(
         )
     if made_up:
         report = replace(report, notes=(MADE_UP, *report.notes))
-    if items and original and original.checkpoint and isinstance(loaded, Program):
+    if items and original and original.checkpoint and (driven or isinstance(loaded, Program)):
         with step("Comparing answers"):
-            report = with_answers(report, original, loaded, items)
+            report = with_answers(report, original, loaded, items, asked if driven else {})
 
     if json_file == Path("-"):
         print_json(report.to_json())
@@ -179,6 +189,10 @@ def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
     return given[0] if given else None
 
 
+def _modules(model: LoadedModel) -> Any:
+    return {name: each.module for name, each in model.networks.items()} or model.module
+
+
 def _module_call(
     model: LoadedModel, program: Program | Model, arrays: Sequence[NDArray[Any]] | None
 ) -> tuple[dict[str, Any], bool]:
@@ -192,7 +206,7 @@ def _module_call(
     from wgtorch.verification.calling import method_of
 
     if isinstance(program, Model):
-        return {"module": model.module, "inputs": arrays}, False
+        return {"module": _modules(model), "inputs": arrays}, False
     if arrays is None and (program.sizes or program.state):  # `verify` makes up several runs.
         return {"module": model.module}, False
     args, kwargs = model.args or (), dict(model.kwargs or {})

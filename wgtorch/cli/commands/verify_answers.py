@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -49,8 +50,21 @@ def text_inputs(program: Program | Model, items: Sequence[Any]) -> list[NDArray[
     return next(session.batches(each))[1]
 
 
+def call_inputs(model: Model, files: Sequence[Path], options: Mapping[str, Any]) -> Sequence[Any]:
+    """What the model's task gives its programs in this call."""
+    from wgtorch.reference.networks import model_inputs
+    from wgtorch.tasks.rehearsal import made_up_picture
+
+    require(len(files) <= 1, f"a model is checked on one picture, not {len(files)}")
+    return model_inputs(model, files[0] if files else made_up_picture(0), options)
+
+
 def with_answers(
-    report: Report, model: LoadedModel, program: Program, items: Sequence[Any]
+    report: Report,
+    model: LoadedModel,
+    program: Program | Model,
+    items: Sequence[Any],
+    options: Mapping[str, Any],
 ) -> Report:
     """With what a comparison of each item's answer with that of the model's library shows."""
     from wgtorch.exporter.check.answers.comparison import compare, reference_for
@@ -61,7 +75,9 @@ def with_answers(
         return report
     notes = list(report.notes)
     for item in items:
-        found = compare(reference, Sample(brief(item if type(item) is tuple else str(item)), item))
+        task, name = reference.task, brief(item if type(item) is tuple else str(item))
+        asked = task.taken(task.completed(item, options)) if task else {}
+        found = compare(reference, Sample(name, item, asked))
         if found.verdict == "wrong":
             facts = {field.name: getattr(report, field.name) for field in fields(report)}
             return _WrongAnswer(**facts, problem=found.message)

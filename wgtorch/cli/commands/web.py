@@ -135,11 +135,11 @@ def _programs_in(source: Path) -> list[Path]:
 
 
 def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
-    from wgtorch.cli.input_files import input_ports, read_inputs
+    from wgtorch.cli.input_files import sample_inputs
     from wgtorch.verification.recorded import record_references
 
     first = programs[0]
-    inputs = read_inputs(paths, input_ports(first), first.metadata) if paths else None
+    inputs = sample_inputs(first, paths, first.metadata) if paths else None
     report_stage("Running PyTorch for the references")
     return [record_references(program, inputs) for program in programs]
 

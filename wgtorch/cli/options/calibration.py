@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.cli.array_files import holds_arrays, read_arrays
-from wgtorch.cli.input_files import input_ports, is_image, read_inputs
+from wgtorch.cli.input_files import input_ports, is_image, sample_inputs
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import smallest
@@ -42,7 +42,7 @@ def read_calibration(
     samples = []
     for group in groups:
         samples.append(
-            read_inputs(group, ports, program.metadata if metadata is None else metadata)
+            sample_inputs(program, group, program.metadata if metadata is None else metadata)
         )
         if flow:
             with located(group[0]):

@@ -45,6 +45,19 @@ def shaped(
     return model, axes.with_ranges({name: (each.min, each.max) for name, each in ranges.items()})
 
 
+def with_sized_networks(model: LoadedModel, ranges: Mapping[str, Range]) -> LoadedModel:
+    """A range applies to each of its networks that has a size of that name."""
+    networks, sizes = {}, list[str | None]()
+    for name, network in model.networks.items():
+        sizes += (own := [axis.name for axis in network.axes().values()])
+        sized, axes = shaped(network, (), {n: r for n, r in ranges.items() if n in own}, (), None)
+        networks[name] = replace(sized, default_axes=lambda *_, axes=axes: axes)  # type: ignore[misc]
+    known = ", ".join(dict.fromkeys(filter(None, sizes)))
+    for name in ranges:
+        require(name in sizes, f"there is no size {name!r} to give a range: the sizes are {known}")
+    return replace(model, networks=networks)
+
+
 @contextlib.contextmanager
 def owning_up(model: LoadedModel, shapes: Sequence[str], files: Sequence[Path]) -> Iterator[None]:
     """If the model fails on examples that `shaped` made up, say so, and how to give others."""

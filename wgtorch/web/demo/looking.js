@@ -1,5 +1,6 @@
 // The view of a model that looks at a file or through the camera.
 
+/** @import { CallOptions } from "../pipeline.js" */
 /** @import { View } from "./page.js" */
 
 import { loadPicture } from "../pipeline.js";
@@ -8,9 +9,9 @@ import { byId, figure, say } from "./dom.js";
 import { act, enqueue, offerFiles, session } from "./page.js";
 import { Viewer } from "./viewer.js";
 
-/** @returns {View} */
-export function open() {
-  const viewer = new Viewer();
+/** @param {() => CallOptions} [options] For each picture. @returns {View} */
+export function open(options) {
+  const viewer = new Viewer(options);
 
   const facingMode = session.pipeline.task.answer === "mask" ? "user" : "environment";
   const wish = { video: { facingMode } };

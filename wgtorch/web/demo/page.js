@@ -146,9 +146,9 @@ button("dismiss").onclick = dismiss;
 export function ask(given, options) {
   return session.pipeline(given, {
     ...options,
-    onRun({ inputs, milliseconds }) {
+    onRun({ inputs, milliseconds, program }) {
       say("inference", figure(milliseconds));
-      session.last = inputs;
+      if (!program) session.last = inputs;
     },
   });
 }

@@ -1,9 +1,10 @@
 // The view of a model that reads text: its labels, its spans, or how alike several texts are.
 
-/** @import { Label, Span } from "../pipeline.js" */
+/** @import { CallOptions, Label, Span } from "../pipeline.js" */
 /** @import { View } from "./page.js" */
 
 import { button, byId, element, say, sendOnEnter } from "./dom.js";
+import { addField, labelsIn } from "./fields.js";
 import { ask, session, whenFree } from "./page.js";
 import { colourOf, listResults, openResults } from "./results.js";
 
@@ -20,6 +21,9 @@ export function open() {
   const { task } = session.pipeline;
   const field = /** @type {HTMLTextAreaElement} */ (byId("text"));
   const room = Math.min(task.row.lengths.max, task.maxTokens ?? Infinity);
+  const infers = task.answer === "labels" && session.model.labels.some((n) => /^entail/i.test(n));
+  const candidates = infers && addField("reader", "candidates", "Labels, with commas between");
+  if (candidates) candidates.value = "travel, cooking, politics";
 
   async function refresh() {
     const text = field.value;
@@ -29,6 +33,10 @@ export function open() {
     if (task.answer === "embedding") return compare(text);
     if (task.reranker) return rank(text);
     if (task.answer === "spans") return mark(text, await ask(text));
+    if (candidates) {
+      const [[labels], cut] = await askAll([text], { labels: labelsIn(candidates) });
+      return listResults(labels, cut);
+    }
     listResults(await ask(text), "", task.scores === "none");
   }
 
@@ -39,6 +47,7 @@ export function open() {
   const run = whenFree(refresh);
   button("read").onclick = run;
   if (task.answer !== "embedding" && !task.reranker) sendOnEnter(field, run);
+  if (candidates) sendOnEnter(candidates, run);
   byId("reader").hidden = false;
   return { refresh };
 }
@@ -70,10 +79,13 @@ async function rank(text) {
   listResults(rows, rows.length ? cut : "Add a passage on another line.", true);
 }
 
-/** The answers, and a note if any text was cut. @param {unknown[]} items @returns {Promise<[any, string]>} */
-async function askAll(items) {
+/**
+ * The answers, and a note if any text was cut.
+ * @param {unknown[]} items @param {CallOptions} [options] @returns {Promise<[any, string]>}
+ */
+async function askAll(items, options) {
   const before = session.pipeline.truncated;
-  const answers = await ask(items);
+  const answers = await ask(items, options);
   const cut = session.pipeline.truncated - before;
   return [answers, cut ? ` Cut to the model's length: ${cut} of ${items.length}.` : ""];
 }

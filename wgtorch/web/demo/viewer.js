@@ -1,6 +1,6 @@
 // One picture through the model, and its labels, features, boxes, mask or depth onto the page.
 
-/** @import { Box, Seen } from "../pipeline.js" */
+/** @import { Box, CallOptions, Seen } from "../pipeline.js" */
 
 import { byId, element, say } from "./dom.js";
 import { ask, session } from "./page.js";
@@ -10,6 +10,7 @@ import { colourOf, listResults, openResults } from "./results.js";
 /** @type {Record<string, {title?: string, control?: string, start?: number}>} */
 const VIEWS = {
   labels: { title: "Top labels" },
+  zero_shot: { title: "Your labels" },
   features: { title: "Similarity to earlier pictures" },
   boxes: { title: "Detections", control: "Threshold", start: 0.5 },
   mask: { control: "Mask", start: 0.85 },
@@ -31,7 +32,9 @@ export class Viewer {
   /** The features of each file so far. @type {Map<string, Float32Array>} */
   #earlier = new Map();
 
-  constructor() {
+  /** @param {() => CallOptions} [options] For each picture. */
+  constructor(options) {
+    this.options = options;
     const { model, pipeline } = session;
     const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
     this.painter = new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0]);
@@ -68,6 +71,7 @@ export class Viewer {
     try {
       // The boxes above any threshold are the first of those above 0, so the slider needs no run.
       this.#answer = await ask(this.#picture, {
+        ...this.options?.(),
         threshold: 0,
         outputs: this.targets,
         onPicture: (seen) => {
@@ -90,7 +94,7 @@ export class Viewer {
     this.painter.paint(seen.texture, this.#answer ? slider.valueAsNumber : 0);
     byId("overlay").replaceChildren();
     listResults([], "No result.");
-    if (this.#answer && task.answer === "labels") {
+    if (this.#answer && ["labels", "zero_shot"].includes(task.answer)) {
       listResults(this.#answer, "", task.scores === "none");
       byId("overlay").append(
         element("div", { className: "crop", style: place(seen.window, seen) }),

@@ -27,6 +27,7 @@ const TWINS = {
   spans: () => import("./spans.js"),
   tensors: () => import("./tensors.js"),
   transcript: () => import("./transcript.js"),
+  zero_shot: () => import("./zero_shot.js"),
 };
 /** A task with no use for one of these passes it over. */
 const FOR_ANY_TASK = ["top", "threshold", "signal", "onProgress", "onRun", "onPicture"];
@@ -82,7 +83,8 @@ function callable(session, twin) {
   const { task, model, generator } = session;
   const facts = { task, model, generator, truncated: 0, destroy: () => model.destroy() };
   const answer = Object.assign(call, facts);
-  return Object.defineProperty(answer, "truncated", { get: () => session.truncated });
+  const get = () => [session, ...session.programs.values()].reduce((n, s) => n + s.truncated, 0);
+  return Object.defineProperty(answer, "truncated", { get });
 }
 
 /** Without those that are null or undefined. @param {Api.CallOptions} all @param {Twin} twin */

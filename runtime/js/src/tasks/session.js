@@ -7,6 +7,8 @@
 /** @import { File, Task } from "../format.js" */
 /** @typedef {Shaped<Float32Array | Int32Array>} Result */
 
+import { engineOf } from "../load.js";
+
 /** @template [Settings=any] The fields of the Python task, in camel case. */
 export class Session {
   /** The options of the call that is being answered. @type {CallOptions} */
@@ -17,6 +19,10 @@ export class Session {
   truncated = 0;
   /** @type {Map<Function, any>} */
   #kept = new Map();
+  /** Of a model of several programs: a session for each, by name. @type {Map<string, Session>} */
+  programs = new Map();
+  /** The latest results that its connections read. @type {Map<string, GPUBuffer>} */
+  #held = new Map();
 
   /**
    * `read` gives the contents of a file that the task names.
@@ -34,6 +40,48 @@ export class Session {
   kept(make) {
     if (!this.#kept.has(make)) this.#kept.set(make, make(this));
     return this.#kept.get(make);
+  }
+
+  /** A session on one of the model's programs, for the call that is being answered. @param {string} name */
+  program(name) {
+    const { task, model, read, tokenizer, call } = /** @type {Session} */ (this);
+    const own = { ...task, ...task.programs[name] };
+    const session =
+      this.programs.get(name) ?? new Session(own, { model: model.programs[name], read });
+    this.programs.set(name, session);
+    /** @type {CallOptions["onRun"]} */
+    const onRun = call.onRun && ((run) => call.onRun?.({ ...run, program: name }));
+    return Object.assign(session, { tokenizer, call: { ...call, onRun } });
+  }
+
+  /**
+   * Run one of the model's programs, given the inputs that no connection fills. The others come
+   * from the latest runs of their programs. If a connection reads any of this one's results, they
+   * all stay on the GPU, and none is returned.
+   * @param {string} name @param {Input[]} given
+   */
+  async submit(name, given) {
+    const session = this.program(name);
+    const { connections } = /** @type {Session} */ (this).task;
+    const rest = [...given];
+    const inputs = session.model.inputs.map((port) => {
+      const source = connections[`${name}.${port.name}`];
+      return /** @type {Input} */ (source ? this.#held.get(source) : rest.shift());
+    });
+    const { outputs } = session.model;
+    const sources = Object.values(connections);
+    if (!outputs.some((port) => sources.includes(`${name}.${port.name}`)))
+      return session.run(inputs);
+    // They have buffers of their own, which a benchmark or a verification leaves alone.
+    const { COPY_SRC, COPY_DST } = GPUBufferUsage;
+    const targets = outputs.map(({ length, maxLength = length, ...port }) => {
+      const key = `${name}.${port.name}`;
+      const { gpu } = engineOf(session.model);
+      const buffer = this.#held.get(key) ?? gpu.buffer(maxLength * 4, COPY_SRC | COPY_DST);
+      this.#held.set(key, buffer);
+      return buffer;
+    });
+    return session.run(inputs, targets);
   }
 
   /** @param {number} label */

@@ -224,6 +224,6 @@ async function sendable(given, task) {
     const { loadAudio } = await imported(import("../tasks/inputs/audio.js"));
     return { samples: await loadAudio(given, task.rate), rate: task.rate };
   }
-  if (task.reads !== "image" || given instanceof Blob) return given;
+  if (task.reads !== "image" || given instanceof Blob || typeof given === "string") return given;
   return (await imported(import("../tasks/inputs/image_files.js"))).loadPicture(given);
 }

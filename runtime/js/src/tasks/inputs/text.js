@@ -17,7 +17,7 @@ const CUT = 256;
  */
 export async function read(session, given, { prompt = session.task.prompt ?? "" } = {}) {
   const { tokenizer, task } = session;
-  const { row, maxTokens, truncate, padding } = task;
+  const { row, maxTokens, truncate } = task;
   const limit = Math.min(row.lengths.max, maxTokens ?? Infinity);
   // To cut a text shorter than its library would is to give another answer.
   const side = limit === (maxTokens ?? limit) ? truncate : null;
@@ -41,6 +41,17 @@ export async function read(session, given, { prompt = session.task.prompt ?? "" 
   }
   need(ids.length, "The text is empty.");
   need(ids.length <= limit, `The text has ${ids.length} tokens, ${takes}.`);
+  const skipped = prompt ? lengthAsPrompt(tokenizer, prompt) : 0;
+  return { ...(await readTokens(session, { ids, types }, skipped)), own };
+}
+
+/**
+ * The outputs for tokens that fit the model, and the place in them at which those begin.
+ * @param {Session} session @param {{ids: number[], types: number[]}} tokens
+ */
+export async function readTokens(session, { ids, types }, skipped = 0) {
+  const { task } = session;
+  const { row, padding } = task;
   const length = holding(row.lengths, ids.length);
   const changes = `padding it to ${length} would change this model's answer`;
   need(
@@ -49,13 +60,12 @@ export async function read(session, given, { prompt = session.task.prompt ?? "" 
   );
 
   const first = padding === "left" ? length - ids.length : 0;
-  const skipped = prompt ? lengthAsPrompt(tokenizer, prompt) : 0;
   const results = await runRow(session, ids, { padding: task.padToken, first, types, skipped });
-  return { results, own, first };
+  return { results, first };
 }
 
 /** @param {any} task @param {any} given @returns {string[]} */
-function textsOf(task, given) {
+export function textsOf(task, given) {
   const isPair = Array.isArray(given) || given?.textPair !== undefined;
   const texts = !isPair ? [given] : Array.isArray(given) ? given : [given.text, given.textPair];
   if (isPair) {
@@ -75,7 +85,7 @@ function textsOf(task, given) {
  * The tokens of a text, or of a part that keeps the same `limit` tokens when it is cut.
  * @param {unknown} tokenizer @param {string} text @param {number} limit @param {string?} side
  */
-function enough(tokenizer, text, limit, side) {
+export function enough(tokenizer, text, limit, side) {
   for (let length = 16 * (limit + CUT); length < text.length; length *= 4) {
     const part = side === "left" ? text.slice(-length) : text.slice(0, length);
     const tokens = tokensOf(tokenizer, part);

@@ -1,0 +1,81 @@
+"""Tiny seeded checkpoints for the tasks that drive several networks, or one several times.
+
+Each is saved and exported once in a process, since Python's tests and the browser's share them.
+"""
+
+import functools
+import io
+import tempfile
+from pathlib import Path
+
+import skimage.data
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+
+import wgtorch
+from scripts.sweeps.text_heads import word_pieces
+from tests.tasks.checkpoints import saved
+
+CAT = Image.fromarray(skimage.data.chelsea()[::4, ::4])
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+TOWER |= {"num_hidden_layers": 1}
+_VISION = TOWER | {"image_size": 16, "patch_size": 8}
+_ROOT = tempfile.TemporaryDirectory()
+
+
+def _save(folder, kind, config, *parts):
+    torch.manual_seed(0)
+    model = kind(config).eval()
+    if hasattr(model, "logit_bias"):
+        model.logit_scale.data.fill_(2)
+        model.logit_bias.data.fill_(-0.5)
+    for each in (model, *parts):
+        each.save_pretrained(folder)
+
+
+def clip(folder):
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokens = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = transformers.CLIPTokenizer(vocab={t: n for n, t in enumerate(tokens)}, merges=[])
+    text = TOWER | {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
+    config = transformers.CLIPConfig(text_config=text, vision_config=_VISION, projection_dim=16)
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    _save(folder, transformers.CLIPModel, config, tokenizer, processor)
+
+
+def siglip(folder):
+    """With the published one's kind of tokenizer, which gives no mask."""
+    import sentencepiece
+
+    lines = ["this is a photo of a cat", "two dogs on the beach", "zoë left οδος quickly"] * 9
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=(file := io.BytesIO()),
+        **{"vocab_size": 40, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1},
+        **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+    )
+    (pieces := folder.with_suffix(".model")).write_bytes(file.getvalue())
+    tokenizer = transformers.SiglipTokenizer(str(pieces), model_input_names=["input_ids"])
+    text = TOWER | {"vocab_size": 40, "bos_token_id": 0, "eos_token_id": 1}
+    config = transformers.SiglipConfig(text_config=text, vision_config=_VISION)
+    processor = transformers.SiglipImageProcessor(size={"height": 16, "width": 16})
+    _save(folder, transformers.SiglipModel, config, tokenizer, processor)
+
+
+def nli(folder):
+    names = ["contradiction", "neutral", "ENTAILMENT"]
+    labels = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
+    saved(folder, "BertForSequenceClassification", word_pieces(model_max_length=24), **labels)
+
+
+@functools.cache
+def folder_of(make):
+    make(folder := Path(_ROOT.name) / make.__name__)
+    return folder
+
+
+@functools.cache
+def exported(make):
+    return wgtorch.export(f"hf:{folder_of(make)}")

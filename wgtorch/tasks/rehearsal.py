@@ -1,0 +1,51 @@
+"""A Model's task carried out with no device, to check it or to learn what its programs are given."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from wgtorch.program.networks import Model
+from wgtorch.tasks.session import Session
+from wgtorch.tasks.task import Task
+
+Run = Callable[[str, list[NDArray[Any]]], Sequence[NDArray[Any]]]
+"""From a program's name and inputs to its outputs."""
+
+
+def session_on(model: Model, run: Run) -> Session:
+    def call(name: str, *inputs: NDArray[Any]) -> Sequence[NDArray[Any]]:
+        return run(name, list(inputs))
+
+    calls = {name: functools.partial(call, name) for name in model.programs}
+    programs = {name: SimpleNamespace(run=each, submit=each) for name, each in calls.items()}
+    return Session(model, SimpleNamespace(programs=programs))
+
+
+def rehearsed_inputs(
+    model: Model, task: Task, run: Run, given: Any, options: Mapping[str, Any]
+) -> list[NDArray[Any]]:
+    """The model's inputs, as the task fills them for each program's first run."""
+    first: dict[str, NDArray[Any]] = {}
+
+    def note(name: str, inputs: list[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        for port, array in zip(model.programs[name].inputs, inputs, strict=True):
+            first.setdefault(f"{name}.{port}", array)
+        return run(name, inputs)
+
+    task.check(model)
+    task.run(session_on(model, note), given, **task.taken(task.completed(given, options)))
+    return [first[port] for port in model.inputs]
+
+
+def made_up_picture(seed: int) -> Image.Image:
+    """Broad patches under noise: noise alone averages out in a network's first layers."""
+    random = np.random.default_rng(seed)
+    patches = random.integers(0, 208, (6, 8, 3), np.uint8).repeat(80, 0).repeat(80, 1)
+    return Image.fromarray(patches + random.integers(0, 48, patches.shape, np.uint8))
