@@ -37,6 +37,8 @@ _RESAMPLERS = (
     ("torch", False),
     ("float", False),
 )
+_SMALLEST_SAMPLED = 96
+"""In a smaller picture, too many pixels are blends of several blocks."""
 _LONGEST_PROBED = 1600
 _LONGEST_OWN = 1344
 _LONGEST_RATIO = 2.5
@@ -229,6 +231,8 @@ def _plausible(
     picture: Image.Image, expected: NDArray[Any], spans: Sequence[Span], settings: ImageSettings
 ) -> bool:
     """Whether a grid of points has about the right colours, which takes no resizing to tell."""
+    if min(span.resized for span in spans) < _SMALLEST_SAMPLED:
+        return True
     xs, ys = (np.linspace(0, span.length - 1, 40).astype(int) for span in spans)
     x, y = (
         np.floor((points + span.offset + 0.5) * side / span.resized).astype(int)

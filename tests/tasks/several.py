@@ -17,6 +17,8 @@ from PIL import Image
 import wgtorch
 from scripts.sweeps.text_heads import word_pieces
 from tests.tasks.checkpoints import saved
+from wgtorch.exporter.check.answers.comparison import compare, reference_for
+from wgtorch.exporter.sources.loading import load_model
 
 CAT = Image.fromarray(skimage.data.chelsea()[::4, ::4])
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -79,3 +81,9 @@ def folder_of(make):
 @functools.cache
 def exported(make):
     return wgtorch.export(f"hf:{folder_of(make)}")
+
+
+def verdicts(make):
+    """Of export's own samples. One that is refused or unanswered would check nothing."""
+    reference = reference_for(load_model(f"hf:{folder_of(make)}"), exported(make))
+    return [compare(reference, sample).verdict for sample in reference.samples()]

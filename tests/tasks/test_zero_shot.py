@@ -11,7 +11,7 @@ import transformers
 import wgtorch
 from tests.tasks.checkpoints import LONG
 from tests.tasks.programs import sentiment
-from tests.tasks.several import CAT, clip, exported, folder_of, nli, siglip
+from tests.tasks.several import CAT, clip, exported, folder_of, nli, siglip, verdicts
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.check.answers.comparison import with_checked_task
 from wgtorch.exporter.sources.loading import load_model
@@ -31,6 +31,7 @@ def library(make):
 @pytest.mark.parametrize("make", [clip, pytest.param(siglip, marks=pytest.mark.slow)])
 def test_labels_and_embeddings_are_transformers(make, device):
     theirs, pictures = library(make), [CAT, CAT.rotate(90, expand=True)]
+    assert verdicts(make)[-2:] == ["right", "right"]
     with Pipeline(exported(make), device) as ours:
         assert_same(ours(CAT, labels=LABELS), theirs(CAT, LABELS))
         for found, picture in zip(
@@ -82,10 +83,10 @@ def test_narrow_precisions_verify(command, flags):
     checked = command("verify", "p", "-i", "cat.png", "--text", "a cat", "a dog", "--model", source)
     assert checked.status == 0, checked.out + checked.err
     assert "is transformers's" in checked.out
-    (found,) = command("run", "p", "-i", "cat.png", "--labels", *LABELS, "--json").json["answers"]
-    expected = {each["label"]: each["score"] for each in library(clip)(CAT, LABELS)}
-    scores = {each["label"]: each["score"] for each in found["zero_shot"]}
-    assert scores == pytest.approx(expected, abs=5e-3 if "--fp16" in flags else 0.15)
+    assert command("run", "p", "--text", *LABELS, "-o", "texts.npy").status == 0
+    with Pipeline(exported(clip)) as wide:
+        cosines = (np.load("texts.npy") * wide(LABELS, embed="text")).sum(1)
+    assert cosines.min() > (0.9999 if "--fp16" in flags else 0.9)
 
 
 def test_a_wrong_answer_loses_the_task():
@@ -121,6 +122,7 @@ def test_an_nli_model_labels_a_text(device, command):
             {"label": n, "score": s} for n, s in zip(said["labels"], said["scores"], strict=True)
         ]
 
+    assert verdicts(nli)[-2:] == ["right", "right"]
     with Pipeline(exported(nli), device) as ours:
         assert_same(ours("the cat sat", labels=labels), expected("the cat sat", labels))
         assert_same(ours("a dog", labels=["cat"]), expected("a dog", ["cat"]))

@@ -70,10 +70,9 @@ def entailed(
         session.truncated += cut
         which = "1 text was" if cut == 1 else f"{cut:,} texts were"
         warnings.warn(f"{which} cut to the model's {limit:,} tokens", stacklevel=2)
-    logits = np.empty((len(rows), len(session.labels)))
+    logits = np.empty((len(items), len(hypotheses), len(session.labels)))
     for at, (output,) in task.outputs(session, rows):
-        logits[at] = output.ravel()
-    logits = logits.reshape(len(items), len(hypotheses), len(session.labels))
+        logits[divmod(at, len(hypotheses))] = output.ravel()
     if apart or len(hypotheses) == 1:
         return chances(logits[..., entails] - logits[..., 0 if entails else -1], "sigmoid")
     return chances(logits[..., entails], "softmax")

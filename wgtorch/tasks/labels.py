@@ -51,7 +51,7 @@ class Labels(TextTask, AudioTask):
     reranker: bool = False
     """Whether the command line takes its first text as a query, to pair with each other one."""
     cut_premise: Count | None = None
-    """For an NLI model with `labels`: the text is cut, so that it and a label have so many tokens."""
+    """For an NLI model with `labels`: the tokens that a text is cut to, with its label."""
 
     def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
         return outputs[0][1] if len(outputs[0]) > 1 and set(outputs[0][2:]) <= {1} else None

@@ -1,4 +1,4 @@
-"""A Model's task carried out with no device, to check it or to learn what its programs are given."""
+"""A Model's task carried out with no device, to check it or to see what its programs get."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Task:
     """How the names of transformers' classes for this task end."""
     needs_labels: ClassVar[bool] = False
     programs: ClassVar[Mapping[str, str | None]] = {}
-    """For a task that drives a Model: each program's name, and `text` or `image` if it reads one."""
+    """For a task that drives a Model: its programs, each with `text` or `image` if it reads one."""
 
     @property
     def reads(self) -> str:

@@ -31,7 +31,10 @@ def assert_verifies(
     __tracebackhide__ = True
     program = export(module, args, kwargs=kwargs, **options)
     check = partial(verify, program, module=module, device=device, tolerance=tolerance)
-    reports = [check(args, kwargs=kwargs), *([check()] if program.sizes or program.state else [])]
+    reports = [
+        check(args, kwargs=kwargs),
+        *([check()] if program.sizes or getattr(program, "state", None) else []),
+    ]
     for report in reports:
         if not report.ok:
             raise AssertionError(str(report))

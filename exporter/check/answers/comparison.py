@@ -111,7 +111,7 @@ def with_checked_task(program: Whole, model: LoadedModel, *, check: bool) -> Who
     """
     assert model.checkpoint is not None
     own, keys = model.checkpoint.metadata, _kind_of(model.checkpoint).keys
-    changed = [key for key in keys if _as_stated(program.metadata.get(key)) != own.get(key)]
+    changed = [k for k in keys if _as_stated(program.metadata.get(k)) != _as_stated(own.get(k))]
     try:
         if task := Task.recorded(program.metadata):
             task.check(program)

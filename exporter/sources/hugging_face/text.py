@@ -36,7 +36,7 @@ def describe(module: Any, name: str) -> LoadedModel:
         task |= {"reranker": ranks}
         limit = getattr(tokenizer, "model_max_length", NO_LIMIT)
         infers = entailment_class([*module.config.id2label.values()]) is not None
-        if infers and limit < NO_LIMIT and tokenizer.truncation_side == "right":
+        if infers and limit < NO_LIMIT and getattr(tokenizer, "truncation_side", "") == "right":
             task["cut_premise"] = limit
     return with_tokenizer(module, name, tokenizer, task)
 

@@ -51,7 +51,7 @@ def with_sized_networks(model: LoadedModel, ranges: Mapping[str, Range]) -> Load
     for name, network in model.networks.items():
         sizes += (own := [axis.name for axis in network.axes().values()])
         sized, axes = shaped(network, (), {n: r for n, r in ranges.items() if n in own}, (), None)
-        networks[name] = replace(sized, default_axes=lambda *_, axes=axes: axes)  # type: ignore[misc]
+        networks[name] = replace(sized, default_axes=lambda *_, axes=axes: axes)
     known = ", ".join(dict.fromkeys(filter(None, sizes)))
     for name in ranges:
         require(name in sizes, f"there is no size {name!r} to give a range: the sizes are {known}")
@@ -128,7 +128,7 @@ def _from_files(
     if any(is_image(path) for _, path in paths):
         require(
             model.args or model.kwargs or model.is_exported,
-            "an image has to be resized: give --input 1x3x224x224 as well",
+            model.refusal or "an image has to be resized: give --input 1x3x224x224 as well",
         )
         return []
     parameters = model.parameters(method)

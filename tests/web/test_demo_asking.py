@@ -1,0 +1,38 @@
+"""The page's views in which the visitor says what to look for."""
+
+import numpy as np
+import pytest
+
+import wgtorch
+from tests.tasks import several
+from tests.web.visiting import HOSTILE, choose, png, scores, settle, visit
+
+pytestmark = pytest.mark.slow
+
+
+def shown(labels):
+    return [(each.label, f"{each.score:.1%}") for each in labels]
+
+
+@pytest.mark.parametrize("make", [several.clip, several.siglip])
+def test_labels_of_a_picture(page, site, device, make):
+    visit(page, site.publish(make.__name__, model := several.exported(make)))
+    choose(page, png(np.asarray(several.CAT)))
+    labels = ["A cat's  ΟΔΟΣ!", "ﬁ 猫猫 Zoë", HOSTILE[:24]]
+    page.fill("#candidates", " , ".join(labels))
+    page.press("#candidates", "Enter")
+    settle(page)
+    with wgtorch.Pipeline(model, device) as pipeline:
+        assert scores(page) == shown(pipeline(several.CAT, labels=labels))
+    page.click("#benchmark")
+    settle(page)
+
+
+def test_labels_of_a_text(page, site, device):
+    visit(page, site.publish("nli", program := several.exported(several.nli)))
+    page.fill("#text", "the cat sat")
+    page.fill("#candidates", "cat, a dog")
+    page.press("#candidates", "Enter")
+    settle(page)
+    with wgtorch.Pipeline(program, device) as pipeline:
+        assert scores(page) == shown(pipeline("the cat sat", labels=["cat", "a dog"]))
