@@ -53,7 +53,7 @@ def causal_convolution(
 
     strip, vectors = max(taps - 1, _SHORTEST_STRIP), ceil_div(channels, 4)
     count = rows.shape[0]
-    sizes = {"ROWS": count, "TOKENS": tokens, "VECTORS": vectors, "SLOTS": state.shape[0]}
+    sizes = {"ROWS": count, "TOKENS": tokens, "VECTORS": vectors}
     constants = {**sizes, "TAPS": taps, "STRIP": strip, "biased": bool(bias)}
     groups = ceil_div((tokens // strip + count) * vectors, _THREADS)
     trips = count + 2 * strip + 3

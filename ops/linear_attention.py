@@ -189,7 +189,7 @@ def _scan(
         query, key = (both.narrow(2, n * key.shape[2], key.shape[2]) for n in range(2))
     (tokens, heads, columns), (groups, length) = value.shape, key.shape[1:]
     sizes = {"TOKENS": tokens, "HEADS": heads, "COLUMNS": columns, "KEY": length}
-    constants = {**sizes, "SHARING": heads // groups, "SLOTS": state.shape[0], "EPSILON": _EPSILON}
+    constants = {**sizes, "SHARING": heads // groups, "EPSILON": _EPSILON}
     vectors, tables = ceil_div(length, 4), 2 + (settings["delta"] and settings["per_key"])
 
     def kernel(team: int) -> Kernel:

@@ -54,7 +54,7 @@ def wkv(
     )
     slots.require_slots(state, rows, (3, channels))
     count, vectors = rows.shape[0], ceil_div(channels, 4)
-    sizes = {"ROWS": count, "TOKENS": tokens, "VECTORS": vectors, "SLOTS": state.shape[0]}
+    sizes = {"ROWS": count, "TOKENS": tokens, "VECTORS": vectors}
     kernel = Kernel(
         "loop", "wkv.wgsl", ceil_div(count * vectors, _THREADS), _THREADS, sizes, tokens
     )

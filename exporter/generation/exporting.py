@@ -7,7 +7,8 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -21,9 +22,18 @@ from wgtorch.exporter.generation.fidelity import (
     made_up_tokens,
     require_masked_windows,
     require_same_logits,
+    try_packing,
+    unmasked_window,
 )
 from wgtorch.exporter.generation.samples import samples_of
-from wgtorch.exporter.generation.step import Step, eager_attention, positions_argument
+from wgtorch.exporter.generation.step import (
+    PackedStep,
+    RecurrentError,
+    SizedStep,
+    Step,
+    eager_attention,
+    positions_argument,
+)
 from wgtorch.exporter.generation.texts import require_same_text
 from wgtorch.exporter.generation.transcripts import with_checked_transcript
 from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
@@ -41,14 +51,20 @@ from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.precision import quantization
 from wgtorch.precision.float16 import to_float16
-from wgtorch.program.generation import SOURCE, START, TOKENS, TOTAL, Generation
+from wgtorch.program.capacity import with_room
+from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
 from wgtorch.program.passes import optimise
+from wgtorch.program.steps import LENGTH, PLACES, ROWS, SOURCE, START, TOKENS, TOTAL, Row, is_packed
 
 CHUNK = 512
 DECODER_CHUNK = 16
 """A decoder that has an encoder reads only a few tokens at once."""
-_EXAMPLE_SOURCE = 12
+MOST_ROWS = 16
+"""Of a step. A larger batch takes turns."""
+NO_LIMIT = 2**20
+"""The longest context of a model that states none."""
+_EXAMPLE_SOURCE, _EXAMPLE_CONTEXT = 12, 16
 _OTHER_MEDIA = re.compile(
     r"(image_)?pixel_values|image_patches|input_features|input_values|audio_(input|values)"
 )
@@ -76,8 +92,8 @@ def export_generator(
 
     Args:
         model: One that has `generate`. It is not changed.
-        context: The most tokens of prompt and reply together. By default the model's own limit,
-            up to 2,048.
+        context: The most tokens of prompt and reply together, unless another is chosen at load.
+            By default the model's own limit, up to 2,048.
         tokenizer: Kept in the program, with its chat template. Without one, it takes only ids.
         precision: `"fp32"` or `"fp16"`.
         quantize: `"int8"` or `"int4"`, for the weights of linear layers and embeddings.
@@ -98,15 +114,20 @@ def export_generator(
     )
     require(not model.training, "the model is in training mode: call model.eval() first")
     _require_one_medium(model)
-    context, chunk = _lengths(model, context, chunk)
-    facts = facts_of(model, context, tokenizer)
+    for what, number, least in (("context", context, 8), ("chunk", chunk, 2)):
+        sound = number is None or (isinstance(number, Integral) and number >= least)
+        require(sound, f"{what} must be a whole number from {least} up, not {number!r}")
+    limit = stated_token_limit(model)
+    facts = facts_of(model, _context(context, limit), tokenizer)
     if check and facts.tokenizer:
         require_same_text(facts.tokenizer, tokenizer)
     with TRACING, eager_attention(model):
-        step, borrowing = _lowered(model, facts, chunk, metadata, check, progress)
+        step, borrowing = _Export(model, facts, context, chunk, metadata, check, progress).step()
         program = optimise(borrowing)
         narrows = quantize is not None or precision == "fp16"
         samples = list(samples_of(step, program, calibration)) if narrows else []
+    if samples and is_packed(program):  # No sample needs more of a cache than its own tokens.
+        program = with_room(program, max(sample[0].size for sample in samples))
 
     if quantize is not None:
         progress(f"Quantising to {quantize}")
@@ -118,6 +139,7 @@ def export_generator(
         progress("Converting to fp16")
         spread = samples[:: ceil_div(len(samples), _RANGE_SAMPLES)]
         program = to_float16(program, spread, keep_float32=keep_float32)
+    program = with_room(program, Generation.of(program).context)
     if check and facts.speech and facts.tokenizer:
         program = with_checked_transcript(program, model, tokenizer)
     return owning(program, borrowing)
@@ -136,56 +158,109 @@ def _require_one_medium(model: Any) -> None:
         )
 
 
-def _lengths(model: Any, context: int | None, chunk: int | None) -> tuple[int, int]:
-    for name, number, least in (("context", context, 8), ("chunk", chunk, 2)):
-        sound = number is None or (isinstance(number, Integral) and number >= least)
-        require(sound, f"{name} must be a whole number from {least} up, not {number!r}")
-    limit = stated_token_limit(model)
-    usual = DECODER_CHUNK if model.config.is_encoder_decoder else CHUNK
-    chunk = min(chunk or usual, context or limit or USUAL_CONTEXT)
-    if limit and not positions_argument(model):
-        # It counts positions itself, and they must exist for a chunk that starts at the very end.
-        chunk = min(chunk, max(limit - (context or 0) + 1, 2), max(limit // 8, 2))
-        limit -= chunk - 1
-    if limit and context and context > limit:
-        raise WgtorchError(f"the model has positions for a context of {limit:,}, not {context:,}")
-    return int(context or min(limit or USUAL_CONTEXT, USUAL_CONTEXT)), int(chunk)
+def _context(given: int | None, limit: int | None) -> int:
+    if limit and given and given > limit:
+        raise WgtorchError(f"the model has positions for a context of {limit:,}, not {given:,}")
+    return int(given or min(limit or USUAL_CONTEXT, USUAL_CONTEXT))
 
 
-def _lowered(
-    model: Any,
-    facts: Generation,
-    chunk: int,
-    metadata: Mapping[str, Any] | None,
-    check: bool,
-    progress: Callable[[str], None],
-) -> tuple[Step, Program]:
-    source, axes = _encoder_input(model) if model.config.is_encoder_decoder else (None, Declared())
-    axes[TOKENS, 1], axes[START, 0] = Axis("length", 1, chunk), Axis(START, 1, facts.context)
-    name = type(model).__name__
-    with refusing(lambda error: f"{name} cannot be run a step at a time. {advice(error)}"):
-        step = Step(model, facts.context, chunk, source).eval()
-        if check:
-            progress("Comparing steps with the model's own generate()")
-            require_masked_windows(step, facts.context, source)
-            require_same_logits(step, facts.context, chunk, source)
-    progress("Capturing the graph")
-    # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
-    examples = [made_up_tokens(model, min(chunk, 3)), torch.empty(6, 0)]
-    examples += [] if source is None else [source]
-    named = {TOTAL: torch.tensor([8], device=model.device)} if step.rope_switch else None
-    metadata = {**(speech_metadata(model) if facts.tokenizer else {}), **(metadata or {})}
-    metadata |= replace(facts, rope_switch=step.rope_switch).as_metadata()
-    attempt = partial(lowered, step, tuple(examples), named, None, "full", metadata, check)
-    try:
-        program, captured = varying_what_can(axes, attempt)
-    except RangeError as error:  # The ranges of a generator are not the user's to narrow.
-        error.advice = "One step must serve every position and every length of prompt."
-        raise
-    for warning in captured.warnings:
-        warnings.warn(warning, stacklevel=3)
-    held = () if source is None else program.input_ids[2:]
-    return step, replace(program, held_ids=held, structure=None)
+@dataclass(frozen=True)
+class _Export:
+    """`context` and `chunk` are the caller's."""
+
+    model: Any
+    facts: Generation
+    context: int | None
+    chunk: int | None
+    metadata: Mapping[str, Any] | None
+    check: bool
+    progress: Callable[[str], None]
+
+    def step(self) -> tuple[Step, Program]:
+        """A packed one if the model allows. No list could say which do, so that is tried."""
+        if self.model.config.is_encoder_decoder:
+            return self._sized()
+        try:
+            return self._packed()
+        except WgtorchError as error:
+            _log.info("Its own attention is kept, so replies will take turns: %s", error)
+            try:
+                return self._sized()
+            except RecurrentError:
+                raise error from None
+
+    def _packed(self) -> tuple[Step, Program]:
+        model, stated = self.model, stated_token_limit(self.model) or NO_LIMIT
+        with self._stepping():
+            limit, packs = try_packing(model, stated)
+            unmasked = limit < stated and (self.context or 0) > limit
+            require(not unmasked, unmasked_window(type(model).__name__, limit))
+            context = _context(self.context, limit)
+            chunk = int(min(self.chunk or CHUNK, context))
+            if self.check:
+                self._compare(PackedStep(model, limit, chunk, min(context, USUAL_CONTEXT)), None)
+            step = PackedStep(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
+        length = min(chunk, 3)
+        axes = Declared(dict.fromkeys([(TOKENS, 1), (PLACES, 0)], Axis(LENGTH, 1, chunk)))
+        rows = [Row.alone(0, length)]
+        if packs:
+            axes[ROWS, 0] = Axis(ROWS, 1, min(MOST_ROWS, chunk))
+            rows = [Row(0, 0, 1, -1, 0), Row(0, 1, length - 1, -1, 1)]
+        examples = step.inputs(made_up_tokens(model, length).cpu(), rows)
+        return step, self._lowered(step, examples, axes, context=context, limit=limit)
+
+    def _sized(self) -> tuple[Step, Program]:
+        model, limit = self.model, stated_token_limit(self.model)
+        has_encoder = model.config.is_encoder_decoder
+        usual = DECODER_CHUNK if has_encoder else CHUNK
+        chunk = int(min(self.chunk or usual, self.context or limit or USUAL_CONTEXT))
+        if limit and not positions_argument(model):
+            # It counts positions itself, and they must exist for a chunk that starts at the end.
+            chunk = min(chunk, max(limit - (self.context or 0) + 1, 2), max(limit // 8, 2))
+            limit -= chunk - 1
+        context, config = _context(self.context, limit), model.config.get_text_config()
+        # The range of `start` is traced, so it leaves room for a longer context at load, unless
+        # the model would behave otherwise there.
+        changes = getattr(config, "sliding_window", None) or "longrope" in str(config)
+        limit = context if changes else max(context, _context(None, limit))
+        source, axes = _encoder_input(model) if has_encoder else (None, Declared())
+        axes[TOKENS, 1], axes[START, 0] = Axis(LENGTH, 1, chunk), Axis(START, 1, limit)
+        with self._stepping():
+            step = SizedStep(model, limit, chunk, source).eval()
+            if self.check:
+                require_masked_windows(step, source)
+                self._compare(step, source, context)
+        # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
+        tokens = made_up_tokens(model, min(chunk, 3)).cpu()
+        examples = step.inputs(tokens, [Row.alone(5, tokens.shape[1])], 8, source)
+        program = self._lowered(step, examples, axes, context=context)
+        return step, replace(program, held_ids=program.input_ids[2:] if has_encoder else ())
+
+    def _stepping(self) -> AbstractContextManager[None]:
+        name = type(self.model).__name__
+        return refusing(lambda error: f"{name} cannot be run a step at a time. {advice(error)}")
+
+    def _compare(self, step: Step, source: torch.Tensor | None, context: int = 0) -> None:
+        self.progress("Comparing steps with the model's own generate()")
+        require_same_logits(step.eval(), context or step.context, source)
+
+    def _lowered(
+        self, step: Step, examples: dict[str, torch.Tensor], axes: Declared, **found: Any
+    ) -> Program:
+        self.progress("Capturing the graph")
+        named = {TOTAL: examples.pop(TOTAL)} if step.rope_switch else None
+        spoken = speech_metadata(self.model) if self.facts.tokenizer else {}
+        facts = replace(self.facts, rope_switch=step.rope_switch, **found)
+        metadata = {**spoken, **(self.metadata or {}), **facts.as_metadata()}
+        given = tuple(examples.values()), named, None, "full", metadata, self.check
+        try:
+            program, captured = varying_what_can(axes, partial(lowered, step, *given))
+        except RangeError as error:  # The ranges of a generator are not the user's to narrow.
+            error.advice = "One step must serve every position and every length of prompt."
+            raise
+        for warning in captured.warnings:
+            warnings.warn(warning, stacklevel=5)
+        return replace(program, structure=None)
 
 
 def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:

@@ -25,6 +25,7 @@ def facts_of(model: Any, context: int, tokenizer: Any) -> Generation:
         opening=_opening(stated) if model.config.is_encoder_decoder else (),
         forced_first=stated.get("forced_bos_token_id"),
         forced_last=min(_listed(stated.get("forced_eos_token_id")), default=None),
+        renormalises=bool(stated.get("renormalize_logits")),
         tokenizer=None if tokenizer is None else tokenizing(tokenizer),
     )
     return with_speech(facts, model) if is_whisper(model) else facts

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from wgtorch.errors import refusing, require
-from wgtorch.exporter.generation.step import Step
+from wgtorch.errors import WgtorchError, refusing, require
+from wgtorch.exporter.generation.step import PackedStep, SizedStep, Step, positions_argument
 from wgtorch.exporter.trace.eager import undisturbed
-from wgtorch.tasks.generation.cache import Cached
+from wgtorch.program.steps import Row
+from wgtorch.tasks.generation.cache import Memory, Slot
 
 _SHORT, _SHORT_CHUNK, _NEW_TOKENS = 7, 3, 3
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
 _HALF_TOLERANCE = 5e-2
 """Relative L2 errors. The two differ only in how their sums are split."""
+_FAR = 100_000
 _LOUD = 1e3
 """One row of values this large shows among thousands, and still fits in float16."""
 
@@ -31,19 +34,53 @@ def made_up_tokens(model: Any, count: int) -> torch.Tensor:
     return ids[torch.randint(len(ids), (1, count), generator=seeded)].to(model.device)
 
 
-def require_same_logits(step: Step, context: int, chunk: int, source: torch.Tensor | None) -> None:
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())
+
+
+def try_packing(model: Any, limit: int) -> tuple[int, bool]:
+    """The limit of a packed step, and whether it can take several rows. Raises if there is none."""
+    tolerance, ids = _TOLERANCE.get(model.dtype, _HALF_TOLERANCE), made_up_tokens(model, 12)
+    texts, wanted = ids.split([_SHORT, 12 - _SHORT], 1), []
+    (first,), (second,) = (text.tolist() for text in texts)
+    for text in texts:
+        places = torch.arange(text.shape[1], device=text.device)[None]
+        given = {name: places} if (name := positions_argument(model)) else {}
+        with undisturbed(model):
+            wanted.append(model(input_ids=text, **given, use_cache=False).logits[:, -1].float())
+    step = PackedStep(model, limit, 16, 16, slots=2).eval()
+
+    def in_pieces(claimed: int) -> torch.Tensor:
+        with undisturbed(step):
+            step.claimed = claimed
+            step.read(first[:4], [Row.alone(0, 4)])
+            return step.read(first[4:], [Row.alone(4, 3)])
+
+    logits, name = in_pieces(0), type(model).__name__
+    error = _error(logits, wanted[0])
+    require(error <= tolerance, f"{name} gives other logits (by {error:.2g}) with its state kept")
+    unmoved = torch.equal(logits, in_pieces(min(limit - _SHORT, _FAR)))
+    require(unmoved, f"{name} counts positions from the length of its cache")
+    with contextlib.suppress(WgtorchError), refusing(str), undisturbed(step):
+        step.read(first[:6] + second[:4], [Row(0, 0, 6, -1, 0), Row(1, 0, 4, -1, 1)])
+        both = step.read(second[4:] + first[6:], [Row(1, 4, 1, 1, 2), Row(0, 6, 1, 0, 3)])
+        return step.cache.limit, _error(both, torch.cat(wanted[::-1])) <= tolerance
+    return step.cache.limit, False
+
+
+def require_same_logits(step: Step, context: int, source: torch.Tensor | None) -> None:
     """Prompts follow one another as in a generator, each reusing what it can of the KV cache."""
     model, text = step.model, made_up_tokens(step.model, context)
     trials = []
-    for what, length, piece in _boundaries(step, context, chunk):
+    for what, length, piece in _boundaries(step, context, step.chunk):
         with undisturbed(step):
             prompt = text[:, : min(length, context - _NEW_TOKENS)]
             trials.append((what, piece, *_generated(model, prompt, source)))
-    cached = Cached(step.rope_switch)
+    slot = Slot(0, Memory.of(step.extents(), step.chunk, step.rope_switch))
     with undisturbed(step):
         for what, piece, tokens, expected in trials:
-            actual = torch.cat(list(_stepped(step, cached, tokens, len(expected), piece, source)))
-            error = float((actual - expected).norm() / expected.norm())
+            actual = torch.cat(list(_stepped(step, slot, tokens, len(expected), piece, source)))
+            error = _error(actual, expected)
             require(
                 error <= _TOLERANCE.get(model.dtype, _HALF_TOLERANCE),
                 f"{type(model).__name__} gives other logits (by {error:.2g}) when it reads {what}, "
@@ -55,8 +92,8 @@ def require_same_logits(step: Step, context: int, chunk: int, source: torch.Tens
 def _boundaries(step: Step, context: int, chunk: int) -> Iterator[tuple[str, int, int]]:
     """What each prompt tries, its length, and the most that is read of it at once."""
     yield "a prompt in pieces", _SHORT, min(chunk, _SHORT_CHUNK)
-    edges = {chunk: "a chunk"} | {n: "its sliding window" for n, _ in step.windowed_values()}
-    if switch := step.rope_switch:
+    edges = {chunk: "a chunk"} | dict.fromkeys(step.windows(), "its sliding window")
+    if (switch := step.rope_switch) and switch.length < context:
         yield "a reply that crosses its RoPE switch", max(switch.length - 1, 1), chunk
         edges[switch.length] = "its RoPE switch"
     # One prompt crosses them all, with more than a chunk left after what it reuses of the first.
@@ -66,8 +103,9 @@ def _boundaries(step: Step, context: int, chunk: int) -> Iterator[tuple[str, int
     yield "a short prompt after a long one", _SHORT - 2, chunk
 
 
-def require_masked_windows(step: Step, context: int, source: torch.Tensor | None) -> None:
+def require_masked_windows(step: SizedStep, source: torch.Tensor | None) -> None:
     """transformers drops the rows that leave a window. Ours stay, so the mask must hide them."""
+    context = step.limit
     windows = [(length, values) for length, values in step.windowed_values() if length < context]
     if not windows:
         return
@@ -81,10 +119,15 @@ def require_masked_windows(step: Step, context: int, source: torch.Tensor | None
         actual = step(token, start, source)["logits"]
     shortest = min(length for length, _ in windows)
     require(
-        float((actual - expected).norm() / expected.norm()) <= _TOLERANCE[torch.float32],
-        f"{name} has a sliding window of {shortest:,} tokens that its attention mask does not "
-        f"apply, so it would read older tokens too. Export it with a context of at most "
-        f"{shortest:,}.",
+        _error(actual, expected) <= _TOLERANCE[torch.float32],
+        unmasked_window(name, shortest),
+    )
+
+
+def unmasked_window(name: str, window: int) -> str:
+    return (
+        f"{name} has a sliding window of {window:,} tokens that its attention mask does not apply, "
+        f"so it would read older tokens too. Export it with a context of at most {window:,}."
     )
 
 
@@ -107,16 +150,17 @@ def _generated(model: Any, prompt: torch.Tensor, source: Any) -> tuple[torch.Ten
 
 
 def _stepped(
-    step: Step, cached: Cached, tokens: torch.Tensor, count: int, chunk: int, source: Any
+    step: Step, slot: Slot, tokens: torch.Tensor, count: int, chunk: int, source: Any
 ) -> Iterator[torch.Tensor]:
     """The logits from which each of the last `count` tokens was chosen."""
     ids = tokens[0].tolist()
     given = len(ids) - count
-    for stretch in cached.stretches(given, count):
-        past, total = cached.begin(ids[:given]), torch.tensor([given], device=tokens.device)
-        for end in (*range(past + chunk, given, chunk), *range(given, given + stretch)):
-            logits = step(tokens[:, past:end], torch.empty(past + 1, 0), source, total)["logits"]
-            cached.tokens = ids[: (past := end)]
-            if end >= given:
-                yield logits
-        given += stretch
+    slot.begin(ids[:given])
+    for end in range(given, len(ids)):
+        if slot.must_reread:
+            slot.begin(ids[:end])
+        while slot.past < end:
+            row = slot.take(min(chunk, end - slot.past))
+            logits = step.read(ids[row.past : slot.past], [row], end, source)
+            slot.confirm(row, ids)
+        yield logits

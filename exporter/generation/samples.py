@@ -13,8 +13,9 @@ from wgtorch.errors import require
 from wgtorch.exporter.generation.step import Step
 from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.ops.core.sizes import example, largest
-from wgtorch.program.generation import SOURCE, Generation, vocabulary_of
+from wgtorch.program.generation import Generation, vocabulary_of
 from wgtorch.program.model import Program
+from wgtorch.program.steps import SOURCE, Row, step_inputs
 from wgtorch.reference.flow import Array
 from wgtorch.tasks.text import Tokenizer
 
@@ -24,7 +25,6 @@ _PASSAGE = (
     "def mean(values):\n    return sum(values) / len(values)\n"
 )
 _MADE_UP_TOKENS = 64
-_FRESH = np.empty((1, 0), np.float32)
 
 
 def samples_of(
@@ -51,10 +51,9 @@ def samples_of(
         else:
             pieces = np.split(array, range(room, array.size, room), 1)
         for piece in pieces:
-            if shape:
-                yield [_reply(step, facts, piece, chunk), _FRESH, piece]
-            else:
-                yield [piece, _FRESH, *([np.array([array.size])] if facts.rope_switch else [])]
+            tokens = _reply(step, facts, piece, chunk) if shape else piece
+            rows = [Row.alone(0, tokens.size)]
+            yield step_inputs(program.input_names, tokens, rows, tokens.size, array.size, piece)
 
 
 def _made_up(program: Program, facts: Generation) -> Any:
@@ -78,6 +77,5 @@ def _reply(step: Step, facts: Generation, source: Array, count: int) -> Array:
     given = given.to(model.dtype) if given.is_floating_point() else given
     with undisturbed(step):
         while len(tokens) < count:
-            read = torch.tensor([tokens], device=model.device)
-            tokens.append(int(step(read, torch.empty(1, 0), given)["logits"].argmax()))
+            tokens.append(int(step.read(tokens, [Row.alone(0, len(tokens))], 0, given).argmax()))
     return np.array([tokens[:count]])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ _FOLLOWED = {
     *vars(Settings()),
     *("do_sample", "eos_token_id", "bos_token_id", "decoder_start_token_id"),
     *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    "renormalize_logits",
 }
 _NO_EFFECT = {
     # Where the config came from, and what generate() returns beside the tokens.
@@ -27,10 +27,9 @@ _NO_EFFECT = {
     *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
-    # These change no choice among finite logits, and any others are an error.
-    *("renormalize_logits", "remove_invalid_values"),
+    # It changes no choice among finite logits, and any others are an error.
+    "remove_invalid_values",
 }
-_BEAMS = {"num_beams", "length_penalty", "early_stopping"}
 _ONLY_IN_SAMPLING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 _IDLE: dict[str, Any] = {
     **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
@@ -51,8 +50,6 @@ def require_followed(stated: Mapping[str, Any]) -> None:
         "follow, so its text could differ. To export without, set each to None in "
         "model.generation_config, or remove it from generation_config.json.",
     )
-    if stated.get("num_beams", 1) > 1:
-        warnings.warn("a generator does not follow the model's setting of num_beams", stacklevel=4)
 
 
 def settings_of(stated: Mapping[str, Any]) -> Settings:
@@ -72,4 +69,4 @@ def _is_accounted_for(name: str, value: Any, stated: Mapping[str, Any]) -> bool:
         return "quantized" not in value
     if name in _ONLY_IN_SAMPLING and not stated.get("do_sample"):
         return True
-    return name in _FOLLOWED | SPEECH | _NO_EFFECT | _BEAMS or value in (_IDLE.get(name), [], {})
+    return name in _FOLLOWED | SPEECH | _NO_EFFECT or value in (_IDLE.get(name), [], {})

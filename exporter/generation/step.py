@@ -1,21 +1,132 @@
-"""One step of generation as a module with state: the model's own code, around our cache."""
+"""One step of generation as a module with state: the model's own code, around our cache.
+
+wgtorch/program/steps.py describes the two kinds of step.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.fx.patches import transformers_implementation
+from wgtorch.exporter.generation.attention import KeptAttention, PassingCache
+from wgtorch.exporter.generation.recurrence import Recurrence
 from wgtorch.exporter.generation.rope import Rope
+from wgtorch.program.capacity import SNAPSHOTS, Extent
 from wgtorch.program.generation import RopeSwitch
+from wgtorch.program.steps import PLACES, ROWS, SOURCE, START, TOKENS, TOTAL, Row, step_inputs
 
-_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+_RECURRENT_LAYERS = {
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+
+
+class RecurrentError(WgtorchError):
+    """Only a packed step can keep such a model's state."""
+
+
+class Step(torch.nn.Module):
+    """`limit` is the longest text that it may be given, and `context` what its buffers hold."""
+
+    names: tuple[str, ...]
+    """Of its inputs."""
+    rope_switch: RopeSwitch | None
+
+    def __init__(self, model: Any, limit: int, chunk: int, context: int, slots: int = 1) -> None:
+        super().__init__()
+        self.model, self.limit, self.chunk, self.context = model, limit, chunk, context
+        self._tokens = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+        self._positions = positions_argument(model)
+        parameters = inspect.signature(model.forward).parameters
+        self._picks_logits = "logits_to_keep" in parameters
+        self._cache = "cache" if "cache" in parameters else "past_key_values"
+        self.rope = Rope(model, limit)
+        self.recurrence = Recurrence(model, slots * SNAPSHOTS)
+
+    def inputs(
+        self, tokens: Any, rows: Sequence[Row], total: int = 0, source: Any = None
+    ) -> dict[str, torch.Tensor]:
+        arrays = step_inputs(self.names, tokens, rows, self.context, total, source)
+        pairs = zip(self.names, arrays, strict=True)
+        return {name: torch.as_tensor(array, device=self.model.device) for name, array in pairs}
+
+    def read(self, *given: Any, **named: Any) -> torch.Tensor:
+        """The logits after `inputs`."""
+        logits: torch.Tensor = self(**self.inputs(*given, **named))["logits"]
+        return logits
+
+    def windows(self) -> Collection[int]:
+        raise NotImplementedError
+
+    def extents(self) -> Collection[Extent]:
+        return ()
+
+    def _switch(self, cache: Any) -> RopeSwitch | None:
+        """Phi's generate() drops its cache there. Other models' keep the keys that they have."""
+        if not (switch := self.rope.switch):
+            return None
+        tokens = torch.zeros(1, switch + 1, dtype=torch.int64, device=self.model.device)
+        prepared = self.model.prepare_inputs_for_generation(tokens, **{self._cache: cache(switch)})
+        return RopeSwitch(switch, prepared.get(self._cache) is None)
+
+    def _call(self, tokens: torch.Tensor, kept: Any, **given: Any) -> Any:
+        given |= {self._tokens: tokens} | ({"logits_to_keep": kept} if self._picks_logits else {})
+        return self.model(**given, use_cache=True, return_dict=True)
+
+
+class PackedStep(Step):
+    """The model takes the rows for one text. Only our operators mix its tokens."""
+
+    def __init__(self, model: Any, limit: int, chunk: int, context: int, slots: int = 1) -> None:
+        super().__init__(model, limit, chunk, context, slots)
+        kinds = {type(layer).__name__ for layer in PassingCache(model.config).layers}
+        _require_known(type(model).__name__, kinds - _PLAIN_LAYERS - _RECURRENT_LAYERS)
+        self.cache = KeptAttention(limit, chunk, context, slots)
+        self.claimed = 0
+        """The length that the model is told its cache has, which must make no difference."""
+        self.rope_switch = self._switch(lambda length: PassingCache(model.config, length))
+        self.names = (TOKENS, PLACES, ROWS, *[TOTAL] * bool(self.rope_switch))
+        with torch.no_grad():
+            self.read([0, 0], [Row(0, 0, 2, -1, -1)])
+        self.cache.settle()
+        keeps = len(self.cache) or self.recurrence.used
+        require(keeps, f"{type(model).__name__} keeps nothing between tokens")
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        places: torch.Tensor,
+        rows: torch.Tensor,
+        total: torch.Tensor | None = None,
+    ) -> dict[str, torch.Tensor]:
+        cache = PassingCache(self.model.config, self.claimed)
+        given: dict[str, Any] = {self._cache: cache}
+        if self._positions:
+            given[self._positions] = places[None, :, 1]
+        lasts = rows[:, 4].clamp(max=tokens.shape[1] - 1)
+        with (
+            self.rope.at(total),
+            self.recurrence.over(rows[:, :4]),
+            self.cache.over(self.model, places, cache),
+        ):
+            logits = self._call(tokens, lasts, **given).logits[0]
+        return {"logits": (logits if self._picks_logits else logits[lasts]).float()}
+
+    def windows(self) -> Collection[int]:
+        return {layer.window for layer in self.cache if layer.window}
+
+    def extents(self) -> Collection[Extent]:
+        rings = {Extent(ring=layer.ring) for layer in self.cache}
+        return rings | ({Extent(recurrent=True)} if self.recurrence.used else set())
 
 
 class _Kept(torch.nn.Module):
@@ -54,28 +165,24 @@ class _KeptLayer(DynamicLayer):  # type: ignore[misc]
         self.keys, self.values = (b.narrow(-2, 0, length) for b in self._kept.buffers())
 
 
-class Step(torch.nn.Module):
-    """wgtorch/program/generation.py describes the inputs and the output."""
+class SizedStep(Step):
+    """The model's own attention reads the cache, so it may compute that in any way."""
 
-    def __init__(self, model: Any, context: int, chunk: int, source: torch.Tensor | None) -> None:
-        super().__init__()
-        self.model, self._last_position = model, context - 1
-        self._tokens = "input_ids" if source is None else "decoder_input_ids"
-        self._positions = positions_argument(model)
-        parameters = inspect.signature(model.forward).parameters
-        self._only_last = "logits_to_keep" in parameters
-        self._cache = "cache" if "cache" in parameters else "past_key_values"
+    def __init__(self, model: Any, limit: int, chunk: int, source: torch.Tensor | None) -> None:
+        super().__init__(model, limit, chunk, limit)
         probe = torch.zeros(1, 2, dtype=torch.int64, device=model.device)
-        self.rope = Rope(model, context)
         with torch.no_grad(), self.rope.at(None):
-            result = self._call(probe, source)
+            result = self._run(probe, source, torch.tensor([[-1, -1, 2, 0]], device=model.device))
+        if self.recurrence.used:
+            raise RecurrentError(f"{type(model).__name__} has recurrent layers")
         # Any start may go with any length, so there is room for a chunk past the context.
         self.cache = torch.nn.ModuleList(
-            _Kept(layer, context + chunk) if layer else None  # type: ignore[misc]
+            _Kept(layer, limit + chunk) if layer else None  # type: ignore[misc]
             for layer in _attention_layers(type(model).__name__, result.get(self._cache))
         )
-        switch = self.rope.switch
-        self.rope_switch = RopeSwitch(switch, self._rereads_past(switch)) if switch else None
+        self.rope_switch = self._switch(self._cache_of)
+        self.names = (TOKENS, START, *[SOURCE] * (source is not None))
+        self.names += (TOTAL,) * bool(self.rope_switch)
 
     def forward(
         self,
@@ -92,12 +199,15 @@ class Step(torch.nn.Module):
         if self._positions or self.rope_switch:
             positions = torch.arange(tokens.shape[1], device=tokens.device) + past
         if self._positions:
-            given[self._positions] = positions.clamp(max=self._last_position)[None]
+            given[self._positions] = positions.clamp(max=self.limit - 1)[None]
         if self.rope_switch:
             length = positions[-1:] + 1
             length = length if total is None else length.maximum(total)
         with self.rope.at(length):
-            return {"logits": self._call(tokens, source, **given).logits[:, -1].float()}
+            return {"logits": self._run(tokens, source, tokens, **given).logits[:, -1].float()}
+
+    def windows(self) -> Collection[int]:
+        return {length for length, _ in self.windowed_values()}
 
     def windowed_values(self) -> list[tuple[int, torch.Tensor]]:
         """The length and the kept values of each layer that has a sliding window."""
@@ -112,17 +222,12 @@ class Step(torch.nn.Module):
         ]
         return cache
 
-    def _rereads_past(self, switch: int) -> bool:
-        """Phi's generate() drops its cache there. Other models' keep the keys that they have."""
-        tokens = torch.zeros(1, switch + 1, dtype=torch.int64, device=self.model.device)
-        given = {self._cache: self._cache_of(switch)}
-        return self.model.prepare_inputs_for_generation(tokens, **given).get(self._cache) is None
-
-    def _call(self, tokens: torch.Tensor, source: torch.Tensor | None, **given: Any) -> Any:
-        given |= {self._tokens: tokens} | ({"logits_to_keep": 1} if self._only_last else {})
+    def _run(self, tokens: torch.Tensor, source: Any, rows: torch.Tensor, **given: Any) -> Any:
+        """Only recurrent layers read `rows`, and a model that has any is refused."""
         if source is not None:
             given[self.model.main_input_name] = source
-        return self.model(**given, use_cache=True, return_dict=True)
+        with self.recurrence.over(rows):
+            return self._call(tokens, 1, **given)
 
 
 def positions_argument(model: Any) -> str | None:
@@ -139,17 +244,23 @@ def _attention_layers(name: str, cache: Any) -> Sequence[Any]:
     """The layers of the cache that the model made for itself. One that it left empty is None."""
     cache = getattr(cache, "self_attention_cache", cache)
     layers = getattr(cache, "layers", ())
-    kinds = {type(layer).__name__ for layer in layers} - {*_PLAIN_LAYERS, "DummyLayer"}
+    kinds = {type(layer).__name__ for layer in layers} - _PLAIN_LAYERS
     kinds = kinds if type(cache) is DynamicCache else {type(cache).__name__}
     require(
         cache is not None,
         f"{name} returns no key-value cache: it is recurrent, or it is not set up as a decoder",
     )
-    require(
-        not kinds,
-        f"{name} keeps a {' and a '.join(sorted(kinds))} between tokens, and a generator can keep "
-        "only attention's keys and values",
-    )
+    if kinds and kinds <= _RECURRENT_LAYERS:
+        raise RecurrentError(f"{name} has recurrent layers")
+    _require_known(name, kinds)
     filled = [layer if getattr(layer, "keys", None) is not None else None for layer in layers]
     require(any(filled), f"{name} leaves its key-value cache empty")
     return filled
+
+
+def _require_known(name: str, unknown: Collection[str]) -> None:
+    require(
+        not unknown,
+        f"{name} keeps a {' and a '.join(sorted(unknown))} between tokens, and a generator can "
+        "keep only attention's keys and values, and recurrent state",
+    )

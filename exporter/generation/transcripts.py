@@ -25,8 +25,9 @@ from wgtorch.exporter.check.answers.reference import Reference, Sample, differen
 from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 from wgtorch.ops.sampling import NEXT_TOKEN, Ban, Choice
-from wgtorch.program.generation import SOURCE, Generation, bans_of, vocabulary_of
+from wgtorch.program.generation import Generation, bans_of, vocabulary_of
 from wgtorch.program.model import Program
+from wgtorch.program.steps import SOURCE
 from wgtorch.reference.evaluation import evaluate
 from wgtorch.tasks.generation import Outcome
 from wgtorch.tasks.inputs.lengths import lengths_of

@@ -18,7 +18,7 @@ fn input_at(source: i32, first: i32, time: i32, channel: i32) -> vec4<f32> {
   if (time >= 0) {
     return load4_x(first + time, channel);
   }
-  if (source < 0 || source >= SLOTS) {
+  if (source < 0 || source >= leading_state()) {
     return vec4(0.0);
   }
   return load4_state(source, HISTORY + time, channel);
@@ -48,7 +48,7 @@ fn kernel(group: i32, lane: i32) {
     store4(first + time, channel, sum);
   }
 
-  if (start == 0 && destination >= 0 && destination < SLOTS) {
+  if (start == 0 && destination >= 0 && destination < leading_state()) {
     // Oldest first: an input only moves towards the front, so none is replaced before it is read.
     for (var place = 0; place < HISTORY; place++) {
       let kept = input_at(source, first, count - HISTORY + place, channel);

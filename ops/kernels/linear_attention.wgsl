@@ -114,7 +114,7 @@ fn kernel(group: i32, lane: i32) {
 {% for n in own %}
   var state{{ n }} = vec4(0.0);
 {% endfor %}
-  if (source >= 0 && source < SLOTS) {
+  if (source >= 0 && source < leading_state()) {
 {% for n in own %}
     state{{ n }} = {{ part("state", "source, head, column", n) }};
 {% endfor %}
@@ -173,7 +173,7 @@ fn kernel(group: i32, lane: i32) {
     }
   }
 
-  if (destination >= 0 && destination < SLOTS && left + team < COLUMNS) {
+  if (destination >= 0 && destination < leading_state() && left + team < COLUMNS) {
 {% for n in own %}
     if (place({{ n }}, member) < KEY) {
       update4_state(destination, head, column, place({{ n }}, member), state{{ n }});

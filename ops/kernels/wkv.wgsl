@@ -20,7 +20,7 @@ fn kernel(group: i32, lane: i32) {
   var total = vec4(0.0);
   var begun = vec4(0.0);
   let source = load_rows(row, 0);
-  if (source >= 0 && source < SLOTS) {
+  if (source >= 0 && source < leading_state()) {
     mean = load4_state(source, 0, channel);
     total = load4_state(source, 1, channel);
     begun = load4_state(source, 2, channel);
@@ -41,7 +41,7 @@ fn kernel(group: i32, lane: i32) {
   }
 
   let destination = load_rows(row, 1);
-  if (destination >= 0 && destination < SLOTS) {
+  if (destination >= 0 && destination < leading_state()) {
     update4_state(destination, 0, channel, mean);
     update4_state(destination, 1, channel, total);
     update4_state(destination, 2, channel, begun);

@@ -10,7 +10,7 @@ from wgtorch.ops.core.graph import Pointwise
 from wgtorch.ops.core.sizes import Point
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Value
-from wgtorch.program import generation
+from wgtorch.program import steps
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler import fusion
 from wgtorch.runtime.compiler.fusion import RESTORE, Group
@@ -49,7 +49,7 @@ def arrange(
     """Tries every state in place, and then again without those for which that was unsafe."""
     in_place = set(range(len(program.state)) if fuse else ())
     # A generator forgets what a step has written if the step fails.
-    undone = generation.KEY not in program.metadata
+    undone = steps.KEY not in program.metadata
     while True:
         lowered = lower(program, target, fuse=fuse, points=points, in_place=in_place)
         arrangement = _grouped(lowered, target, fuse=fuse)

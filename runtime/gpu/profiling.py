@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.sizes import Point, shape_at
-from wgtorch.program import generation
+from wgtorch.program import generation, steps
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes
@@ -115,7 +115,13 @@ def benchmark(
     """
     if generation.generates(program):
         place = min(DECODING_PLACE, generation.Generation.of(program).context)
-        sizes = {"length": 1, generation.START: place, **(sizes or {})}
+        one = {steps.LENGTH: 1, steps.ROWS: 1, steps.START: place}
+        sizes = {name: one[name] for name in one.keys() & program.sizes} | {**(sizes or {})}
+        if steps.is_packed(program) and not arrays:
+            point, context = chosen_sizes(program, sizes), generation.Generation.of(program).context
+            blank = [np.zeros(shape_at(t.shape, point), t.dtype) for t in program.inputs.values()]
+            past = max(min(place - 1, context - point[steps.LENGTH]), 0)
+            arrays = steps.made_up_inputs(program, blank, context, past)
     opened = open_device(device)
     start = time.perf_counter()
     with Runner(program, opened) as runner:

@@ -1,12 +1,13 @@
-"""Runs a program whose one output, a number, is the next run's first input.
+"""Runs a program whose first output, a few numbers, can be the next run's first input.
 
-The number is fed back on the GPU, so several runs are in flight while the host reads the oldest.
+They are fed back on the GPU, so several runs are in flight while the host reads the oldest.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,16 @@ from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
+from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.commands import SizedCommands
 from wgtorch.runtime.gpu.device import DeviceChoice
+from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.runner import Runner
+from wgtorch.runtime.inputs import storage_of
 
 IN_FLIGHT = 3
+_LEAST_STAGING = 256
 
 
 class Stepper(Runner):
@@ -29,58 +34,93 @@ class Stepper(Runner):
         super().__init__(program, device)
         self._ports = {port.name: port for port in self.plan.inputs}
         # A software adapter gains nothing by running ahead, and would finish what is abandoned.
-        count = 1 if self.device.software else IN_FLIGHT
-        self._slots = [native.Staging(self.device.gpu, 16, upload=False) for _ in range(count)]
-        self._idle = list(self._slots)
-        self._pending: collections.deque[native.Staging] = collections.deque()
+        self.in_flight = 1 if self.device.software else IN_FLIGHT
+        self._stagings: list[native.Staging] = []
+        self._idle: list[native.Staging] = []
+        self._pending: collections.deque[tuple[native.Staging, list[Port]]] = collections.deque()
+        self._written: dict[str, bytes] = {}
+        self._fitted_at: Fit | None = None
+        """What the inputs and the sizes hold. From one token to the next, most stay the same."""
 
     @property
     def has_room(self) -> bool:
-        return bool(self._idle)
+        return len(self._pending) < self.in_flight
 
     def abandon(self) -> None:
         """Forget the runs in flight, wherever an interruption left them."""
         with self._turn():
             self._pending.clear()
-            if len(self._idle) < len(self._slots):
-                for slot in self._slots:
-                    slot.reset()
-                self._idle = list(self._slots)
+            self._written, self._fitted_at = {}, None
+            for staging in self._stagings:
+                staging.reset()
+            self._idle = list(self._stagings)
 
-    def write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Inputs by name, as they are stored. Each stays until it is written again."""
+    def hold(self, arrays: Mapping[str, NDArray[Any]], point: Point) -> None:
         with self._turn():
+            loaded, fit = self._loaded, self._fit_at(point)
             for name, array in arrays.items():
-                self._loaded.write(self._ports[name].buffer, array)
-
-    def hold(self, point: Point) -> None:
-        with self._turn():
-            loaded, fit = self._loaded, self._loaded.fitter.fit(point)
-            loaded.write_sizes(fit)
+                loaded.write(self._ports[name].buffer, array)
             loaded.execute(loaded.clear_status, loaded.steps_for(fit)[: self.plan.held])
             loaded.check_status()
 
-    def start(self, point: Point) -> None:
+    def start(
+        self, point: Point, arrays: Mapping[str, NDArray[Any]], reads: Sequence[str], keys: int
+    ) -> None:
+        """`arrays` are inputs as they are stored, and any other stays as it was.
+
+        `reads` names the outputs that `finish` gives. No token attends to more than `keys`.
+        """
         with self._turn():
-            loaded, gpu, slot = self._loaded, self.device.gpu, self._idle.pop()
-            loaded.write_sizes(fit := loaded.fitter.fit(point))
-            result, fed = (loaded.buffers[p[0].buffer] for p in (fit.outputs, fit.inputs))
-            copies = [(result, 0, slot.buffer, 0, 4), (result, 0, fed, 0, 4)]
-            copies += [(loaded.status, 0, slot.buffer, 4, 4)] if loaded.status else []
+            loaded, gpu, fit = self._loaded, self.device.gpu, self._fit_at(point)
+            result, fed = fit.outputs[0], fit.inputs[0]
+            for name, array in arrays.items():
+                if (data := array.tobytes()) != self._written.get(name) or name == fed.name:
+                    gpu.queue.write_buffer(loaded.buffers[self._ports[name].buffer], 0, data)
+                    self._written[name] = data
+            ports = [port for port in fit.outputs if port.name in reads]
+            staging, at = self._staging(4 + sum(map(_bytes, ports))), 4
+            source, target = loaded.buffers[result.buffer], loaded.buffers[fed.buffer]
+            copies = [(source, 0, target, 0, _bytes(result))]
+            copies += [(loaded.status, 0, staging.buffer, 0, 4)] if loaded.status else []
+            for port in ports:
+                copies.append((loaded.buffers[port.buffer], 0, staging.buffer, at, _bytes(port)))
+                at += _bytes(port)
             native.submit(gpu, [self._resident.take(fit), native.Recording(gpu, copies).encode()])
-            slot.request()
-            self._pending.append(slot)
+            staging.request()
+            self._pending.append((staging, ports))
             self._resident.prepare()
 
-    def finish(self) -> int:
-        """Wait for the oldest run in flight, and return its number."""
+    def finish(self) -> dict[str, NDArray[Any]]:
+        """Wait for the oldest run in flight, and return the outputs that it was to read."""
         with self._turn():
-            slot = self._pending.popleft()
-            result, status = slot.memory()[:8].view(np.int32).tolist()
-            slot.unmap()
-            self._idle.append(slot)
+            staging, ports = self._pending.popleft()
+            words, outputs, at = staging.memory().view(np.int32), {}, 1
+            status = int(words[0]) if self._loaded.status else 0
+            for port in ports:
+                own = words[at : (at := at + math.prod(port.shape))]
+                outputs[port.name] = own.view(storage_of(port.dtype)).reshape(port.shape).copy()
+            staging.unmap()
+            self._idle.append(staging)
             self._loaded.check_status(status)
-            return int(result)
+            return outputs
+
+    def _fit_at(self, point: Point) -> Fit:
+        if self._fitted_at is None or self._fitted_at.point != point:
+            self._loaded.write_sizes(fit := self._loaded.fitter.fit(point))
+            self._fitted_at = fit
+        return self._fitted_at
+
+    def _staging(self, size: int) -> native.Staging:
+        size = max(1 << (size - 1).bit_length(), _LEAST_STAGING)
+        for at, staging in enumerate(self._idle):
+            if staging.buffer.size == size:
+                return self._idle.pop(at)
+        self._stagings.append(native.Staging(self.device.gpu, size, upload=False))
+        return self._stagings[-1]
 
     def _sized_commands(self) -> SizedCommands:
         return SizedCommands(self._loaded, skip=self.plan.held)
+
+
+def _bytes(port: Port) -> int:
+    return 4 * math.prod(port.shape)

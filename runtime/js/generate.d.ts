@@ -15,6 +15,10 @@ export interface Settings {
   minP: number;
   repetitionPenalty: number;
   noRepeatNgramSize: number;
+  /** With more than 1, the tokens come only once the search has ended. */
+  numBeams: number;
+  lengthPenalty: number;
+  earlyStopping: boolean | "never";
 }
 
 /** Settings that are left out are the model's own, except that `temperature` is 0. */
@@ -59,15 +63,23 @@ export interface Outcome {
   language?: string;
 }
 
+export interface GeneratorOptions extends LoadOptions {
+  /** Up to the model's own limit. The default is the one that was given at export. */
+  context?: number;
+  /** How many replies advance together. Any more wait. With 1, starting a reply ends the last. */
+  batch?: number;
+}
+
 /**
- * It makes one text at a time: starting another ends the last. A bad request throws at once, and
- * changes nothing. Leaving a loop early leaves the generator usable.
+ * A bad request throws at once, and changes nothing.
+ * Leaving a loop early leaves the generator usable.
  */
 export interface Generator {
   /** The model underneath, for its name, device and precision, and for `verify`. */
   readonly model: Model;
   /** The most tokens that a prompt and what follows it can have. */
   readonly context: number;
+  readonly batch: number;
   /** The model's own. `temperature` is the one that its authors suggest. */
   readonly settings: Readonly<Settings>;
   readonly languages: readonly string[];
@@ -102,4 +114,4 @@ export interface Generator {
 }
 
 /** Load the bundle of a program that generates. */
-export function loadGenerator(source?: Source, options?: LoadOptions): Promise<Generator>;
+export function loadGenerator(source?: Source, options?: GeneratorOptions): Promise<Generator>;

@@ -113,7 +113,8 @@ def test_a_full_context_stops_with_a_warning(model, generator):
         ([3], {"top_p": 1.5}, "top_p must be from 0 to 1"),
         ([3], {"top_k": 0.5}, "top_k"),
         ([3], {"temperature": float("nan")}, "temperature"),
-        ([3], {"num_beams": 2}, "no setting 'num_beams'"),
+        ([3], {"beams": 2}, "no setting 'beams'"),
+        ([3], {"num_beams": 2, "temperature": 1}, "beam search does not sample"),
         ([3], {"language": "en"}, "left out"),
     ],
 )
@@ -212,9 +213,9 @@ def test_a_model_that_branches_on_its_position_gets_no_advice_about_ranges():
 
 
 def test_what_cannot_generate_is_refused_by_name():
-    config = transformers.MambaConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1)
+    config = transformers.OpenAIGPTConfig(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
     for model, cause in [
-        (transformers.MambaForCausalLM(config).eval(), "MambaForCausalLM"),
+        (transformers.OpenAIGPTLMHeadModel(config).eval(), "OpenAIGPTLMHeadModel"),
         (torch.nn.Linear(1, 1), "has generate"),
         (decoder().train(), "training mode"),
     ]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from wgtorch.cli.console import console, format_bytes, plain
 from wgtorch.precision.conversion import Conversion, Quantization
 from wgtorch.program.files import ProgramFiles
-from wgtorch.program.generation import SOURCE, Generation, generates
+from wgtorch.program.generation import Generation, generates
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
+from wgtorch.program.steps import SOURCE
 from wgtorch.tasks.task import Task
 
 _PORTS_SHOWN = 3
@@ -41,7 +42,7 @@ def summarise(
     lines = [f"Wrote {path}: {kind}, with {size}."]
     if generator:
         context = Generation.of(generator).context
-        lines.append(f"Its context is {context:,} tokens of prompt and reply (export's --context).")
+        lines.append(f"Its context is {context:,} tokens of prompt and reply (--context).")
     if verbose or not generator:
         lines += _shapes(whole, verbose)
     if not whole.sizes:

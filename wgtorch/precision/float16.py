@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.ops.core.sizes import example
 from wgtorch.precision.conversion import Conversion
 from wgtorch.precision.networks import pins_by_program, samples_by_program
@@ -282,12 +283,14 @@ def _caches(program: Program) -> list[list[int]]:
 
     Any other state stays in float32, since its errors could add up from run to run.
     """
-    makers = {call.args[-1]: call for call in program.chain if call.name in _SPLICES}
+    older = {call.args[-1]: call.args[0] for call in program.chain if call.name in _SPLICES}
+    for call in (call for call in program.chain if call.name == WRITE_CACHE):
+        older.update(zip(program.writes(call), call.args[2:-1:2], strict=False))
     caches = []
     for each in program.state:
         versions, initial = [each.write], np.asarray(program.tensor(each.initial).data)
-        while versions[0] in makers:
-            versions.insert(0, makers[versions[0]].args[0])
+        while versions[0] in older:
+            versions.insert(0, older[versions[0]])
         small = initial.dtype.kind == "f" and (np.abs(initial) <= HALF_MAX).all()
         if small and versions[1:] and versions[0] == each.read:
             caches.append(versions)

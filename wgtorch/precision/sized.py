@@ -10,6 +10,7 @@ import numpy as np
 from wgtorch.ops.core.sizes import shape_at, symbols_of
 from wgtorch.precision.simulation import Sample
 from wgtorch.program.model import Scalar
+from wgtorch.program.steps import PLACES, TOTAL, is_packed
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.traits import aten_name, traits
 
@@ -24,21 +25,29 @@ def computed_from_sizes(flow: Flow) -> set[int]:
     arithmetic, so the table is left out. So is a large weight that the inputs meet too.
     """
     program, counted, found = flow.program, set(flow.sized), set[int]()
+    fixed = set(flow.fixed)
+    if is_packed(program):  # A generator's positions are data.
+        ports = dict(zip(program.input_names, program.input_ids, strict=True))
+        counted.add(ports[PLACES])
+        fixed.update(ports[name] for name in (PLACES, TOTAL) if name in ports)
     for call in program.chain:  # A specialised program has no sizes left, but still counts.
+        if fixed.issuperset(program.reads(call)):
+            fixed.update(program.writes(call))
         if aten_name(call) == "arange" or counted.intersection(program.reads(call)):
-            counted.update(flow.fixed.intersection(program.writes(call)))
+            counted.update(fixed.intersection(program.writes(call)))
     for call in reversed(program.chain):
         written = set(program.writes(call))
         if written & found or (written & counted and not traits(call).moves):
-            found.update(written, (i for i in program.reads(call) if not _is_shared(flow, i)))
+            own = (i for i in program.reads(call) if not _is_shared(flow, fixed, i))
+            found.update(written, own)
     return found
 
 
-def _is_shared(flow: Flow, index: int) -> bool:
+def _is_shared(flow: Flow, fixed: set[int], index: int) -> bool:
     program = flow.program
     results = (i for reader in flow.readers[index] for i in program.writes(program.chain[reader]))
     large = index in flow.constants and program.tensor(index).size > FEW_WEIGHTS
-    return large and not flow.fixed.issuperset(results)
+    return large and not fixed.issuperset(results)
 
 
 def stretched(flow: Flow, samples: Sequence[Sample]) -> Iterator[Sample]:

@@ -1,10 +1,6 @@
 """Programs that generate: what their metadata says, and the sampler that is added to run them.
 
-Such a program takes `tokens` and `start`, and an encoder's `source` if it has one. It gives the
-logits after the last token. `start` is empty, and its first axis is the place of the first token,
-counted from 1: a size, unlike a number in a tensor, can set how much work attention does.
-
-A model with a RoPE switch also takes `total`, the length of the prompt that the tokens are part of.
+steps.py describes their inputs and output.
 """
 
 from __future__ import annotations
@@ -12,24 +8,38 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeGuard
+from typing import Any, Literal, TypeGuard
 
 import msgspec
 import numpy as np
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.ops.sampling import NEXT_TOKEN, Ban, Choice
 from wgtorch.program.builder import Builder
+from wgtorch.program.capacity import with_room
 from wgtorch.program.contents import State, renumbered
 from wgtorch.program.loading import derived
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.sizing import specialised
 from wgtorch.program.speech import Speech, from_version_2
+from wgtorch.program.steps import (
+    KEY,
+    LENGTH,
+    LOGITS,
+    PLACES,
+    ROWS,
+    SOURCE,
+    START,
+    TOKENS,
+    TOTAL,
+    is_packed,
+)
 
-TOKENS, START, SOURCE, LOGITS, SETTINGS = "tokens", "start", "source", "logits", "settings"
-TOTAL = "total"
-KEY = "generation"
+SETTINGS, TOKEN, HISTORY = "settings", "token", "history"
+"""The sampler's own input, output and state."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +56,16 @@ class Settings:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
     def __post_init__(self) -> None:
+        require(self.num_beams >= 1, f"num_beams must be 1 or more, not {self.num_beams}")
+        require(math.isfinite(self.length_penalty), "length_penalty must be a finite number")
         for name, number in vars(self).items():
+            if name in ("length_penalty", "early_stopping"):
+                continue
             least, most = 0, 1 if name.endswith("_p") else math.inf
             span = "from 0 to 1" if most == 1 else "0 or more"
             sound = number is None or (least <= number <= most and math.isfinite(number))
@@ -64,6 +81,10 @@ class Settings:
             given.setdefault("min_length", 0)
         settings: Settings = _converted(vars(self) | given, Settings, "a setting is wrong")
         return settings
+
+    def long_enough(self, length: int) -> int:
+        """The length from which a text may end, after a prompt of this one."""
+        return length + self.min_new_tokens if self.min_new_tokens else self.min_length
 
     def most_new_tokens(self, length: int, context: int) -> int:
         """After a prompt of this length. Where nothing limits them, more than there is room for."""
@@ -117,6 +138,8 @@ class Generation:
     """`opening` is what a decoder reads first. A null in it stands for one of the `languages`.
 
     `forced_first` follows a prompt of one token, and `forced_last` ends a text that is cut off.
+    `context` is the default, for which the stored state has room, and a packed step may be loaded
+    with up to `limit`. A beam search `renormalises` its scores after the bans, or does not.
     """
 
     context: int
@@ -131,6 +154,8 @@ class Generation:
     tokenizer: Tokenizing | None = None
     rope_switch: RopeSwitch | None = None
     speech: Speech | None = None
+    limit: int | None = None
+    renormalises: bool = False
 
     @staticmethod
     def of(program: Program) -> Generation:
@@ -143,12 +168,14 @@ class Generation:
         )
         facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
         shapes = list(program.input_shapes.values())
+        packed, start = is_packed(program), program.sizes.get(START)
+        rest = [(TOTAL,)] if facts.rope_switch else [()] if packed else [(), (SOURCE,)]
         require(
-            program.input_names[2:] in ([(TOTAL,)] if facts.rope_switch else [(), (SOURCE,)])
+            program.input_names[2:] in [(ROWS,) * packed + names for names in rest]
             and program.output_names == (LOGITS,)
             and [len(shape) for shape in shapes[:2]] == [2, 2]
-            and {"length", START} <= program.sizes.keys()
-            and 1 < facts.context <= program.sizes[START].max,
+            and LENGTH in program.sizes
+            and 1 < facts.context <= ((facts.limit if packed else start and start.max) or 0),
             f"metadata.{KEY} does not fit the program's inputs and outputs",
         )
         if facts.speech is None and len(facts.opening) > 1 and len(shapes[-1]) == 3:
@@ -162,7 +189,8 @@ class Generation:
         text, longest = self.tokenizer, self.settings.max_length or self.context
         written = text and (text.named_templates or text.clean_up_spaces)
         spoken = self.speech and self.speech.is_newer(self.opening, self.languages)
-        return bool(written or spoken or self.rope_switch or longest < self.context)
+        stepped = self.limit or self.rope_switch or self.settings.num_beams > 1
+        return bool(written or spoken or stepped or longest < self.context)
 
     def as_metadata(self) -> dict[str, Any]:
         document = msgspec.json.decode(msgspec.json.encode(self))
@@ -172,36 +200,56 @@ class Generation:
 def generates(program: Program | Model) -> TypeGuard[Program]:
     """Version 1 left the key free for its users. It had neither sizes that vary nor state."""
     fits = isinstance(program, Program) and bool(program.sizes or program.state)
-    return fits and program.input_names[:2] == (TOKENS, START) and KEY in program.metadata
+    first = ((TOKENS, PLACES), (TOKENS, START))
+    return fits and program.input_names[:2] in first and KEY in program.metadata
+
+
+def limit_of(program: Program) -> int:
+    """The longest context that it can be loaded with."""
+    return Generation.of(program).limit or program.sizes[START].max
 
 
 def vocabulary_of(program: Program) -> int:
-    return program.tensor(program.output_ids[0]).size
+    return program.tensor(program.output_ids[0]).shape[-1]
 
 
 def starts_a_text(program: Program, inputs: Sequence[Any]) -> bool:
     """Such a run reads nothing that earlier ones left in the cache."""
-    return generates(program) and len(inputs[1]) == 1
+    if not generates(program):
+        return False
+    return bool(inputs[1][0, 1] == 0 if is_packed(program) else len(inputs[1]) == 1)
 
 
-def with_sampler(program: Program) -> Program:
-    """The program with one more input, a `Choice`, and the next token as its only output."""
+def with_sampler(program: Program, context: int | None = None, slots: int | None = None) -> Program:
+    """The program with a `Choice` for each row as an input, and the next tokens as an output.
+
+    It has room for `slots` sequences. Without that, it has one, and is ready to be given more.
+    """
     facts, count, builder = Generation.of(program), vocabulary_of(program), Builder()
-    tokens = builder.input(TOKENS, program.input_shapes[TOKENS], "int64")
-    past = builder.input(START, program.input_shapes[START]).shape[0] - 1
-    scores = program.tensor(program.output_ids[0])
+    context = context or facts.context
+    step = specialised(program, {ROWS: 1}) if slots == 1 and ROWS in program.sizes else program
+    tokens = builder.input(TOKENS, step.input_shapes[TOKENS], "int64")
+    scores = step.tensor(step.output_ids[0])
+    (_, length), (rows, _) = tokens.shape, scores.shape
+    places = builder.input(PLACES, (length, 4), "int64")
+    table = builder.input(ROWS, (rows, 5), "int64")
     logits = builder.input(LOGITS, scores.shape, scores.dtype)
-    settings = builder.input(SETTINGS, (len(Choice._fields),))
+    settings = builder.input(SETTINGS, (rows, len(Choice._fields)))
 
-    room, end = sum(program.sizes[name].max for name in (START, "length")), past + tokens.shape[1]
-    history = builder.state("history", np.int64(0), (1, room))
-    newer = builder.call("aten.slice_scatter.default", history, tokens, 1, past, end)
+    history = builder.state(HISTORY, np.int64(0), (context, 1, 1))
+    column = builder.call("aten.view_copy.default", tokens, [length, 1, 1])
+    (newer,) = builder.call(WRITE_CACHE, places, 0, history, column)
     builder.update(history, newer)
-    known = builder.call("aten.slice_copy.Tensor", newer, 1, 0, end)
+    if rows == 1:
+        ends = builder.call("aten.slice_copy.Tensor", places, 0, length - 1, length)
+    else:
+        lasts = builder.call("aten.select_copy.int", table, 1, 4)
+        ends = builder.call("aten.index_select.default", places, 0, lasts)
     bans = builder.constant(bans_of(facts, count))
     rules = facts.speech.rules(count, facts.end_tokens) if facts.speech else []
-    token = builder.call(NEXT_TOKEN, logits, known, bans, settings, rules)
-    return derived(_followed_by(program, builder.build({"token": token})), program, "sampler")
+    token = builder.call(NEXT_TOKEN, logits, newer, bans, settings, rules, ends)
+    joined = with_room(_followed_by(step, builder.build({TOKEN: token})), context, slots or 1)
+    return derived(joined, program, f"sampler {context} {slots}")
 
 
 def bans_of(facts: Generation, count: int) -> Any:
@@ -215,7 +263,10 @@ def bans_of(facts: Generation, count: int) -> Any:
 
 
 def _followed_by(first: Program, second: Program) -> Program:
-    """The second program's inputs are the first's inputs and outputs of the same names, or new."""
+    """The second program's inputs are the first's inputs and outputs of the same names, or new.
+
+    Its outputs come before the first's.
+    """
     names, ids = first.input_names + first.output_names, first.input_ids + first.output_ids
     ports, moved = dict(zip(names, ids, strict=True)), dict[int, int]()
     wanted = dict(zip(second.input_ids, second.input_names, strict=True))
@@ -233,8 +284,8 @@ def _followed_by(first: Program, second: Program) -> Program:
         values=tuple(values),
         input_ids=(*first.input_ids, *new.values()),
         input_names=(*first.input_names, *new),
-        output_ids=tuple(moved[index] for index in second.output_ids),
-        output_names=second.output_names,
+        output_ids=(*(moved[index] for index in second.output_ids), *first.output_ids),
+        output_names=(*second.output_names, *first.output_names),
         structure=None,
         state=(*first.state, *state),
     )

@@ -14,6 +14,7 @@ from wgtorch.ops import quantized
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import chosen_sizes, specialised
+from wgtorch.program.steps import KEY, is_packed, made_up_inputs
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import aten_name, traits
 from wgtorch.runtime.inputs import argument_name, as_numbers, check_inputs, match_inputs
@@ -138,6 +139,8 @@ def synthetic_inputs(program: Program, seed: int = 0, sizes: Point | None = None
             arrays.append(generator.integers(0, highest, shape, endpoint=True).astype(dtype))
         else:
             arrays.append(np.ones(shape, dtype))
+    if is_packed(program):
+        return made_up_inputs(program, arrays, program.metadata[KEY]["context"])
     return arrays
 
 

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wgtorch.errors import require
-from wgtorch.program.generation import SOURCE, Generation, vocabulary_of
+from wgtorch.program.generation import Generation, vocabulary_of
 from wgtorch.program.speech import Speech
+from wgtorch.program.steps import SOURCE
 from wgtorch.tasks.inputs.audio import Recording, Samples
 from wgtorch.tasks.inputs.lengths import lengths_of
 from wgtorch.tasks.inputs.spectrogram import Mel, Spectrogram

@@ -11,7 +11,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.program import generation
+from wgtorch.program import generation, steps
 from wgtorch.program.messages import brief
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
@@ -123,7 +123,7 @@ class Transcript(AudioTask):
         return "".join(cleaned(iter([text]))) if self.clean_up_spaces else text
 
     def _check_generator(self, program: Program) -> None:
-        shape = program.input_shapes.get(generation.SOURCE, ())
+        shape = program.input_shapes.get(steps.SOURCE, ())
         mel, tokenizer = self.mel, generation.Generation.of(program).tokenizer
         require(
             mel and self.hop and tokenizer and shape[1:-1] == (len(mel.filters),),

@@ -25,9 +25,10 @@ from wgtorch.exporter.trace.flat_call import flat_call, function_of, owner_of, w
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
 from wgtorch.exporter.trace.hidden_state import Writes, attributes_restored
 from wgtorch.ops.recurrent import RECURRENT
-from wgtorch.program.generation import SOURCE, Generation
+from wgtorch.program.generation import Generation, limit_of
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
+from wgtorch.program.steps import SOURCE, is_packed
 from wgtorch.program.structure import rebuild
 from wgtorch.reference.distance import HALF_UNIT, distance
 from wgtorch.reference.evaluation import without_autocast
@@ -67,7 +68,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         "a generator is compared with the transformers model that it was exported from, and "
         f"{type(model).__name__} has no generate()",
     )
-    from wgtorch.exporter.generation.step import Step, eager_attention
+    from wgtorch.exporter.generation.step import PackedStep, SizedStep, eager_attention
 
     sources, _ = with_tensors(
         (tuple(inputs[2:]) * (SOURCE in program.input_names), {}), model.dtype
@@ -77,8 +78,11 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
     require(model.config.is_encoder_decoder == bool(sources), problem)
     require(not model.training, "the model is in training mode: call model.eval() first")
     with eager_attention(model):
-        context, chunk = Generation.of(program).context, program.sizes["length"].max
-        yield Step(model, context, chunk, source).eval()
+        limit, chunk = limit_of(program), program.sizes["length"].max
+        if is_packed(program):
+            yield PackedStep(model, limit, chunk, Generation.of(program).context).eval()
+        else:
+            yield SizedStep(model, limit, chunk, source).eval()
 
 
 class SourceModel:

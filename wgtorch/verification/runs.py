@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program import generation
-from wgtorch.program.generation import SOURCE, START, Generation
+from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes, example_sizes, odd_sizes
 from wgtorch.program.state import initial_state
+from wgtorch.program.steps import ROWS, SOURCE, START, Row, step_inputs
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import (
     Arguments,
@@ -128,9 +130,12 @@ def _reading(
 ) -> Iterator[list[Array]]:
     """A generator's inputs as it reads one text: in long pieces, and then a token at a time."""
     facts, sizes = Generation.of(program), sizes or {}
-    odd = odd_sizes(program.sizes.values())
-    point = chosen_sizes(program, {**odd, START: 1, **sizes})
-    past, longest = point[START] - 1, sizes.get("length", program.sizes["length"].max)
+    odd, start = odd_sizes(program.sizes.values()), sizes.get(START, 1)
+    sound = isinstance(start, Integral) and 1 <= start <= facts.context
+    require(sound, f"size 'start' must be a whole number from 1 to {facts.context}, not {start!r}")
+    require(sizes.get(ROWS, 1) == 1, "a generator is verified on one text, and so in one row")
+    point = chosen_sizes(program, odd | {name: n for name, n in sizes.items() if name != START})
+    past, longest = start - 1, sizes.get("length", program.sizes["length"].max)
     source = synthetic_inputs(program, sizes=point)[2:] if SOURCE in program.input_names else []
     if prompt is not None and not source:
         require(steps is None, "a prompt is read in as many steps as it needs: leave out steps")
@@ -153,9 +158,10 @@ def _reading(
         past + len(tokens) <= facts.context,
         f"these steps read {past + len(tokens):,} tokens, and the context is {facts.context:,}",
     )
-    rest = [np.array([past + len(tokens)])] if facts.rope_switch else source
+    rest = facts.context, past + len(tokens), *source
     for begin, end in itertools.pairwise(dict.fromkeys([0, *ends])):
-        yield [tokens[None, begin:end], np.empty((past + begin + 1, 0), np.float32), *rest]
+        row = Row.alone(past + begin, end - begin)
+        yield step_inputs(program.input_names, tokens[begin:end], [row], *rest)
 
 
 def _prompt(facts: Generation, prompt: Any, rank: int) -> Array:

@@ -98,7 +98,7 @@ def bundle(
     ]
     variants = [variant for each in editions for own in each.values() for variant in own]
     manifest: Json = {
-        "version": 3 if isinstance(first, Model) else max(map(_version, variants)),
+        "version": 3 if isinstance(first, Model) or generator else max(map(_version, variants)),
         "wgtorch": VERSION,
         "name": name,
         "labels": first.metadata.get("labels") or [],

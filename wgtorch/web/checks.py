@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.ops.core.layout import Strided
+from wgtorch.ops.core.sizes import Point, shape_at
 from wgtorch.program.contents import Tensor
 from wgtorch.program.model import Program
+from wgtorch.program.sizing import Sizing
 from wgtorch.reference.distance import magnitudes, mask_floor, ordinary_rms
 from wgtorch.runtime.compiler.plan import Observation, Plan, StatePort
-from wgtorch.runtime.inputs import sizes_of_inputs
 from wgtorch.web.store import Json, Store
 
 if TYPE_CHECKING:
@@ -29,12 +30,18 @@ def add_checks(
 
     What the program takes beyond the references, such as a sampler's settings, starts as zeros.
     """
+    inputs = zip(program.input_names, program.input_ids, strict=True)
+    known = {name: references.values[i] for name, i in inputs if i in references.values}
+    sizing = Sizing({name: program.input_shapes[name] for name in known})
+    point = sizing.solve([array.shape for array in known.values()])
     given = {
-        index: references.values[index] if index in references.values else _zeros(program, index)
+        index: references.values[index]
+        if index in references.values
+        else _zeros(program, index, point)
         for index in program.given_ids
         if isinstance(program.values[index], Tensor)
     }
-    plan = plan.at(sizes_of_inputs(program, list(given.values())[: len(plan.inputs)]))
+    plan = plan.at(point)
     sizes: list[int] = []
 
     def add(array: NDArray[Any], storage: str | None = None) -> int:
@@ -86,8 +93,8 @@ def add_checks(
     }
 
 
-def _zeros(program: Program, index: int) -> NDArray[Any]:
-    return np.zeros(program.tensor(index).shape, program.tensor(index).dtype)
+def _zeros(program: Program, index: int, point: Point) -> NDArray[Any]:
+    return np.zeros(shape_at(program.tensor(index).shape, point), program.tensor(index).dtype)
 
 
 def _element_rule(references: References, value: int) -> Json:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from wgtorch.errors import require
 from wgtorch.ops.sampling import Ban, Choice
 from wgtorch.program import generation
+from wgtorch.program.capacity import SNAPSHOTS, Extent, extents
 from wgtorch.program.generation import Generation, Tokenizing
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.steps import is_packed
 from wgtorch.tasks.generation.control_tokens import control_tokens
 from wgtorch.web.store import Json, Store, in_camel_case
 
@@ -20,14 +22,25 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     if not programs:
         return None
     facts, *others = map(Generation.of, programs)
+    alike = all(extents(each) == extents(programs[0]) for each in programs)
     problem = "the programs are not the same model: their tokenizers or generation settings differ"
-    require(len(programs) == len(wholes) and all(other == facts for other in others), problem)
+    alike &= len(programs) == len(wholes) and all(other == facts for other in others)
+    require(alike, problem)
     tokenizer = facts.tokenizer and {
         "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
         **text_json(facts.tokenizer),
     }
     return {
         "context": facts.context,
+        "limit": generation.limit_of(programs[0]),
+        "packed": is_packed(programs[0]),
+        "extents": {
+            name: {"ring": kind.ring, "snapshots": SNAPSHOTS * kind.recurrent}
+            for name, kind in (extents(programs[0]) | {generation.HISTORY: Extent()}).items()
+        },
+        "suppressed": facts.suppressed,
+        "suppressedFirst": facts.suppressed_first,
+        "renormalises": facts.renormalises,
         "vocabulary": generation.vocabulary_of(programs[0]),
         "settings": in_camel_case(vars(facts.settings)),
         "endTokens": facts.end_tokens,

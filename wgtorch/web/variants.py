@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from wgtorch.ops.core.target import Target
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import Compilation
 from wgtorch.runtime.compiler.memory import TooLargeError
-from wgtorch.runtime.compiler.plan import Plan, Weight
+from wgtorch.runtime.compiler.plan import Plan, Weight, item_bytes
 from wgtorch.runtime.compiler.weights import pack
 from wgtorch.web.sizing import port_json, with_tables
 from wgtorch.web.store import Json, Store
@@ -127,12 +128,20 @@ def plan_json(variant: Variant, weights: list[Json]) -> Json:
     document = plan.to_json()
     for part, keys in _PLAYED.items():
         document[part] = [{key: item[key] for key in keys} for item in document[part]]
-    del document["sizes"], document["smaller"], document["load"], document["state"]
+    del document["sizes"], document["smaller"], document["load"]
     document |= {
         "shaders": list(map(for_browser, plan.shaders)),
         "weights": weights,
         "inputs": list(map(port_json, plan.inputs)),
         "outputs": list(map(port_json, plan.outputs)),
+        "state": [
+            {
+                "name": port.name,
+                "buffer": port.buffer,
+                "entryBytes": math.prod(port.shape[1:]) * item_bytes(port.storage),
+            }
+            for port in plan.state
+        ],
     }
     document = with_tables(document, plan, quick)
     if quick:

@@ -224,13 +224,13 @@ export class Engine {
 
   /**
    * Record a run's dispatches, or those from `start` up to `end`. The sizes go straight to the
-   * queue, so one submission can have only one fit.
+   * queue, so one submission can have only one fit. They stay there, if the next is not `fresh`.
    * @param {GPUCommandEncoder} encoder @param {Fit} fit @param {number} [start] @param {number} [end]
    */
-  dispatch(encoder, { values, tier, quick }, start, end) {
+  dispatch(encoder, { values, tier, quick }, start, end, fresh = true) {
     const table = quick ? this.plan.quick : this.plan.sizing?.tiers[tier];
     const steps = (quick && this.quickSteps) || this.#steps[tier];
-    if (table) {
+    if (table && fresh) {
       const words = new Int32Array(table.bytes / 4);
       for (const [first, rows] of table.uniforms) {
         for (const [index, row] of rows.entries()) words[first + index] = values[row];

@@ -59,13 +59,22 @@ export interface Generation {
   } | null;
   forcedFirst: number | null;
   forcedLast: number | null;
-  /** The fields of the last input in their order, each with the value at which it does nothing. */
+  /** The fields of the `settings` input in their order, each with the value at which it does nothing. */
   choice: Record<string, number>;
   /** The `banned` of a choice among the languages. */
   languagesOnly: number;
   tokenizer: Tokenizing | null;
   /** wgtorch/program/generation.py explains it. Older bundles have none. */
   ropeSwitch?: { length: number; rereads: boolean } | null;
+  /** The longest context. Older bundles have none of the rest either. */
+  limit?: number;
+  /** Whether the state can have room for several sequences. */
+  packed?: boolean;
+  /** The states that are resized at load, by name: see wgtorch/program/capacity.py. */
+  extents?: Record<string, { ring: number; snapshots: number }>;
+  suppressed?: number[];
+  suppressedFirst?: number[];
+  renormalises?: boolean;
 }
 
 export interface Tokenizing {
@@ -130,6 +139,8 @@ export interface Plan {
   rows?: (number | [Operation, number, number])[];
   inputs: Port[];
   outputs: Port[];
+  /** `entryBytes` is the stride of the first axis. */
+  state?: { name: string; buffer: number; entryBytes: number }[];
   faults: string[];
   /** So many of the first faults are float16 overflows. */
   overflows?: number;

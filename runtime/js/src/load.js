@@ -9,6 +9,7 @@
  * @typedef {object} Extras
  * @property {unknown} [records] Parts of the manifest. Every file that they name is downloaded.
  * @property {Promise<unknown>} [code] Modules that are on their way.
+ * @property {(engine: Engine) => void} [adjust] Changes the plan before its buffers are made.
  */
 
 import { Gpu, needWebGpu, requestDevice } from "./device.js";
@@ -64,7 +65,7 @@ export async function loadWith(bundle, options, extras = {}) {
 }
 
 /** @param {Gpu} gpu @param {Bundle} bundle @param {Api.LoadOptions} options @param {Extras} extras */
-async function prepare(gpu, bundle, options, { records, code }) {
+async function prepare(gpu, bundle, options, { records, code, adjust }) {
   const { precision, quickStart = true, onProgress } = options;
   const { signal } = gpu.closed;
   const { editions } = bundle.manifest;
@@ -83,6 +84,7 @@ async function prepare(gpu, bundle, options, { records, code }) {
     programs.set(listed[index].name, new Engine(gpu, variant, plan, unkept));
   }
   const all = [...programs.values()];
+  for (const engine of all) adjust?.(engine);
 
   const others = filesIn(records);
   const plans = bytesOf(all.map(({ variant }) => variant.plan));

@@ -18,8 +18,9 @@ from wgtorch.cli.input_files import input_ports, read_inputs
 from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
 from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require
-from wgtorch.program.generation import SOURCE, Generation
+from wgtorch.program.generation import Generation
 from wgtorch.program.loading import load_program
+from wgtorch.program.steps import SOURCE
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -72,6 +73,11 @@ def generate(
     top_p: Annotated[float | None, _setting("Draw from this much probability.", "P")] = None,
     repetition_penalty: Annotated[float | None, _setting("1 is none.", "FACTOR")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a draw.")] = None,
+    num_beams: Annotated[int | None, _setting("Search with this many beams.", "N")] = None,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most tokens of prompt and reply. Default: export's."),
+    ] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -109,6 +115,7 @@ def generate(
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "num_beams": num_beams,
         "repetition_penalty": repetition_penalty,
     }
     settings = {**vars(facts.settings.changed(changes)), "seed": seed}
@@ -119,14 +126,14 @@ def generate(
             recording = Recording(file, transcript.rate or 0)
         with recording:
             with step("Compiling"):
-                generator = Generator(loaded, device)
+                generator = Generator(loaded, device, context=context)
             with generator:
                 dictation = transcript.dictation(generator)
                 request = dictation.request(prompt=given, timed=output is not None, **settings)
                 _transcribe(dictation, recording, request, output, as_json)
         return
     with step("Compiling"):
-        generator = Generator(loaded, device)
+        generator = Generator(loaded, device, context=context)
     with generator:
         if not chats:
             _show(generator, generator.complete(given, **settings), as_json)

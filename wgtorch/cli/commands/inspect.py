@@ -17,7 +17,7 @@ from wgtorch.cli.progress import step
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.ops.core.sizes import Point, shape_at, varies
-from wgtorch.program import generation
+from wgtorch.program import generation, steps
 from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
 from wgtorch.program.model import Program, Source, Tensor
@@ -124,7 +124,7 @@ def _generation(program: Program) -> dict[str, Any]:
         "context": facts.context,
         "chunk": program.sizes["length"].max,
         "vocabulary": generation.vocabulary_of(program),
-        "encoder": generation.SOURCE in program.input_names,
+        "encoder": steps.SOURCE in program.input_names,
         "tokenizer": facts.tokenizer is not None,
         "chatTemplate": bool(facts.tokenizer and facts.tokenizer.chat_template),
         "endTokens": list(facts.end_tokens),

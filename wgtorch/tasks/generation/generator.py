@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import secrets
-import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,10 +19,11 @@ from wgtorch.errors import require
 from wgtorch.ops.core.sizes import largest, shape_at
 from wgtorch.ops.sampling import NO_TOKEN
 from wgtorch.program import generation
-from wgtorch.program.generation import SOURCE, Generation
+from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import Sizing
 from wgtorch.program.speech import Speech
+from wgtorch.program.steps import SOURCE
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
 from wgtorch.tasks.generation.codec import Codec
@@ -33,19 +33,34 @@ from wgtorch.tasks.generation.decoding import Decoder, Outcome
 class Generator:
     """A language model loaded on a device. It needs neither torch nor transformers.
 
-    It makes one text at a time: starting another ends the last. Each method takes `seed`, and
-    the fields of `Settings` in place of the model's own. Tokens are chosen greedily unless
-    `temperature` is given. `settings.temperature` is the one that the model's authors suggest.
+    Each method takes `seed`, and the fields of `Settings` in place of the model's own. Tokens are
+    chosen greedily unless `temperature` is given. `settings.temperature` is the one that the
+    model's authors suggest.
+
+    Args:
+        program: What `export_generator` made.
+        device: As for a `Runner`.
+        context: The most tokens of prompt and reply together, up to the model's own limit. By
+            default, the one that was given at export.
+        batch: How many replies advance together, each with a KV cache of its own. Any more wait
+            their turn. With 1, starting a reply ends the last.
     """
 
-    def __init__(self, program: Program, device: DeviceChoice = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        device: DeviceChoice = None,
+        *,
+        context: int | None = None,
+        batch: int = 1,
+    ) -> None:
         self.program, self._facts = program, Generation.of(program)
-        self.context, self.settings = self._facts.context, self._facts.settings
+        self._decoder = Decoder(program, device, context, batch)
+        self.context, self.batch = self._decoder.context, self._decoder.batch
+        self.settings = self._facts.settings
         self.outcome = Outcome()
         source = program.input_shapes.get(SOURCE)
         self._longest_prompt = largest(source[-1]) if source else self.context
-        self._decoder = Decoder(program, device)
-        self._lock = threading.RLock()
 
     def generate(
         self,
@@ -74,12 +89,12 @@ class Generator:
         require(
             len(tokens) < self.context,
             f"the prompt has {len(tokens):,} tokens, which leaves no room in a context of "
-            f"{self.context:,}. Shorten it, or export the model with a larger context.",
+            f"{self.context:,}. Shorten it, or load the model with a larger context.",
         )
         chosen.most_new_tokens(len(tokens), self.context)  # A bad request ends no reply.
-        with self._lock:
-            outcome = self.outcome = Outcome(len(tokens))
+        outcome = Outcome(len(tokens))
         steps = self._decoder.steps(outcome, tokens, source, chosen, int(seed))
+        self.outcome = outcome
         return self._in_turn(outcome, steps)
 
     def complete(self, prompt: Any, **settings: Any) -> Iterator[str]:
@@ -173,15 +188,11 @@ class Generator:
 
     def _in_turn(self, outcome: Outcome, steps: Iterator[int]) -> Iterator[int]:
         start = time.perf_counter()
-        while outcome.stop is None:
-            with self._lock:
-                require(self.outcome is outcome, "this generation was ended by a later one")
-                token = next(steps, None)
-            if token is not None:
-                outcome.new_tokens += 1
-                outcome.seconds = time.perf_counter() - start
-                outcome.first_token_seconds = outcome.first_token_seconds or outcome.seconds
-                yield token
+        for token in steps:
+            outcome.new_tokens += 1
+            outcome.seconds = time.perf_counter() - start
+            outcome.first_token_seconds = outcome.first_token_seconds or outcome.seconds
+            yield token
         if outcome.stop == "context":
             full = f"the text is cut off, because the context of {self.context:,} tokens is full"
             warnings.warn(full, stacklevel=2)

@@ -1,0 +1,232 @@
+"""Continuous batching: which tokens of which sequences each step reads, with several in flight."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.sizes import largest
+from wgtorch.ops.sampling import NO_TOKEN, Choice
+from wgtorch.program.generation import SETTINGS, TOKEN
+from wgtorch.program.steps import LENGTH, ROWS, SOURCE, START, TOKENS, TOTAL, Row, tables
+from wgtorch.runtime.gpu.stepper import Stepper
+from wgtorch.tasks.generation.cache import Memory, Slot
+
+Arrays = Mapping[str, NDArray[Any]]
+Source = tuple[NDArray[Any], dict[str, int]]
+"""An encoder's input as it is stored, and its sizes."""
+NO_CHOICE = (
+    "no token can follow: the logits are NaN or infinite, or every token is banned. If this is an "
+    "fp16 program, `wgtorch verify` finds the overflow."
+)
+
+
+@dataclass(eq=False)
+class Job:
+    """Up to `count` tokens to choose after a prompt. They are added to `tokens`.
+
+    `results` has, for each, this sequence's row of the outputs that `reads` names. `inputs` gives
+    its row of other inputs, for the next choice: such a job waits for each token before it goes
+    on. A recurrent model keeps its state at `checkpoint` tokens, for a later prompt to start from.
+    """
+
+    tokens: list[int]
+    count: int
+    choice: Choice
+    ends: Collection[int] = ()
+    source: Source | None = None
+    checkpoint: int | None = None
+    reads: Sequence[str] = ()
+    inputs: Callable[[Job], Arrays] | None = None
+    results: list[Arrays] = field(default_factory=list)
+    reused: int = 0
+    error: WgtorchError | None = None
+    closed: bool = False
+    alone: bool = False
+    """It shared a step that failed, and now has its own, to find whose fault that was."""
+
+    def __post_init__(self) -> None:
+        self.length = len(self.tokens)
+        if self.checkpoint is None:
+            # The same prompt again must run something. Two tokens, as Mamba-2 tells one from many.
+            self.checkpoint = self.length - 2
+
+    @property
+    def made(self) -> int:
+        return len(self.tokens) - self.length
+
+    @property
+    def is_done(self) -> bool:
+        ended = self.made >= self.count or (self.made and self.tokens[-1] in self.ends)
+        return bool(ended or self.closed or self.error)
+
+    def close(self) -> None:
+        """Any thread may, at any time."""
+        self.closed = True
+
+
+_Step = list[tuple[Job, Row]]
+
+
+class Scheduler:
+    """Its owner serialises the calls, but for `submit`."""
+
+    def __init__(self, stepper: Stepper, memory: Memory, context: int, slots: int) -> None:
+        self._stepper, self._memory, self._context = stepper, memory, context
+        self._shapes = stepper.program.input_shapes
+        self._most_rows = largest(self._shapes[ROWS][0])
+        self._free = [Slot(number, memory) for number in range(slots)]
+        """The one that has been idle longest comes first."""
+        self._slots = tuple(self._free)
+        self._waiting: list[Job] = []
+        self._running: dict[Job, Slot] = {}
+        self._pending: collections.deque[_Step] = collections.deque()
+        self._source: Source | None = None
+        self._settled = True
+        self.submit = self._waiting.append
+
+    def end_all(self) -> None:
+        for job in (*self._waiting, *self._running):
+            job.close()
+
+    def advance(self, wanted: Job) -> None:
+        """Start what steps there is room for, and finish the oldest. Other jobs share them."""
+        if not self._settled:
+            self._recover()
+        self._settled = False
+        if not self._pending:
+            self._admit()
+        while self._stepper.has_room and (counts := self._next_step(wanted)):
+            self._start(counts)
+        self._settled = not self._pending or self._finish()
+
+    def _recover(self) -> None:
+        """After a fault or an interruption, go back to what is known to have ended well."""
+        self._stepper.abandon()
+        self._pending.clear()
+        self._free = [slot for slot in self._slots if slot not in self._running.values()]
+        for job, slot in self._running.items():
+            slot.begin(job.tokens)
+
+    def _admit(self) -> None:
+        for job in [job for job in self._running if job.is_done]:
+            self._free.append(self._running.pop(job))
+        for job in [job for job in self._waiting if job.is_done or job in self._running]:
+            self._waiting.remove(job)
+        while self._waiting and self._free:
+            pairs = ((job, slot) for job in self._waiting[: len(self._free)] for slot in self._free)
+            job, slot = max(pairs, key=lambda pair: _worth(*pair))
+            if job.source is None or job.source is self._source or self._encode(job, slot):
+                job.reused, self._running[job] = slot.begin(job.tokens), slot
+                self._free.remove(slot)
+            self._waiting.remove(job)
+
+    def _encode(self, job: Job, slot: Slot) -> bool:
+        """A model with an encoder has one slot, so no other job needs what the last source left."""
+        assert job.source is not None
+        self._source, slot.tokens = None, []
+        try:
+            self._stepper.hold({SOURCE: job.source[0]}, {**job.source[1], START: 1, LENGTH: 1})
+        except WgtorchError as error:
+            job.error = error
+            return False
+        self._source = job.source
+        return True
+
+    def _next_step(self, wanted: Job) -> dict[Job, int]:
+        """How many tokens of each job it reads. None, if it must wait for the steps in flight."""
+        running = self._running
+        going = [job for job in running if not job.is_done]
+        if self._pending and self._waiting and len(going) < len(self._slots):
+            return {}
+        ready = [job for job in going if running[job].past < job.length + job.count - 1]
+        for job in () if self._pending else (job for job in ready if running[job].must_reread):
+            running[job].begin(job.tokens)
+        if not ready or any(running[job].must_reread for job in ready):
+            return {}
+        if len(ready) > 1:
+            lead = wanted if wanted in ready else ready[0]
+            others = (job for job in ready if job is not lead and self._may_share(lead, job))
+            chosen = [lead, *others][: self._most_rows]
+            ready = [job for job in ready if job in chosen]
+        unread = {job: len(job.tokens) - running[job].past for job in ready}
+        if min(unread.values()) <= 0:
+            # The next token is still on the GPU, where the last step left one for each of its rows.
+            # Running ahead waits for a first token, which it would delay.
+            fed = [job for job, _ in self._pending[-1]] == ready and max(unread.values()) <= 0
+            free = all(job.made and not job.inputs for job in ready)
+            return dict.fromkeys(ready, 1) if fed and free else {}
+        room, counts = self._memory.chunk - len(ready), {}
+        for job, count in unread.items():
+            before = (job.checkpoint or 0) - running[job].past
+            count = min(count, before) if self._memory.recurrent and before > 0 else count
+            counts[job] = min(count, room + 1)
+            room -= counts[job] - 1
+        return counts
+
+    def _may_share(self, first: Job, second: Job) -> bool:
+        return not (first.alone or second.alone) and self._is_long(first) == self._is_long(second)
+
+    def _is_long(self, job: Job) -> bool:
+        slot = self._running[job]
+        return slot.long or self._memory.is_long(slot.past + 1)
+
+    def _start(self, counts: Mapping[Job, int]) -> None:
+        long = self._is_long(next(iter(counts)))
+        step = [(job, self._running[job].take(n, job.checkpoint)) for job, n in counts.items()]
+        arrays = tables([row for _, row in step], self._context)
+        arrays[SETTINGS] = np.array([job.choice for job in counts], np.float32)
+        if tokens := [t for job, row in step for t in job.tokens[row.past : row.past + row.count]]:
+            arrays[TOKENS] = np.array(tokens, np.int32)
+        if switch := self._memory.switch:
+            arrays[TOTAL] = np.array([switch.length + 1 if long else 1], np.int32)
+        zeros = functools.partial(self._zeros, len(step))
+        for number, (job, row) in enumerate(step):
+            if job.inputs and row.past + row.count == len(job.tokens):
+                for name, own in job.inputs(job).items():
+                    arrays[name] = arrays[name] if name in arrays else zeros(name, own)
+                    arrays[name][number] = own
+        point = {LENGTH: sum(counts.values()), ROWS: len(step)}
+        if START in self._shapes:
+            point |= {START: step[0][1].past + 1, **(self._source[1] if self._source else {})}
+        reads = dict.fromkeys((TOKEN, *(name for job in counts for name in job.reads)))
+        self._pending.append(step)
+        self._stepper.start(point, arrays, tuple(reads), max(r.past + r.count for _, r in step))
+
+    def _zeros(self, rows: int, name: str, like: NDArray[Any]) -> NDArray[Any]:
+        return np.zeros((rows, math.prod(self._shapes[name][1:])), like.dtype)
+
+    def _finish(self) -> bool:
+        """Whether the oldest step ended well."""
+        step = self._pending.popleft()
+        try:
+            outputs = self._stepper.finish()
+        except WgtorchError as error:
+            for job, _ in step:
+                job.alone, job.error = True, job.error if step[1:] or job.is_done else error
+            return False
+        for number, (job, row) in enumerate(step):
+            self._running[job].confirm(row, job.tokens)
+            if job.is_done or row.past + row.count < len(job.tokens):
+                continue
+            if (token := int(outputs[TOKEN][number, 0])) == NO_TOKEN:
+                job.error = WgtorchError(NO_CHOICE)
+                continue
+            if job.reads:
+                job.results[job.made :] = [{name: outputs[name][number] for name in job.reads}]
+            job.tokens.append(token)
+        return True
+
+
+def _worth(job: Job, slot: Slot) -> int:
+    """A short prefix, such as a system message, is no reason to evict another conversation."""
+    count = slot.reusable(job.tokens)
+    return count if 2 * count >= len(slot.tokens) else 0
