@@ -58,10 +58,10 @@ class Group:
 
     def fits(self, bindings: int, guarded: Collection[Block]) -> bool:
         """One that can fault, or that writes a `guarded` block, also binds the status."""
-        touched = self.reads + [block.whole for block in self.stored]
-        blocks = {value.located().block for value in touched}
+        written = {block.whole.located().block for block in self.stored}
+        blocks = written | {value.located().block for value in self.reads}
         faults = any(node.fault for node in self.nodes) or bool(self.narrowed)
-        status = faults or not blocks.isdisjoint(guarded)
+        status = faults or not written.isdisjoint(guarded)
         return len(self.nodes) <= MAX_NODES and len(blocks) + status <= bindings
 
 

@@ -66,6 +66,24 @@ def decoder(layers=2):
     return transformers.Qwen2ForCausalLM(config).eval()
 
 
+def hybrid():
+    """A gated delta rule with its convolution, and then attention."""
+    torch.manual_seed(0)
+    config = transformers.Qwen3_5TextConfig(
+        **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+        **dict.fromkeys(("num_attention_heads", "linear_num_value_heads"), 2),
+        **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads"), 1),
+        vocab_size=258,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        initializer_range=0.3,
+        eos_token_id=1,
+    )
+    return transformers.Qwen3_5ForCausalLM(config).eval()
+
+
 def with_rope(kind, **rope):
     torch.manual_seed(0)
     sizes = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}

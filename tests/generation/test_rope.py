@@ -6,7 +6,7 @@ import wgtorch
 from tests.generation.models import greedy, with_longrope, with_rope
 from wgtorch import WgtorchError
 from wgtorch.exporter.generation.fidelity import require_same_logits
-from wgtorch.exporter.generation.step import Step, eager_attention
+from wgtorch.exporter.generation.step import PackedStep, eager_attention
 from wgtorch.program.generation import RopeSwitch
 
 TEXT = [5 + 37 * n % 250 for n in range(30)]
@@ -14,9 +14,9 @@ TEXT = [5 + 37 * n % 250 for n in range(30)]
 
 def checked(model, context=48, chunk=8, **changes):
     with eager_attention(model):
-        step = Step(model, context, chunk, None).eval()
+        step = PackedStep(model, context, chunk, context).eval()
         vars(step).update(changes)
-        require_same_logits(step, context, chunk, None)
+        require_same_logits(step, context, None)
     return step
 
 
@@ -29,6 +29,11 @@ def test_longrope_gives_the_tokens_of_generate_whatever_came_before(kind, device
             tokens = list(generator.generate(TEXT[:length], max_new_tokens=14))
             assert tokens == greedy(model, TEXT[:length], max_new_tokens=14)
             assert generator.outcome.reused >= 17 or length != 25
+    with wgtorch.Generator(program, device, batch=3) as generator:
+        generator._decoder.stepper.in_flight = 3
+        prompts = [TEXT[:length] for length in (12, 30, 5)]
+        replies = [generator.generate(prompt, max_new_tokens=14) for prompt in prompts]
+        assert list(map(list, replies)) == [greedy(model, p, max_new_tokens=14) for p in prompts]
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def test_a_setting_that_is_not_followed_is_refused(fields):
 
 def test_settings_without_effect_have_none_in_transformers():
     idle = transformers.GenerationConfig._get_default_generation_params()
-    idle |= {"typical_p": 0.5, "length_penalty": 2.0, "renormalize_logits": True, "top_k": None}
+    idle |= {"typical_p": 0.5, "top_k": None}
     idle |= {"remove_invalid_values": True, "prompt_lookup_num_tokens": 2, "use_cache": True}
     assert facts_of(stating(**idle), 64, None) == facts_of(stating(), 64, None)
     replies = [greedy(m, [4, 5, 4, 5], max_new_tokens=8) for m in (stating(**idle), stating())]

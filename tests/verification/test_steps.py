@@ -128,7 +128,7 @@ def test_a_generator_reads_a_prompt_and_a_stale_weight_is_blamed(device):
     wrong = with_argument(program, position, 1, lambda weight: weight * 1.02)
     report = wgtorch.verify(wrong, "Hello", module=model, device=device)
     assert [row.index for row in report.failures] == [position]
-    assert (report.step, report.sizes) == (1, {"length": 2, "start": 1})
+    assert (report.step, report.sizes) == (1, {"length": 2, "rows": 1})
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -145,8 +145,7 @@ def test_generators_pass(make, form, device, tmp_path):
         program = wgtorch.to_float16(program, [synthetic_inputs(program)])
     report = wgtorch.verify(program, module=model, device=device)
     assert report, report
-    steps = [(each.sizes["start"], each.sizes["length"]) for each in (*report.others, report)]
-    assert steps == [(1, 8), (9, 5), (14, 1)]
+    assert [each.sizes["length"] for each in (*report.others, report)] == [8, 5, 1]
     assert not any("counterpart" in note or "only its outputs" in note for note in report.notes)
     path = wgtorch.record_references(program, "abc", module=model).save(tmp_path / "saved")
     report = wgtorch.verify(program, references=path, device=device)

@@ -14,6 +14,7 @@ from tests.generation.models import (
     decoder,
     encoder_decoder,
     greedy,
+    hybrid,
     whisper,
     with_longrope,
 )
@@ -60,6 +61,7 @@ def test_it_generates_what_python_does(page, chat):
         {"temperature": 2, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": -3},
         {"max_new_tokens": None, "max_length": 24},
         {"max_new_tokens": 0},
+        {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3},
     ]
     requests = [{"max_new_tokens": 6} | each for each in requests]
     ids = [list(generator.generate(PROMPT, **each)) for each in requests]
@@ -142,6 +144,27 @@ def test_it_generates_what_python_does(page, chat):
         assert re.match(f"usage: .*{cause}", message)
     causes = ["ended by a later", "enough", "destroyed", "destroyed"]
     assert all(cause in message for cause, message in zip(causes, seen["ended"], strict=True))
+
+
+@pytest.mark.slow
+def test_a_batch_in_a_context_that_is_chosen_at_load(page, site):
+    model = hybrid()
+    url = site.publish("hybrid", wgtorch.export_generator(model, context=16, chunk=8))
+    prompts = [[2 + 7 * n % 250 for n in range(length)] for length in (70, 3, 21)]
+    expected = [greedy(model, prompt, max_new_tokens=6) for prompt in prompts]
+    later = [*prompts[2], *expected[2], 9, 8]
+    body = """
+        const { loadGenerator } = await import(`${url}generate.js`);
+        const generator = await loadGenerator(url, { software: false, context: 90, batch: 2 });
+        const ask = (prompt) => generator.generate(prompt, { maxNewTokens: 6 });
+        const seen = await Promise.all(PROMPTS.map(ask).map((each) => Array.fromAsync(each)));
+        seen.push(await Array.fromAsync(ask(LATER)), generator.outcome.reused);
+        return [...seen, await failure(loadGenerator(url, { context: 40000 }))];
+    """.replace("PROMPTS", str(prompts)).replace("LATER", str(later))
+    *seen, going_on, reused, refusal = script(page, url, body)
+    assert (seen, going_on) == (expected, greedy(model, later, max_new_tokens=6))
+    assert reused >= len(later) - 3
+    assert "positions for a context of 32768" in refusal
 
 
 @pytest.mark.slow

@@ -1,0 +1,17 @@
+"""A generator that the second release stored, whose position is a size."""
+
+from pathlib import Path
+
+import wgtorch
+
+PROMPT = [3, 4, 5, 6, 7, 8, 9]
+GREEDY, OF_THREE_BEAMS = [8, 2, 9, 16, 31, 12, 25, 16], [8, 11, 16, 5, 16, 17, 14, 16]
+"""From transformers' generate, on the model that it was exported from."""
+
+
+def test_a_generator_generates(device):
+    program = wgtorch.load(Path(__file__).with_name("version-2") / "generator")
+    with wgtorch.Generator(program, device, batch=2) as generator:
+        first, second = (generator.generate(PROMPT, max_new_tokens=n) for n in (8, 5))
+        assert (list(second), list(first)) == (GREEDY[:5], GREEDY)
+        assert list(generator.generate(PROMPT, max_new_tokens=8, num_beams=3)) == OF_THREE_BEAMS
