@@ -41,7 +41,7 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def try_packing(model: Any, limit: int) -> tuple[int, bool]:
     """The limit of a packed step, and whether it can take several rows. Raises if there is none."""
     tolerance, ids = _TOLERANCE.get(model.dtype, _HALF_TOLERANCE), made_up_tokens(model, 12)
-    texts, wanted = ids.split([_SHORT, 12 - _SHORT], 1), []
+    texts, wanted = (ids[:, :_SHORT], ids[:, _SHORT:]), []
     (first,), (second,) = (text.tolist() for text in texts)
     for text in texts:
         places = torch.arange(text.shape[1], device=text.device)[None]

@@ -158,7 +158,7 @@ def _reading(
         past + len(tokens) <= facts.context,
         f"these steps read {past + len(tokens):,} tokens, and the context is {facts.context:,}",
     )
-    rest = facts.context, past + len(tokens), *source
+    rest: tuple[Any, ...] = facts.context, past + len(tokens), *source
     for begin, end in itertools.pairwise(dict.fromkeys([0, *ends])):
         row = Row.alone(past + begin, end - begin)
         yield step_inputs(program.input_names, tokens[begin:end], [row], *rest)

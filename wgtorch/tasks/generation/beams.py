@@ -38,7 +38,7 @@ def search(
         if forced is None:
             pairs = zip(logits_after(texts), texts, strict=True)
             rows = [_log_chances(*pair, len(prompt), settings, facts) for pair in pairs]
-            totals = np.stack(rows) + np.float32([[score] for score, _ in beams])
+            totals = np.stack(rows) + np.array([[score] for score, _ in beams], np.float32)
             best = _best(totals, max(2, 1 + len(facts.end_tokens)) * width)
         else:
             best = [(score, number, forced) for number, (score, _) in enumerate(beams)]
@@ -88,4 +88,5 @@ def _best(totals: Scores, count: int) -> list[tuple[float, int, int]]:
     flat = totals.ravel()
     places = np.argpartition(-flat, min(count, flat.size) - 1)[:count].tolist()
     places = sorted((at for at in places if flat[at] > -math.inf), key=lambda at: (-flat[at], at))
-    return [(float(flat[at]), *divmod(at, totals.shape[1])) for at in places]
+    tokens = totals.shape[1]
+    return [(float(flat[at]), at // tokens, at % tokens) for at in places]
