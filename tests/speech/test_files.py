@@ -82,6 +82,27 @@ def test_joined_files_are_read_whole(first, second):
     assert pitches(read(saved(first) + other + saved(first))) == expected
 
 
+@pytest.mark.parametrize("form", ["aiff", "au", "caf", "w64"])
+def test_joined_files_of_plain_samples_are_read_whole(form):
+    codec = "pcm_s16le" if form == "w64" else "pcm_s16be"
+    parts = [encoded(tone(1, RATE, pitch), RATE, form, codec) for pitch in (440, 880)]
+    assert pitches(read(b"".join(parts))) == [440, 880]
+
+
+def test_a_wav_whose_header_was_not_brought_up_to_date_is_refused():
+    whole, start = (encoded(tone(n, RATE), RATE, "wav", "pcm_s16le") for n in (3, 1))
+    header = start.index(b"data") + 8
+    with pytest.raises(WgtorchError, match="past the length that its header states"):
+        read(start[:header] + whole[header:])
+
+
+def test_an_rf64_file_is_held_to_its_length():
+    content = saved("wav", rf64="always")
+    assert pitches(read(content)) == [440] * SECONDS
+    with pytest.raises(WgtorchError, match="cut off"):
+        read(content[: len(content) // 2])
+
+
 def test_joined_flacs_are_refused():
     with pytest.raises(WgtorchError, match="joined to another file"):
         read(saved("flac") + saved("flac", 24000, 880, layout="mono"))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from wgtorch.environment import readable
 from wgtorch.errors import require
 from wgtorch.program.messages import located
 from wgtorch.runtime.inputs import as_numbers
@@ -76,7 +77,7 @@ def load_audio(source: Any, rate: int, enough: float = math.inf) -> Samples:
 def name_of(source: Any) -> str:
     """What messages call a recording. Anything else is refused."""
     if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source).encode(errors="replace").decode()
+        return readable(os.fsdecode(source))
     paired = isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real)
     wanted = "a recording is a file or a pair (samples, rate)"
     require(paired or hasattr(source, "read"), f"{wanted}, not {type(source).__name__}")

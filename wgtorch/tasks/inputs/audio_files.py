@@ -32,10 +32,12 @@ _OPTIONS = {
     "format_whitelist": f"{_FORMATS},wv,ape,nistsphere,ircam,voc",
     "protocol_whitelist": "none",
 }
+_PLAIN = ("wav", "w64", "aiff", "au", "caf")
 _BLOCK = 2**16
 _SLACK = 0.5
 """Seconds by which a container's length may exceed that of its packets."""
 _MP3_TAG = re.compile(rb"ID3[\x02-\x04]|TAG|APETAGEX|LYRICSBEGIN")
+_CHUNK = re.compile(rb"\0?[\w ]{4}")
 _ID3 = re.compile(rb"ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.DOTALL)
 _XING_FRAMES = re.compile(
     rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", re.DOTALL
@@ -214,9 +216,23 @@ def _checked(container: Any, file: _Part) -> Generator[av.AudioFrame, None, int]
         yield from frames
     if (failed and kind != "mp3") or tally.falls_short(container, file):
         raise _Broken("cut off")
-    if kind == "wav" and file.at(after := 8 + _number(file.at(4, 4)), 4) == b"RIFF":
-        return after
-    return end
+    return _end_of_plain(file, tally.last_byte) if kind in _PLAIN else end
+
+
+def _end_of_plain(file: _Part, last_byte: int) -> int:
+    """FFmpeg stops at the length in such a file's header, whatever follows."""
+    magic, size = file.at(0, 4), file.at(4, 4)
+    stated = {b"RIFF": _number(size), b"FORM": _number(size[::-1])}.get(magic)
+    rest = file.at(end := max(last_byte, 8 + (stated or 0)), _BLOCK)
+    if magic in rest[:11]:  # After up to 7 bytes of padding.
+        return end + rest.index(magic)
+    tagged = _MP3_TAG.match(rest) or _CHUNK.match(rest)
+    require(
+        stated is None or tagged or len(rest.strip(b"\0")) < 4096,
+        "it goes on past the length that its header states, as when a recorder is interrupted. "
+        "To mend a WAV: `ffmpeg -ignore_length 1 -i IN OUT.wav`",
+    )
+    return file.size
 
 
 class _Tally:
@@ -224,7 +240,7 @@ class _Tally:
 
     def __init__(self, kind: str) -> None:
         self._kind, self._skipped = kind, False
-        self._count = self._bytes = self._first_byte = self._last_byte = 0
+        self._count = self._bytes = self._first_byte = self.last_byte = 0
         self._reached = self._heard = 0.0
 
     def add(self, packet: Any, is_sound: bool) -> None:
@@ -235,8 +251,8 @@ class _Tally:
         place = packet.pos or 0
         start = self._heard if packet.pts is None else float(packet.pts * packet.time_base)
         end = start + float((packet.duration or 0) * packet.time_base)
-        self._skipped |= place - self._last_byte > 256
-        self._last_byte, self._reached = place + packet.size, max(self._reached, end)
+        self._skipped |= place - self.last_byte > 256
+        self.last_byte, self._reached = place + packet.size, max(self._reached, end)
         if not is_sound:
             return
         # A recorder that was paused leaves a gap in time too, but no bytes unread.
@@ -252,6 +268,8 @@ class _Tally:
     def falls_short(self, container: Any, file: _Part) -> bool:
         """Where a header states no length, FFmpeg guesses one from the size of the file."""
         header = file.at(max(self._first_byte - 1500, 0), min(self._first_byte, 1500))
+        if file.at(0, 4) == b"RF64":
+            return self._bytes + 16 < _number(file.at(28, 8)) < 2**62
         if self._kind == "wav":
             stated = _number(header[-4:]) if header[-8:-4] == b"data" else 0
             return self._bytes + 16 < stated < _UNKNOWN_SIZE
