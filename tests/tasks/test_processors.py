@@ -119,6 +119,15 @@ def padded_detr():
 DETR = {"layers": 1, "ffn_dim": 16, "attention_heads": 2}
 
 
+def test_a_checkpoint_with_no_processor_is_verified_on_a_picture(command):
+    config = transformers.ResNetConfig(**RESNET, image_size=16)
+    transformers.ResNetForImageClassification(config).save_pretrained("net")
+    PICTURES[0].save("a.png")
+    assert command("export", "hf:net", "--mean", "0.5", "--no-check", "-o", "p").status == 0
+    result = command("verify", "p", "--model", "hf:net", "-i", "a.png")
+    assert result.status == 0, result.err
+
+
 def test_sides_that_cannot_follow_the_processor_give_no_task(tmp_path):
     with pytest.warns(UserWarning, match=r"no task is recorded.*\[3, 64, 96\], not \[3, 80, 96\]"):
         program = export(saved(tmp_path, *yolos()), dynamic_shapes={})

@@ -135,6 +135,14 @@ def test_missing_weights_are_never_drawn(tmp_path):
         export(f"hf:{tmp_path}")
 
 
+def test_a_missing_pooler_that_a_head_reads_is_named(tmp_path):
+    model, _ = saved(tmp_path, "DebertaV2Model", pooler_hidden_size=8)
+    model.config.architectures = ["DebertaV2ForSequenceClassification"]
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(WgtorchError, match=r"lacks 4 .*pooler\.dense\.bias.*drawn at random"):
+        load_model(f"hf:{tmp_path}")
+
+
 def test_a_head_that_transformers_lacks_is_not_dropped(tmp_path):
     model, _ = saved(tmp_path, "BertForSequenceClassification")
     model.config.architectures = ["BertForMoods"]

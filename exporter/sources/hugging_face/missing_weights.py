@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -35,7 +36,8 @@ def require_weights(
     drawn = dict(module.named_parameters(remove_duplicate=False))
     drawn |= {key: each for key, each in module.named_buffers() if ".running_" in key}
     missing = [key for key in missing if key in drawn]
-    if any(key.startswith("pooler.") for key in missing):  # An optional second output.
+    optional = "add_pooling_layer" in inspect.signature(type(module)).parameters
+    if optional and any(key.startswith("pooler.") for key in missing):  # A second output.
         module.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
     read = missing
     if missing and examples:

@@ -41,7 +41,8 @@ def describe(module: Any, name: str) -> LoadedModel:
     if reason := ImageSettings.from_metadata(metadata).refused:
         problem = f"no task is recorded, and pictures are refused, because {reason}"
         warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
-    checkpoint = Checkpoint("transformers", name, "image", metadata)
+    # Without a processor, the library has no answer for a picture to compare ours with.
+    checkpoint = Checkpoint("transformers", name, "image", metadata) if processor else None
     return LoadedModel(module, None, inputs, metadata, None, axes, checkpoint)
 
 
