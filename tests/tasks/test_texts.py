@@ -131,6 +131,22 @@ def test_a_labels_file_as_people_save_it(tmp_path, encoding, end):
     assert read_labels(path) == labels
 
 
+@pytest.mark.parametrize(("name", "end"), [("labels.txt", "\r\n"), ("labels.csv", ",\r\n")])
+def test_a_labels_file_as_a_spreadsheet_saves_it(tmp_path, name, end):
+    (path := tmp_path / name).write_bytes(
+        end.join(['"O"', '"tench, a fish"', '"7"" disc"']).encode()
+    )
+    assert read_labels(path) == ["O", "tench, a fish", '7" disc']
+
+
+def test_a_comma_divides_columns_only_in_a_csv_file(tmp_path):
+    for name in ("labels.txt", "labels.csv"):
+        (tmp_path / name).write_text('cat\n1,dog\n"')
+    assert read_labels(tmp_path / "labels.txt") == ["cat", "1,dog", '"']
+    with pytest.raises(WgtorchError, match="line 2 has several columns"):
+        read_labels(tmp_path / "labels.csv")
+
+
 def test_a_mistyped_task_is_an_error_at_export():
     with pytest.raises(WgtorchError, match=r"must be one of .*not 'lables'"):
         export(lambda x: x, (np.ones((1, 2), np.float32),), metadata={"task": {"answer": "lables"}})

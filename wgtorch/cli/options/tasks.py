@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +15,8 @@ from wgtorch.errors import require
 from wgtorch.program.generation import Tokenizing
 from wgtorch.program.messages import located
 from wgtorch.tasks.task import KEY, Task, kinds
+
+_QUOTED = re.compile(r'"([^"]|"")+"')
 
 
 def _option(name: str, help: str, metavar: str) -> Any:
@@ -56,7 +60,17 @@ def with_task_options(
 def read_labels(path: Path) -> list[str]:
     # A blank line keeps the later labels at their indices, and a space is a letter of an alphabet.
     require(text := read_text(path, "labels").rstrip(), f"{path} is empty: it has no labels")
-    return [line.strip() or line for line in text.split("\n")]
+    labels = []
+    for number, line in enumerate(text.split("\n"), 1):
+        label = line.strip() or line
+        # A spreadsheet quotes a cell that holds a comma, in a text file too.
+        if path.suffix.lower() == ".csv" or _QUOTED.fullmatch(label):
+            cell, *others = next(csv.reader([label])) or [""]
+            problem = "has several columns: keep only the labels, or name the file .txt"
+            require(not "".join(others).strip(), f"{path}: line {number} {problem}")
+            label = cell.strip() or cell
+        labels.append(label)
+    return labels
 
 
 def _text_settings(source: str) -> dict[str, Any]:
