@@ -70,6 +70,15 @@ def test_a_list_is_read_first_and_then_run_in_batches(device, monkeypatch, room)
     assert batches == [4, 1]
 
 
+def test_a_bad_picture_is_named_before_any_is_upscaled(device):
+    tiles = []
+    with Pipeline(programs.upscaler(), device) as upscale:
+        with pytest.raises(WgtorchError, match=r"item 2 of 2: absent\.png"):
+            upscale([PICTURE, "absent.png"], progress=lambda done, total: tiles.append(done))
+        assert not tiles
+        assert [each.size for each in upscale([sharp_picture(9, 7)] * 2)] == [(18, 14)] * 2
+
+
 def test_a_threshold_in_per_cent_is_an_error(command):
     programs.finder().save("p")
     PICTURE.save("a.png")
@@ -108,7 +117,7 @@ def test_a_refusal_holds_wherever_a_picture_is_given(command):
     PICTURE.save("a.png")
     with pytest.raises(WgtorchError, match="because it is odd"):
         load_image("a.png", (1, 3, 7, 9), load("p").metadata)
-    for words in (["run"], ["verify"], ["bundle", "-o", "site"]):
+    for words in (["run"], ["run", "--crop", "1"], ["verify"], ["bundle", "-o", "site"]):
         assert "because it is odd" in " ".join(command(*words, "p", "-i", "a.png").err.split())
     assert command("run", "p", "-i", "a.png", "--mean", "0.5").status == 0
     bundle(program, Path("site"))

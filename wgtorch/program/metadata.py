@@ -132,7 +132,9 @@ def overridden(image: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
     """Image settings with a user's in their place. A `crop` replaces how the picture is fitted."""
     merged = {**image, **given}
     if isinstance(inner := merged.get(_INNER), Mapping):
-        dropped = ("refused", *(_PLACEMENT if "crop" in given else ()))
+        # Where pictures are refused no mean or std is recorded, so a crop alone is not enough.
+        dropped = ["refused"] if given.keys() & {"mean", "std"} else []
+        dropped += _PLACEMENT if "crop" in given else ()
         merged[_INNER] = {name: value for name, value in inner.items() if name not in dropped}
     return merged
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.tasks.inputs.images import prepare, upright
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.session import Session
-from wgtorch.tasks.task import Index, Shape, Task
+from wgtorch.tasks.task import Index, Shape, Task, each_named
 
 _MOST_PIXELS = 2**28
 
@@ -75,9 +75,18 @@ class Picture(Task):
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Image.Image:
         """The result is taken to be scaled as the input is. Transparency is carried over."""
+        return self._redrawn(session, upright(given), progress)
+
+    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> list[Image.Image]:
+        progress = options.get("progress", lambda done, total: None)
+        pictures = each_named(items, upright)
+        return each_named(pictures, lambda picture: self._redrawn(session, picture, progress))
+
+    def _redrawn(
+        self, session: Session, picture: Image.Image, progress: Callable[[int, int], None]
+    ) -> Image.Image:
         port, result = session.input, next(iter(session.program.outputs.values()))
         scale, channels = example(result.shape)[2] // example(port.shape)[2], result.shape[1]
-        picture = upright(given)
         width, height = picture.size
         problem = f"the result would be {scale * width} x {scale * height}, which is too large"
         require(scale**2 * width * height <= _MOST_PIXELS, problem)
