@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -287,3 +288,11 @@ def test_modules_of_the_engines_own_programs(matches, shared, name):
     program = wgtorch.export(module, module.example, opset="base")
     assert_engine_runs(program)
     matches(program, module, module.example)
+
+
+def test_image_settings_leave_it_in_the_version_that_the_engine_opens(tmp_path):
+    image = {"crop": 0.875, "preparation": {"align": "floor"}}
+    program = wgtorch.export(nn.ReLU(), (torch.ones(1, 3, 4, 4),), metadata={"image": image})
+    for each, version in ((program, "3"), (to_base(program), "1")):
+        assert json.loads(each.save(tmp_path).read_text())["version"] == version
+        assert wgtorch.load(tmp_path).metadata["image"] == image

@@ -73,6 +73,8 @@ def version_of(program: Contents) -> str:
     match program.metadata:
         case {"generation": {"version": "3"}} if program.sizes:
             return "3"
+        case {"opset": "base"} if not (program.sizes or program.state or program.is_quantized):
+            return "1"
         case {"task": {"answer": "features"} | {"most": _} | {"window": _}}:
             return "3"
     if ImageSettings.from_metadata(program.metadata).needs_version_3:

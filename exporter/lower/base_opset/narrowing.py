@@ -17,6 +17,7 @@ from wgtorch.program.inference import with_defaults
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Call, Program, Source, Tensor
 from wgtorch.program.passes import remove_dead_code
+from wgtorch.program.writer import version_of
 from wgtorch.reference.folding import folded
 
 
@@ -121,7 +122,11 @@ def to_base(program: Program) -> Program:
         if shared or writer.data(result) is not None:
             result = writer.call("aten.clone.default", result)
         outputs[name] = result
-    built = builder.build(outputs, structure=program.structure, metadata=program.metadata)
+    # The engine opens only version 1. It reads no metadata, so it can misread none.
+    mark = {"opset": "base"} if version_of(program) == "3" else {}
+    built = builder.build(
+        outputs, structure=program.structure, metadata={**program.metadata, **mark}
+    )
     built = _with_narrow_indices(_with_exact_sources(built, program, refs))
     return plan_memory(remove_dead_code(built))
 
