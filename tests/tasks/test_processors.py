@@ -119,10 +119,12 @@ def padded_detr():
 DETR = {"layers": 1, "ffn_dim": 16, "attention_heads": 2}
 
 
-def test_a_checkpoint_with_no_processor_is_verified_on_a_picture(command):
+def test_a_checkpoint_with_no_processor_reads_pictures_only_as_it_is_told(command):
     config = transformers.ResNetConfig(**RESNET, image_size=16)
     transformers.ResNetForImageClassification(config).save_pretrained("net")
     PICTURES[0].save("a.png")
+    with pytest.raises(WgtorchError, match="has no image processor"):
+        load_image("a.png", (1, 3, 16, 16), load_model("hf:net").metadata)
     assert command("export", "hf:net", "--mean", "0.5", "--no-check", "-o", "p").status == 0
     result = command("verify", "p", "--model", "hf:net", "-i", "a.png")
     assert result.status == 0, result.err

@@ -41,8 +41,10 @@ def describe(module: Any, name: str) -> LoadedModel:
     if reason := ImageSettings.from_metadata(metadata).refused:
         problem = f"no task is recorded, and pictures are refused, because {reason}"
         warnings.warn(f"{problem}. Give the program prepared arrays", stacklevel=3)
-    # Without a processor, the library has no answer for a picture to compare ours with.
-    checkpoint = Checkpoint("transformers", name, "image", metadata) if processor else None
+    if not processor:  # Its library has no answer for a picture either.
+        absent = ImageSettings(refused="its checkpoint has no image processor")
+        return LoadedModel(module, None, inputs, absent.as_metadata() | metadata)
+    checkpoint = Checkpoint("transformers", name, "image", metadata)
     return LoadedModel(module, None, inputs, metadata, None, axes, checkpoint)
 
 
