@@ -163,6 +163,13 @@ def test_models_of_several_networks_are_refused_by_name(tmp_path, command):
     assert "diffusers pipeline" in command("export", "hf:fox", "-o", "p").err
 
 
+def test_a_model_that_speaks_is_refused_by_name(tmp_path):
+    sizes = SIZES | {"flow_size": 8, "upsample_initial_channel": 16}
+    transformers.VitsModel(transformers.VitsConfig(**sizes)).save_pretrained(tmp_path)
+    with pytest.raises(WgtorchError, match="VitsModel makes sound"):
+        export(f"hf:{tmp_path}")
+
+
 class Head(torch.nn.Module):
     def __init__(self, pool):
         super().__init__()

@@ -55,6 +55,14 @@ def test_verify_names_the_guilty_call_everywhere(wgtorch_, tmp_path):
     assert len(wgtorch.load("one").chain) == 1
 
 
+def test_an_inconclusive_report_has_status_1(wgtorch_):
+    builder = wgtorch.Builder()
+    builder.build([builder.call("aten.neg.default", builder.input("x", (2,)))]).save("p")
+    np.save("x.npy", np.full(2, np.nan, np.float32))
+    status, out, _ = wgtorch_("verify p -i x.npy")
+    assert (status, "INCONCLUSIVE" in out) == (1, True)
+
+
 def float_dtypes(folder):
     entries = wgtorch.load(folder).values
     return {e.dtype for e in entries if isinstance(e, Tensor) and e.dtype.startswith("float")}
