@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -67,7 +68,9 @@ def with_speech(facts: Generation, model: Any) -> Generation:
         languages, speech = {}, replace(speech, tasks={})
     # Its generate() sets do_sample aside, and does not count the opening towards max_length.
     longest = facts.settings.max_length and facts.settings.max_length + len(opening)
-    settings = replace(facts.settings, temperature=0.0, max_length=longest)
+    settings = replace(facts.settings, temperature=0.0, max_length=longest, num_beams=1)
+    if facts.settings.num_beams > 1:  # A search does not follow the rules for timestamps.
+        warnings.warn("Whisper is decoded with one beam, unless you give num_beams", stacklevel=4)
     return replace(
         facts, opening=tuple(opening), languages=languages, settings=settings, speech=speech
     )

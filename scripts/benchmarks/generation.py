@@ -4,6 +4,7 @@
     python -m scripts.benchmarks.generation -o results
 
 writes results/generation.json and prints a table. docs/performance.md explains the measures.
+With --targets it measures hybrids, batches, schemas and long contexts: see generation_targets.py.
 """
 
 from __future__ import annotations
@@ -26,14 +27,11 @@ from typing import Any
 import numpy as np
 
 import wgtorch
+from scripts.benchmarks.generation_models import model_of
 from wgtorch.runtime.gpu.profiling import warm_up
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-SHAPES = {
-    "SmolLM2-135M": ((576, 1536, 30, 9, 3), 49_152),
-    "Llama-3.2-1B": ((2048, 8192, 16, 32, 8), 128_256),
-}
+MODELS = ("SmolLM2-135M", "Llama-3.2-1B")
 WEIGHTS = ("int4", "fp16")
 CONTEXT, NEW_TOKENS, REPEATS = 2304, 64, 3
 WARM_UP_SECONDS = 1.5
@@ -41,21 +39,10 @@ PROMPTS = (100, 128, 1024, 2000)
 Figures = dict[str, float]
 
 
-def model_of(name: str) -> Any:
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    torch.set_num_threads(4)
-    sizes, vocabulary = SHAPES[name]
-    given: Any = dict(zip(_FIELDS.split(), sizes, strict=True))
-    config = transformers.LlamaConfig(
-        **given, vocab_size=vocabulary, tie_word_embeddings=True, max_position_embeddings=4096
-    )
-    return transformers.LlamaForCausalLM(config).eval()
-
-
 def export_ours(name: str, weights: str, folder: Path) -> None:
+    import torch
+
+    torch.set_num_threads(4)
     model, started = model_of(name), time.perf_counter()
     quantize = None if weights == "fp16" else weights
     wgtorch.export_generator(model, context=CONTEXT, precision="fp16", quantize=quantize).save(
@@ -166,8 +153,15 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="for models and results")
     parser.add_argument("--export-only", action="store_true", help="time nothing")
     parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time generate.js too")
+    parser.add_argument("--targets", nargs="*", metavar="PART", help="models, peer or families")
+    parser.add_argument("--tiny", action="store_true", help="rehearse --targets at tiny sizes")
     options = parser.parse_args()
-    subjects = [(name, weights) for name in SHAPES for weights in WEIGHTS]
+    if options.targets is not None:
+        from scripts.benchmarks import generation_targets
+
+        generation_targets.main(options.output, tiny=options.tiny, only=options.targets)
+        return
+    subjects = [(name, weights) for name in MODELS for weights in WEIGHTS]
     sides = {"ours": (export_ours, time_ours), "peer": (export_peer, time_peer)}
     spawn = multiprocessing.get_context("spawn")
 
