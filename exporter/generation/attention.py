@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicCompressedLayer, DynamicLayer
 
 from wgtorch.errors import require
 from wgtorch.exporter.custom_ops.cache import cached_attention, write_cache
 from wgtorch.exporter.fx.patches import transformers_implementation
+from wgtorch.exporter.generation.stand_ins.attention import indexer_budget
 from wgtorch.program.capacity import Extent
 
 _NAME = "wgtorch"
@@ -31,6 +32,11 @@ class PassingCache(DynamicCache):  # type: ignore[misc]
 
     def __init__(self, config: Any, length: int = 0) -> None:
         super().__init__(config=config)
+        # Within its budget sparse attention is dense, and its indexer keeps nothing.
+        self.layers: list[Any] = [
+            DynamicLayer() if type(layer) is DynamicCompressedLayer else layer
+            for layer in self.layers
+        ]
         self._length = length
         self.window: int | None = None
         """What transformers would keep of the layer that was last updated."""
@@ -62,7 +68,8 @@ class KeptAttention(torch.nn.ModuleList):
     """A cache for each call of attention, unless it shares an earlier one's keys and values.
 
     The first call of the model makes them, so that one must not be traced. `limit` is lowered to
-    any window that transformers applies by forgetting, and not by a mask.
+    any window that transformers applies by forgetting, and not by a mask, and to the number of keys
+    that sparse attention keeps.
     """
 
     def __init__(self, limit: int, chunk: int, context: int, slots: int) -> None:
@@ -84,6 +91,8 @@ class KeptAttention(torch.nn.ModuleList):
     @contextlib.contextmanager
     def over(self, model: Any, places: Tensor, cache: PassingCache) -> Iterator[None]:
         """For one call of the model."""
+        if not self.settled:
+            self.limit = min(self.limit, indexer_budget(model) or self.limit)
         with contextlib.ExitStack() as stack:
             stack.callback(_run.reset, _run.set(_Run(self, places, cache)))
             stack.enter_context(transformers_implementation(model, "attn", _NAME))
