@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import itertools
 import json
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ from torch.utils._pytree import tree_leaves
 import wgtorch
 from scripts.sweeps import family_models as models
 from scripts.sweeps.families_refused import NOT_BUILT, REFUSED
+from wgtorch.program import steps
 
 LIMIT = 1e-3
 """The largest relative L2 error of a match."""
@@ -82,10 +84,14 @@ def generator_trial(name: str) -> Trial:
             tokens = list(generator.generate(prompt[0].tolist(), max_new_tokens=len(expected)))
         ends = (_CHUNK, *range(_PROMPT, own.sequences.shape[1]))
         with wgtorch.Runner(program) as runner:
-            logits = [
-                runner.run(own.sequences[:, past:end].numpy(), np.empty((past + 1, 0), "f"))[0]
-                for past, end in zip((0, *ends), ends, strict=False)
-            ]
+            logits = []
+            for past, end in itertools.pairwise((0, *ends)):
+                piece, rows = (
+                    own.sequences[:, past:end].numpy(),
+                    [steps.Row.alone(past, end - past)],
+                )
+                inputs = steps.step_inputs(program.input_names, piece, rows, _CONTEXT, end)
+                logits.append(runner.run(*inputs)[0])
         row = _compared([torch.tensor(step) for step in logits[1:]], own.logits)
         if tokens != expected:
             row |= {"verdict": "wrong", "reason": f"it gives {tokens}, not {expected}"}
