@@ -20,6 +20,7 @@ from wgtorch.ops.core.sizes import ceil_div, varies
 from wgtorch.ops.core.value import Value
 
 WRITE_CACHE = "wgtorch.write_cache.default"
+FAMILY = "write_cache"
 _THREADS = 64
 
 
@@ -77,6 +78,6 @@ def write_cache(
     kernel = Kernel("each", "write_cache.wgsl", groups, _THREADS, {**constants, "vectors": vectors})
     inputs, once = {"places": places, **new}, dict.fromkeys(new, 1)
     _, *written = graph.launch_with_state(
-        "write_cache", [kernel], inputs, caches, (1,), rereads=once, loads_once=True
+        FAMILY, [kernel], inputs, caches, (1,), rereads=once, loads_once=True
     )
     return written

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from wgtorch.ops import cache, cached_attention
 from wgtorch.ops.core import size_text
 from wgtorch.ops.core.layout import Layout, Strided
 from wgtorch.ops.core.polynomials import Symbol
@@ -17,6 +18,7 @@ from wgtorch.ops.core.sizes import Length, Point, ceil_div, shape_at, value_at
 Storage = Literal["float32", "float16", "int32"]
 MAX_GROUPS = 65_535
 """Along one axis of a dispatch."""
+OPERATIONS_FOR_A_BYTE = 10
 
 
 def item_bytes(storage: Storage) -> int:
@@ -129,6 +131,17 @@ class Dispatch:
     flops: Length
     bytes: Length
     sizes: tuple[Length, ...] = ()
+
+    @property
+    def is_per_key(self) -> bool:
+        """Whether `work` is for each key that its tokens attend to, which only the host knows."""
+        return self.family == cached_attention.FAMILY
+
+    @property
+    def work(self) -> Length:
+        """In operations, to which its time is roughly proportional. Little of a cache is moved."""
+        moved = 0 if self.is_per_key or self.family == cache.FAMILY else self.bytes
+        return self.flops + OPERATIONS_FOR_A_BYTE * moved
 
     def at(self, point: Point) -> Dispatch:
         return replace(

@@ -30,6 +30,8 @@ class Fit:
     offset: int
     uniforms: NDArray[np.int32]
     demands: NDArray[np.int32]
+    work: NDArray[np.float64]
+    """Of each dispatch."""
 
     @property
     def lengths(self) -> list[int]:
@@ -57,6 +59,7 @@ class Fitter:
             np.array(lengths + [row(each.groups[0]) for each in tier.dispatches], int)
             for tier in plan.tiers
         ]
+        self._work = [np.array([row(d.work) for d in tier.dispatches], int) for tier in plan.tiers]
         self._words = [np.zeros(size // 4, int) for _, size in self.places]
         for words, (offsets, _) in zip(self._words, self.places, strict=True):
             for sizes, offset in offsets.items():
@@ -70,9 +73,10 @@ class Fitter:
             for ports in self._ports
         )
         # Only a step on the way to a size can be too large for 32 bits.
-        numbers = np.array(values, np.int64).astype(np.int32)
+        wide = np.array(values, np.int64)
+        numbers, work = wide.astype(np.int32), wide[self._work[tier]].astype(float)
         uniforms, demands = numbers[self._words[tier]], numbers[self._demands[tier]]
-        return Fit(point, inputs, outputs, tier, self.starts[tier], uniforms, demands)
+        return Fit(point, inputs, outputs, tier, self.starts[tier], uniforms, demands, work)
 
     def least(self) -> list[Fit]:
         """One for each tier. Closing runs spare commands, even of a tier that no run has used."""

@@ -30,6 +30,7 @@ from wgtorch.runtime.gpu.faults import FaultLog, history_of, outstanding
 from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.model_runner import ModelRunner
+from wgtorch.runtime.gpu.pacing import Pacer
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.transfer import RoundTrip
 from wgtorch.runtime.inputs import (
@@ -91,7 +92,7 @@ class Runner:
             while True:
                 _abandoned.get_nowait()()
         self._loaded = LoadedPlan(self.plan, program, self.device)
-        self._lock = threading.RLock()
+        self._lock, self._pacer = threading.RLock(), Pacer(self._loaded)
         self._closed, self._faults = False, FaultLog(self._loaded, self._lock)
         self._input_histories, self._output_histories = (
             [history_of(self._loaded.buffers[port.buffer]) for port in ports]
@@ -133,7 +134,7 @@ class Runner:
             self._faults.begin(self._runs)
             self._begin_on_arrays(fit)
             if widths not in self._round_trips:
-                self._round_trips[widths] = RoundTrip(self._loaded, widths)
+                self._round_trips[widths] = RoundTrip(self._loaded, self._pacer, widths)
             outputs, status = self._round_trips[widths].run(arrays, fit)
             self._loaded.check_status(status)
             self._faults.next_run = self._runs
@@ -186,7 +187,12 @@ class Runner:
             if fit:
                 loaded.write_sizes(fit)
             self._runs, self._fit = self._runs + 1, fit
-            commands.append(self._resident.take(fit))
+            if self._pacer.is_long(fit):
+                native.submit(gpu, commands)
+                steps = [*loaded.steps_for(fit), *self._faults.steps]
+                commands = [self._pacer.last_commands(fit, (), steps)]
+            else:
+                commands.append(self._resident.take(fit))
             native.submit(gpu, commands + last)
             self._faults.next_run = self._runs
             self._resident.prepare()
@@ -364,6 +370,9 @@ def _free(
     round_trips: dict[Any, RoundTrip],
 ) -> None:
     faults.close()
+    with contextlib.suppress(wgpu.GPUError):  # Closing runs the spare commands: keep them short.
+        for fit in loaded.fitter.least() if loaded.plan.sizes else ():
+            loaded.write_sizes(fit)
     resident.close()
     while round_trips:
         round_trips.popitem()[1].close()

@@ -21,8 +21,10 @@ from wgtorch.runtime.gpu.commands import Commands, Copies, SizedCommands
 from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.host_memory import Recycler, copy
 from wgtorch.runtime.gpu.loaded import USAGE, LoadedPlan
+from wgtorch.runtime.gpu.pacing import Pacer
 from wgtorch.runtime.inputs import result_dtype, storage_of
 
+_Parts = tuple[Sequence[native.Copy], Sequence[native.Step], Sequence[native.Copy]]
 _WIDEN = """
 @group(0) @binding(0) var<storage, read> halves: array<vec2<u32>>;
 @group(0) @binding(1) var<storage, read_write> floats: array<vec4<f32>>;
@@ -43,8 +45,8 @@ class RoundTrip:
     widened on the GPU.
     """
 
-    def __init__(self, loaded: LoadedPlan, widths: Sequence[int]) -> None:
-        self._loaded, self._gpu = loaded, loaded.device.gpu
+    def __init__(self, loaded: LoadedPlan, pacer: Pacer, widths: Sequence[int]) -> None:
+        self._loaded, self._pacer, self._gpu = loaded, pacer, loaded.device.gpu
         gpu, plan = self._gpu, loaded.plan
         *self._input_starts, self._sizes_at = _starts(plan.inputs, widths)
         *self._output_starts, self._status_at = _starts(plan.outputs, [4] * len(plan.outputs))
@@ -52,22 +54,20 @@ class RoundTrip:
         self._up = native.Staging(gpu, self._sizes_at + sizes, upload=True)
         self._down = native.Staging(gpu, self._status_at + 4, upload=False)
         self._commands: Commands | SizedCommands
+        self._fixed: _Parts = (), (), ()
         if plan.sizes:
-            self._up.request()
-            memory = self._up.memory()
-            for fit in loaded.fitter.least():
-                self._stage_sizes(memory, fit)
-            self._up.unmap()
+            self._stage_least_sizes()
             # A bound method would make a cycle, which holds memory until a collection.
             self._commands = SizedCommands(
                 loaded, functools.partial(RoundTrip._copies, weakref.proxy(self))
             )
         else:
-            self._commands = Commands(loaded.device, self._recording(widths))
+            self._fixed = self._parts(widths)
+            self._commands = Commands(loaded.device, native.Recording(gpu, *self._fixed))
         self._up.request()
         self._interrupted, self._results = False, Recycler(len(plan.outputs))
 
-    def _recording(self, widths: Sequence[int]) -> native.Recording:
+    def _parts(self, widths: Sequence[int]) -> _Parts:
         loaded, plan = self._loaded, self._loaded.plan
         before: list[native.Copy] = []
         steps: list[native.Step] = []
@@ -80,7 +80,7 @@ class RoundTrip:
             size = -(-width * math.prod(port.shape) // 4) * 4
             before.append((self._up.buffer, start, destination, 0, size))
         after = self._downloads([math.prod(port.shape) for port in plan.outputs])
-        return native.Recording(self._gpu, before, steps + loaded.steps, after)
+        return before, steps + loaded.steps, after
 
     def _copies(self, fit: Fit) -> Copies:
         loaded, up, lengths = self._loaded, self._up.buffer, fit.lengths
@@ -101,6 +101,22 @@ class RoundTrip:
             )
         ]
 
+    def _stage_least_sizes(self) -> None:
+        """For the spare commands, which closing runs."""
+        self._up.request()
+        memory = self._up.memory()
+        for fit in self._loaded.fitter.least():
+            self._stage_sizes(memory, fit)
+        self._up.unmap()
+
+    def _commands_for(self, fit: Fit | None) -> wgpu.GPUCommandBuffer:
+        if not self._pacer.is_long(fit):
+            return self._commands.take(fit)
+        if fit is None:
+            return self._pacer.last_commands(fit, *self._fixed)
+        before, after = self._copies(fit)
+        return self._pacer.last_commands(fit, before, self._loaded.steps_for(fit), after)
+
     def _stage_sizes(self, memory: NDArray[np.uint8], fit: Fit) -> None:
         memory[self._sizes_at + fit.offset :][: fit.uniforms.nbytes] = fit.uniforms.view(np.uint8)
 
@@ -120,7 +136,7 @@ class RoundTrip:
         if fit:
             self._stage_sizes(memory, fit)
         self._up.unmap()
-        native.submit(gpu, [self._commands.take(fit)])
+        native.submit(gpu, [self._commands_for(fit)])
         self._down.request()
         self._up.request()
         self._commands.prepare()
@@ -136,9 +152,12 @@ class RoundTrip:
         return outputs, status
 
     def close(self) -> None:
+        self._fixed = (), (), ()
         with contextlib.suppress(native.DeviceLostError):
             self._up.reset()
             self._down.reset()
+            if self._loaded.plan.sizes:
+                self._stage_least_sizes()
             self._commands.close()
             self._up.destroy()
             self._down.destroy()

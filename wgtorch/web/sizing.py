@@ -38,6 +38,8 @@ def with_tables(document: Json, plan: Plan, quick: Plan | None) -> Json:
     tiers = [
         _tier_json(t, table, len(plan.buffers)) for t in (*own, *(quick.tiers if quick else ()))
     ]
+    if not plan.sizes:
+        document = document | {"work": [each.work for each in plan.dispatches]}
     if not tiers:
         return document
     uniforms = {"role": "sizes", "size": max(16, *(tier["bytes"] for tier in tiers))}
@@ -97,6 +99,8 @@ def _tier_json(tier: Tier, table: SizeTable, buffer: int) -> Json:
     return {
         "limit": tier.limit,
         "dispatches": dispatches,
+        "work": [table.row(each.work) for each in tier.dispatches],
+        "perKey": [at for at, each in enumerate(tier.dispatches) if each.is_per_key],
         "bytes": size,
         "uniforms": [[at // 4, list(map(table.row, sizes))] for sizes, at in offsets.items()],
     }

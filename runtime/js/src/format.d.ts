@@ -132,6 +132,8 @@ export interface Plan {
   weights: Transfer[];
   /** A plan has these, or else `sizing`. */
   dispatches?: Dispatch[];
+  /** An estimate for each of `dispatches`, in operations. Older bundles have none. */
+  work?: number[];
   sizing?: Sizing;
   /** The same dispatches at any size, on few shaders. Its uniforms, too, go in the last buffer. */
   quick?: Tier & { shaders: string[] };
@@ -167,6 +169,9 @@ export interface Sizing {
 export interface Tier {
   limit: number;
   dispatches: Dispatch[];
+  /** The row of each dispatch's work, and the dispatches for which that is for each key. */
+  work?: number[];
+  perKey?: number[];
   /** Of its uniforms. */
   bytes: number;
   /** Each is a position among those i32s, and the rows that go there and after. */

@@ -7,7 +7,7 @@
  * @callback Recorder
  * @param {GPUCommandEncoder} encoder
  * @param {(commands: GPUCommandBuffer) => GPUCommandEncoder} then
- * @returns {void}
+ * @returns {GPUCommandEncoder | void} The one to go on with, if it has submitted that itself.
  */
 
 /** @typedef {[buffer: GPUBuffer, offset: number, size: number]} Range */
@@ -79,11 +79,12 @@ export class Transfers {
         const commands = [];
         let encoder = device.createCommandEncoder();
         if (status) encoder.clearBuffer(status);
-        record(encoder, (encoded) => {
+        const later = record(encoder, (encoded) => {
           commands.push(encoder.finish(), encoded);
           encoder = device.createCommandEncoder();
           return encoder;
         });
+        encoder = later ?? encoder;
         for (const size of sizes) stages.push(this.#stage(size));
         for (const [i, [buffer, offset, size]] of ranges.entries()) {
           encoder.copyBufferToBuffer(buffer, offset, stages[i], 0, size);
