@@ -68,6 +68,15 @@ def sample_inputs(ports: Sequence[Port]) -> list[NDArray[Any]]:
     ]
 
 
+def placed(program: Program | Model, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """A generator's tokens get places some way into a text, since attention's work follows them."""
+    if not (isinstance(program, Program) and steps.is_packed(program)):
+        return arrays
+    context = generation.Generation.of(program).context
+    past = max(min(DECODING_PLACE - 1, context - arrays[0].size), 0)
+    return steps.made_up_inputs(program, arrays, context, past)
+
+
 def warm_up(action: Callable[[], object], seconds: float = WARM_UP_SECONDS) -> None:
     """An idle GPU runs at a fifth of its clock speed, and takes a moment of work to speed up."""
     end = time.perf_counter() + seconds
@@ -117,18 +126,13 @@ def benchmark(
         place = min(DECODING_PLACE, generation.Generation.of(program).context)
         one = {steps.LENGTH: 1, steps.ROWS: 1, steps.START: place}
         sizes = {name: one[name] for name in one.keys() & program.sizes} | {**(sizes or {})}
-        if steps.is_packed(program) and not arrays:
-            point, context = chosen_sizes(program, sizes), generation.Generation.of(program).context
-            blank = [np.zeros(shape_at(t.shape, point), t.dtype) for t in program.inputs.values()]
-            past = max(min(place - 1, context - point[steps.LENGTH]), 0)
-            arrays = steps.made_up_inputs(program, blank, context, past)
     opened = open_device(device)
     start = time.perf_counter()
     with Runner(program, opened) as runner:
         load_ms = 1e3 * (time.perf_counter() - start)
         point = sizes_of_inputs(program, arrays) if arrays else chosen_sizes(program, sizes or {})
         ports = [Port(n, shape_at(t.shape, point), t.dtype, 0) for n, t in program.inputs.items()]
-        inputs = check_inputs(ports, arrays or sample_inputs(ports), {})
+        inputs = check_inputs(ports, arrays or placed(program, sample_inputs(ports)), {})
         (first_run_ms,) = milliseconds(lambda: runner.run(*inputs), 1)
         plans = [_last_plan(each) for each in _parts(runner).values()]
         rewind = functools.partial(_rewind, runner)

@@ -18,7 +18,7 @@ from wgtorch.runtime.compiler.plan import Dispatch, Plan
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import LoadedPlan
-from wgtorch.runtime.gpu.profiling import sample_inputs
+from wgtorch.runtime.gpu.profiling import placed, sample_inputs
 from wgtorch.runtime.gpu.timing import time_passes
 from wgtorch.runtime.inputs import check_inputs, sizes_of_inputs
 
@@ -85,7 +85,7 @@ def _walk(
 ) -> Iterator[None]:
     """Add to the results, and yield after each dispatch."""
     plan, tier = whole.at(point), whole.tier_at(point)
-    inputs = check_inputs(plan.inputs, arrays or sample_inputs(plan.inputs), {})
+    inputs = check_inputs(plan.inputs, arrays or placed(program, sample_inputs(plan.inputs)), {})
     keys = [dispatch.key for dispatch in plan.dispatches]
     loaded = LoadedPlan(plan, program, device)
     with contextlib.closing(loaded), device.reporting("tune the program"):
