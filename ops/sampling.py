@@ -18,6 +18,8 @@ from wgtorch.ops.core.value import Value
 from wgtorch.ops.timestamps import Timestamps
 
 NEXT_TOKEN = "wgtorch.next_token.default"
+TOP_LOGPROBS = "wgtorch.top_logprobs.default"
+MOST_LOGPROBS, MOST_BIASES = 20, 1024
 NO_TOKEN = -1
 """The result when the best score is not a finite number."""
 THREADS = 256
@@ -37,7 +39,8 @@ class Choice(NamedTuple):
     """The settings, in the order in which a float tensor holds them.
 
     `first` and `long_enough` are lengths of the history. The `banned` apply at every length.
-    Each half of the seed has 24 bits.
+    Each half of the seed has 24 bits. The presence and frequency penalties count from `first`.
+    `biases` and `logprobs` say how many there are, and `masked` whether the row's mask applies.
     """
 
     temperature: float = 0
@@ -51,6 +54,11 @@ class Choice(NamedTuple):
     first: int = 0
     long_enough: int = 0
     banned: int = Ban.ALWAYS
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    biases: int = 0
+    masked: int = 0
+    logprobs: int = 0
 
 
 def _in_torch(
@@ -61,12 +69,22 @@ def _in_torch(
     settings: Any,
     timestamps: Sequence[int] = (),
     ends: Any = None,
+    biases: Any = None,
+    mask: Any = None,
 ) -> Any:
-    if ends is None:
-        return _one_row(torch, logits, history, bans, settings.flatten(), timestamps)
-    texts = (history.flatten()[slot * room :][: at + 1] for slot, at, _, room in ends.tolist())
-    rows = zip(logits, texts, settings, strict=True)
-    return torch.cat([_one_row(torch, a, text, bans, own, timestamps) for a, text, own in rows])
+    texts, chosen = [history], []
+    if ends is not None:
+        texts = [history.flatten()[slot * room :][: at + 1] for slot, at, _, room in ends.tolist()]
+    logits, settings = logits.reshape(len(texts), -1).clone(), settings.reshape(len(texts), -1)
+    for row, (scores, text) in enumerate(zip(logits, texts, strict=True)):
+        choice, everyone = Choice(*settings[row].tolist()), torch.arange(len(scores))
+        if biases is not None:
+            tokens, amounts = biases[row].reshape(-1, 2)[: int(choice.biases)].T
+            scores[tokens.long()] += amounts
+        if mask is not None and choice.masked:
+            scores[mask[row].long()[everyone // 32] >> everyone % 32 & 1 == 0] = -math.inf
+        chosen.append(_one_row(torch, scores, text, bans, settings[row], timestamps))
+    return torch.cat(chosen)
 
 
 def _one_row(
@@ -76,6 +94,8 @@ def _one_row(
     scores, size, penalty = logits.flatten().clone(), len(tokens), choice.repetition_penalty
     seen = scores[tokens]
     scores[tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    counts = torch.bincount(history.long().flatten()[int(choice.first) :], minlength=len(scores))
+    scores -= choice.presence_penalty * (counts > 0) + choice.frequency_penalty * counts
     if (n := int(choice.no_repeat_ngram_size)) > 0:
         ends = (i for i in range(n - 1, size) if tokens[i - n + 1 : i] == tokens[size - n + 1 :])
         scores[[tokens[i] for i in ends]] = -math.inf
@@ -111,7 +131,7 @@ def _mixed(x: Any) -> Any:
 @operator(
     NEXT_TOKEN,
     "Tensor logits, Tensor history, Tensor bans, Tensor settings, int[] timestamps=[], "
-    "Tensor? ends=None",
+    "Tensor? ends=None, Tensor? biases=None, Tensor? mask=None",
     reference=_in_torch,
 )
 def next_token(
@@ -122,11 +142,15 @@ def next_token(
     settings: Value,
     timestamps: Sequence[int],
     ends: Value | None,
+    biases: Value | None,
+    mask: Value | None,
 ) -> Value:
     """A token for each row of the logits and of the settings, as [rows, 1].
 
     `ends` has the place of each row's last token (see ops/cache.py), and `history` the tokens of
-    every slot. Without `ends` there is one row, and the history is all its own.
+    every slot. Without `ends` there is one row, and the history is all its own. A row of
+    `biases` has pairs of a token and what to add to its logit, and a row of `mask` has a bit for
+    each token, set if it is allowed.
     """
     require(not ends or (ends.shape[1:] == (4,) and not ends.is_float), "ends must be places")
     rows, length, count = ends.shape[0] if ends else 1, history.size, bans.size
@@ -146,6 +170,14 @@ def next_token(
     known = {"history": history.reshape([length]), "settings": settings.reshape([rows, fields])}
     known |= {"ends": ends} if ends else {}
     inputs = {"logits": logits.reshape([rows, count]), "bans": bans, **known}
+    constants |= {"PAIRS": biases.shape[-1] // 2 if biases else 0, "has_mask": bool(mask)}
+    if biases:
+        require(biases.is_float and biases.shape[:-1] == (rows,), "biases must be rows of floats")
+        inputs["biases"] = biases
+    if mask:
+        sound = not mask.is_float and mask.shape == (rows, ceil_div(count, 32))
+        require(sound, "the mask must have a bit for each token")
+        inputs["mask"] = mask
     kernel = Kernel("blocks", "score_tokens.wgsl", rows * blocks, THREADS, constants, scans)
     inputs = {"scores": graph.launch("scores", [kernel], inputs, [rows, count]), **known}
     if timestamps:
@@ -153,3 +185,34 @@ def next_token(
         inputs = inputs | {"scores": Timestamps(*timestamps).applied(graph, inputs, constants)}
     kernel = Kernel("radix", "choose_token.wgsl", rows, THREADS, constants, 55 * blocks + 2500)
     return graph.launch("choose", [kernel], inputs, (rows, 1), "int64")
+
+
+def _logprobs_in_torch(torch: Any, logits: Any, chosen: Any, settings: Any) -> Any:
+    result = logits.new_zeros(len(logits), MOST_LOGPROBS + 1, 2)
+    for row, scores in enumerate(logits.log_softmax(-1)):
+        best = logits[row].argsort(descending=True, stable=True)[:MOST_LOGPROBS]
+        tokens = torch.cat([chosen[row].long().clamp(0, len(scores) - 1), best])
+        tokens = tokens[: max(int(Choice(*settings[row].tolist()).logprobs), 0)]
+        result[row, : len(tokens)] = torch.stack([tokens.to(scores), scores[tokens]], 1)
+    return result
+
+
+@operator(
+    TOP_LOGPROBS, "Tensor logits, Tensor chosen, Tensor settings", reference=_logprobs_in_torch
+)
+def top_logprobs(graph: Graph, logits: Value, chosen: Value, settings: Value) -> Value:
+    """For each row, as many pairs of a token and its log-probability as its settings ask for.
+
+    The chosen token is the first, and the likeliest follow. The rest of the result is zeros.
+    """
+    sound = logits.is_float and len(logits.shape) == 2 and not varies(logits.shape[1])
+    require(sound and logits.shape[1], "there must be a row of logits for each choice")
+    rows, count = logits.shape
+    require(not chosen.is_float and chosen.shape == (rows, 1), "each row must have one token")
+    require(settings.shape == (rows, len(Choice._fields)), "each row must have its settings")
+    places = MOST_LOGPROBS + 1
+    constants = {"TOKENS": count, "PLACES": places, "LOGPROBS": Choice._fields.index("logprobs")}
+    inputs = {"logits": logits, "chosen": chosen.reshape([rows]), "settings": settings}
+    work = (places + 1) * (ceil_div(count, THREADS) + 16)
+    kernel = Kernel("passes", "top_logprobs.wgsl", rows, THREADS, constants, work)
+    return graph.launch("logprobs", [kernel], inputs, (rows, places, 2), "float32")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import open_device
     from wgtorch.runtime.gpu.resident import GpuTensor
     from wgtorch.runtime.gpu.runner import Runner
-    from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.generation import Generator, Reply
     from wgtorch.tasks.inputs.images import load_image
     from wgtorch.tasks.pipeline import Pipeline
     from wgtorch.verification.checks.verify import verify
@@ -40,6 +40,7 @@ __all__ = [
     "Model",
     "Pipeline",
     "Program",
+    "Reply",
     "Report",
     "Runner",
     "SoftwareAdapterWarning",
@@ -66,6 +67,7 @@ _HOMES = {
     "Model": "wgtorch.program.networks",
     "Pipeline": "wgtorch.tasks.pipeline",
     "Program": "wgtorch.program.model",
+    "Reply": "wgtorch.tasks.generation",
     "Report": "wgtorch.verification.report",
     "Runner": "wgtorch.runtime.gpu.runner",
     "Tolerance": "wgtorch.verification.tolerance",

@@ -7,7 +7,7 @@ from typing import Any
 
 _MODEL_LIBRARIES = {
     *("torch", "torchao", "executorch", "transformers", "sentence_transformers", "timm"),
-    *("diffusers", "huggingface_hub", "safetensors"),
+    *("diffusers", "peft", "huggingface_hub", "safetensors"),
 }
 
 

@@ -5,6 +5,9 @@ from wgtorch.errors import WgtorchError
 _EXTRAS = {
     "torch": "export",
     "executorch": "executorch",
+    "peft": "models",
+    "starlette": "serve",
+    "uvicorn": "serve",
     "sentence_transformers": "models",
     "timm": "models",
     "transformers": "models",

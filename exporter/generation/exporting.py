@@ -44,6 +44,7 @@ from wgtorch.exporter.shapes.defaults import (
     transformers_axes,
     varying_what_can,
 )
+from wgtorch.exporter.sources.hugging_face.adapters import merged
 from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.hugging_face.loading import transformers_inputs
 from wgtorch.exporter.trace.error_messages import advice
@@ -91,7 +92,7 @@ def export_generator(
     """Turn a causal or encoder-decoder model of transformers into a program for `Generator`.
 
     Args:
-        model: One that has `generate`. It is not changed.
+        model: One that has `generate`, or a `PeftModel` of one, which is merged. It is not changed.
         context: The most tokens of prompt and reply together, unless another is chosen at load.
             By default the model's own limit, up to 2,048.
         tokenizer: Kept in the program, with its chat template. Without one, it takes only ids.
@@ -106,6 +107,7 @@ def export_generator(
         progress: Is told of each stage as it begins. By default it is logged.
     """
     require_sound_narrowing(precision, quantize, calibration, keep_float32)
+    model = merged(model)
     name = type(model).__name__
     require(
         isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)(),

@@ -13,6 +13,7 @@ from wgtorch.program.generation import Generation
 
 def facts_of(model: Any, context: int, tokenizer: Any) -> Generation:
     stated = {k: v for k, v in model.generation_config.to_dict().items() if v is not None}
+    stops = () if tokenizer is None else stated.pop("stop_strings", ())
     require_followed(stated)
     ends = _listed(stated.get("eos_token_id"))
     single = (word[0] for word in stated.get("bad_words_ids", ()) if word[0] not in ends)
@@ -26,7 +27,7 @@ def facts_of(model: Any, context: int, tokenizer: Any) -> Generation:
         forced_first=stated.get("forced_bos_token_id"),
         forced_last=min(_listed(stated.get("forced_eos_token_id")), default=None),
         renormalises=bool(stated.get("renormalize_logits")),
-        tokenizer=None if tokenizer is None else tokenizing(tokenizer),
+        tokenizer=None if tokenizer is None else tokenizing(tokenizer, stops),
     )
     return with_speech(facts, model) if is_whisper(model) else facts
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.exporter.generation.translation import converted, is_sentencepiece, languages_of
 from wgtorch.program.generation import Tokenizing
 from wgtorch.tasks.generation.codec import Codec
 
@@ -21,8 +22,10 @@ _TEXTS = (
 _LIMIT = 2**20
 
 
-def tokenizing(tokenizer: Any) -> Tokenizing:
-    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+def tokenizing(tokenizer: Any, stop_strings: Any = ()) -> Tokenizing:
+    backend, segmenter = getattr(tokenizer, "backend_tokenizer", tokenizer), None
+    if is_sentencepiece(tokenizer):
+        backend, segmenter = converted(tokenizer)
     require(
         hasattr(backend, "to_str"),
         f"{type(tokenizer).__name__} is not built on the tokenizers library, which a generator "
@@ -41,6 +44,9 @@ def tokenizing(tokenizer: Any) -> Tokenizing:
         named_templates=templates,
         control_tokens=tuple(getattr(tokenizer, "chat_control_tokens", None) or ()),
         clean_up_spaces=bool(heeded and getattr(tokenizer, "clean_up_tokenization_spaces", False)),
+        segmenter=segmenter and segmenter.to_str(),
+        stop_strings=(stop_strings,) if isinstance(stop_strings, str) else tuple(stop_strings),
+        languages=languages_of(tokenizer),
     )
 
 
@@ -51,7 +57,7 @@ def _as_condition(tag: re.Match[str]) -> str:
 
 def require_same_text(facts: Tokenizing, tokenizer: Any) -> None:
     """Texts and conversations must give the tokenizer's own ids, and those ids its own text."""
-    if not hasattr(tokenizer, "backend_tokenizer"):  # It is the very tokenizer that is kept.
+    if hasattr(tokenizer, "to_str"):  # It is the very tokenizer that is kept.
         return
     for what, theirs, ours in _trials(Codec(facts, _LIMIT), tokenizer):
         try:
@@ -74,11 +80,15 @@ def require_same_text(facts: Tokenizing, tokenizer: Any) -> None:
 def _trials(
     codec: Codec, tokenizer: Any
 ) -> Iterator[tuple[str, Callable[[], Any], Callable[[], Any]]]:
+    def trimmed(text: str) -> str:
+        """These tokenizers strip a whole text, and a stream cannot."""
+        return text.strip() if codec.facts.segmenter else text
+
     def their_text(text: str) -> str:
-        return str(tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True))
+        return trimmed(tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True))
 
     def our_text(text: str) -> str:
-        return "".join(codec.decode(codec.encode(text)))
+        return trimmed("".join(codec.decode(codec.encode(text))))
 
     for text in (*_TEXTS, f"a{tokenizer.eos_token or ''} b"):
         yield repr(text), partial(tokenizer.encode, text), partial(codec.encode, text)

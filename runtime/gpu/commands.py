@@ -78,12 +78,13 @@ class SizedCommands:
         copies: Callable[[Fit], Copies] | None = None,
         skip: int = 0,
         last: Sequence[native.Step] = (),
+        stops: Sequence[int] = (),
     ) -> None:
         """`copies` gives those before and after the dispatches, of which `skip` are left out.
 
-        The `last` steps follow the Plan's own.
+        The `last` steps follow the Plan's own, which end for each tier where it `stops`, if given.
         """
-        self._loaded, self._skip, self._last = loaded, skip, last
+        self._loaded, self._skip, self._last, self._stops = loaded, skip, last, stops
         self._copies = copies or (lambda fit: (loaded.clear_status, ()))
         self._ladders: list[list[tuple[Fit, Commands]]] = []
         for position, tier in enumerate(loaded.plan.tiers):
@@ -125,5 +126,6 @@ class SizedCommands:
         return dataclasses.replace(fits[0], demands=demands.astype(np.int32))
 
     def _recording(self, fit: Fit) -> native.Recording:
-        (before, after), steps = self._copies(fit), self._loaded.steps_for(fit)[self._skip :]
+        (before, after), stop = self._copies(fit), self._stops[fit.tier] if self._stops else None
+        steps = self._loaded.steps_for(fit)[self._skip : stop]
         return native.Recording(self._loaded.device.gpu, before, [*steps, *self._last], after)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
+from wgtorch.program.generation import BIASES, MASK
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.gpu import native
@@ -24,11 +25,15 @@ from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.inputs import storage_of
 
 IN_FLIGHT = 3
+LATE = (BIASES, MASK)
 _LEAST_STAGING = 256
 
 
 class Stepper(Runner):
-    """Its runs skip the work on held inputs, which `hold` does."""
+    """Its runs skip the work on held inputs, which `hold` does.
+
+    A run can begin before its `LATE` inputs are known, and goes as far as it can without them.
+    """
 
     def __init__(self, program: Program, device: DeviceChoice) -> None:
         super().__init__(program, device)
@@ -38,6 +43,8 @@ class Stepper(Runner):
         self._stagings: list[native.Staging] = []
         self._idle: list[native.Staging] = []
         self._pending: collections.deque[tuple[native.Staging, list[Port]]] = collections.deque()
+        self._ending: list[native.Step] = []
+        """The dispatches from the first that reads a late input, at the sizes last fitted."""
         self._written: dict[str, bytes] = {}
         self._fitted_at: Fit | None = None
         """What the inputs and the sizes hold. From one token to the next, most stay the same."""
@@ -71,24 +78,46 @@ class Stepper(Runner):
         `reads` names the outputs that `finish` gives. No token attends to more than `keys`.
         """
         with self._turn():
-            loaded, gpu, fit = self._loaded, self.device.gpu, self._fit_at(point)
-            result, fed = fit.outputs[0], fit.inputs[0]
-            for name, array in arrays.items():
-                if (data := array.tobytes()) != self._written.get(name) or name == fed.name:
-                    gpu.queue.write_buffer(loaded.buffers[self._ports[name].buffer], 0, data)
-                    self._written[name] = data
-            ports = [port for port in fit.outputs if port.name in reads]
-            staging, at = self._staging(4 + sum(map(_bytes, ports))), 4
-            source, target = loaded.buffers[result.buffer], loaded.buffers[fed.buffer]
-            copies = [(source, 0, target, 0, _bytes(result))]
-            copies += [(loaded.status, 0, staging.buffer, 0, 4)] if loaded.status else []
-            for port in ports:
-                copies.append((loaded.buffers[port.buffer], 0, staging.buffer, at, _bytes(port)))
-                at += _bytes(port)
-            native.submit(gpu, [self._resident.take(fit), native.Recording(gpu, copies).encode()])
-            staging.request()
-            self._pending.append((staging, ports))
+            fit = self._fit_at(point)
+            self._write(arrays)
+            self._end(reads, [self._resident.take(fit)])
+
+    def begin(self, point: Point, arrays: Mapping[str, NDArray[Any]], keys: int) -> None:
+        """Start a run without its late inputs. `resume` must come before the next one starts."""
+        with self._turn():
+            fit = self._fit_at(point)
+            self._write(arrays)
+            native.submit(self.device.gpu, [self._resident.take(fit)])
             self._resident.prepare()
+
+    def resume(self, arrays: Mapping[str, NDArray[Any]], reads: Sequence[str]) -> None:
+        with self._turn():
+            self._write(arrays)
+            self._end(reads, [])
+
+    def _write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        buffers, fed = self._loaded.buffers, self.plan.inputs[0].name
+        for name, array in arrays.items():
+            if (data := array.tobytes()) != self._written.get(name) or name == fed:
+                self.device.gpu.queue.write_buffer(buffers[self._ports[name].buffer], 0, data)
+                self._written[name] = data
+
+    def _end(self, reads: Sequence[str], before: Sequence[Any]) -> None:
+        loaded, gpu, fit = self._loaded, self.device.gpu, self._fitted_at
+        assert fit is not None
+        result, fed = fit.outputs[0], fit.inputs[0]
+        ports = [port for port in fit.outputs if port.name in reads]
+        staging, at = self._staging(4 + sum(map(_bytes, ports))), 4
+        source, target = loaded.buffers[result.buffer], loaded.buffers[fed.buffer]
+        copies = [(source, 0, target, 0, _bytes(result))]
+        copies += [(loaded.status, 0, staging.buffer, 0, 4)] if loaded.status else []
+        for port in ports:
+            copies.append((loaded.buffers[port.buffer], 0, staging.buffer, at, _bytes(port)))
+            at += _bytes(port)
+        native.submit(gpu, [*before, native.Recording(gpu, (), self._ending, copies).encode()])
+        staging.request()
+        self._pending.append((staging, ports))
+        self._resident.prepare()
 
     def finish(self) -> dict[str, NDArray[Any]]:
         """Wait for the oldest run in flight, and return the outputs that it was to read."""
@@ -107,6 +136,7 @@ class Stepper(Runner):
     def _fit_at(self, point: Point) -> Fit:
         if self._fitted_at is None or self._fitted_at.point != point:
             self._loaded.write_sizes(fit := self._loaded.fitter.fit(point))
+            self._ending = self._loaded.steps_for(fit)[self._stops[fit.tier] :]
             self._fitted_at = fit
         return self._fitted_at
 
@@ -119,7 +149,15 @@ class Stepper(Runner):
         return self._stagings[-1]
 
     def _sized_commands(self) -> SizedCommands:
-        return SizedCommands(self._loaded, skip=self.plan.held)
+        late = {port.buffer for port in self.plan.inputs if port.name in LATE}
+        self._stops = [
+            next(
+                (at for at, each in enumerate(own) if late & {b.buffer for b in each.bindings}),
+                len(own),
+            )
+            for own in (tier.dispatches for tier in self.plan.tiers)
+        ]
+        return SizedCommands(self._loaded, skip=self.plan.held, stops=self._stops)
 
 
 def _bytes(port: Port) -> int:

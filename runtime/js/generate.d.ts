@@ -25,8 +25,24 @@ export interface Settings {
 export interface Options extends Partial<Settings> {
   /** A whole number. It gives the tokens that it gives in Python. The default is a random one. */
   seed?: number | bigint;
-  /** One of `languages`. The default is to detect it. */
+  /** One of `languages`. Of speech, the default is to detect it. A translator writes in it. */
   language?: string;
+  /** Of a text to translate. */
+  sourceLanguage?: string;
+  /** The answer ends before the first of these. They replace the model's own. */
+  stop?: string | readonly string[];
+  /** Gives each token's log-probability, with those of so many of the likeliest: up to 20. */
+  logprobs?: number | boolean;
+  /** What to add to the logits of some tokens, by id. */
+  logitBias?: Record<number, number> | Map<number, number>;
+  /** Is taken from the logit of a token that is already in the reply. */
+  presencePenalty?: number;
+  /** The same, for each time that it is. */
+  frequencyPenalty?: number;
+  /** A JSON schema for the answer. One that cannot be enforced makes the loop reject. */
+  schema?: object;
+  /** A regular expression that the whole answer matches. */
+  regex?: string;
   /** Whisper's. */
   task?: "transcribe" | "translate";
   /** In place of the ids that a decoder reads first. A null is a language to detect. */
@@ -57,10 +73,58 @@ export interface Outcome {
   seconds: number;
   /** After the first. */
   tokensPerSecond: number;
-  /** An end token, `maxNewTokens`, or a full context. Null until then, and if it was left early. */
-  stop: "end" | "length" | "context" | null;
+  /** An end token, `maxNewTokens`, a full context or a stop string. Null until then. */
+  stop: "end" | "length" | "context" | "stop" | null;
   /** The one that a model of speech detected. */
   language?: string;
+}
+
+export interface ToolCall {
+  id: string;
+  type: "function";
+  function: { name: string; arguments: Record<string, any> };
+}
+
+/** Under the model itself, before any setting, bias or schema. */
+export interface Logprob {
+  token: number;
+  text: string | null;
+  logprob: number;
+  /** The likeliest tokens at its place, best first. */
+  top: Logprob[];
+}
+
+export type Piece =
+  { kind: "text" | "reasoning"; value: string } | { kind: "call"; value: ToolCall };
+
+/** A loop over it streams ids, or the answer. Its properties hold what has arrived so far. */
+export interface Reply<T> extends AsyncIterableIterator<T, void> {
+  /** The answer, without reasoning, tool calls or a stop string. */
+  readonly text: string;
+  readonly reasoning: string;
+  readonly toolCalls: readonly ToolCall[];
+  /** Every id, with those of the reasoning, of a stop string and of the end token. */
+  readonly tokens: readonly number[];
+  /** One for each of the `tokens`, if the request asked for them. */
+  readonly logprobs: readonly Logprob[] | null;
+  /** The reply as the next message of its conversation. */
+  readonly message: Message;
+  readonly outcome: Readonly<Outcome>;
+  /** Run it to its end. */
+  finish(): Promise<this>;
+  /** Stream the reasoning and the calls too. */
+  pieces(): AsyncGenerator<Piece, void>;
+  /** Leave it where it is, as `break` does. */
+  return(): Promise<IteratorResult<T, void>>;
+  throw(error: unknown): Promise<IteratorResult<T, void>>;
+}
+
+export interface ChatOptions extends Options {
+  /** JSON schemas. They and `variables` go to the chat template. */
+  tools?: readonly object[];
+  /** `"auto"`, `"none"`, `"required"` or a tool's name. A call that it requires fits its schema. */
+  toolChoice?: string | object;
+  variables?: Record<string, unknown>;
 }
 
 export interface GeneratorOptions extends LoadOptions {
@@ -94,18 +158,14 @@ export interface Generator {
   readonly outcome: Readonly<Outcome>;
 
   /** The ids that follow, up to and including an end token. */
-  generate(prompt: Prompt, options?: Options): AsyncGenerator<number, void>;
+  generate(prompt: Prompt, options?: Options): Reply<number>;
   /** The same in pieces of text, none of which ends inside a character. */
-  complete(prompt: Prompt, options?: Options): AsyncGenerator<string, void>;
+  complete(prompt: Prompt, options?: Options): Reply<string>;
   /**
    * The reply to a whole conversation, of which only what is new is read again.
-   * `tools` are JSON schemas. They and `variables` go to the chat template. A control token in a
-   * user's or a tool's message is only text.
+   * A control token in a user's or a tool's message is only text.
    */
-  chat(
-    messages: readonly Message[],
-    options?: Options & { tools?: readonly object[]; variables?: Record<string, unknown> },
-  ): AsyncGenerator<string, void>;
+  chat(messages: readonly Message[], options?: ChatOptions): Reply<string>;
   /** The ids of a text, with no special tokens added. */
   encode(text: string): number[];
   /** The text of some ids, without special tokens. */

@@ -15,7 +15,7 @@ from wgtorch import WgtorchError
 from wgtorch.exporter.generation.texts import require_same_text, tokenizing
 from wgtorch.program.generation import Tokenizing
 from wgtorch.tasks.generation.codec import Codec
-from wgtorch.tasks.generation.detokenising import cleaned
+from wgtorch.tasks.generation.detokenising import Cleaner
 from wgtorch.tasks.generation.tools import schema_of
 
 
@@ -66,7 +66,10 @@ def test_spaces_are_cleaned_up_wherever_the_pieces_divide():
     seeded, clean = random.Random(0), byte_tokenizer().clean_up_tokenization
     for _ in range(500):
         pieces = seeded.choices([" ", " ", "'", " '", "n", "t", "s", "ve", "r", "e", ",", "."], k=9)
-        assert "".join(cleaned(iter(pieces))) == clean("".join(pieces))
+        cleaner = Cleaner(True)
+        assert "".join(map(cleaner.push, pieces)) + cleaner.push("", last=True) == clean(
+            "".join(pieces)
+        )
 
 
 @pytest.mark.parametrize(("cleans", "text"), [(True, "cat, dog."), (False, "cat , dog .")])

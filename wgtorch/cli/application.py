@@ -14,8 +14,9 @@ from wgtorch.cli.commands.export import export
 from wgtorch.cli.commands.generate import generate
 from wgtorch.cli.commands.inspect import inspect
 from wgtorch.cli.commands.run import run
+from wgtorch.cli.commands.serve import serve
 from wgtorch.cli.commands.verify import verify
-from wgtorch.cli.commands.web import bundle, serve
+from wgtorch.cli.commands.web import bundle
 from wgtorch.cli.parsing import Command, Group
 from wgtorch.errors import WgtorchError
 from wgtorch.importing import import_code

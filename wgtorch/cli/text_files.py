@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
+from typing import Any
 
 from wgtorch.errors import WgtorchError, require
 
@@ -17,3 +19,10 @@ def read_text(path: Path, what: str) -> str:
         raise WgtorchError(f"{path}: {what} must be UTF-8 text: {error}") from None
     require("\0" not in text, f"{path}: {what} must be UTF-8 text, which has no null characters")
     return text
+
+
+def read_json(path: Path, what: str) -> Any:
+    try:
+        return json.loads(read_text(path, what))
+    except (ValueError, RecursionError) as error:
+        raise WgtorchError(f"{path}: the {what} must be JSON: {error}") from None

@@ -15,7 +15,7 @@ import numpy as np
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.cache import WRITE_CACHE
-from wgtorch.ops.sampling import NEXT_TOKEN, Ban, Choice
+from wgtorch.ops.sampling import MOST_BIASES, NEXT_TOKEN, TOP_LOGPROBS, Ban, Choice
 from wgtorch.program.builder import Builder
 from wgtorch.program.capacity import with_room
 from wgtorch.program.contents import State, renumbered
@@ -39,7 +39,8 @@ from wgtorch.program.steps import (
 )
 
 SETTINGS, TOKEN, HISTORY = "settings", "token", "history"
-"""The sampler's own input, output and state."""
+BIASES, MASK, LOGPROBS = "biases", "mask", "logprobs"
+"""The sampler's own inputs, outputs and state."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ class Tokenizing:
     """`definition` is the text of a tokenizer.json. A template also sees the `special_tokens`.
 
     `control_tokens` are added tokens that the tokenizer itself names as a conversation's markers.
-    `clean_up_spaces` is transformers' `clean_up_tokenization_spaces`.
+    `clean_up_spaces` is transformers' `clean_up_tokenization_spaces`. A `segmenter` is a second
+    tokenizer.json, which splits a text into pieces to look up in the first. `languages` are those
+    that a model translates between, each with its token.
     """
 
     definition: str
@@ -114,6 +117,9 @@ class Tokenizing:
     named_templates: dict[str, str] = field(default_factory=dict)
     control_tokens: tuple[str, ...] = ()
     clean_up_spaces: bool = False
+    segmenter: str | None = None
+    stop_strings: tuple[str, ...] = ()
+    languages: dict[str, int] = field(default_factory=dict)
 
     @property
     def templates(self) -> dict[str, str]:
@@ -188,9 +194,10 @@ class Generation:
         """Whether a reader of version 2 would give other tokens or text."""
         text, longest = self.tokenizer, self.settings.max_length or self.context
         written = text and (text.named_templates or text.clean_up_spaces)
+        read = text and (text.segmenter or text.stop_strings)
         spoken = self.speech and self.speech.is_newer(self.opening, self.languages)
         stepped = self.limit or self.rope_switch or self.settings.num_beams > 1
-        return bool(written or spoken or stepped or longest < self.context)
+        return bool(written or read or spoken or stepped or longest < self.context)
 
     def as_metadata(self) -> dict[str, Any]:
         document = msgspec.json.decode(msgspec.json.encode(self))
@@ -235,6 +242,8 @@ def with_sampler(program: Program, context: int | None = None, slots: int | None
     table = builder.input(ROWS, (rows, 5), "int64")
     logits = builder.input(LOGITS, scores.shape, scores.dtype)
     settings = builder.input(SETTINGS, (rows, len(Choice._fields)))
+    biases = builder.input(BIASES, (rows, 2 * MOST_BIASES))
+    mask = builder.input(MASK, (rows, -(-count // 32)), "int32")
 
     history = builder.state(HISTORY, np.int64(0), (context, 1, 1))
     column = builder.call("aten.view_copy.default", tokens, [length, 1, 1])
@@ -247,8 +256,9 @@ def with_sampler(program: Program, context: int | None = None, slots: int | None
         ends = builder.call("aten.index_select.default", places, 0, lasts)
     bans = builder.constant(bans_of(facts, count))
     rules = facts.speech.rules(count, facts.end_tokens) if facts.speech else []
-    token = builder.call(NEXT_TOKEN, logits, newer, bans, settings, rules, ends)
-    joined = with_room(_followed_by(step, builder.build({TOKEN: token})), context, slots or 1)
+    token = builder.call(NEXT_TOKEN, logits, newer, bans, settings, rules, ends, biases, mask)
+    outputs = {TOKEN: token, LOGPROBS: builder.call(TOP_LOGPROBS, logits, token, settings)}
+    joined = with_room(_followed_by(step, builder.build(outputs)), context, slots or 1)
     return derived(joined, program, f"sampler {context} {slots}")
 
 

@@ -63,6 +63,11 @@ class Pipeline:
         """How many texts it has cut so far. Only a model whose own library cuts them does so."""
         return sum(each.truncated for each in (self._session, *self._session.programs.values()))
 
+    @property
+    def tokens_read(self) -> int:
+        """How many tokens of texts it has read so far."""
+        return self._session.tokens_read
+
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
         with self._turn:

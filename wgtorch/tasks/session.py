@@ -34,6 +34,7 @@ class Session:
         self.input = next(iter(program.inputs.values()))
         self.truncated = 0
         """How many texts have been cut to the model's length."""
+        self.tokens_read = 0
         self._kept: dict[Callable[..., Any], Any] = {}
         self._tensors: dict[str, Any] = {}
         """Of a Model: the latest inputs and outputs of its programs, where they lie."""

@@ -90,6 +90,7 @@ class TextTask(Task):
         self, session: Session, rows: Sequence[Row], *, count: int = 1, scores: bool = True
     ) -> Iterator[tuple[int, list[NDArray[Any]]]]:
         """Each row's index and its first `count` outputs, without any padding, in any order."""
+        session.tokens_read += sum(len(row.ids) for row in rows)
         plan = list(self.batched(session, rows))
         inputs = (self.inputs(session.program, rows[at], length) for at, length in plan)
         results = session.run_each(inputs, count=count, scores=scores)

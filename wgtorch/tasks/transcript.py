@@ -120,7 +120,7 @@ class Transcript(AudioTask):
 
         kept = (labels[letter] for letter, _ in itertools.groupby(letters) if letter != self.blank)
         text = "".join(kept).replace(self.separator, " ").strip()
-        return "".join(cleaned(iter([text]))) if self.clean_up_spaces else text
+        return cleaned(text) if self.clean_up_spaces else text
 
     def _check_generator(self, program: Program) -> None:
         shape = program.input_shapes.get(steps.SOURCE, ())

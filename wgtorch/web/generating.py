@@ -26,8 +26,10 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     problem = "the programs are not the same model: their tokenizers or generation settings differ"
     alike &= len(programs) == len(wholes) and all(other == facts for other in others)
     require(alike, problem)
+    segmenter = facts.tokenizer and facts.tokenizer.segmenter
     tokenizer = facts.tokenizer and {
         "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
+        "segmenter": segmenter and store.add_file(segmenter.encode(), ".json"),
         **text_json(facts.tokenizer),
     }
     return {
@@ -63,4 +65,6 @@ def text_json(facts: Tokenizing) -> Json:
         "namedTemplates": facts.named_templates,
         "controlTokens": [token.id for token in control_tokens(facts) if not token.special],
         "cleanUpSpaces": facts.clean_up_spaces,
+        "stopStrings": facts.stop_strings,
+        "languages": facts.languages,
     }

@@ -15,6 +15,7 @@ from transformers.models.auto import modeling_auto
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.shapes.defaults import token_limit
 from wgtorch.exporter.sources.hugging_face import audio, pictures, text, zero_shot
+from wgtorch.exporter.sources.hugging_face.adapters import is_adapter, load_adapter
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored_json
 from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
 from wgtorch.exporter.sources.loaded_model import LoadedModel
@@ -52,7 +53,11 @@ def load(name: str, *, pretrained: bool) -> LoadedModel:
     )
     if _is_of_sentence_transformers(name) and (model := _of_sentence_transformers(name)):
         return model
-    module, missing = _built(name, pretrained=pretrained)
+    missing: Collection[str] = ()
+    if is_adapter(name):
+        module, name = load_adapter(name)
+    else:
+        module, missing = _built(name, pretrained=pretrained)
     modality = _MODALITIES.get(module.main_input_name)
     cause = _why_not_one_program(module, transformers_inputs(module) or {})
     if modality is None or cause:

@@ -248,6 +248,15 @@ export class Engine {
     pass.end();
   }
 
+  /** The position of the first dispatch that reads one of these inputs. @param {Fit} fit @param {string[]} names */
+  firstReader({ tier, quick }, names) {
+    const { dispatches } = (quick && this.plan.quick) || tiersOf(this.plan)[tier];
+    const buffers = this.plan.inputs
+      .filter(({ name }) => names.includes(name))
+      .map((p) => p.buffer);
+    return dispatches.findIndex(({ bindings }) => bindings.some(([b]) => buffers.includes(b)));
+  }
+
   /**
    * Submit what `record` records, call `meanwhile`, and read back each [buffer, offset, size].
    * It rejects if a kernel reports a fault.

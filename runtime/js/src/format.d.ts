@@ -87,6 +87,11 @@ export interface Tokenizing {
   /** The added tokens that are control tokens without being special. */
   controlTokens?: number[];
   cleanUpSpaces?: boolean;
+  /** A second tokenizer.json, which splits a text into pieces to look up in the first. */
+  segmenter?: File | null;
+  stopStrings?: string[];
+  /** Those that a model translates between, each with its token. */
+  languages?: Record<string, number>;
 }
 
 export interface Edition {

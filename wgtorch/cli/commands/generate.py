@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -13,10 +11,12 @@ import typer
 
 from wgtorch.cli.array_files import holds_arrays
 from wgtorch.cli.commands.transcribe import check_subtitles, subtitled
-from wgtorch.cli.console import messages, plain, print_json
+from wgtorch.cli.console import messages, plain
 from wgtorch.cli.input_files import input_ports, read_inputs
 from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
 from wgtorch.cli.progress import step
+from wgtorch.cli.replies import show_reply, show_text
+from wgtorch.cli.text_files import read_json
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Generation
 from wgtorch.program.loading import load_program
@@ -34,6 +34,10 @@ _BOM = "\ufeff"
 
 def _setting(help: str, metavar: str) -> Any:
     return typer.Option(help=help, metavar=metavar, rich_help_panel="In place of the model's own")
+
+
+def _shaping(help: str, metavar: str) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="The reply")
 
 
 def generate(
@@ -58,7 +62,8 @@ def generate(
         bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
     language: Annotated[
-        str | None, typer.Option(metavar="CODE", help="Of speech, such as en. Default: detect it.")
+        str | None,
+        typer.Option(metavar="CODE", help="Of speech (default: detect it), or to translate into."),
     ] = None,
     task: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of speech: transcribe, or translate.")
@@ -78,6 +83,18 @@ def generate(
         int | None,
         typer.Option(metavar="N", help="The most tokens of prompt and reply. Default: export's."),
     ] = None,
+    source_language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="Of a text to translate.")
+    ] = None,
+    stop: Annotated[list[str] | None, _shaping("End before this text. Repeatable.", "TEXT")] = None,
+    schema: Annotated[Path | None, _shaping("A JSON schema for the reply.", "FILE")] = None,
+    regex: Annotated[str | None, _shaping("What the reply must match.", "PATTERN")] = None,
+    tools: Annotated[Path | None, _shaping("A JSON list of tools to offer.", "FILE")] = None,
+    tool_choice: Annotated[str | None, _shaping("required, or a tool's name.", "NAME")] = None,
+    logprobs: Annotated[int | None, _shaping("Add to --json, with N alternatives.", "N")] = None,
+    logit_bias: Annotated[list[str] | None, _shaping("Add to a token's logit.", "ID=BIAS")] = None,
+    presence_penalty: Annotated[float | None, _shaping("For a token used before.", "X")] = None,
+    frequency_penalty: Annotated[float | None, _shaping("For each earlier use.", "X")] = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -118,8 +135,30 @@ def generate(
         "num_beams": num_beams,
         "repetition_penalty": repetition_penalty,
     }
-    settings = {**vars(facts.settings.changed(changes)), "seed": seed}
+    facts.settings.changed(changes)  # A mistake is found before the wait for the device.
+    settings: dict[str, Any] = {"temperature": facts.settings.temperature, "seed": seed}
+    settings |= {name: value for name, value in changes.items() if value is not None}
     settings |= {"language": language, "task": task}
+    asked = {
+        "source_language": source_language,
+        "stop": stop or None,
+        "schema": schema and read_json(schema, "schema"),
+        "regex": regex,
+        "tools": tools and read_json(tools, "tools"),
+        "tool_choice": tool_choice,
+        "logprobs": logprobs,
+        "logit_bias": dict(map(_bias, logit_bias)) if logit_bias else None,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+    }
+    asked = {name: value for name, value in asked.items() if value is not None}
+    require(
+        not (recorded and asked),
+        f"a recording takes no --{min(asked, default='')}".replace("_", "-"),
+    )
+    require(chats or not (tools or tool_choice), "--tools needs a chat model, without --raw")
+    require(as_json or logprobs is None, "--logprobs needs --json")
+    settings |= asked
     if recorded:
         transcript = cast(Transcript, task_of(loaded))
         with step("Reading"):
@@ -136,27 +175,29 @@ def generate(
         generator = Generator(loaded, device, context=context)
     with generator:
         if not chats:
-            _show(generator, generator.complete(given, **settings), as_json)
+            show_reply(generator.complete(given, **settings), as_json)
             return
         said = [] if system is None else [{"role": "system", "content": _message(system)}]
         if prompt is None:
             _chat(generator, said, settings, as_json)
         else:
             said.append({"role": "user", "content": _message(prompt)})
-            _show(generator, generator.chat(said, **settings), as_json)
+            show_reply(generator.chat(said, **settings), as_json)
 
 
 def _transcribe(
     dictation: Dictation, recording: Recording, request: Request, output: Path | None, as_json: bool
 ) -> None:
     if output is None:
-        _show(dictation, dictation.text(recording, request), as_json)
+        show_text(dictation, dictation.text(recording, request), as_json)
         return
-    _show(dictation, subtitled(dictation.segments(recording, request), output, as_json), as_json)
+    show_text(
+        dictation, subtitled(dictation.segments(recording, request), output, as_json), as_json
+    )
 
 
 def _chat(
-    generator: Generator, opening: list[dict[str, str]], settings: dict[str, Any], as_json: bool
+    generator: Generator, opening: list[dict[str, Any]], settings: dict[str, Any], as_json: bool
 ) -> None:
     """At a terminal, Ctrl-C stops only the reply, and a message that is refused only itself."""
     typed, said = sys.stdin.isatty(), opening
@@ -176,8 +217,8 @@ def _chat(
         elif line:
             asked = [*said, {"role": "user", "content": line}]
             try:
-                reply = _show(generator, generator.chat(asked, **settings), as_json, typed)
-                said = [*asked, {"role": "assistant", "content": reply}]
+                show_reply(reply := generator.chat(asked, **settings), as_json, stoppable=typed)
+                said = [*asked, reply.message]
             except WgtorchError as error:
                 if not typed:
                     raise
@@ -189,33 +230,9 @@ def _message(text: str) -> str:
     return text.removeprefix(_BOM).strip()
 
 
-def _show(
-    generator: Generator | Dictation, pieces: Iterator[str], as_json: bool, stoppable: bool = False
-) -> str:
-    text = ""
+def _bias(given: str) -> tuple[int, float]:
+    token, _, amount = given.partition("=")
     try:
-        for piece in pieces:
-            text += piece
-            if not as_json:
-                print(
-                    "\t".join(plain(part).plain for part in piece.split("\t")), end="", flush=True
-                )
-    except KeyboardInterrupt:
-        if not stoppable:
-            raise
-    outcome = generator.outcome
-    if as_json:
-        figures = {**asdict(outcome), "tokens_per_second": outcome.tokens_per_second}
-        figures = {k: v for k, v in figures.items() if v is not None or k != "language"}
-        print_json({"text": text} | {_camel(name): value for name, value in figures.items()})
-    else:
-        print()
-        first = f"the first after {1e3 * outcome.first_token_seconds:,.0f} ms"
-        rate = f"{outcome.new_tokens} tokens at {outcome.tokens_per_second:,.1f} a second, {first}."
-        messages.print(plain(rate, "dim"), soft_wrap=True)
-    return text
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(map(str.title, rest))
+        return int(token), float(amount)
+    except ValueError:
+        raise WgtorchError(f"--logit-bias takes ID=BIAS, such as 42=-5, not {given!r}") from None

@@ -1,17 +1,14 @@
-"""`wgtorch bundle` and `wgtorch serve`."""
+"""`wgtorch bundle`."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
-from wgtorch.cli.console import console, format_bytes, messages, plain
+from wgtorch.cli.console import console, format_bytes, plain
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -23,7 +20,7 @@ from wgtorch.cli.options.tasks import read_labels
 from wgtorch.cli.progress import VerboseOption, stages
 from wgtorch.cli.summary import typed
 from wgtorch.environment import readable
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.stages import report_stage
 
 if TYPE_CHECKING:
@@ -150,32 +147,3 @@ def _read_references(programs: list[Program | Model], paths: list[Path]) -> list
     problem = f"give --references once for each program: {len(programs)}, not {len(paths)}"
     require(len(paths) == len(programs), problem)
     return [load_references(path, program) for path, program in zip(paths, programs, strict=True)]
-
-
-def serve(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A bundle, or a site with one.")],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free port.")] = 8000,
-) -> None:
-    """Serve a bundle to the browser on this machine."""
-    from wgtorch.web.folder import MANIFEST, find_bundles
-    from wgtorch.web.server import Server
-
-    require(folder.is_dir(), f"{folder}: no such folder")
-    if not (bundles := find_bundles(folder)):
-        is_program = any(folder.glob("program*.json"))
-        found = "is a program, not a bundle" if is_program else f"holds no bundle's {MANIFEST}"
-        source = typed(folder) if is_program else "PROGRAM"
-        raise WgtorchError(
-            f"{folder} {found}. Run `wgtorch bundle {source} -o site`, and serve that"
-        )
-    with Server(folder, host, port) as server, suppress(KeyboardInterrupt):
-        console.print(plain(f"Serving {folder} at {server.url} (Ctrl-C stops)"), soft_wrap=True)
-        for inner in bundles:
-            if inner != folder:
-                address = quote(os.fsencode(inner.relative_to(folder).as_posix()))
-                console.print(plain(f"A bundle is at {server.url}{address}/"), soft_wrap=True)
-        if not server.is_private:
-            note = "Other machines can read this folder. Their browsers need HTTPS for WebGPU."
-            messages.print(plain(note, "yellow"), soft_wrap=True)
-        server.serve_forever()

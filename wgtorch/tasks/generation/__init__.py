@@ -2,5 +2,6 @@
 
 from wgtorch.tasks.generation.decoding import Outcome
 from wgtorch.tasks.generation.generator import Generator
+from wgtorch.tasks.generation.reply import Logprob, Reply
 
-__all__ = ["Generator", "Outcome"]
+__all__ = ["Generator", "Logprob", "Outcome", "Reply"]

@@ -5,17 +5,26 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
-from wgtorch.ops.sampling import NO_TOKEN, Ban, Choice
+from wgtorch.ops.sampling import MOST_BIASES, NO_TOKEN, Ban, Choice
 from wgtorch.program.capacity import extents
-from wgtorch.program.generation import Generation, Settings, limit_of, with_sampler
+from wgtorch.program.generation import (
+    BIASES,
+    LOGPROBS,
+    MASK,
+    Generation,
+    Settings,
+    limit_of,
+    with_sampler,
+)
 from wgtorch.program.model import Program
 from wgtorch.program.steps import LENGTH, LOGITS, is_packed
 from wgtorch.runtime.compiler.memory import TooLargeError
@@ -23,9 +32,11 @@ from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.stepper import Stepper
 from wgtorch.tasks.generation import beams
 from wgtorch.tasks.generation.cache import Memory
-from wgtorch.tasks.generation.scheduler import Job, Scheduler, Source
+from wgtorch.tasks.generation.scheduler import Arrays, Job, Scheduler, Source
 
 _SEED_HALF = 2**24
+_HUGE = 1e30
+"""In place of an infinite bias, with which a shader may compute anything."""
 
 
 @dataclass
@@ -33,8 +44,8 @@ class Outcome:
     """How a generation went, or is going.
 
     `stop` is `end` for an end token, `length` for `max_new_tokens`, `context` for a full context,
-    and None until then. Of the prompt's tokens, `reused` were still in the cache.
-    `language` is the one that a model of speech detected.
+    `stop` for a stop string, and None until then. Of the prompt's tokens, `reused` were still in
+    the cache. `language` is the one that a model of speech detected.
     """
 
     prompt_tokens: int = 0
@@ -50,6 +61,54 @@ class Outcome:
         """After the first."""
         taken = self.seconds - self.first_token_seconds
         return (self.new_tokens - 1) / taken if taken > 0 else 0.0
+
+
+@dataclass
+class Steering:
+    """What a request adds to its `Settings`.
+
+    `masks` gives the first token's, and the next for each token that it is sent. `scores` gains,
+    for each token, pairs of an id and its log-probability: its own, then the `logprobs` likeliest.
+    """
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    biases: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    masks: Generator[NDArray[np.uint32], Any, None] | None = None
+    forced_first: int | None = None
+    checkpoint: int | None = None
+    scores: list[list[list[float]]] = field(default_factory=list)
+    _inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    _masked: int = 0
+
+    def choice(self) -> dict[str, Any]:
+        """The fields of a `Choice`."""
+        wanted = 0 if self.logprobs is None else self.logprobs + 1
+        counts = {"biases": len(self.biases), "masked": bool(self.masks), "logprobs": wanted}
+        return counts | {k: getattr(self, k) for k in ("presence_penalty", "frequency_penalty")}
+
+    def inputs(self, job: Job) -> Arrays:
+        """The sampler's, for a job's next token."""
+        if self.biases and not self._inputs:
+            pairs = np.zeros((MOST_BIASES, 2), np.float32)
+            pairs[: len(self.biases)] = np.clip(list(self.biases.items()), -_HUGE, _HUGE)
+            self._inputs[BIASES] = pairs.ravel()
+        try:
+            while self.masks and self._masked <= job.made and not job.is_done:
+                last = job.tokens[job.length + self._masked - 1] if self._masked else None
+                self._inputs[MASK], self._masked = self.masks.send(last), self._masked + 1
+        except WgtorchError as error:  # It is no fault of the other jobs in the step.
+            job.error = error
+        except StopIteration:
+            job.error = WgtorchError("this reply's grammar was interrupted")
+        return self._inputs
+
+    def score(self, token: int, results: Sequence[Arrays]) -> None:
+        """With no result, the token was forced, and so certain."""
+        if self.logprobs is not None:
+            pairs = results[0][LOGPROBS].tolist() if results else [[token, 0.0]] * 2
+            self.scores.append(pairs[: self.logprobs + 1])
 
 
 class Decoder:
@@ -75,6 +134,7 @@ class Decoder:
         except TooLargeError as error:
             raise WgtorchError(f"{error}: choose a smaller context or batch") from error
         memory = Memory.of(extents(program).values(), program.sizes[LENGTH].max, facts.rope_switch)
+        self.is_recurrent = memory.recurrent
         self._scheduler = Scheduler(self.stepper, memory, self.context, slots)
         self._lock = threading.RLock()
         self._latest: Outcome | None = None
@@ -86,23 +146,25 @@ class Decoder:
         source: Source | None,
         settings: Settings,
         seed: int,
-        **options: Any,
+        steering: Steering,
     ) -> Generator[int, None, None]:
         """A reply's tokens. The outcome has its `stop` by the time that the last is yielded.
 
-        It advances with the others from now on, until it ends or is closed. `options` go to `Job`.
+        It advances with the others from now on, until it ends or is closed.
         """
         if settings.num_beams > 1:
             require(not settings.temperature, "beam search does not sample: give num_beams=1")
             speech = self._facts.speech
             timed = speech and speech.no_timestamps not in (None, prompt[-1])
             require(not timed, "beam search does not follow timestamps' rules: give num_beams=1")
-            require(not options.get("inputs"), "beam search takes no schema: give num_beams=1")
+            steered = "schema, regex, logit_bias, logprobs, or presence or frequency penalty"
+            free = not any(steering.choice().values())
+            require(free, f"beam search takes no {steered}: give num_beams=1")
         if self.batch == 1:
             with self._lock:
                 self._latest = outcome
                 self._scheduler.end_all()
-        steps = self._steps(outcome, prompt, source, settings, seed, options)
+        steps = self._steps(outcome, prompt, source, settings, seed, steering)
         next(steps)
         return steps
 
@@ -113,10 +175,12 @@ class Decoder:
         source: Source | None,
         settings: Settings,
         seed: int,
-        options: dict[str, Any],
+        steering: Steering,
     ) -> Generator[int, None, None]:
         """It first yields `NO_TOKEN`, once it has done all that needs no waiting."""
         facts, length, detects = self._facts, len(prompt), NO_TOKEN in prompt
+        if steering.forced_first is not None:
+            facts = replace(facts, forced_first=steering.forced_first)
         wanted = settings.most_new_tokens(length, self.context)
         count, searches = min(wanted, self.context - length), settings.num_beams > 1
         last = facts.forced_last if count == wanted else None
@@ -138,8 +202,16 @@ class Decoder:
         else:
             forced = [facts.forced_first] if length == 1 and facts.forced_first is not None else []
             choice = _choice(settings, seed, length)._replace(first=length + len(forced))
+            choice = choice._replace(**steering.choice())
             job = Job(
-                prompt + forced, count - len(forced), choice, facts.end_tokens, source, **options
+                prompt + forced,
+                count - len(forced),
+                choice,
+                facts.end_tokens,
+                source,
+                steering.checkpoint,
+                reads=[LOGPROBS] if choice.logprobs else [],
+                inputs=steering.inputs if choice.biases or choice.masked else None,
             )
         with self._submitted(job):
             if not waits:
@@ -153,6 +225,9 @@ class Decoder:
                     outcome.stop = "end"
                 elif made == count:
                     outcome.stop = "length" if made == wanted else "context"
+                at = length + made - 1 - job.length
+                chosen = at >= 0 and token == job.tokens[job.length + at]
+                steering.score(token, job.results[at : at + 1] if chosen else [])
                 yield token
                 if outcome.stop:
                     return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from wgtorch.tasks.text import Tokenizer
 
@@ -14,46 +14,81 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 """What `clean_up_tokenization_spaces` takes the spaces from, in its order."""
 
 
-def stream(tokenizer: Tokenizer, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-    """Each character as soon as it is whole, so a text that is cut off loses none.
+class Detokenizer:
+    """Gives each character as soon as it is whole, so a text that is cut off loses none.
 
     Special tokens are left out.
     """
-    decode = functools.partial(tokenizer.backend.decode, skip_special_tokens=True)
-    # A token's text can depend on those before it, so each piece is decoded after the last.
-    # The library's DecodeStream does that too, but raises on a stray byte.
-    shown, fresh = list(after), list[int]()
-    while len(fresh) < _MOST_HELD and decode(shown).endswith(_UNFINISHED):
-        fresh.insert(0, shown.pop())
 
-    def fresh_text() -> str:
-        return str(decode(shown + fresh)[len(decode(shown)) :])
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+        self._decode = functools.partial(tokenizer.backend.decode, skip_special_tokens=True)
+        # A token's text can depend on those before it, so each piece is decoded after the last.
+        # The library's DecodeStream does that too, but raises on a stray byte.
+        self._shown, self._fresh = list(after), list[int]()
+        while len(self._fresh) < _MOST_HELD and self._decode(self._shown).endswith(_UNFINISHED):
+            self._fresh.insert(0, self._shown.pop())
+        self._sent = len(self._fresh_text().rstrip(_UNFINISHED)) if self._fresh else 0
 
-    sent = len(fresh_text().rstrip(_UNFINISHED)) if fresh else 0
-    for token in tokens:
-        fresh.append(token)
-        text = fresh_text()
-        whole = text.rstrip(_UNFINISHED)
-        if piece := whole[sent:]:
-            sent = len(whole)
-            yield piece
-        if text and text == whole:
-            shown, fresh, sent = fresh, [], 0
+    def push(self, token: int) -> str:
+        self._fresh.append(token)
+        text = self._fresh_text()
+        piece = text.rstrip(_UNFINISHED)[self._sent :]
+        self._sent += len(piece)
+        if text and not text.endswith(_UNFINISHED):
+            self._shown, self._fresh, self._sent = self._fresh, [], 0
+        return piece
 
+    def drop_unfinished(self) -> None:
+        """The stray bytes of one part of a reply must not open the next."""
+        self._fresh, self._sent = [], 0
 
-def cleaned(pieces: Iterator[str]) -> Iterator[str]:
-    """Without the spaces before punctuation and contractions, wherever the pieces divide."""
-    for spaced in _SPACED:
-        pieces = _replaced(pieces, spaced, spaced.strip())
-    return pieces
+    def _fresh_text(self) -> str:
+        return str(self._decode(self._shown + self._fresh)[len(self._decode(self._shown)) :])
 
 
-def _replaced(pieces: Iterator[str], old: str, new: str) -> Iterator[str]:
-    held = ""
-    for piece in pieces:
-        *before, rest = (held + piece).split(old)
-        held = next(old[:n] for n in reversed(range(len(old))) if rest.endswith(old[:n]))
-        if ready := new.join([*before, rest.removesuffix(held)]):
-            yield ready
-    if held:
-        yield held
+class Cleaner:
+    """Takes out the spaces before punctuation and contractions, wherever the pieces divide."""
+
+    def __init__(self, active: bool) -> None:
+        self._held = dict.fromkeys(_SPACED if active else (), "")
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        for old, held in self._held.items():
+            *before, rest = (held + text).split(old)
+            cut = len(rest) - (0 if last else unfinished(rest, [old]))
+            text, self._held[old] = old.strip().join([*before, rest[:cut]]), rest[cut:]
+        return text
+
+
+def cleaned(text: str) -> str:
+    return Cleaner(True).push(text, last=True)
+
+
+class Stopper:
+    """Gives a text up to the stop string that is complete first, and so holds back their starts."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held, self.stopped = stops, "", False
+
+    def push(self, text: str, *, last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + text
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        cut = len(text) - (0 if last else unfinished(text, self._stops))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def unfinished(text: str, wholes: Iterable[str]) -> int:
+    """The length of the longest end of a text that more text could make one of the wholes."""
+    longest = 0
+    for whole in wholes:
+        at = text.find(whole[0], max(len(text) - len(whole) + 1, 0))
+        while at >= 0 and not whole.startswith(text[at:]):
+            at = text.find(whole[0], at + 1)
+        longest = max(longest, len(text) - at if at >= 0 else 0)
+    return longest

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,8 +32,8 @@ class Job:
     """Up to `count` tokens to choose after a prompt. They are added to `tokens`.
 
     `results` has, for each, this sequence's row of the outputs that `reads` names. `inputs` gives
-    its row of other inputs, for the next choice: such a job waits for each token before it goes
-    on. A recurrent model keeps its state at `checkpoint` tokens, for a later prompt to start from.
+    its row of other inputs, for the next choice: only the sampler of that step waits for them.
+    A recurrent model keeps its state at `checkpoint` tokens, for a later prompt to start from.
     """
 
     tokens: list[int]
@@ -91,6 +89,8 @@ class Scheduler:
         self._pending: collections.deque[_Step] = collections.deque()
         self._source: Source | None = None
         self._settled = True
+        self._paused = False
+        """The newest step has begun, and its sampler waits for inputs that follow from a token."""
         self.submit = self._waiting.append
 
     def end_all(self) -> None:
@@ -104,7 +104,10 @@ class Scheduler:
         self._settled = False
         if not self._pending:
             self._admit()
-        while self._stepper.has_room and (counts := self._next_step(wanted)):
+        if self._paused and len(self._pending) == 1:
+            self._stepper.resume(self._own_inputs(self._pending[0]), _reads(self._pending[0]))
+            self._paused = False
+        while not self._paused and self._stepper.has_room and (counts := self._next_step(wanted)):
             self._start(counts)
         self._settled = not self._pending or self._finish()
 
@@ -112,6 +115,7 @@ class Scheduler:
         """After a fault or an interruption, go back to what is known to have ended well."""
         self._stepper.abandon()
         self._pending.clear()
+        self._paused = False
         self._free = [slot for slot in self._slots if slot not in self._running.values()]
         for job, slot in self._running.items():
             slot.begin(job.tokens)
@@ -162,7 +166,7 @@ class Scheduler:
             # The next token is still on the GPU, where the last step left one for each of its rows.
             # Running ahead waits for a first token, which it would delay.
             fed = [job for job, _ in self._pending[-1]] == ready and max(unread.values()) <= 0
-            free = all(job.made and not job.inputs for job in ready)
+            free = all(job.made for job in ready)
             return dict.fromkeys(ready, 1) if fed and free else {}
         room, counts = self._memory.chunk - len(ready), {}
         for job, count in unread.items():
@@ -188,21 +192,26 @@ class Scheduler:
             arrays[TOKENS] = np.array(tokens, np.int32)
         if switch := self._memory.switch:
             arrays[TOTAL] = np.array([switch.length + 1 if long else 1], np.int32)
-        zeros = functools.partial(self._zeros, len(step))
-        for number, (job, row) in enumerate(step):
-            if job.inputs and row.past + row.count == len(job.tokens):
-                for name, own in job.inputs(job).items():
-                    arrays[name] = arrays[name] if name in arrays else zeros(name, own)
-                    arrays[name][number] = own
         point = {LENGTH: sum(counts.values()), ROWS: len(step)}
         if START in self._shapes:
             point |= {START: step[0][1].past + 1, **(self._source[1] if self._source else {})}
-        reads = dict.fromkeys((TOKEN, *(name for job in counts for name in job.reads)))
+        keys = max(row.past + row.count for _, row in step)
         self._pending.append(step)
-        self._stepper.start(point, arrays, tuple(reads), max(r.past + r.count for _, r in step))
+        self._paused = any(j.inputs and row.past >= len(j.tokens) for j, row in step)
+        if self._paused:
+            self._stepper.begin(point, arrays, keys)
+        else:
+            self._stepper.start(point, arrays | self._own_inputs(step), _reads(step), keys)
 
-    def _zeros(self, rows: int, name: str, like: NDArray[Any]) -> NDArray[Any]:
-        return np.zeros((rows, math.prod(self._shapes[name][1:])), like.dtype)
+    def _own_inputs(self, step: _Step) -> dict[str, NDArray[Any]]:
+        arrays: dict[str, NDArray[Any]] = {}
+        for number, (job, row) in enumerate(step):
+            chooses = row.past + row.count == len(job.tokens)
+            for name, own in job.inputs(job).items() if job.inputs and chooses else ():
+                if name not in arrays:
+                    arrays[name] = np.zeros((len(step), own.size), own.dtype)
+                arrays[name][number] = own
+        return arrays
 
     def _finish(self) -> bool:
         """Whether the oldest step ended well."""
@@ -224,6 +233,10 @@ class Scheduler:
                 job.results[job.made :] = [{name: outputs[name][number] for name in job.reads}]
             job.tokens.append(token)
         return True
+
+
+def _reads(step: _Step) -> tuple[str, ...]:
+    return tuple(dict.fromkeys((TOKEN, *(name for job, _ in step for name in job.reads))))
 
 
 def _worth(job: Job, slot: Slot) -> int:

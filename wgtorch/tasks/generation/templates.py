@@ -28,9 +28,7 @@ def template_inputs(messages: Any, variables: Mapping[str, Any]) -> dict[str, An
         not known.get("continue_final_message"),
         "continue_final_message is not followed: give the text so far to complete()",
     )
-    if known["tools"] is not None:
-        require(isinstance(known["tools"], list | tuple), "tools must be a list")
-        known["tools"] = [schema_of(tool) for tool in known["tools"]]
+    known["tools"] = listed_tools(known["tools"])
     known = msgspec.to_builtins(known | {"messages": list(messages)}, enc_hook=_plain)
     for position, each in enumerate(known["messages"]):
         require(isinstance(each, dict) and "role" in each, problem)
@@ -41,6 +39,14 @@ def template_inputs(messages: Any, variables: Mapping[str, Any]) -> dict[str, An
             said = {"thinking": said[names[0]], **said, "reasoning_content": said[names[0]]}
         known["messages"][position] = said
     return dict(known)
+
+
+def listed_tools(tools: Any) -> list[Any] | None:
+    """Each as a schema of plain data."""
+    if tools is None:
+        return None
+    require(isinstance(tools, list | tuple), "tools must be a list")
+    return list(msgspec.to_builtins([schema_of(tool) for tool in tools], enc_hook=_plain))
 
 
 def render(facts: Tokenizing, inputs: Mapping[str, Any]) -> str:

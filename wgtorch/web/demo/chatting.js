@@ -12,6 +12,7 @@ const NOTES = {
   context: "The context is full. Start a new chat.",
   length: "That is the model's longest reply.",
   end: undefined,
+  stop: undefined,
 };
 const STOPPED = "Stopped.";
 /** A press this soon after Stop has turned into Send was meant for Stop. */
@@ -52,7 +53,7 @@ export function open() {
     const generator = current();
     // The command line trims a message too. In a prompt, a last space matters.
     const content = generator.hasChatTemplate ? field.value.trim() : field.value;
-    const pieces = request(content, signal);
+    const pieces = request(content, signal).pieces();
     /** @type {Entry[]} */
     const turn = [
       { role: "user", content },
@@ -67,9 +68,13 @@ export function open() {
     log.scrollTop = log.scrollHeight;
     log.ariaBusy = "true";
     try {
-      for await (const piece of pieces) {
-        answer.content += piece;
-        following(log, () => shown.append(piece));
+      for await (const { kind, value } of pieces) {
+        if (kind === "reasoning") shown.dataset.note = "Thinking…";
+        else delete shown.dataset.note;
+        if (kind === "text") {
+          answer.content += value;
+          following(log, () => shown.append(value));
+        }
         showOutcome(generator);
       }
     } catch (error) {
@@ -78,6 +83,7 @@ export function open() {
       const { stop } = generator.outcome;
       const note = stop ? NOTES[stop] : STOPPED;
       answer.note = note;
+      delete shown.dataset.note;
       if (note) following(log, () => Object.assign(shown.dataset, { note }));
       if (!signal.aborted) ended = { time: performance.now(), draft: field.value };
       log.ariaBusy = "false";

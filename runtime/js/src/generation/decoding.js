@@ -3,6 +3,7 @@
 /** @import * as Api from "../../generate.js" */
 /** @import { Engine } from "../engine.js" */
 /** @import * as Format from "../format.js" */
+/** @import { Steering } from "./request.js" */
 /** @import { Source } from "./scheduler.js" */
 
 /**
@@ -13,7 +14,7 @@
  * @property {Api.Settings} settings
  * @property {Record<string, number>} seeding
  * @property {AbortSignal} [signal]
- * @property {ConstructorParameters<typeof Job>[3]} [options]
+ * @property {Steering} steering
  */
 
 /** `check` throws unless it may go on. @typedef {{start: (job: Job) => Job, check: () => void}} Turn */
@@ -95,7 +96,8 @@ export class Decoder {
         need(current, "This generation was ended by a later use of the model.");
       },
     };
-    const waits = request.prompt.includes(NO_TOKEN) || request.settings.numBeams > 1;
+    const { prompt, settings, steering } = request;
+    const waits = prompt.includes(NO_TOKEN) || settings.numBeams > 1 || steering.ready;
     const early = waits || request.signal?.aborted ? undefined : turn.start(this.#job(request));
     const tokens = this.#tokens(turn, request, early, close);
     // A generator that has not begun would skip its `finally`.
@@ -108,13 +110,19 @@ export class Decoder {
   }
 
   /** @param {Request} request */
-  #needBeams({ settings, prompt, options }) {
+  #needBeams({ settings, prompt, steering }) {
     const timed = (this.#facts.speech?.noTimestamps ?? prompt.at(-1)) !== prompt.at(-1);
     const readable = this.#engine.plan.outputs.some(({ name }) => name === "logits");
     need(readable, "This bundle is too old for beam search: bundle its program again.");
     need(!settings.temperature, "Beam search does not sample: give numBeams: 1.");
     need(!timed, "Beam search does not follow timestamps' rules: give numBeams: 1.");
-    need(!options?.inputs, "Beam search takes no schema: give numBeams: 1.");
+    const steered = "schema, regex, logitBias, logprobs, or presence or frequency penalty";
+    need(steering.isIdle, `Beam search takes no ${steered}: give numBeams: 1.`);
+  }
+
+  /** @param {Request} request */
+  #factsFor({ steering }) {
+    return { ...this.#facts, forcedFirst: steering.forcedFirst ?? this.#facts.forcedFirst };
   }
 
   /** @param {Request} request */
@@ -126,8 +134,8 @@ export class Decoder {
 
   /** @param {Request} request */
   #job(request) {
-    const { prompt, settings, seeding, source, options } = request;
-    const { forcedFirst, endTokens: ends } = this.#facts;
+    const { prompt, settings, seeding, source, steering } = request;
+    const { forcedFirst, endTokens: ends } = this.#factsFor(request);
     const forced = prompt.length === 1 && forcedFirst !== null ? [forcedFirst] : [];
     const tokens = [...prompt, ...forced];
     const lengths = { longEnough: longEnough(settings, prompt.length), first: tokens.length };
@@ -135,18 +143,19 @@ export class Decoder {
     return new Job(
       tokens,
       count,
-      { ...settings, ...seeding, ...lengths },
-      { ends, source, ...options },
+      { ...settings, ...seeding, ...lengths, ...steering.choice },
+      { ends, source, ...steering.options },
     );
   }
 
   /** @param {Turn} turn @param {Request} request @param {Job | undefined} job @param {() => void} close */
   async *#tokens(turn, request, job, close) {
-    const { outcome, prompt, settings } = request;
+    const { outcome, prompt, settings, steering } = request;
     const { wanted, count } = this.#count(request);
-    const [began, facts] = [performance.now(), this.#facts];
+    const [began, facts] = [performance.now(), this.#factsFor(request)];
     const last = count === wanted ? facts.forcedLast : null;
     try {
+      if (steering.ready) await steering.ready;
       turn.check();
       if (!wanted) outcome.stop = "length";
       else if (prompt.includes(NO_TOKEN)) await this.#detect(turn, request);
@@ -168,6 +177,8 @@ export class Decoder {
         if (made === 1) outcome.firstTokenSeconds = outcome.seconds;
         const taken = outcome.seconds - outcome.firstTokenSeconds;
         outcome.tokensPerSecond = taken && (made - 1) / taken;
+        const at = prompt.length + made - 1 - job.length;
+        steering.score(token, token === job.tokens[job.length + at] && job.results[at]);
         yield token;
       }
     } finally {

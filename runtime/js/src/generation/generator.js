@@ -5,15 +5,22 @@
 /** @import { Bundle } from "../download.js" */
 /** @import * as Format from "../format.js" */
 /** @import { Extras } from "../load.js" */
+/** @import { Tools } from "./calls.js" */
+/** @import { Grammars } from "./constraints.js" */
 /** @import { Text } from "./text.js" */
 
-import { need, needRoom } from "../errors.js";
+import { imported, need, needRoom } from "../errors.js";
 import { bundleFor, engineOf, loadWith } from "../load.js";
+import { parametersOf, schemaWithCalls } from "./calls.js";
 import { Decoder, roomFor } from "./decoding.js";
+import { Reader, Reply } from "./reply.js";
+import { offered, requestOf, Steering } from "./request.js";
 import { NO_TOKEN } from "./scheduler.js";
-import { needOpening, openingFor, withoutTimestamps } from "./speech.js";
+import { needOneOf, needOpening, openingFor } from "./speech.js";
 import { librariesFor, loadText } from "./text.js";
 
+/** A prompt's last tokens, which show whether it has opened or closed the reasoning. */
+const TAIL = 32;
 const FRACTIONAL = ["temperature", "topP", "minP", "repetitionPenalty"];
 /** Older bundles do not have these settings. */
 const ONE_BEAM = { numBeams: 1, lengthPenalty: 1, earlyStopping: false };
@@ -34,7 +41,7 @@ export async function loadGeneratorWith(bundle, options, extras = {}) {
     code: Promise.all([tokenizer && librariesFor(tokenizer), extras.code]),
   });
   try {
-    const text = tokenizer && (await loadText(tokenizer, read(tokenizer.definition)));
+    const text = tokenizer && (await loadText(tokenizer, read));
     options.signal?.throwIfAborted();
     return { model, read, generator: new Generator(model, facts, text, room) };
   } catch (error) {
@@ -50,6 +57,8 @@ class Generator {
   #facts;
   #text;
   #decoder;
+  /** @type {Promise<Grammars> | undefined} */
+  #grammars;
   #longestPrompt;
 
   /**
@@ -65,7 +74,7 @@ class Generator {
     this.context = room.context;
     this.batch = room.batch;
     this.settings = Object.freeze({ ...ONE_BEAM, ...facts.settings });
-    this.languages = Object.keys(facts.languages);
+    this.languages = Object.keys({ ...facts.languages, ...facts.tokenizer?.languages });
     this.endTokens = Object.freeze([...facts.endTokens]);
     this.hasTokenizer = !!text;
     this.hasChatTemplate = !!facts.tokenizer?.chatTemplate;
@@ -78,47 +87,28 @@ class Generator {
   }
 
   /** @type {Api.Generator["generate"]} */
-  generate(prompt, { seed, language, task, opening, signal, ...changes } = {}) {
-    const [{ context }, { vocabulary }] = [this, this.#facts];
-    const settings = changed({ ...this.settings, temperature: 0 }, changes);
-    const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
-    const first = this.#opening({ opening, language, task });
-    const given = this.#encoded(prompt);
-    const source = this.encoder ? this.#source(given) : null;
-    const tokens = source ? first : idsOf(given, vocabulary);
-    needRoom(
-      tokens.length < context,
-      `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
-        "Shorten it, or load the model with a larger context.",
-    );
-    settings.maxNewTokens ??= mostNewTokens(settings, tokens.length, context);
-    const outcome = newOutcome(tokens.length);
-    const steps = this.#decoder.steps({
-      outcome,
-      prompt: tokens,
-      source,
-      settings,
-      seeding,
-      signal,
-    });
-    this.outcome = outcome;
-    return steps;
+  generate(prompt, options = {}) {
+    return this.#reply(prompt, options, false);
   }
 
   /** @type {Api.Generator["complete"]} */
-  complete(prompt, options) {
-    const text = this.#needText();
-    const given = this.#encoded(prompt);
-    const tokens = withoutTimestamps(this.generate(given, options), this.#facts);
-    return text.stream(tokens, this.#facts.endTokens, this.encoder ? [] : idsOf(given));
+  complete(prompt, options = {}) {
+    return this.#reply(prompt, options, true);
   }
 
   /** @type {Api.Generator["chat"]} */
-  chat(messages, { tools, variables, ...options } = {}) {
-    const text = this.#needText();
-    const given = { ...variables, ...(tools && { tools }) };
+  chat(messages, { tools, toolChoice, variables, ...options } = {}) {
+    const [text, listed] = [this.#needText(), tools ?? variables?.tools ?? null];
+    const chat = offered(parametersOf(listed), toolChoice);
+    const given = { ...variables, tools: toolChoice === "none" ? null : listed };
     const prompt = text.encodeChat(messages, given, this.#longestPrompt);
-    return text.stream(this.generate(prompt, options), this.#facts.endTokens, []);
+    if (!Object.values(this.#facts.extents ?? {}).some(({ snapshots }) => snapshots)) {
+      return this.#reply(prompt, options, true, chat);
+    }
+    // The next turn may rewrite the opening of this reply, and a recurrent state cannot go back.
+    const turns = text.encodeChat(messages, { ...given, add_generation_prompt: false });
+    const parting = prompt.findIndex((token, at) => token !== turns[at] || at >= prompt.length - 2);
+    return this.#reply(prompt, options, true, { ...chat, checkpoint: parting });
   }
 
   /** @type {Api.Generator["encode"]} */
@@ -133,6 +123,112 @@ class Generator {
 
   destroy() {
     this.model.destroy();
+  }
+
+  /**
+   * A bad request ends no reply, so every check comes first.
+   * @param {Api.Prompt} prompt @param {Api.Options} options @param {boolean} givesText
+   * @param {{tools: Tools, required: boolean, checkpoint?: number}} [chat] @returns {Reply<any>}
+   */
+  #reply(prompt, options, givesText, chat) {
+    const facts = this.#facts;
+    const { request, rest } = requestOf(options, facts.vocabulary);
+    const { seed, language, sourceLanguage, task, opening, signal, ...changes } = rest;
+    const { tokens, source, target } = this.#prepared(prompt, rest);
+    const tools = chat?.tools ?? new Map();
+    const constrained = Boolean(chat?.required || request.schema) || request.regex !== null;
+    if (constrained && tools.size) {
+      need(request.regex === null, "Give tools or a regex, not both.");
+      request.schema = schemaWithCalls(chat?.required ? null : request.schema, tools);
+    }
+    // These could ban the only token that the grammar allows.
+    const free = constrained && { minNewTokens: 0, minLength: 0, noRepeatNgramSize: 0 };
+    const settings = changed({ ...this.settings, temperature: 0, ...free }, changes);
+    settings.maxNewTokens ??= mostNewTokens(settings, tokens.length, this.context);
+    const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
+    const usual = (!constrained && facts.tokenizer?.stopStrings) || [];
+    const stops = chat?.required ? [] : (request.stops ?? usual);
+    const steering = new Steering(request);
+    Object.assign(steering, { forcedFirst: target, checkpoint: chat?.checkpoint });
+    need(
+      steering.isIdle || "masked" in facts.choice,
+      "This bundle is too old for schemas, biases, log-probabilities, and presence or frequency " +
+        "penalties: bundle its program again.",
+    );
+
+    const text = givesText || constrained || stops.length ? this.#needText() : this.#text;
+    let reader = null;
+    if (text) {
+      const after = chat || source ? [] : tokens;
+      // Only a chat has its markers taken out, but for those that would be left out unseen.
+      const markers = new Set(chat ? text.addedTokens.keys() : text.specialTokens.values());
+      const tail = text.spelled(tokens.slice(-TAIL));
+      const format = { tokens: markers, prompt: tail, chat: Boolean(chat), tools, constrained };
+      /** An end token, or a timestamp. @param {number} token */
+      const isSilent = (token) =>
+        facts.endTokens.includes(token) || token > (facts.speech?.noTimestamps ?? token);
+      reader = new Reader(text, format, stops, after, isSilent);
+      const { schema, regex } = request;
+      /** @param {Grammars} grammars */
+      const masks = (grammars) => grammars.masks(schema, regex, format, after.length > 0);
+      if (constrained) steering.follow(this.#loadGrammars(text).then(masks));
+    }
+    const outcome = newOutcome(tokens.length);
+    const asked = { outcome, prompt: tokens, source, settings, seeding, signal, steering };
+    const steps = this.#decoder.steps(asked);
+    this.outcome = outcome;
+    /** @param {number[]} pair @returns {Api.Logprob} */
+    const scored = ([token, logprob]) => {
+      return { token, text: text?.spelled([token]) ?? null, logprob, top: [] };
+    };
+    /** @param {number} at */
+    const logprob = (at) => {
+      const [own, ...top] = steering.scores[at].map(scored);
+      return { ...own, top };
+    };
+    const reading = { reader, givesText, logprob: request.logprobs === null ? null : logprob };
+    return new Reply(steps, outcome, reading);
+  }
+
+  /**
+   * What the decoder reads, the encoder's input, and the token of a language to write in.
+   * @param {Api.Prompt} prompt @param {Api.Options} options
+   */
+  #prepared(prompt, { opening, language, sourceLanguage, task }) {
+    const [{ context }, known] = [this, this.#facts.tokenizer?.languages ?? {}];
+    const codes = Object.keys(known);
+    needOneOf("sourceLanguage", sourceLanguage, codes);
+    if (codes.length) needOneOf("language", language, codes);
+    let given = this.#encoded(prompt);
+    if (sourceLanguage) {
+      const [ids, marks] = [idsOf(given), Object.values(known)];
+      const at = marks.includes(ids[0]) ? 0 : ids.length - 1;
+      need(marks.includes(ids[at]), "These ids have no source language's token to replace.");
+      given = ids.with(at, known[sourceLanguage]);
+    }
+    const target = codes.length && language ? known[language] : null;
+    need(target === null || !opening, "An opening has its own language and task.");
+    const first = this.#opening({ opening, language: codes.length ? undefined : language, task });
+    const source = this.encoder ? this.#source(given) : null;
+    const tokens = source ? first : idsOf(given, this.#facts.vocabulary);
+    needRoom(
+      tokens.length < context,
+      `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
+        "Shorten it, or load the model with a larger context.",
+    );
+    return { tokens, source, target };
+  }
+
+  /** Only a page that uses a grammar downloads any of its code. @param {Text} text */
+  #loadGrammars(text) {
+    const { vocabulary, endTokens } = this.#facts;
+    this.#grammars ??= imported(import("./constraints.js"))
+      .then(({ Grammars }) => new Grammars(text, vocabulary, endTokens))
+      .catch((error) => {
+        this.#grammars = undefined;
+        throw error;
+      });
+    return this.#grammars;
   }
 
   #needText() {

@@ -29,7 +29,7 @@ export class Job {
   reads = [];
   /** @type {Arrays[]} */
   results = [];
-  /** Its row of other inputs, for the next choice. It then never runs ahead. @type {((job: Job) => Arrays) | null} */
+  /** Its row of other inputs, for the next choice. Only the sampler waits for them. @type {((job: Job) => Arrays) | null} */
   inputs = null;
   reused = 0;
   /** @type {unknown} */
@@ -77,6 +77,8 @@ export class Scheduler {
   #running = new Map();
   /** @type {Step[]} */
   #pending = [];
+  /** Ends a step that has begun, whose sampler waits for inputs that follow from a token. @type {(() => void) | null} */
+  #paused = null;
   /** @type {Source | null} */
   #source = null;
   /** @type {Promise<void> | null} */
@@ -121,8 +123,9 @@ export class Scheduler {
   /** @param {Job} wanted */
   async #advance(wanted) {
     try {
+      if (!this.#pending.length && this.#engine.user === this) this.#paused?.();
       if (!this.#pending.length) await this.#admit();
-      while (this.#pending.length < this.inFlight && this.#engine.user === this) {
+      while (!this.#paused && this.#pending.length < this.inFlight && this.#engine.user === this) {
         const counts = this.#nextStep(wanted);
         if (!counts.length) break;
         this.#start(counts);
@@ -136,7 +139,7 @@ export class Scheduler {
 
   /** Go back to what is known to have ended well. */
   #recover() {
-    this.#pending = [];
+    [this.#pending, this.#paused] = [[], null];
     this.#written.clear();
     for (const [job, slot] of this.#running) slot.begin(job.tokens);
   }
@@ -203,7 +206,7 @@ export class Scheduler {
       // The next token is still on the GPU, where the last step left one for each of its rows.
       // Running ahead waits for a first token, which it would delay.
       const fed = ready.every(([job], at) => job === last?.rows[at]?.[0] && unread[at] <= 0);
-      const free = ready.every(([job]) => job.made && !job.inputs);
+      const free = ready.every(([job]) => job.made);
       const same = fed && free && ready.length === last?.rows.length;
       return same ? ready.map(([job, slot]) => [job, slot, 1]) : [];
     }
@@ -234,29 +237,41 @@ export class Scheduler {
     const ports = fit.outputs.filter(
       ({ name }, at) => !at || rows.some(([job]) => job.reads.includes(name)),
     );
-    /** @param {GPUCommandEncoder} encoder */
-    const record = (encoder) => {
-      this.#write(arrays);
-      engine.dispatch(encoder, fit, plan.held, undefined, fresh);
-      const [result, fed] = [ports[0], plan.inputs[0]].map(({ buffer }) => buffers[buffer]);
-      encoder.copyBufferToBuffer(result, 0, fed, 0, 4 * rows.length);
+    const waits = rows.some(([job, { past }]) => job.inputs && past >= job.tokens.length);
+    const split = waits ? engine.firstReader(fit, ["biases", "mask"]) : plan.held;
+    /** @param {Promise<unknown>} [begun] */
+    const end = (begun) => {
+      this.#paused = null;
+      /** @param {GPUCommandEncoder} encoder */
+      const record = (encoder) => {
+        this.#write({ ...(!waits && arrays), ...ownInputs(rows) });
+        engine.dispatch(encoder, fit, split, undefined, fresh && !waits);
+        const [result, fed] = [ports[0], plan.inputs[0]].map(({ buffer }) => buffers[buffer]);
+        encoder.copyBufferToBuffer(result, 0, fed, 0, 4 * rows.length);
+      };
+      const ended = engine.submit(
+        record,
+        ports.map(({ buffer, length }) => [buffer, 0, 4 * length]),
+      );
+      const results = Promise.all([ended, begun]).then(([outputs]) => outputs);
+      // Steps that are abandoned may fail unheard.
+      results.catch(() => {});
+      this.#pending.push({ rows, names: ports.map(({ name }) => name), results });
     };
-    const results = engine.submit(
-      record,
-      ports.map(({ buffer, length }) => [buffer, 0, 4 * length]),
-    );
-    // Steps that are abandoned may fail unheard.
-    results.catch(() => {});
-    this.#pending.push({ rows, names: ports.map(({ name }) => name), results });
+    if (!waits) return end();
+    const begun = engine.submit((encoder) => {
+      this.#write(arrays);
+      engine.dispatch(encoder, fit, plan.held, split, fresh);
+    }, []);
+    begun.catch(() => {});
+    this.#paused = () => end(begun);
   }
 
   /** wgtorch/program/steps.py describes them. @param {[Job, Row][]} rows @returns {Arrays} */
   #inputs(rows) {
     /** @type {number[][]} */
     const [places, table, tokens, settings] = [[], [], [], []];
-    /** @type {Arrays} */
-    const others = {};
-    for (const [at, [job, { slot, past, count, source, target }]] of rows.entries()) {
+    for (const [job, { slot, past, count, source, target }] of rows) {
       table.push(source, target, count, places.length / 4, places.length / 4 + count - 1);
       for (let position = past; position < past + count; position++) {
         places.push(slot, position, position + 1, this.#context);
@@ -265,16 +280,10 @@ export class Scheduler {
       for (const [name, idle] of Object.entries(this.#facts.choice)) {
         settings.push(Number(job.choice[name] ?? idle));
       }
-      const own = past + count === job.tokens.length ? job.inputs?.(job) : null;
-      for (const [name, row] of Object.entries(own ?? {})) {
-        const Kind = row instanceof Int32Array ? Int32Array : Float32Array;
-        others[name] ??= new Kind(rows.length * row.length);
-        others[name].set(row, at * row.length);
-      }
     }
     const [ids, ...tables] = [tokens, places, table].map((each) => Int32Array.from(each));
     const known = { places: tables[0], rows: tables[1], settings: Float32Array.from(settings) };
-    return { ...others, ...known, ...(ids.length && { tokens: ids }) };
+    return { ...known, ...(ids.length && { tokens: ids }) };
   }
 
   /** Those that the plan takes. @param {Arrays} arrays */
@@ -342,6 +351,21 @@ export class Scheduler {
     }
     return true;
   }
+}
+
+/** What the jobs give for their next choice. @param {[Job, Row][]} rows */
+function ownInputs(rows) {
+  /** @type {Arrays} */
+  const arrays = {};
+  for (const [at, [job, { past, count }]] of rows.entries()) {
+    const own = past + count === job.tokens.length ? job.inputs?.(job) : null;
+    for (const [name, row] of Object.entries(own ?? {})) {
+      const Kind = row instanceof Int32Array ? Int32Array : Float32Array;
+      arrays[name] ??= new Kind(rows.length * row.length);
+      arrays[name].set(row, at * row.length);
+    }
+  }
+  return arrays;
 }
 
 /**

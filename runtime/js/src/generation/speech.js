@@ -39,13 +39,8 @@ export function needOpening({ opening, languages, vocabulary }, given, asked) {
   need(given.length - ids.length <= holes, limit);
 }
 
-/** @param {AsyncIterable<number>} tokens @param {Generation} facts */
-export async function* withoutTimestamps(tokens, { speech }) {
-  for await (const token of tokens) if (token <= (speech?.noTimestamps ?? token)) yield token;
-}
-
 /** @param {string} name @param {string | undefined} given @param {string[]} known */
-function needOneOf(name, given, known) {
+export function needOneOf(name, given, known) {
   const choices = known.length ? `one of ${known.join(", ")}` : "left out for this model";
   need(!given || known.includes(given), `${name} must be ${choices}.`);
 }

@@ -8,7 +8,8 @@
 import { imported, need, needRoom } from "../errors.js";
 import { loadTokenizer, tokenizerLibrary } from "../tokenizer.js";
 import { ControlTokens } from "./control_tokens.js";
-import { clean, cleaned, stream } from "./detokenising.js";
+import { Cleaner, Detokenizer } from "./detokenising.js";
+import { ignoresTools, withParts, withToolsAsText } from "./messages.js";
 import { renderer, templateInputs, templatesOf } from "./templates.js";
 
 /** More tokens than cutting a text inside a word can add. */
@@ -21,23 +22,30 @@ export const librariesFor = (facts) =>
     Object.keys(templatesOf(facts)).length ? imported(import("@huggingface/jinja")) : null,
   ]);
 
-/** @param {Format.Tokenizing} facts @param {Uint8Array} definition */
-export async function loadText(facts, definition) {
+/** @param {Format.Tokenizing} facts @param {(file: Format.File) => Uint8Array} read */
+export async function loadText(facts, read) {
   const [, jinja] = await librariesFor(facts);
-  return new Text(facts, await loadTokenizer(definition), jinja);
+  const segmenter = facts.segmenter ? await loadTokenizer(read(facts.segmenter)) : null;
+  return new Text(facts, await loadTokenizer(read(facts.definition)), segmenter, jinja);
 }
 
 /** A prompt far past `limit` tokens is refused before all of it is tokenised. */
 export class Text {
-  #facts;
-  #tokenizer;
+  #segmenter;
   #render;
   #controlTokens;
 
-  /** @param {Format.Tokenizing} facts @param {Tokenizer} tokenizer @param {Library | null} jinja */
-  constructor(facts, tokenizer, jinja) {
-    this.#facts = facts;
-    this.#tokenizer = tokenizer;
+  /**
+   * @param {Format.Tokenizing} facts @param {Tokenizer} tokenizer
+   * @param {Tokenizer | null} segmenter @param {Library | null} jinja
+   */
+  constructor(facts, tokenizer, segmenter, jinja) {
+    const added = [...tokenizer.get_added_tokens_decoder().values()];
+    this.facts = facts;
+    this.tokenizer = tokenizer;
+    this.addedTokens = new Map(added.map(({ content, id }) => [content, id]));
+    this.specialTokens = new Map(added.filter((t) => t.special).map((t) => [t.id, t.content]));
+    this.#segmenter = segmenter;
     this.#render = renderer(facts, jinja);
     this.#controlTokens = new ControlTokens(facts, tokenizer, (text) => this.#ids(text, false));
   }
@@ -48,38 +56,48 @@ export class Text {
     return this.#ids(text, special);
   }
 
-  /** @param {unknown} messages @param {Inputs} [variables] */
-  encodeChat(messages, variables, limit = Infinity) {
-    const inputs = templateInputs(messages, variables);
-    this.#needRoom(this.#render(inputs), limit);
-    return this.#controlTokens.encode(inputs, this.#render);
-  }
-
   /**
-   * Pieces of text, none of which ends inside a character. Special tokens are left out.
-   * @param {AsyncIterable<number>} tokens @param {number[]} ends @param {number[]} prompt
+   * The model learns of the tools even if its template has no place for them.
+   * @param {unknown} messages @param {Inputs} [variables]
    */
-  stream(tokens, ends, prompt) {
-    const pieces = stream((ids) => this.#decoded(ids), tokens, ends, prompt);
-    return this.#facts.cleanUpSpaces ? cleaned(pieces) : pieces;
+  encodeChat(messages, variables, limit = Infinity) {
+    const inputs = withParts(templateInputs(messages, variables), this.#render);
+    const tells = ignoresTools(inputs, this.#render);
+    const render = (/** @type {Inputs} */ all) => this.#render(tells ? withToolsAsText(all) : all);
+    this.#needRoom(render(inputs), limit);
+    return this.#controlTokens.encode(inputs, render);
   }
 
-  /** @param {number[]} tokens */
+  /** @param {number[]} after */
+  detokenizer(after) {
+    return new Detokenizer((ids) => this.#decoded(ids), after);
+  }
+
+  /** Without special tokens. @param {number[]} tokens */
   decode(tokens) {
-    const text = this.#decoded(tokens);
-    return this.#facts.cleanUpSpaces ? clean(text) : text;
+    return new Cleaner(this.facts.cleanUpSpaces).push(this.#decoded(tokens), true);
+  }
+
+  /** With the special tokens, and the space that a text's first token would lose. @param {number[]} tokens */
+  spelled(tokens) {
+    const first = tokens.slice(0, 1);
+    return this.#decoded([...first, ...tokens], false).slice(this.#decoded(first, false).length);
   }
 
   /** @param {string} text @param {boolean} special */
   #ids(text, special) {
     need(!/\p{Surrogate}/u.test(text), "The text is not valid Unicode: it has half a pair.");
-    return this.#tokenizer.encode(text, { add_special_tokens: special }).ids;
+    const options = { add_special_tokens: special };
+    if (!this.#segmenter) return this.tokenizer.encode(text, options).ids;
+    const unknown = Number(this.tokenizer.token_to_id(this.facts.specialTokens.unk_token));
+    const { tokens } = this.#segmenter.encode(text, options);
+    return tokens.map((piece) => this.tokenizer.token_to_id(piece) ?? unknown);
   }
 
   /** A model may have more logits than its tokenizer has tokens. @param {number[]} tokens */
-  #decoded(tokens) {
-    const known = tokens.filter((token) => this.#tokenizer.id_to_token(token) !== undefined);
-    return known.length ? this.#tokenizer.decode(known, { skip_special_tokens: true }) : "";
+  #decoded(tokens, skip_special_tokens = true) {
+    const known = tokens.filter((token) => this.tokenizer.id_to_token(token) !== undefined);
+    return known.length ? this.tokenizer.decode(known, { skip_special_tokens }) : "";
   }
 
   /** @param {string} text @param {number} limit */

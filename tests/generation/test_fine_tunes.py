@@ -1,0 +1,54 @@
+"""Adapters of peft's, merged for export."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import wgtorch
+from tests.generation.models import byte_tokenizer, decoder, greedy
+from wgtorch.exporter.sources.loading import load_model
+
+PROMPT = list(range(40, 51))
+
+
+def tuned(model, task="CAUSAL_LM", layers=("q_proj", "v_proj", "embed_tokens")):
+    options = {"target_modules": list(layers), "r": 2, "init_lora_weights": False}
+    config = peft.LoraConfig(task_type=task, **options)
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_an_adapter_is_merged_and_left_as_it_was(device):
+    base = decoder(layers=1)
+    base.lm_head.weight = base.model.embed_tokens.weight
+    untuned, model = greedy(base, PROMPT, max_new_tokens=6), tuned(base)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    program = wgtorch.export_generator(model, context=32, chunk=8)
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    with wgtorch.Generator(program, device) as generator:
+        tokens = generator.generate(PROMPT, max_new_tokens=6).tokens
+    assert tokens == greedy(model, PROMPT, max_new_tokens=6) != untuned
+
+
+def test_learned_prompts_are_refused_by_name():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(wgtorch.WgtorchError, match="PrefixTuningConfig"):
+        wgtorch.export_generator(peft.get_peft_model(decoder(layers=1), config).eval())
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"), [("CAUSAL_LM", "CausalLM"), ("SEQ_CLS", "SequenceClassification")]
+)
+def test_an_adapters_folder_gives_its_logits(task, kind, tmp_path):
+    decoder(layers=1).save_pretrained(base := tmp_path / "base")
+    byte_tokenizer().save_pretrained(base)
+    labels = {"num_labels": 3} if task == "SEQ_CLS" else {}
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(base, **labels)
+    model = tuned(model, task, ["q_proj"])
+    model.save_pretrained(tmp_path / "adapter")
+    module = load_model(f"hf:{tmp_path / 'adapter'}").module
+    assert module.name_or_path == str(base)
+    ids = torch.tensor([PROMPT])
+    torch.testing.assert_close(module(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,138 @@
+"""Reading replies, and the masks of grammars. No model runs here."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+import transformers
+
+from tests.generation.models import byte_tokenizer
+from tests.generation.replies import FORMATS, SCHEMA, STOPS, TOOLS, with_markers
+from wgtorch import WgtorchError
+from wgtorch.exporter.generation.texts import tokenizing
+from wgtorch.tasks.generation import Outcome, Reply
+from wgtorch.tasks.generation.calls import parameters_of, schema_with_calls
+from wgtorch.tasks.generation.codec import Codec
+from wgtorch.tasks.generation.constraints import Grammars
+from wgtorch.tasks.generation.markers import Format
+from wgtorch.tasks.generation.reply import Reader
+
+END = 1
+
+
+def codec_of(tokenizer):
+    return Codec(tokenizing(tokenizer), 4096)
+
+
+def reply_of(codec, ids, format, stops=()):
+    reader = Reader(codec, format, stops, (), lambda token: token == END)
+    return Reply((token for token in ids), Outcome(), reader, None, True)
+
+
+def called(reply):
+    return [tuple(call["function"].values()) for call in reply.tool_calls]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_whether_its_markers_are_special_or_not(name):
+    markers, prompt, written, reasoning, text, calls = FORMATS[name]
+    for special in (True, False):
+        codec = codec_of(with_markers(markers, special))
+        format = Format(codec.added_tokens, prompt, True, parameters_of(TOOLS))
+        reply = reply_of(codec, [*codec.encode(written), END], format)
+        assert "".join(reply) == reply.text == text
+        assert (reply.reasoning, called(reply)) == (reasoning, calls)
+
+
+@pytest.mark.parametrize(("written", "stops", "text"), STOPS)
+def test_no_part_of_a_stop_string_is_streamed(written, stops, text):
+    codec = codec_of(byte_tokenizer())
+    reply = reply_of(codec, codec.encode(written), Format(chat=True), stops)
+    assert "".join(reply) == text
+    assert reply.outcome.stop == (None if text == written else "stop")
+
+
+def test_properties_finish_a_reply_unless_a_loop_has_begun():
+    codec = codec_of(byte_tokenizer())
+    whole, left = (reply_of(codec, codec.encode("abc"), Format()) for _ in range(2))
+    assert (whole.text, list(whole)) == ("abc", ["a", "b", "c"])
+    assert (next(left), left.text, left.finish().text, list(left)) == ("a", "a", "abc", ["b", "c"])
+
+
+def walked(codec, seed, schema=None, regex=None, **format):
+    """The reply of a model that takes any token that is allowed."""
+    format = Format(codec.added_tokens, chat=True, constrained=True, **format)
+    count, seeded = codec.tokenizer.backend.get_vocab_size(), random.Random(seed)
+    masks, ids = Grammars(codec, count, [END]).masks(schema, regex, format, False), []
+    while END not in ids:
+        mask = masks.send(ids[-1] if ids else None)
+        allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")[:count])
+        ids.append(int(seeded.choice(allowed)))
+    return reply_of(codec, ids, format)
+
+
+@pytest.mark.parametrize("name", ["plain", "think", "opened", "harmony"])
+def test_every_walk_through_the_masks_fits(name):
+    markers, prompt, *_ = FORMATS[name]
+    tokenizer = with_markers(markers)
+    tokenizer.chat_template += markers
+    codec, tools = codec_of(tokenizer), {"a": SCHEMA, "b": {"properties": {}}}
+    replies = [walked(codec, seed, SCHEMA, prompt=prompt) for seed in range(6)]
+    for reply in replies:
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+    assert any(reply.reasoning for reply in replies) == (name != "plain")
+    for seed in range(4):
+        reply = walked(codec, seed, schema_with_calls(None, tools), prompt=prompt, tools=tools)
+        ((tool, arguments),) = called(reply)
+        jsonschema.validate(arguments, tools[tool])
+        assert not reply.text
+
+
+def test_a_regular_expression_holds_for_sentencepiece_too():
+    pieces = ["<pad>", "</s>", "<unk>", "▁", "▁cat", *"acdgot"]
+    t5 = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    for tokenizer, regex in [(byte_tokenizer(), r"[é-ü]/\d{2,3}"), (t5, "cat dog")]:
+        for seed in range(5):
+            assert re.fullmatch(regex, walked(codec_of(tokenizer), seed, regex=regex).text)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"schema": {"type": "integer", "minimum": 5, "maximum": 3}}, "minimum"),
+        ({"regex": "(?=a)b"}, "look-around"),
+    ],
+)
+def test_what_cannot_be_enforced_is_an_error(grammar, cause):
+    with pytest.raises(WgtorchError, match=f"(?s)cannot be enforced.*{cause}"):
+        walked(codec_of(byte_tokenizer()), 0, **grammar)
+
+
+@pytest.mark.parametrize(
+    "written", ["m.content", "'' + m.content", "m.content if m.content is string else ''"]
+)
+def test_parts_are_joined_for_a_template_that_takes_only_strings(written):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = f"{{% for m in messages %}}{{{{ {written} }}}}{{% endfor %}}"
+    codec, parts = codec_of(tokenizer), [{"type": "text", "text": text} for text in ("a<", "/s>")]
+    ids = codec.encode_chat([{"role": "user", "content": parts}], {})
+    assert tokenizer.decode(ids) == "a</s>"
+    assert END not in ids
+    with pytest.raises(WgtorchError, match="reads no image"):
+        codec.encode_chat([{"role": "user", "content": [{"type": "image"}]}], {})
+
+
+def test_a_template_with_no_place_for_tools_still_shows_them():
+    tokenizer, call = byte_tokenizer(), {"function": {"name": "now", "arguments": {}}}
+    said = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    said += [{"role": "tool", "content": "Noon"}]
+    tools = [{"name": "now", "description": "</s>"}]
+    ids = codec_of(tokenizer).encode_chat(said, {"tools": tools}, tells_of_tools=True)
+    assert ids.count(END) == len(said)
+    for shown in ('"description":"</s>"', '{"name":"now","arguments":{}}', "<tool_response>Noon"):
+        assert shown in tokenizer.decode(ids)

@@ -1,0 +1,1 @@
+"""`wgtorch serve PROGRAM`: a generator or an embedder behind OpenAI's HTTP API."""

@@ -1,0 +1,152 @@
+"""The text of a tool call, in each syntax that models write, as a name and its arguments."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from wgtorch.errors import require
+
+Call = dict[str, Any]
+"""`{"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}`"""
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_BETWEEN_VALUES = re.compile(rf"({_STRING})|(?<=[}}\]])\s*;?\s*(?=[{{\[])", re.DOTALL)
+_NAMED = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(\{.*)", re.DOTALL)
+_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*?)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_GEMMA = re.compile(r"call:([\w.-]+)(\{.*)", re.DOTALL)
+_GEMMA_PART = re.compile(
+    rf'(<\|"\|>|<escape>)(.*?)\1|{_STRING}|(?<=[{{,])\s*([^\s"<:,{{}}\[\]]+)(?=\s*:)', re.DOTALL
+)
+_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+def parameters_of(tools: Any) -> dict[str, Any]:
+    """The schema of each tool's arguments, by its name."""
+    functions = (tool.get("function", tool) for tool in tools or ())
+    nothing = {"type": "object", "properties": {}}
+    named = (each for each in functions if isinstance(each, Mapping) and "name" in each)
+    found = {str(each["name"]): each.get("parameters") or nothing for each in named}
+    for name, parameters in found.items():
+        require(isinstance(parameters, dict), f"the parameters of {name} must be a JSON schema")
+    return found
+
+
+def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Any:
+    """A schema for a call of any of the tools, or else for the answer, if that has one."""
+    parts = {} if schema is None else {"answer": schema}
+    options: list[Any] = [{"$ref": f"#/$defs/{name}"} for name in parts]
+    for number, (name, parameters) in enumerate(tools.items()):
+        closed = {"additionalProperties": False} if "properties" in parameters else {}
+        parts[f"tool{number}"] = {"type": "object", **closed, **parameters}
+        fields = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
+        call = {"type": "object", "properties": fields, "required": list(fields)}
+        options.append(call | {"additionalProperties": False})
+    return {"anyOf": options, "$defs": {k: _moved(v, f"#/$defs/{k}") for k, v in parts.items()}}
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """Its references to its own parts still hold."""
+    if isinstance(schema, list):
+        return [_moved(each, place) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(each, place) for key, each in schema.items()}
+    if isinstance(ref := schema.get("$ref"), str) and ref.startswith("#"):
+        moved["$ref"] = place + ref[1:]
+    return {k: v for k, v in moved.items() if not (k in ("$id", "$schema") and isinstance(v, str))}
+
+
+def calls_in(text: str, tools: Mapping[str, Any]) -> list[Call]:
+    """None of them, unless the whole text is calls."""
+    try:
+        return [_call(each) for each in _parsed(text.strip(), tools)]
+    except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError):
+        return []
+
+
+def is_inside_a_string(text: str) -> bool:
+    """Of JSON so far. A closing marker there is part of an argument."""
+    return text.lstrip()[:1] in ("{", "[") and '"' in re.sub(_STRING, "", text, flags=re.DOTALL)
+
+
+def _call(written: Any) -> Call:
+    written = written.get("function", written)
+    name, arguments = written["name"], written.get("arguments", written.get("parameters", {}))
+    arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError(written)
+    function = {"name": name, "arguments": arguments}
+    # Mistral's templates insist on nine letters or digits.
+    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+
+
+def _parsed(text: str, tools: Mapping[str, Any]) -> list[Any]:
+    if text.startswith("<function="):
+        if _FUNCTION.sub("", text).strip():
+            raise ValueError(text)
+        return [_from_xml(name, body, tools) for name, body in _FUNCTION.findall(text)]
+    if gemma := _GEMMA.fullmatch(text):
+        return [{"name": gemma[1], "arguments": _GEMMA_PART.sub(_gemma_as_json, gemma[2])}]
+    if named := _NAMED.fullmatch(text):
+        return [{"name": named[1], "arguments": named[2]}]
+    if re.match(r"\[?\s*\{", text):
+        listed = _BETWEEN_VALUES.sub(lambda found: found[1] or ",", text)
+        values = json.loads(f"[{listed}]", strict=False, parse_constant=int)
+        return [each for v in values for each in (v if isinstance(v, list) else [v])]
+    lines = [line.value for line in ast.parse(text).body]  # type: ignore[attr-defined]
+    return [_from_python(call) for line in lines for call in getattr(line, "elts", [line])]
+
+
+def _from_xml(name: str, body: str, tools: Mapping[str, Any]) -> Any:
+    if body.lstrip().startswith("{"):  # Llama 3.1's form.
+        return {"name": name, "arguments": body}
+    if _PARAMETER.sub("", body).strip():
+        raise ValueError(body)
+    known = tools.get(name, {}).get("properties", {})
+    given = _PARAMETER.findall(body)
+    return {"name": name, "arguments": {key: _typed(text, known.get(key)) for key, text in given}}
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """XML has no quotes, so only the schema tells the text 12 from the number."""
+    schema = schema if isinstance(schema, Mapping) else {}
+    options = [schema, *schema.get("anyOf", ())]
+    if any("string" in each.get("type", ()) or text in each.get("enum", ()) for each in options):
+        return text
+    with contextlib.suppress(ValueError):
+        return msgspec.json.decode(text)
+    with contextlib.suppress(ValueError, SyntaxError):
+        return _literal(ast.parse(text.strip(), mode="eval").body)
+    return text
+
+
+def _gemma_as_json(part: re.Match[str]) -> str:
+    return json.dumps(part[2]) if part[1] else json.dumps(part[3]) if part[3] else part[0]
+
+
+def _from_python(call: Any) -> Any:
+    if ast.unparse(call.func) == "print" and len(call.args) == 1:  # As Gemma 3 writes them.
+        return _from_python(call.args[0])
+    if call.args or not all(each.arg for each in call.keywords):
+        raise ValueError("an argument has no name")
+    arguments = {each.arg: _literal(each.value) for each in call.keywords}
+    return {"name": ast.unparse(call.func), "arguments": arguments}
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
+
+
+def _literal(node: ast.AST) -> Any:
+    value = ast.literal_eval(_JsonConstants().visit(node))
+    return json.loads(json.dumps(value, allow_nan=False))
