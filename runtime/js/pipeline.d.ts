@@ -13,6 +13,12 @@ export interface Pair {
   textPair: string;
 }
 
+/** For a reader. In a list, `[question, context]` is one too. */
+export interface Question {
+  question: string;
+  context: string;
+}
+
 export interface Label {
   label: string;
   score: number;
@@ -51,6 +57,8 @@ export interface Answers {
   /** `[height, width]` of the picture: the number of each pixel's class. */
   mask: Shaped<Int32Array>;
   picture: ImageData;
+  /** Spans of the context, best first. */
+  question: Span[];
   spans: Span[];
   transcript: string;
   /** Without `labels`, a picture or a text gives its embedding, a `Float32Array` of length 1. */
@@ -113,9 +121,9 @@ export interface CallOptions {
 export interface Pipeline<Answer = any> {
   (given: Recording, options: CallOptions & { timestamps: "segment" }): Promise<Segment[]>;
   (given: string | Picture, options: CallOptions & { embed: string }): Promise<Float32Array>;
-  (given: string | Pair | Picture | Recording, options?: CallOptions): Promise<Answer>;
+  (given: string | Pair | Question | Picture | Recording, options?: CallOptions): Promise<Answer>;
   (
-    given: readonly (string | Pair | readonly string[] | Picture | Recording)[],
+    given: readonly (string | Pair | Question | readonly string[] | Picture | Recording)[],
     options?: CallOptions,
   ): Promise<Answer[]>;
   readonly task: Task;

@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 
 import wgtorch
-from scripts.sweeps.text_heads import word_pieces
+from scripts.sweeps.text_heads import byte_pairs, word_pieces
 from tests.tasks.checkpoints import saved
 from wgtorch.exporter.check.answers.comparison import compare, reference_for
 from wgtorch.exporter.sources.loading import load_model
@@ -70,6 +70,14 @@ def nli(folder):
     names = ["contradiction", "neutral", "ENTAILMENT"]
     labels = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
     saved(folder, "BertForSequenceClassification", word_pieces(model_max_length=24), **labels)
+
+
+def reader(folder):
+    saved(folder, "BertForQuestionAnswering")
+
+
+def byte_reader(folder):
+    saved(folder, "RobertaForQuestionAnswering", byte_pairs(), type_vocab_size=1)
 
 
 @functools.cache

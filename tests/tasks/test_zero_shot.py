@@ -138,3 +138,17 @@ def test_an_nli_model_labels_a_text(device, command):
     report = command("run", "nli", "--text", "a dog", "--labels", "cat", "mat", "--json").json
     wanted = [pytest.approx(each, abs=1e-4) for each in expected("a dog", ["cat", "mat"])]
     assert report["answers"][0]["labels"] == wanted
+
+
+@pytest.mark.slow
+def test_bart_mnli(command):
+    name, text = "facebook/bart-large-mnli", "One day I will see the world."
+    made = command(
+        "export", f"hf:{name}", "--size", "length=1..64", "--size", "batch=1..4", "-o", "p"
+    )
+    assert made.status == 0, made.err
+    labels = ["travel", "cooking", "ballroom dancing"]
+    (answer,) = command("run", "p", "--text", text, "--labels", *labels, "--json").json["answers"]
+    said = transformers.pipeline("zero-shot-classification", name)(text, labels)
+    assert [each["label"] for each in answer["labels"]] == said["labels"]
+    assert [each["score"] for each in answer["labels"]] == pytest.approx(said["scores"], abs=1e-4)

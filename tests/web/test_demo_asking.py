@@ -36,3 +36,16 @@ def test_labels_of_a_text(page, site, device):
     settle(page)
     with wgtorch.Pipeline(program, device) as pipeline:
         assert scores(page) == shown(pipeline("the cat sat", labels=["cat", "a dog"]))
+
+
+def test_the_answer_to_a_question(page, site, device):
+    visit(page, site.publish("reader", program := several.exported(several.byte_reader)))
+    page.fill("#text", context := f"The cat's  hat, é 🙂 {HOSTILE}")
+    page.fill("#question", "a cat?")
+    page.press("#question", "Enter")
+    settle(page)
+    with wgtorch.Pipeline(program, device) as pipeline:
+        spans = pipeline(("a cat?", context))
+    assert scores(page) == [(span.text, f"{span.score:.1%}") for span in spans]
+    assert page.text_content("#marked") == context
+    assert page.text_content("mark") == spans[0].text

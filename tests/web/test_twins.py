@@ -19,6 +19,7 @@ from PIL import Image
 import wgtorch
 from tests.speech import models as speech
 from tests.tasks import looking, programs, several
+from tests.tasks.checkpoints import LONG
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
@@ -122,6 +123,13 @@ ANSWERS = {
         Case("the cat sat " * 900, {"labels": ["cat", "a dog"], "multi_label": True}),
         Case("a dog", {"labels": ["cat"], "template": "on {}"}),
         Case("a dog", {"labels": ["cat " * 30]}, refused="more than this model's 24 tokens"),
+    ),
+    "answers to questions": (
+        partial(several.exported, several.reader),
+        Case([("a cat", "  The dogs  sat, é far."), ("dogs", f"{LONG} Far {LONG[::-1]} {LONG}")]),
+        Case([("cat " * 30, LONG)], {"top": 2}),
+        Case([("cat", " ")], refused="context is empty"),
+        Case("a cat", refused="reads a pair of texts"),
     ),
     "transcript": (
         programs.speller,

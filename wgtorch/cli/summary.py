@@ -24,6 +24,7 @@ _EXCEPTIONS = (
 )
 _TRIALS = {"text": '--text "Hello"', "audio": "-i recording.wav", "image": "-i photo.jpg"}
 _TRIALS |= {"zero_shot": '-i photo.jpg --text "a cat" "a dog"'}
+_TRIALS |= {"question": '--text "Who wrote it?" "Ada wrote it in 1843."'}
 
 
 def summarise(

@@ -45,6 +45,8 @@ class Pipeline:
         `{}`. With `multi_label`, an NLI model scores each by itself. Without labels, CLIP gives an
         embedding, and `embed="text"` or `"picture"` says which a string is.
 
+        A reader takes `(question, context)`, and gives the `top` spans of the context.
+
         Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
         a list of segments, each with `start`, `end` and `text`.
         """

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError, refusing
 from wgtorch.exporter.check.answers.audio import AudioReference
 from wgtorch.exporter.check.answers.pictures import PictureReference
+from wgtorch.exporter.check.answers.question import QuestionReference
 from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.exporter.check.answers.text import TextReference
 from wgtorch.exporter.check.answers.zero_shot import ZeroShotReference
@@ -31,7 +32,10 @@ _REFERENCES: dict[str, type[Reference]] = {
     "image": PictureReference,
     "audio": AudioReference,
 }
-_BY_TASK: dict[str, type[Reference]] = {"zero_shot": ZeroShotReference}
+_BY_TASK: dict[str, type[Reference]] = {
+    "question": QuestionReference,
+    "zero_shot": ZeroShotReference,
+}
 """For tasks that have samples of their own."""
 
 

@@ -131,7 +131,8 @@ def _why_not_one_program(module: Any, examples: Mapping[str, Any]) -> str | None
         if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
     ]
     # A classifier of texts may be built on a model that could also take pictures.
-    classifies = module.main_input_name == "input_ids" and head_of(module) is not None
+    head = (head_of(module) or {}).get("answer")
+    classifies = module.main_input_name == "input_ids" and head not in (None, "question")
     if kind in _SPEAKERS:
         return "makes sound, whose length depends on the text"
     if len(reads) > 1 and not classifies:

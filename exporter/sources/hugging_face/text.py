@@ -15,6 +15,7 @@ from wgtorch.exporter.shapes.defaults import token_limit, transformers_axes
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 from wgtorch.tasks.entailment import entailment_class
+from wgtorch.tasks.question import Question
 
 _TOKENS = 128
 NO_LIMIT = 2**20
@@ -38,7 +39,21 @@ def describe(module: Any, name: str) -> LoadedModel:
         infers = entailment_class([*module.config.id2label.values()]) is not None
         if infers and limit < NO_LIMIT and getattr(tokenizer, "truncation_side", "") == "right":
             task["cut_premise"] = limit
+    elif task and task["answer"] == "question" and tokenizer_settings(tokenizer):
+        task |= _windows(module, tokenizer)
     return with_tokenizer(module, name, tokenizer, task)
+
+
+def _windows(module: Any, tokenizer: Any) -> dict[str, Any]:
+    """SQuAD's usual ones, as far as they fit the model."""
+    window = min(Question.window, tokenizer.model_max_length, token_limit(module))
+    words = {*tokenizer.backend_tokenizer.encode("a b", add_special_tokens=False).word_ids}
+    return {
+        "window": window,
+        "overlap": min(Question.overlap, window // 2),
+        "whole_words": len(words) > 1,  # To some tokenizers, a whole text is one word.
+        "null_token": tokenizer.cls_token_id,
+    }
 
 
 def with_tokenizer(
@@ -53,10 +68,10 @@ def with_tokenizer(
     padding = getattr(module.config.get_text_config(), "pad_token_id", None)
     if settings and isinstance(padding, int) and padding >= 0:
         settings["pad_token"] = padding
-    single = task is not None and task["answer"] != "labels"
+    single = task is not None and task["answer"] not in ("labels", "question")
     if settings and _needs_types(module, tokenizer, single=single):
         inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
-    elif settings and task and not single:
+    elif settings and task and task["answer"] == "labels":
         settings["pairs"] = True
     metadata = described(module, settings | task if settings and task else None)
     checkpoint = Checkpoint("transformers", name, "text", metadata, tokenizer)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.errors import require
+from wgtorch.tasks.question import Question
 from wgtorch.tasks.task import Task
 
 
@@ -32,6 +33,7 @@ SimilaritiesOption = Annotated[
 def items_of(texts: Sequence[str], task: Task | None, pairs: bool | None) -> list[Any]:
     """The texts, or the first of them paired with each other one."""
     require(not pairs or texts[1:], "--pairs needs --text with a query and at least one passage")
-    if texts[1:] and (getattr(task, "reranker", False) if pairs is None else pairs):
+    usual = isinstance(task, Question) or getattr(task, "reranker", False)
+    if texts[1:] and (usual if pairs is None else pairs):
         return [(texts[0], passage) for passage in texts[1:]]
     return list(texts)

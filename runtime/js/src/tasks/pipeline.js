@@ -24,6 +24,7 @@ const TWINS = {
   labels: () => import("./labels.js"),
   mask: () => import("./mask.js"),
   picture: () => import("./picture.js"),
+  question: () => import("./question.js"),
   spans: () => import("./spans.js"),
   tensors: () => import("./tensors.js"),
   transcript: () => import("./transcript.js"),

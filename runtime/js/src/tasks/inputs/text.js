@@ -69,10 +69,11 @@ export function textsOf(task, given) {
   const isPair = Array.isArray(given) || given?.textPair !== undefined;
   const texts = !isPair ? [given] : Array.isArray(given) ? given : [given.text, given.textPair];
   if (isPair) {
-    need(task.answer === "labels", "This model reads text, not a pair.");
+    const reader = task.answer === "question";
+    need(reader || task.answer === "labels", "This model reads text, not a pair.");
     need(texts.length === 2, "A pair has two texts.");
     const apart = "This model has no token_type_ids to tell the texts of a pair apart.";
-    need(task.pairs || task.row.roles.includes("types"), `${apart} Export it again.`);
+    need(reader || task.pairs || task.row.roles.includes("types"), `${apart} Export it again.`);
   }
   for (const text of texts) {
     need(typeof text === "string", `This model reads text, not ${Object(text).constructor?.name}.`);
