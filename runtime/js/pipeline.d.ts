@@ -49,6 +49,8 @@ export interface Segment {
 /** What each task gives for one input. */
 export interface Answers {
   boxes: Box[];
+  /** `[height, width]` of the picture: 1 in the mask, and 0 elsewhere. */
+  click_mask: Shaped<Uint8Array>;
   /** `[height, width]` of the picture, in the model's own units. */
   depth: Shaped<Float32Array>;
   embedding: Float32Array;
@@ -86,6 +88,12 @@ export interface CallOptions {
   multiLabel?: boolean;
   /** Makes CLIP's answer an embedding. */
   embed?: "text" | "picture";
+  /** For SAM: `[x, y]` of some pixels of what to mask. */
+  points?: readonly (readonly number[])[];
+  /** For SAM: pixels to leave out of the mask. */
+  negativePoints?: readonly (readonly number[])[];
+  /** For SAM: `[left, top, right, bottom]` round what to mask. */
+  box?: readonly number[];
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
   /** The name of one of the embedder's own prompts, such as "query". */

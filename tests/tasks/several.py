@@ -80,6 +80,43 @@ def byte_reader(folder):
     saved(folder, "RobertaForQuestionAnswering", byte_pairs(), type_vocab_size=1)
 
 
+_MASKS = {"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 32}
+_MASKS |= {"num_hidden_layers": 1}
+
+
+def sam(folder):
+    prompt = {"hidden_size": 32, "image_size": 64, "patch_size": 8}
+    vision = prompt | {"output_channels": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision |= {"window_size": 3, "global_attn_indexes": [1], "mlp_dim": 32, "num_pos_feats": 16}
+    config = transformers.SamConfig(
+        vision_config=vision | {"initializer_range": 0.2},
+        prompt_encoder_config=prompt,
+        mask_decoder_config=_MASKS,
+        initializer_range=0.2,
+    )
+    sides = {"size": {"longest_edge": 64}, "pad_size": {"height": 64, "width": 64}}
+    processor = transformers.SamProcessor(transformers.SamImageProcessor(**sides))
+    _save(folder, transformers.SamModel, config, processor)
+
+
+def sam2(folder):
+    """With the class of a tracker of videos, as it is published."""
+    stages = {"blocks_per_stage": [1, 1, 2, 1], "embed_dim_per_stage": [8, 16, 32, 64]}
+    stages |= {"num_attention_heads_per_stage": [1, 1, 2, 2], "window_size_per_stage": [8, 4, 3, 2]}
+    backbone = stages | {"hidden_size": 8, "image_size": [64, 64], "global_attention_blocks": [3]}
+    vision = {"backbone_channel_list": [64, 32, 16, 8], "fpn_hidden_size": 32}
+    vision |= {"backbone_feature_sizes": [[16, 16], [8, 8], [4, 4]], "initializer_range": 0.2}
+    vision["backbone_config"] = transformers.Sam2HieraDetConfig(**backbone, initializer_range=0.2)
+    config = transformers.Sam2VideoConfig(
+        vision_config=transformers.Sam2VisionConfig(**vision),
+        prompt_encoder_config={"hidden_size": 32, "image_size": 64},
+        mask_decoder_config=_MASKS,
+        **{"image_size": 64, "memory_attention_num_layers": 1, "initializer_range": 0.2},
+    )
+    processor = transformers.Sam2ImageProcessor(size={"height": 64, "width": 64})
+    _save(folder, transformers.Sam2VideoModel, config, transformers.Sam2Processor(processor))
+
+
 @functools.cache
 def folder_of(make):
     make(folder := Path(_ROOT.name) / make.__name__)

@@ -131,6 +131,15 @@ ANSWERS = {
         Case([("cat", " ")], refused="context is empty"),
         Case("a cat", refused="reads a pair of texts"),
     ),
+    "masks of clicks": (
+        partial(several.exported, several.sam),
+        Case(CAT, {"points": [[20, 9]]}),
+        Case(CAT, {"points": [[3, 4], [9, 9]], "negative_points": [[25, 20]]}),
+        Case(CAT.rotate(90, expand=1), {"box": [2, 3, 20.5, 21], "points": [[9, 9]]}),
+        Case(CAT, {"box": [2, 3, 20.5, 21]}),
+        Case(CAT, {"points": [[9, 24]]}, refused="outside the picture, which is 29 x 23"),
+        Case(CAT, refused="say what to mask"),
+    ),
     "transcript": (
         programs.speller,
         Case((programs.spoken("AA_A|B_b" * 5 + "|AB"), programs.RATE)),

@@ -54,6 +54,8 @@ def plain(value):
         case Image.Image():
             pixels = np.asarray(value.convert("RGBA")).ravel().tolist()
             return {"width": value.width, "pixels": pixels}
+        case np.ndarray() if value.dtype == bool:
+            return plain(value.astype(int))
         case np.ndarray() | np.generic():
             return value.ravel().tolist() if value.ndim else value.item()
     return _inside(value, plain)

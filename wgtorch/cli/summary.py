@@ -23,8 +23,11 @@ _EXCEPTIONS = (
     "--verbose says which."
 )
 _TRIALS = {"text": '--text "Hello"', "audio": "-i recording.wav", "image": "-i photo.jpg"}
-_TRIALS |= {"zero_shot": '-i photo.jpg --text "a cat" "a dog"'}
-_TRIALS |= {"question": '--text "Who wrote it?" "Ada wrote it in 1843."'}
+_TRIALS |= {
+    "zero_shot": '-i photo.jpg --text "a cat" "a dog"',
+    "question": '--text "Who wrote it?" "Ada wrote it in 1843."',
+    "click_mask": "-i photo.jpg --point 120,80 -o mask.png",
+}
 
 
 def summarise(

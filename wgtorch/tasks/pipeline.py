@@ -46,6 +46,8 @@ class Pipeline:
         embedding, and `embed="text"` or `"picture"` says which a string is.
 
         A reader takes `(question, context)`, and gives the `top` spans of the context.
+        SAM takes a picture with `points` and `negative_points`, each a list of `(x, y)`, or a `box`
+        of `(left, top, right, bottom)`. It gives a mask, as booleans of the picture's size.
 
         Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
         a list of segments, each with `start`, `end` and `text`.

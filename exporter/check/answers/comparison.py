@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, refusing
 from wgtorch.exporter.check.answers.audio import AudioReference
+from wgtorch.exporter.check.answers.click_mask import ClickMaskReference
 from wgtorch.exporter.check.answers.pictures import PictureReference
 from wgtorch.exporter.check.answers.question import QuestionReference
 from wgtorch.exporter.check.answers.reference import Reference, Sample
@@ -33,6 +34,7 @@ _REFERENCES: dict[str, type[Reference]] = {
     "audio": AudioReference,
 }
 _BY_TASK: dict[str, type[Reference]] = {
+    "click_mask": ClickMaskReference,
     "question": QuestionReference,
     "zero_shot": ZeroShotReference,
 }

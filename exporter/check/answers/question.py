@@ -81,7 +81,7 @@ class QuestionReference(Reference):
         hidden = [text != 1 and token != tokenizer.cls_token_id for text, token in tokens]
         logits = outputs.start_logits.numpy(), outputs.end_logits.numpy()
         options = {"top_k": _CANDIDATES, "max_answer_len": self.task.longest}
-        *best, _ = select_starts_ends(*logits, np.array(hidden, int), None, **options)  # type: ignore[arg-type]
+        *best, _ = select_starts_ends(*logits, np.array(hidden, int), None, **options)
         for first, last, score in zip(*best, strict=True):
             if tokens[first][0] == tokens[last][0] == 1:
                 yield first, last, score

@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.shapes.defaults import token_limit
-from wgtorch.exporter.sources.hugging_face import audio, pictures, text, zero_shot
+from wgtorch.exporter.sources.hugging_face import audio, click_mask, pictures, text, zero_shot
 from wgtorch.exporter.sources.hugging_face.adapters import is_adapter, load_adapter
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored_json
 from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
@@ -29,7 +29,7 @@ _MODALITIES: dict[str, Any] = {
     "input_features": audio,
 }
 """By a model's main input. Each has `describe(module, name)` and `examples(module)`."""
-_OF_SEVERAL_NETWORKS = (zero_shot,)
+_OF_SEVERAL_NETWORKS = (click_mask, zero_shot)
 """Each has `suits(module)`, and a `describe(module, name)` that raises what it cannot follow."""
 _DECODER_TOKENS = 32
 _INPUTS = {
@@ -74,6 +74,8 @@ def _built(name: str, *, pretrained: bool) -> tuple[Any, Collection[str]]:
     if hasattr(config, "use_cache"):
         config.use_cache = False
     stated = (config.architectures or ["AutoModel"])[0]
+    if stated.endswith("VideoModel"):  # SAM 2 is published with the parts that track a video.
+        stated = click_mask.CLASSES.get(config.model_type, stated)
     architecture = getattr(transformers, stated, transformers.AutoModel)
     if not pretrained:
         module = getattr(architecture, "from_config", architecture)(config)

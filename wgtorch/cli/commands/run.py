@@ -17,7 +17,15 @@ from wgtorch.cli.array_files import check_destination, write_arrays
 from wgtorch.cli.commands.run_task import answer, as_report, print_answers, wants_answer
 from wgtorch.cli.console import console, messages, plain, print_json
 from wgtorch.cli.input_files import program_inputs
-from wgtorch.cli.options.calls import CandidatesOption, MultiLabelOption, TemplateOption
+from wgtorch.cli.options.calls import (
+    BoxOption,
+    CandidatesOption,
+    MultiLabelOption,
+    NegativePointsOption,
+    PointsOption,
+    TemplateOption,
+    clicks,
+)
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -57,6 +65,9 @@ def run(
     candidates: CandidatesOption = None,
     template: TemplateOption = None,
     multi_label: MultiLabelOption = False,
+    points: PointsOption = None,
+    negative_points: NegativePointsOption = None,
+    box: BoxOption = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -84,6 +95,7 @@ def run(
     items = items_of(texts or (), task, pairs)
     require(texts or (prompt, prompt_name) == (None, None), "a prompt needs --text")
     asked = {"labels": candidates, "template": template, "multi_label": multi_label or None}
+    asked |= clicks(points, negative_points, box)
     if texts or any(asked.values()) or wants_answer(task, inputs or (), output):
         require(not sizes, "--size is for arrays: the task chooses its own sizes")
         if metadata != loaded.metadata:

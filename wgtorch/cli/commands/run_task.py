@@ -19,7 +19,7 @@ from wgtorch.tasks.drawing import format_of, write_picture
 from wgtorch.tasks.embedding import Embedding, unit
 from wgtorch.tasks.task import Task
 
-_DRAWN = ("picture", "boxes", "mask", "depth")
+_DRAWN = ("picture", "boxes", "mask", "depth", "click_mask")
 _GIVE = {"text": "--text", "audio": "-i with a recording", "image": "-i with a picture"}
 _SIMILARITIES = 256
 """The most embeddings whose matrix of similarities is given unasked: it grows as the square."""
@@ -66,6 +66,8 @@ def answer(
             task, given = Embedding(), given or [*texts]
             options["embed"] = "picture" if files else "text"
     require(given and not (texts and files), f"this program takes {_GIVE[task.reads]}")
+    if task.answer == "click_mask":
+        require(options["points"] or options["box"], "say what to mask: give --point X,Y or --box")
     _check_output(task, output, len(given))
     with step("Compiling and running") as progress, Pipeline(program, device) as pipeline:
         found = pipeline(given, progress=progress, **options)

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from numpy.typing import NDArray
-from rich import box
+from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
 from wgtorch.cli.console import console, messages, plain, print_json
 from wgtorch.cli.input_files import input_ports, is_image, program_inputs, read_inputs
+from wgtorch.cli.options.calls import BoxOption, NegativePointsOption, PointsOption, clicks
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -61,6 +62,9 @@ def verify(
     inputs: InputsOption = None,
     texts: TextsOption = None,
     pairs: PairsOption = None,
+    points: PointsOption = None,
+    negative_points: NegativePointsOption = None,
+    box: BoxOption = None,
     sizes: SizesOption = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The text that a generator reads.")
@@ -116,9 +120,13 @@ def verify(
         point = given_sizes(loaded, sizes)
         given: dict[str, Any]
         items: list[Any] = []
-        asked: dict[str, Any] = {"labels": texts}
+        asked: dict[str, Any] = {"labels": texts, **clicks(points, negative_points, box)}
         original = original.alone() if original and isinstance(loaded, Program) else original
         driven = is_driven(loaded) and all(is_image(path) for path in inputs or ())
+        clicked = points or negative_points or box
+        require(
+            not clicked or (driven and not references), "points and boxes are for SAM's picture"
+        )
         require(
             not (texts and (sizes or (inputs and not driven))),
             "--text makes its own inputs: leave out -i and --size",
@@ -290,7 +298,7 @@ def _table(rows: Sequence[Row], width: int) -> Table:
             "result": (0, row.result),
         }
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table = Table(box=SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     shown = [name for name, (needed, _) in cells(rows[0]).items() if width >= needed]
     for name in shown:
         table.add_column(name, overflow="fold", no_wrap=name not in ("operator", "module"))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+
+from wgtorch.errors import WgtorchError, require
 
 
 def _option(name: str, help: str, metavar: str | None = None) -> Any:
@@ -20,3 +23,33 @@ TemplateOption = Annotated[
 MultiLabelOption = Annotated[
     bool, _option("--multi-label", "An NLI model scores each label by itself.")
 ]
+PointsOption = Annotated[
+    list[str] | None, _option("--point", "For SAM: pixels of what to mask.", "X,Y...")
+]
+NegativePointsOption = Annotated[
+    list[str] | None, _option("--negative-point", "For SAM: pixels to leave out.", "X,Y...")
+]
+BoxOption = Annotated[
+    str | None, _option("--box", "For SAM: round what to mask.", "LEFT,TOP,RIGHT,BOTTOM")
+]
+
+
+def clicks(
+    points: Sequence[str] | None, negative_points: Sequence[str] | None, box: str | None
+) -> dict[str, Any]:
+    """As a `Pipeline` takes them."""
+    return {
+        "points": points and [_numbers(each, "--point", "X,Y") for each in points],
+        "negative_points": negative_points
+        and [_numbers(each, "--negative-point", "X,Y") for each in negative_points],
+        "box": None if box is None else _numbers(box, "--box", "LEFT,TOP,RIGHT,BOTTOM"),
+    }
+
+
+def _numbers(text: str, flag: str, form: str) -> list[float]:
+    problem = f"{flag} takes {form}, in pixels, not {text!r}"
+    require(text.count(",") == form.count(","), problem)
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise WgtorchError(problem) from None

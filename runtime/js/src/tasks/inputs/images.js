@@ -9,7 +9,8 @@ import { Frame } from "./frame.js";
 import { loadPicture } from "./image_files.js";
 
 /** @param {Session} session */
-const frameOf = ({ model, task }) => new Frame(engineOf(model).gpu, task.image, model.inputs[0]);
+export const frameOf = ({ model, task }) =>
+  new Frame(engineOf(model).gpu, task.image, model.inputs[0]);
 
 /**
  * The outputs for a picture, and where it lay in the input.

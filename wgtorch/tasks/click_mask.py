@@ -1,0 +1,167 @@
+"""Segment Anything: the mask of what some points or a box pick out of a picture."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from wgtorch.errors import require
+from wgtorch.program.messages import brief
+from wgtorch.program.metadata import ImageSettings
+from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
+from wgtorch.tasks.inputs.images import Prepared, prepare, upright
+from wgtorch.tasks.inputs.resampling import tiles
+from wgtorch.tasks.looking import takes_a_picture
+from wgtorch.tasks.session import Session, require_finite
+from wgtorch.tasks.task import Count, Shape, Task
+
+PROMPT = ("points", "labels", "box", "tokens")
+"""The decoder's own inputs. It embeds every point and the box, and reads the listed `tokens`."""
+_INSIDE, _OUTSIDE, _NOT_A_POINT = 1, 0, -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClickMask(Task):
+    answer = "click_mask"
+    output = "[1, masks, height, width], and a second of [1, masks] for their scores"
+    programs = {"encoder": "image", "decoder": None}  # noqa: RUF012
+
+    box_tokens: Count = 2
+    """How many a box becomes. They follow those of the points."""
+    through_frame: bool = False
+    """Whether a mask is first enlarged to the encoder's input, to cut off the padding."""
+
+    def check(self, program: Program | Model) -> None:
+        encoder, decoder = self.require_programs(program).values()
+        require(takes_a_picture(encoder.input_shapes), "the encoder takes no picture")
+        takes = list(program.inputs)[1:] == [f"decoder.{name}" for name in PROMPT]
+        require(takes, f"the decoder must take {', '.join(PROMPT)} and the encoder's outputs")
+        ranks = [len(port.shape) for port in decoder.outputs.values()]
+        require(ranks == [4, 2], f"the decoder needs an output of {self.output}")
+
+    def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
+        return 0
+
+    def completed(self, given: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        if any(options.get(name) is not None for name in ("points", "box")):
+            return options
+        width, height = upright(given).size
+        return {**options, "points": [(width / 2, height / 2)]}
+
+    def run(
+        self,
+        session: Session,
+        given: Any,
+        *,
+        points: Any = (),
+        negative_points: Any = (),
+        box: Any = None,
+    ) -> NDArray[np.bool_]:
+        """Height x width, at the picture's own size: the mask that the model scores highest."""
+        inside, outside = _places(points, "points"), _places(negative_points, "negative_points")
+        corners = None if box is None else _corners(box)
+        require(len(inside) or box is not None, "say what to mask: give points=[(x, y)] or a box")
+        slots = session.program.inputs["decoder.labels"].shape[-1]
+        count = len(clicks := np.concatenate([inside, outside]))
+        require(count < slots, f"this model takes {slots - 1} points, not {count}")
+
+        latest, (source, contents) = session.kept(_latest_picture), _with_contents(given)
+        encoded = latest.get("contents") == contents
+        settings = ImageSettings.from_metadata(session.program.metadata)
+        picture = latest["picture"] if encoded else prepare(source, session.input.shape, settings)
+        for x, y in clicks[((clicks < 0) | (clicks > picture.size)).any(1)]:
+            sides = "{} x {}".format(*picture.size)
+            require(False, f"the point ({x:g}, {y:g}) is outside the picture, which is {sides}")
+        latest.clear()  # A run that fails may have left another picture's embeddings.
+        if not encoded:
+            session.submit("encoder", picture.pixels)
+
+        places, labels = np.zeros((slots, 2), np.float32), np.full(slots, _NOT_A_POINT)
+        places[:count] = _in_frame(clicks, picture)
+        labels[:count] = [_INSIDE] * len(inside) + [_OUTSIDE] * len(outside)
+        # Where there is no box, the model was trained with one more point that is none.
+        rest = [count] if corners is None else range(slots, slots + self.box_tokens)
+        edges = np.zeros(4, np.float32) if corners is None else _in_frame(corners, picture).ravel()
+        prompt = (each[None, None] for each in (places, labels, edges))
+        results = session.submit("decoder", *prompt, np.array([*range(count), *rest]))
+        masks, scores = (np.asarray(each)[0] for each in results)
+        require_finite([masks, scores], scores=False)
+        latest |= {"contents": contents, "picture": picture}
+
+        logits = masks[scores.argmax()]
+        if self.through_frame:
+            across, down = picture.spans
+            logits = _resized(logits, (across.length, down.length))[down.filled, across.filled]
+        return _resized(logits, picture.size) > 0
+
+    def draw(self, given: Any, answer: NDArray[Any]) -> Image.Image:
+        return Image.fromarray(answer).convert("L")
+
+    def as_json(self, answer: NDArray[Any]) -> Any:
+        xs, ys = (np.flatnonzero(answer.any(axis)).tolist() for axis in (0, 1))
+        box = [xs[0], ys[0], xs[-1] + 1, ys[-1] + 1] if xs else None
+        height, width = answer.shape
+        return {"width": width, "height": height, "share": float(answer.mean()), "box": box}
+
+    def rows(self, answer: NDArray[Any]) -> list[tuple[str, ...]]:
+        facts = self.as_json(answer)
+        within = ", from ({}, {}) to ({}, {})".format(*facts["box"]) if facts["box"] else ""
+        return [(f"{facts['share']:.1%}", f"of the picture{within}")]
+
+
+def _latest_picture() -> dict[str, Any]:
+    """The one whose embeddings are on the GPU."""
+    return {}
+
+
+def _with_contents(given: Any) -> tuple[Any, Any]:
+    """A picture that can be read again, and what it holds: a file or an image may have changed."""
+    if isinstance(given, str | os.PathLike) and os.path.isfile(given):
+        with contextlib.suppress(OSError):  # Reading it as a picture gives the message.
+            return given, Path(given).read_bytes()
+    picture = upright(given, "RGB")
+    source = given if isinstance(given, Image.Image) else picture
+    return source, (picture.mode, picture.size, picture.tobytes())
+
+
+def _numbers(given: Any) -> NDArray[np.float64] | None:
+    try:
+        array = np.asarray(given)
+    except ValueError:  # Its rows have different lengths.
+        return None
+    return array.astype(float) if array.dtype.kind in "iuf" and (abs(array) < 1e9).all() else None
+
+
+def _places(given: Any, name: str) -> NDArray[np.float64]:
+    array = _numbers(given)
+    fits = array is not None and (array.shape == (0,) or array.shape[1:] == (2,))
+    require(fits, f"{name} must be a list of (x, y), in pixels, not {brief(given)}")
+    return np.reshape(array, (-1, 2))  # type: ignore[arg-type]
+
+
+def _corners(box: Any) -> NDArray[np.float64]:
+    array = _numbers(box)
+    fits = array is not None and array.shape == (4,) and (array[:2] < array[2:]).all()
+    require(fits, f"box must be (left, top, right, bottom), in pixels, not {brief(box)}")
+    return np.reshape(array, (2, 2))  # type: ignore[arg-type]
+
+
+def _in_frame(places: NDArray[Any], picture: Prepared) -> NDArray[np.float32]:
+    _, resized, offsets = np.transpose(picture.spans)
+    return np.asarray(places * (resized / picture.size) - offsets, np.float32)
+
+
+def _resized(plane: NDArray[Any], size: Sequence[int]) -> NDArray[np.float32]:
+    result = np.empty(size[::-1], np.float32)
+    for x, y in tiles(plane.shape[::-1], size, "bilinear"):
+        result[y.made, x.made] = y.weights @ plane[y.read, x.read] @ x.weights.T
+    return result
