@@ -11,6 +11,8 @@ from wgtorch import Pipeline, WgtorchError
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
 
+pytestmark = pytest.mark.slow
+
 BOX = [10, 5, 60.5, 70]
 PROMPTS = [
     ({"points": [(60, 30)]}, {"input_points": [[[[60, 30]]]]}),
@@ -40,7 +42,7 @@ def theirs(make, picture, prompt):
     return mask
 
 
-@pytest.mark.parametrize("make", [sam, pytest.param(sam2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [sam, sam2])
 def test_masks_are_transformers(make, device):
     assert verdicts(make) == ["right"] * 3
     with Pipeline(exported(make), device) as segment:
@@ -95,7 +97,6 @@ def test_the_command_writes_the_mask(command):
     assert "--point X,Y" in command("run", "sam", "-i", "cat.png").err
 
 
-@pytest.mark.slow
 def test_fp16_and_int4_verify(command):
     CAT.save("cat.png")
     exported(sam).save("sam")

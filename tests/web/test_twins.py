@@ -174,6 +174,8 @@ ANSWERS = {
         Case(CAT, {"threshold": 0.2}),
     ),
 }
+SLOW = {"masks of clicks"}
+"""Those whose export takes more than a few seconds."""
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +211,9 @@ ASK = f"""async ([url, cases]) => {{ {CONVERSIONS}
 }}"""
 
 
-@pytest.mark.parametrize("name", ANSWERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ANSWERS]
+)
 def test_answers(page, site, device, name):
     make, *cases = ANSWERS[name]
     url = site.publish(f"twins/{name}", program := make(), demo=False)

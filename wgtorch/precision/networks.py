@@ -19,9 +19,14 @@ def samples_by_program(model: Model, samples: Iterable[Any]) -> dict[str, list[l
 
 
 def pins_by_program(model: Model, keep_float32: Iterable[str]) -> dict[str, list[str]]:
-    """A path starts with its program's name. The name alone is the whole program."""
+    """A path starts with its program's name. The name alone is the whole program.
+
+    The model's metadata may list more, which its source knows to be too sensitive.
+    """
     pins: dict[str, list[str]] = {name: [] for name in model.programs}
-    for pattern in [keep_float32] if isinstance(keep_float32, str) else keep_float32:
+    own = model.metadata.get("keep_float32", ())
+    require(isinstance(own, list | tuple), "metadata.keep_float32: expected a list of module paths")
+    for pattern in [*([keep_float32] if isinstance(keep_float32, str) else keep_float32), *own]:
         name, _, path = str(pattern).partition(".")
         choices = ", ".join(model.programs)
         require(name in pins, f"keep_float32: {pattern!r} must start with one of {choices}")

@@ -86,6 +86,8 @@ def describe(module: Any, name: str) -> LoadedModel:
     padded = "reshaped_input_sizes" in inspect.signature(enlarge).parameters
     task = ClickMask(box_tokens=box_tokens, through_frame=padded)
     metadata = task.as_metadata() | image.as_metadata()
+    # A point's place becomes the phases of sines, which float16 would round far too coarsely.
+    metadata["keep_float32"] = ["decoder.model.prompt_encoder"]
     decoder = LoadedModel(
         _Decoder(module).eval(), kwargs=prompt | embeddings, default_axes=lambda *_: axes
     )
