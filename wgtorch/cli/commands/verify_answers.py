@@ -35,7 +35,7 @@ class _WrongAnswer(Report):
     @property
     def verdict(self) -> str:
         calls = f" {super().verdict}" if self.failures else ""
-        return f"FAILED: {self.problem}. Export the model again.{calls}"
+        return f"FAILED: {self.problem}. Unless you chose other settings, export it again.{calls}"
 
 
 def text_inputs(program: Program | Model, items: Sequence[Any]) -> list[NDArray[Any]]:
