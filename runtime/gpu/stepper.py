@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import wgpu
 from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
@@ -67,7 +68,9 @@ class Stepper(Runner):
             loaded, fit = self._loaded, self._fit_at(point)
             for name, array in arrays.items():
                 loaded.write(self._ports[name].buffer, array)
-            loaded.execute(loaded.clear_status, loaded.steps_for(fit)[: self.plan.held])
+            steps = loaded.steps_for(fit)[: self.plan.held]
+            last = self._pacer.last_commands(fit, loaded.clear_status, steps)
+            native.submit(self.device.gpu, [last])
             loaded.check_status()
 
     def start(
@@ -80,20 +83,27 @@ class Stepper(Runner):
         with self._turn():
             fit = self._fit_at(point)
             self._write(arrays)
-            self._end(reads, [self._resident.take(fit)])
+            self._end(reads, [self._head(fit, keys)])
 
     def begin(self, point: Point, arrays: Mapping[str, NDArray[Any]], keys: int) -> None:
         """Start a run without its late inputs. `resume` must come before the next one starts."""
         with self._turn():
             fit = self._fit_at(point)
             self._write(arrays)
-            native.submit(self.device.gpu, [self._resident.take(fit)])
+            native.submit(self.device.gpu, [self._head(fit, keys)])
             self._resident.prepare()
 
     def resume(self, arrays: Mapping[str, NDArray[Any]], reads: Sequence[str]) -> None:
         with self._turn():
             self._write(arrays)
             self._end(reads, [])
+
+    def _head(self, fit: Fit, keys: int) -> wgpu.GPUCommandBuffer:
+        """What is left to submit of the dispatches that need no late input."""
+        if not self._pacer.is_long(fit, keys):
+            return self._resident.take(fit)
+        steps = self._loaded.steps_for(fit)[self.plan.held : self._stops[fit.tier]]
+        return self._pacer.last_commands(fit, self._loaded.clear_status, steps, keys=keys)
 
     def _write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         buffers, fed = self._loaded.buffers, self.plan.inputs[0].name

@@ -11,12 +11,13 @@ import transformers
 import wgtorch
 from tests.generation.models import decoder, greedy, hybrid
 from wgtorch import WgtorchError
+from wgtorch.runtime.gpu import native, pacing
 from wgtorch.runtime.gpu.stepper import IN_FLIGHT
 
 TEXT = [2 + 7 * n % 250 for n in range(90)]
 
 
-@pytest.fixture(scope="module", params=[decoder, hybrid])
+@pytest.fixture(scope="module", params=[decoder, pytest.param(hybrid, marks=pytest.mark.slow)])
 def pair(request, device):
     """A model, and its generator for more than the exported context. Steps run ahead."""
     model = request.param()
@@ -91,6 +92,17 @@ def test_beams(pair, settings):
     model, generator = pair
     tokens = list(generator.generate(TEXT[:12], max_new_tokens=8, **settings))
     assert tokens == greedy(model, TEXT[:12], max_new_tokens=8, **settings)
+
+
+def test_a_slow_device_reads_a_prompt_in_many_submissions(pair, monkeypatch):
+    model, generator = pair
+    monkeypatch.setattr(pacing, "SECONDS", 1e-9)
+    submits, submit = [], native.submit
+    monkeypatch.setattr(native, "submit", lambda *given: (submits.append(1), submit(*given)))
+    prompt = TEXT[77:85]
+    tokens = list(generator.generate(prompt, max_new_tokens=3))
+    assert tokens == greedy(model, prompt, max_new_tokens=3)
+    assert len(submits) > 3 * 15
 
 
 def test_a_window_layer_holds_its_window_and_a_chunk(pair):

@@ -10,6 +10,7 @@
 
 import { inLanes } from "./download.js";
 import { need } from "./errors.js";
+import { Pacer } from "./pacing.js";
 import { fitShapes, tiersOf } from "./shapes.js";
 import {
   arrange,
@@ -42,6 +43,7 @@ export class Engine {
   #initial = [];
   /** The next run's dispatches, encoded during the last. @type {GPUCommandBuffer | undefined} */
   #ready;
+  #pacer;
 
   /** @param {Gpu} gpu @param {Variant} variant @param {Plan} plan @param {Download} download */
   constructor(gpu, variant, plan, download) {
@@ -49,6 +51,7 @@ export class Engine {
     this.variant = variant;
     this.plan = plan;
     this.download = download;
+    this.#pacer = new Pacer(gpu.device, variant.software);
     this.transfers = new Transfers(gpu, Boolean(plan.sizing));
   }
 
@@ -143,6 +146,7 @@ export class Engine {
     // At once, since the caller may pass these to the next run without waiting.
     const filled = given ? ports.map((port, i) => shaped(outputs[i], port)) : [];
 
+    const isLong = this.#pacer.isLong(this.#work(fit));
     const encode = () => {
       const encoder = device.createCommandEncoder();
       this.dispatch(encoder, fit);
@@ -151,7 +155,7 @@ export class Engine {
     /** @type {Recorder} */
     const record = (first, then) => {
       upload(first);
-      const encoder = then(this.#ready ?? encode());
+      const encoder = isLong ? this.paced(first, fit) : then(this.#ready ?? encode());
       this.#ready = undefined;
       if (outputs === "gpu") {
         const usage = STORAGE | COPY_SRC | COPY_DST;
@@ -162,13 +166,14 @@ export class Engine {
         const { buffer, length } = ports[index];
         encoder.copyBufferToBuffer(buffers[buffer], 0, target.buffer, target.offset, length * 4);
       }
+      return encoder;
     };
     const wanted = outputs === "cpu" ? ports : [];
     /** @type {Triple[]} */
     const reads = wanted.map(({ buffer, length }) => [buffer, 0, length * 4]);
     // Encoding takes as long as a small model's run, so the next is done during this one.
     const prepare = () => {
-      if (!plan.sizing && !fit.quick) this.#ready = encode();
+      if (!plan.sizing && !fit.quick && !isLong) this.#ready = encode();
     };
     const results = await this.submit(record, reads, prepare).catch((error) => {
       if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
@@ -246,6 +251,28 @@ export class Engine {
       if (columns) pass.dispatchWorkgroups(columns, groups[1], groups[2]);
     }
     pass.end();
+  }
+
+  /**
+   * As `dispatch`, but it may submit the encoder, and returns the one to go on with.
+   * @param {GPUCommandEncoder} encoder @param {Fit} fit
+   * @param {{start?: number, end?: number, fresh?: boolean, keys?: number}} [options] In a
+   *   generator's step, no token attends to more than `keys`.
+   */
+  paced(encoder, fit, { start = 0, end, fresh = true, keys = 1 } = {}) {
+    return this.#pacer.record(encoder, this.#work(fit, keys).slice(start, end), (own, from, to) => {
+      const stop = to === undefined ? end : start + to;
+      this.dispatch(own, fit, start + from, stop, fresh && !from);
+    });
+  }
+
+  /** An estimate for each dispatch. @param {Fit} fit */
+  #work({ values, tier, quick }, keys = 1) {
+    const table = quick ? this.plan.quick : this.plan.sizing?.tiers[tier];
+    if (!table) return this.plan.work ?? [];
+    const work = table.work?.map((row) => values[row]) ?? [];
+    for (const position of table.perKey ?? []) work[position] *= keys;
+    return work;
   }
 
   /** The position of the first dispatch that reads one of these inputs. @param {Fit} fit @param {string[]} names */

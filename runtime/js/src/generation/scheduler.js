@@ -173,7 +173,7 @@ export class Scheduler {
     try {
       await engine.submit((encoder) => {
         source.upload(encoder);
-        engine.dispatch(encoder, source.fit, 0, engine.plan.held);
+        return engine.paced(encoder, source.fit, { end: engine.plan.held });
       }, []);
       this.#source = source;
     } catch (error) {
@@ -237,17 +237,19 @@ export class Scheduler {
     const ports = fit.outputs.filter(
       ({ name }, at) => !at || rows.some(([job]) => job.reads.includes(name)),
     );
+    const keys = Math.max(...rows.map(([, { past, count }]) => past + count));
     const waits = rows.some(([job, { past }]) => job.inputs && past >= job.tokens.length);
     const split = waits ? engine.firstReader(fit, ["biases", "mask"]) : plan.held;
     /** @param {Promise<unknown>} [begun] */
     const end = (begun) => {
       this.#paused = null;
-      /** @param {GPUCommandEncoder} encoder */
-      const record = (encoder) => {
+      /** @param {GPUCommandEncoder} first */
+      const record = (first) => {
         this.#write({ ...(!waits && arrays), ...ownInputs(rows) });
-        engine.dispatch(encoder, fit, split, undefined, fresh && !waits);
+        const encoder = engine.paced(first, fit, { start: split, fresh: fresh && !waits, keys });
         const [result, fed] = [ports[0], plan.inputs[0]].map(({ buffer }) => buffers[buffer]);
         encoder.copyBufferToBuffer(result, 0, fed, 0, 4 * rows.length);
+        return encoder;
       };
       const ended = engine.submit(
         record,
@@ -261,7 +263,7 @@ export class Scheduler {
     if (!waits) return end();
     const begun = engine.submit((encoder) => {
       this.#write(arrays);
-      engine.dispatch(encoder, fit, plan.held, split, fresh);
+      return engine.paced(encoder, fit, { start: plan.held, end: split, fresh, keys });
     }, []);
     begun.catch(() => {});
     this.#paused = () => end(begun);
