@@ -18,6 +18,7 @@ from wgtorch.exporter.fx.patches import transformers_implementation
 from wgtorch.exporter.generation.attention import KeptAttention, PassingCache
 from wgtorch.exporter.generation.recurrence import Recurrence
 from wgtorch.exporter.generation.rope import Rope
+from wgtorch.exporter.generation.stand_ins.attention import indexer_budget
 from wgtorch.program.capacity import SNAPSHOTS, Extent
 from wgtorch.program.generation import RopeSwitch
 from wgtorch.program.steps import PLACES, ROWS, SOURCE, START, TOKENS, TOTAL, Row, step_inputs
@@ -170,6 +171,10 @@ class SizedStep(Step):
 
     def __init__(self, model: Any, limit: int, chunk: int, source: torch.Tensor | None) -> None:
         super().__init__(model, limit, chunk, limit)
+        if budget := indexer_budget(model):
+            sparse = f"{type(model).__name__} has sparse attention"
+            advice = f"Export it with a context of at most {budget:,}, within which it is dense."
+            raise WgtorchError(f"{sparse}. {advice}") if limit > budget else RecurrentError(sparse)
         probe = torch.zeros(1, 2, dtype=torch.int64, device=model.device)
         with torch.no_grad(), self.rope.at(None):
             result = self._run(probe, source, torch.tensor([[-1, -1, 2, 0]], device=model.device))

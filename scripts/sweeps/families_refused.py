@@ -21,14 +21,10 @@ _FAMILIES: dict[str, dict[Reason, str]] = {
         ): "switch_transformers",
     },
     "generators": {
-        Reason("It keeps a recurrent or compressed state.", "between tokens"): """
-            axk2 deepseek_v32 deepseek_v4 dots3_note dots3_note_text falcon_h1 falcon_mamba
-            glm_moe_dsa hy_v4 inkling_text lara_mini lfm3 mamba minimax nemotron_h olmo_hybrid
-            qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen4 qwen4_moe
-            qwen4_moe_text qwen4_text zaya
-        """,
+        Reason("It keeps compressed keys.", "between tokens"): "deepseek_v4",
+        Reason("It is recurrent, and its attention has a bias.", "a bias for each"): "inkling_text",
         Reason("It returns no key-value cache.", "no key-value cache"): """
-            openai-gpt recurrent_gemma reformer rwkv xlm xlnet
+            openai-gpt reformer xlm xlnet
         """,
         Reason("It also takes pictures or sound.", "-language model"): """
             fuyu gemma3 gemma4 gemma4_unified git got_ocr2 moss_transcribe_diarize phi4_multimodal
@@ -37,7 +33,6 @@ _FAMILIES: dict[str, dict[Reason, str]] = {
         Reason("It cannot read a prompt in pieces.", "in pieces|a step at a time"): """
             cpmant prophetnet
         """,
-        _COUNTS: "jetmoe",
         Reason("Its mask does not apply its sliding window.", "window"): "moshi",
     },
 }
@@ -45,5 +40,5 @@ REFUSED = {
     library: {name: reason for reason, names in reasons.items() for name in names.split()}
     for library, reasons in _FAMILIES.items()
 }
-NOT_BUILT = {"timm": 0, "torchvision": 0, "transformers": 84, "generators": 26}
+NOT_BUILT = {"timm": 0, "torchvision": 0, "transformers": 84, "generators": 17}
 """How many families the sweep cannot make a small model of, with the pinned libraries."""
