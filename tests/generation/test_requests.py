@@ -3,6 +3,9 @@
 import contextlib
 import json
 import re
+import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +16,7 @@ import openai
 import pytest
 import requests
 import torch
+import transformers
 
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, greedy
@@ -22,6 +26,7 @@ from wgtorch.cli import main
 from wgtorch.server.guards import Access
 from wgtorch.server.listening import Server
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's, of /v1/completions.
 PROMPT, HELLO = list(range(40, 61)), [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
 SITE = "http://localhost:5173"
@@ -234,3 +239,53 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_stops_its_work(generator,
     with serving(generator) as client, pytest.raises(openai.APITimeoutError):
         client.completions.create(**endless, timeout=0.3)
     assert 0 < len(steps) < 400
+
+
+@pytest.mark.slow
+def test_the_command_serves_an_embedder(tmp_path):
+    folder, texts = tmp_path / "embedder", ["A cat.", "A longer text, about a dog."]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=258, num_hidden_layers=1, **sizes)
+    transformers.BertModel(config).save_pretrained(tmp_path / "bert")
+    byte_tokenizer().save_pretrained(tmp_path / "bert")
+    assert (
+        main(["export", f"hf:{tmp_path / 'bert'}", "--task", "embedding", "-o", str(folder)]) == 0
+    )
+    command = [sys.executable, "-m", "wgtorch", "serve", str(folder), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            (url,) = re.findall(r"http://127.0.0.1:\d+/v1", process.stdout.readline())
+            answer = openai.OpenAI(base_url=url, api_key="none").embeddings.create(
+                model="embedder", input=texts
+            )
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert (process.returncode, answer.usage.prompt_tokens) == (0, len("".join(texts)))
+    with wgtorch.Pipeline(wgtorch.load(folder)) as embed:
+        np.testing.assert_allclose(
+            [each.embedding for each in answer.data], embed(texts), atol=1e-6
+        )
+
+
+@pytest.mark.slow
+def test_schemas_tools_and_the_server_on_a_real_model(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    options = {"context": 256, "chunk": 32, "precision": "fp16", "check": False}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    program = wgtorch.export_generator(model, tokenizer=tokenizer, **options)
+    city = {"properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
+    city |= {"type": "object", "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": city}}
+    format = {"type": "json_schema", "json_schema": {"name": "city", "schema": city}}
+    with wgtorch.Generator(program, device) as generator, serving(generator) as client:
+
+        def asked(text, **options):
+            messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+            reply = client.chat.completions.create(model="smol", messages=messages, **options)
+            return reply.choices[0].message
+
+        answer = asked("What is the capital of France?", response_format=format)
+        assert json.loads(answer.content) == {"city": "Paris"}
+        (call,) = asked("What is the weather in Rome?", tools=[tool], tool_choice=tool).tool_calls
+        assert json.loads(call.function.arguments) == {"city": "Rome"}

@@ -23,6 +23,11 @@ def test_steering_and_grammars(page, chat):  # noqa: F811
         const stopped = generator.complete("a", { regex: "It never ends", stop: "ver" });
         const pieces = await all(stopped);
         const refused = await refusal(() => generator.complete("a", { regex: "(?=a)" }));
+        const worker = await (await import(`${url}worker.js`)).loadGenerator(url);
+        const remote = await worker.complete("a", { regex: "It" }).finish();
+        const [piece] = await all(worker.complete("a", { regex: "It" }).pieces());
+        worker.destroy();
+        if (remote.text !== "It" || piece.value !== "I") throw new Error("the worker differs");
         return [
             scored.tokens, scored.logprobs, early, grammars().length, fitted.text,
             pieces.join(""), stopped.outcome.stop, refused,

@@ -155,13 +155,14 @@ class Call {
   /** It has the properties of the stream in the worker, as they were at the latest step. */
   stream() {
     const started = this.#reply();
-    started.catch(() => {}); // It is heard at the first step.
-    /** @param {"next" | "return"} step */
+    // A failure is heard at the first step.
+    started.then((reply) => Object.assign(stream, reply.stream?.data)).catch(() => {});
+    /** @param {"next" | "piece" | "finish" | "return"} step */
     const take = async (step) => {
       let result = { done: true };
       try {
         if (!this.#closed.signal.aborted) await started;
-        if (step === "next") this.#remote.ended.signal.throwIfAborted();
+        if (step !== "return") this.#remote.ended.signal.throwIfAborted();
         if (this.#closed.signal.aborted) return result;
         this.#port.postMessage(step);
         const reply = await this.#reply();
@@ -172,7 +173,15 @@ class Call {
         if (result.done) this.#close();
       }
     };
+    const pieces = {
+      next: () => take("piece"),
+      return: () => take("return"),
+      [Symbol.asyncIterator]: () => pieces,
+    };
+    /** @type {any} */
     const stream = {
+      pieces: () => pieces,
+      finish: () => take("finish").then(() => stream),
       next: () => take("next"),
       return: () => take("return"),
       [Symbol.asyncIterator]: () => stream,

@@ -21,19 +21,24 @@ globalThis.onmessage = ({ data: { path, method, args }, ports: [port] }) => {
   const given = unpack(args, (standIn) => revived(standIn, port, stop.signal));
   /** @type {AsyncIterator<unknown> | undefined} */
   let iterator;
+  /** @type {AsyncIterator<unknown> | undefined} */
+  let pieces;
   /** @type {any} */
   let stream;
   const started = reply(port, async () => {
     const result = await call(path, method, given);
     if (!result?.[Symbol.asyncIterator]) return { value: result };
     [stream, iterator] = [result, result[Symbol.asyncIterator]()];
-    return {};
+    return { stream: describe(stream) };
   });
   port.onmessage = async ({ data: step }) => {
     if (step === "abort") return stop.abort();
     await started;
     reply(port, async () => {
-      const stepping = step === "next" ? iterator?.next() : iterator?.return?.();
+      if (step === "finish") await stream?.finish();
+      if (step === "piece") pieces ??= stream?.pieces();
+      const source = step === "piece" ? pieces : iterator;
+      const stepping = ["next", "piece"].includes(step) ? source?.next() : source?.return?.();
       return { value: (await stepping) ?? { done: true }, stream: stream && describe(stream) };
     });
   };
