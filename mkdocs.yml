@@ -50,6 +50,8 @@ nav:
       - docs/guides/quantise.md
       - docs/guides/tasks.md
       - docs/guides/generate.md
+      - docs/guides/requests.md
+      - docs/guides/serve.md
       - docs/guides/run.md
       - docs/guides/several-networks.md
       - docs/guides/browser.md

@@ -1,5 +1,8 @@
 // JSON schemas and regular expressions as masks over the vocabulary, as in
-// wgtorch/tasks/generation/constraints.py. docs/architecture.md says why no library does this.
+// wgtorch/tasks/generation/constraints.py.
+//
+// llguidance has no npm package, and the libraries that do let wrong texts through. web-xgrammar
+// 0.1.27 allows 1.5 under a maximum of 1, and transformers-structured-output 4.3.0 a trailing comma.
 
 /** @import { Rule } from "./grammar.js" */
 /** @import { Format } from "./markers.js" */
