@@ -9,6 +9,7 @@ from tests.generation.replies import SCHEMA
 from tests.web.test_generate import PROMPT, chat, in_page  # noqa: F401
 
 
+@pytest.mark.slow
 def test_steering_and_grammars(page, chat):  # noqa: F811
     url, generator = chat
     body = """

@@ -15,7 +15,7 @@ from wgtorch.cli.options.running import DeviceOption
 from wgtorch.cli.progress import step
 from wgtorch.cli.summary import typed
 from wgtorch.environment import readable
-from wgtorch.errors import require
+from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Generation, generates
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
@@ -66,13 +66,16 @@ def serve(
 
     require(source.exists(), f"{source}: no such folder")
     is_program = source.is_file() or any(source.glob("program*.json"))
-    program = load(source) if is_program and not (source / MANIFEST).exists() else None
+    program, why = None, "Only a language model or an embedder is served as it is"
+    try:
+        program = load(source) if is_program and not (source / MANIFEST).exists() else None
+    except WgtorchError as error:
+        why += f", and this cannot be read: {error}"
     if program is None or not _has_an_api(program):
         bundles = find_bundles(source) if source.is_dir() else []
-        found = "is a program, not a bundle, and is no language model or embedder"
-        found = found if is_program else f"holds no bundle's {MANIFEST}"
+        found = "is a program, not a bundle" if is_program else f"holds no bundle's {MANIFEST}"
         bundling = f"wgtorch bundle {typed(source) if is_program else 'PROGRAM'} -o site"
-        require(bundles, f"{source} {found}. Run `{bundling}`, and serve that")
+        require(bundles, f"{source} {found}. Run `{bundling}`, and serve that. {why}")
         options = (name, batch, context, max_body, allow_host, allow_origin, max_queue is not None)
         require(not any(options), f"{source} is a bundle, which takes only --host and --port")
         _serve_bundles(source, bundles, host, port)

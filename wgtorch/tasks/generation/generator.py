@@ -6,7 +6,7 @@ import functools
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from numbers import Integral
 from operator import ne
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -211,7 +211,7 @@ class Generator:
         own = replace(self.settings, temperature=0.0)
         if request.is_constrained:  # These could ban the only token that the grammar allows.
             own = replace(own, min_new_tokens=0, min_length=0, no_repeat_ngram_size=0)
-        known = [*vars(own), *vars(request), "seed"]
+        known = [*vars(own), *(each.name for each in fields(request)), "seed"]
         for name in changes:
             require(name in known, f"there is no setting {name!r}: there are {', '.join(known)}")
         return own.changed(changes)
