@@ -52,6 +52,7 @@ nav:
       - docs/guides/generate.md
       - docs/guides/requests.md
       - docs/guides/serve.md
+      - docs/guides/pictures.md
       - docs/guides/run.md
       - docs/guides/several-networks.md
       - docs/guides/browser.md

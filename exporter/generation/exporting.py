@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import itertools
 import logging
 import re
 import warnings
@@ -14,6 +16,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+import transformers
 
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.fx.refusals import RangeError
@@ -25,6 +28,9 @@ from wgtorch.exporter.generation.fidelity import (
     try_packing,
     unmasked_window,
 )
+from wgtorch.exporter.generation.picture_chat import PictureChat
+from wgtorch.exporter.generation.picture_step import FAMILIES, PictureStep, TileEncoder
+from wgtorch.exporter.generation.pictures import Framed, framed
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import (
     PackedStep,
@@ -36,7 +42,7 @@ from wgtorch.exporter.generation.step import (
 )
 from wgtorch.exporter.generation.texts import require_same_text
 from wgtorch.exporter.generation.transcripts import with_checked_transcript
-from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
+from wgtorch.exporter.pipeline import export, lowered, owning, require_sound_narrowing
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.defaults import TOKENS as USUAL_CONTEXT
 from wgtorch.exporter.shapes.defaults import (
@@ -46,6 +52,7 @@ from wgtorch.exporter.shapes.defaults import (
 )
 from wgtorch.exporter.sources.hugging_face.adapters import merged
 from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
+from wgtorch.exporter.sources.hugging_face.checkpoints import stored
 from wgtorch.exporter.sources.hugging_face.loading import transformers_inputs
 from wgtorch.exporter.trace.error_messages import advice
 from wgtorch.exporter.trace.tracing import TRACING
@@ -55,14 +62,30 @@ from wgtorch.precision.float16 import to_float16
 from wgtorch.program.capacity import with_room
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.passes import optimise
-from wgtorch.program.steps import LENGTH, PLACES, ROWS, SOURCE, START, TOKENS, TOTAL, Row, is_packed
+from wgtorch.program.steps import (
+    FEATURES,
+    LENGTH,
+    PICTURED,
+    PLACES,
+    ROWS,
+    SOURCE,
+    START,
+    TOKENS,
+    TOTAL,
+    Row,
+    is_packed,
+)
+from wgtorch.program.vision import TEXT, VISION
 
 CHUNK = 512
 DECODER_CHUNK = 16
 """A decoder that has an encoder reads only a few tokens at once."""
 MOST_ROWS = 16
 """Of a step. A larger batch takes turns."""
+PICTURES_CONTEXT = 4096
+"""One picture may take a thousand tokens."""
 NO_LIMIT = 2**20
 """The longest context of a model that states none."""
 _EXAMPLE_SOURCE, _EXAMPLE_CONTEXT = 12, 16
@@ -80,6 +103,7 @@ def export_generator(
     *,
     context: int | None = None,
     tokenizer: Any = None,
+    processor: Any = None,
     precision: str = "fp32",
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
@@ -88,14 +112,17 @@ def export_generator(
     metadata: Mapping[str, Any] | None = None,
     check: bool = True,
     progress: Callable[[str], None] = _log.info,
-) -> Program:
-    """Turn a causal or encoder-decoder model of transformers into a program for `Generator`.
+) -> Any:
+    """Turn a causal or encoder-decoder model of transformers into a `Program` for `Generator`.
+
+    One that chats about pictures becomes a `Model` of two programs, `vision` and `text`.
 
     Args:
         model: One that has `generate`, or a `PeftModel` of one, which is merged. It is not changed.
         context: The most tokens of prompt and reply together, unless another is chosen at load.
-            By default the model's own limit, up to 2,048.
+            By default the model's own limit, up to 2,048, or 4,096 for a chat about pictures.
         tokenizer: Kept in the program, with its chat template. Without one, it takes only ids.
+        processor: For a model that reads pictures. By default, that of its checkpoint.
         precision: `"fp32"` or `"fp16"`.
         quantize: `"int8"` or `"int4"`, for the weights of linear layers and embeddings.
         calibration: Prompts, as texts or lists of ids, or an encoder's inputs.
@@ -115,7 +142,14 @@ def export_generator(
         "AutoModelForCausalLM, AutoModelForSeq2SeqLM or AutoModelForSpeechSeq2Seq",
     )
     require(not model.training, "the model is in training mode: call model.eval() first")
-    _require_one_medium(model)
+    if hasattr(tokenizer, "image_processor"):
+        processor, tokenizer = tokenizer, None
+    chat = _picture_chat(model, processor)
+    if tokenizer is None or chat:
+        tokenizer = getattr(chat.processor if chat else processor, "tokenizer", None)
+    if chat:  # Its conversations are written by the processor's template, which is checked.
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = None
     for what, number, least in (("context", context, 8), ("chunk", chunk, 2)):
         sound = number is None or (isinstance(number, Integral) and number >= least)
         require(sound, f"{what} must be a whole number from {least} up, not {number!r}")
@@ -123,11 +157,23 @@ def export_generator(
     facts = facts_of(model, _context(context, limit), tokenizer)
     if check and facts.tokenizer:
         require_same_text(facts.tokenizer, tokenizer)
+    frame = None
+    if chat:
+        facts = replace(facts, tokenizer=chat.codec.facts)
+        context = context or min(limit or PICTURES_CONTEXT, PICTURES_CONTEXT)
+        metadata = {**(metadata or {}), **chat.codec.vision.as_metadata()}
+    elif model.config.is_encoder_decoder and model.main_input_name == "pixel_values":
+        frame = framed(model, processor, has_tokenizer=bool(facts.tokenizer))
+        metadata = {**frame.metadata, **(metadata or {})}
     with TRACING, eager_attention(model):
-        step, borrowing = _Export(model, facts, context, chunk, metadata, check, progress).step()
+        exporting = _Export(model, facts, context, chunk, metadata, check, progress, chat, frame)
+        step, borrowing = exporting.step()
         program = optimise(borrowing)
         narrows = quantize is not None or precision == "fp16"
         samples = list(samples_of(step, program, calibration)) if narrows else []
+        seen = chat.steps(step.chunk, len(chat.sample[0])) if chat and narrows else ()
+        pictured = [[*each.values()] for each in itertools.islice(seen, 1)]
+        samples += pictured
     if samples and is_packed(program):  # No sample needs more of a cache than its own tokens.
         program = with_room(program, max(sample[0].size for sample in samples))
 
@@ -140,11 +186,39 @@ def export_generator(
     if precision == "fp16":
         progress("Converting to fp16")
         spread = samples[:: ceil_div(len(samples), _RANGE_SAMPLES)]
+        spread += [each for each in pictured if each is not spread[-1]]
         program = to_float16(program, spread, keep_float32=keep_float32)
     program = with_room(program, Generation.of(program).context)
     if check and facts.speech and facts.tokenizer:
         program = with_checked_transcript(program, model, tokenizer)
-    return owning(program, borrowing)
+    if not chat:
+        return owning(program, borrowing)
+    progress("Exporting the vision encoder")
+    # Errors in a picture's features reach every token of the reply, so 4 bits are too few there.
+    vision: Any = export(
+        TileEncoder(model).eval(),
+        torch.tensor(chat.sample[1], device=model.device),
+        precision=precision,
+        quantize=quantize and "int8",
+        metadata=chat.settings.as_metadata(),
+        check=check,
+    )
+    return Model({VISION: vision, TEXT: owning(program, borrowing)})
+
+
+def _picture_chat(model: Any, processor: Any) -> PictureChat | None:
+    """None for a model of one medium. Any other that cannot be followed is refused."""
+    if model.config.model_type not in FAMILIES:
+        _require_one_medium(model)
+        return None
+    if processor is None and model.name_or_path:
+        processor = stored(transformers.AutoProcessor, model.name_or_path)
+    require(
+        hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"),
+        f"{type(model).__name__} is a vision-language model, and its processor is not at hand: "
+        "give processor=. For text alone, export its language model by itself.",
+    )
+    return PictureChat.of(model, processor)
 
 
 def _require_one_medium(model: Any) -> None:
@@ -156,7 +230,8 @@ def _require_one_medium(model: Any) -> None:
         kind, lacking = ("a vision", "pictures") if sees else ("an audio", "sound")
         raise WgtorchError(
             f"{type(model).__name__} is {kind}-language model, and a generator cannot give it "
-            f"{lacking} ({unread[0]}). For text alone, export its language model by itself."
+            f"{lacking} ({unread[0]}). Only Idefics3, SmolVLM, LLaVA and Gemma 3 chat about "
+            "pictures. For text alone, export its language model by itself."
         )
 
 
@@ -177,11 +252,15 @@ class _Export:
     metadata: Mapping[str, Any] | None
     check: bool
     progress: Callable[[str], None]
+    chat: PictureChat | None
+    frame: Framed | None
 
     def step(self) -> tuple[Step, Program]:
         """A packed one if the model allows. No list could say which do, so that is tried."""
         if self.model.config.is_encoder_decoder:
             return self._sized()
+        if self.chat:
+            return self._packed()
         try:
             return self._packed()
         except WgtorchError as error:
@@ -201,15 +280,30 @@ class _Export:
             chunk = int(min(self.chunk or CHUNK, context))
             if self.check:
                 self._compare(PackedStep(model, limit, chunk, min(context, USUAL_CONTEXT)), None)
-            step = PackedStep(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
+            if self.chat:
+                self._require_pictures(self.chat, limit, chunk)
+            kind = PictureStep if self.chat else PackedStep
+            step = kind(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
         length = min(chunk, 3)
-        axes = Declared(dict.fromkeys([(TOKENS, 1), (PLACES, 0)], Axis(LENGTH, 1, chunk)))
+        along = [(TOKENS, 1), (PLACES, 0), *[(FEATURES, 0), (PICTURED, 0)] * bool(self.chat)]
+        axes = Declared(dict.fromkeys(along, Axis(LENGTH, 1, chunk)))
         rows = [Row.alone(0, length)]
         if packs:
             axes[ROWS, 0] = Axis(ROWS, 1, min(MOST_ROWS, chunk))
             rows = [Row(0, 0, 1, -1, 0), Row(0, 1, length - 1, -1, 1)]
         examples = step.inputs(made_up_tokens(model, length).cpu(), rows)
         return step, self._lowered(step, examples, axes, context=context, limit=limit)
+
+    def _require_pictures(self, chat: PictureChat, limit: int, chunk: int) -> None:
+        vision = chat.codec.vision
+        least = vision.count + MOST_ROWS  # Each other row of the step keeps a token.
+        require(
+            not vision.both_ways or chunk >= least,
+            f"a picture's tokens are read in one step, so the context and the chunk must be at "
+            f"least {least:,}",
+        )
+        if self.check:
+            chat.require_same_logits(limit, chunk)
 
     def _sized(self) -> tuple[Step, Program]:
         model, limit = self.model, stated_token_limit(self.model)
@@ -225,7 +319,11 @@ class _Export:
         # the model would behave otherwise there.
         changes = getattr(config, "sliding_window", None) or "longrope" in str(config)
         limit = context if changes else max(context, _context(None, limit))
-        source, axes = _encoder_input(model) if has_encoder else (None, Declared())
+        source, axes = None, Declared()
+        if self.frame:
+            source = self.frame.example.to(model.device, model.dtype)
+        elif has_encoder:
+            source, axes = _encoder_input(model)
         axes[TOKENS, 1], axes[START, 0] = Axis(LENGTH, 1, chunk), Axis(START, 1, limit)
         with self._stepping():
             step = SizedStep(model, limit, chunk, source).eval()

@@ -14,9 +14,12 @@ from wgtorch.exporter.generation.step import Step
 from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.ops.core.sizes import example, largest
 from wgtorch.program.generation import Generation, vocabulary_of
+from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
-from wgtorch.program.steps import SOURCE, Row, step_inputs
+from wgtorch.program.steps import SOURCE, Row, encodes_pictures, step_inputs, width_of
 from wgtorch.reference.flow import Array
+from wgtorch.tasks.inputs.images import is_picture, load_image
+from wgtorch.tasks.rehearsal import made_up_picture
 from wgtorch.tasks.text import Tokenizer
 
 _PASSAGE = (
@@ -38,9 +41,12 @@ def samples_of(
     require(listed and (prompts := list(prompts)), "calibration takes a list of prompts")
     tokenizer = Tokenizer(facts.tokenizer) if facts.tokenizer else None
     for prompt in prompts:
-        if isinstance(prompt, str):
+        if encodes_pictures(program) and is_picture(prompt):
+            prompt = load_image(prompt, program.input_shapes[SOURCE], program.metadata)
+        elif isinstance(prompt, str):
             require(tokenizer, "calibration on texts needs tokenizer=")
             prompt = tokenizer and tokenizer.encode(prompt)
+        require(not is_picture(prompt), "this model is calibrated on texts or ids, not pictures")
         array = torch.as_tensor(prompt).cpu().numpy()
         require(array.size, "a calibration prompt is empty")
         shape = program.input_shapes.get(SOURCE)
@@ -53,11 +59,14 @@ def samples_of(
         for piece in pieces:
             tokens = _reply(step, facts, piece, chunk) if shape else piece
             rows = [Row.alone(0, tokens.size)]
-            yield step_inputs(program.input_names, tokens, rows, tokens.size, array.size, piece)
+            rest = tokens.size, array.size, piece, width_of(program)
+            yield step_inputs(program.input_names, tokens, rows, *rest)
 
 
 def _made_up(program: Program, facts: Generation) -> Any:
     seeded = np.random.default_rng(0)
+    if encodes_pictures(program) and not ImageSettings.from_metadata(program.metadata).refused:
+        return made_up_picture(0)
     if SOURCE in program.input_shapes:
         source = program.tensor(program.input_ids[2])
         if "float" in source.dtype:

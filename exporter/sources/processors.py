@@ -28,7 +28,7 @@ _MORE_SIZES = [(97 + 61 * n, 560 - 43 * n) for n in range(10)]
 """Where the sides follow the picture's, more ways of rounding must be told apart."""
 EXACT, CLOSE = 0.05, 2.05
 """In levels of 255. On some CPUs, torch rounds an 8-bit resize in another way."""
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 """By Pillow's numbers."""
 _RESAMPLERS = (
     ("torch", True),
@@ -145,7 +145,7 @@ def _candidates(
 ) -> Iterator[list[ImageSettings]]:
     """For each way to place a picture, the ways to resample it. The likelier come first."""
     stated = getattr(processor, "resample", None)
-    interpolation = _FILTERS[stated] if isinstance(stated, int) else "bilinear"
+    interpolation = FILTERS[stated] if isinstance(stated, int) else "bilinear"
     colours = replace(colours, interpolation=interpolation)
     resamplers = sorted(_RESAMPLERS, key=lambda each: each[0] != "pillow")
     if getattr(processor, "backend", "pil") != "pil":

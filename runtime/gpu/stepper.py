@@ -22,6 +22,7 @@ from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.commands import SizedCommands
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.fitting import Fit
+from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.inputs import storage_of
 
@@ -72,6 +73,19 @@ class Stepper(Runner):
             last = self._pacer.last_commands(fit, loaded.clear_status, steps)
             native.submit(self.device.gpu, [last])
             loaded.check_status()
+
+    def fill(self, name: str, pieces: Sequence[tuple[GpuTensor, int, int, int]]) -> None:
+        """Copy rows into an input of the next run: from a matrix's row, to a row, so many."""
+        if not pieces:
+            return
+        with self._turn():
+            gpu, target = self.device.gpu, self._loaded.buffers[self._ports[name].buffer]
+            size = 4 * pieces[0][0].shape[1]
+            copies = [
+                (matrix._idle_buffer(), size * row, target, size * at, size * count)
+                for matrix, row, at, count in pieces
+            ]
+            native.submit(gpu, [native.Recording(gpu, copies).encode()])
 
     def start(
         self, point: Point, arrays: Mapping[str, NDArray[Any]], reads: Sequence[str], keys: int

@@ -53,6 +53,7 @@ export interface Options extends Partial<Settings> {
 
 export interface Message {
   role: string;
+  /** A text, or parts: `{type: "text", text}`, and if `readsPictures`, `{type: "image", image}`. */
   content?: unknown;
   [more: string]: unknown;
 }
@@ -152,6 +153,8 @@ export interface Generator {
   readonly hasTokenizer: boolean;
   /** Whether `chat` works. */
   readonly hasChatTemplate: boolean;
+  /** Whether a message may have pictures: Blobs, images, canvases or bitmaps. */
+  readonly readsPictures: boolean;
   /** What the encoder takes, if there is one. */
   readonly encoder: "ids" | "features" | null;
   /** Of the latest generation. */

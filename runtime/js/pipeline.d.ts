@@ -49,6 +49,7 @@ export interface Segment {
 /** What each task gives for one input. */
 export interface Answers {
   boxes: Box[];
+  caption: string;
   /** `[height, width]` of the picture: 1 in the mask, and 0 elsewhere. */
   click_mask: Shaped<Uint8Array>;
   /** `[height, width]` of the picture, in the model's own units. */
@@ -115,7 +116,9 @@ export interface CallOptions {
   outputs?: readonly GpuTensor[];
   /** Makes the call reject with the signal's reason. */
   signal?: AbortSignal;
-  /** The transcript so far. Its end may still change. */
+  /** The longest caption. The default is the model's own. */
+  maxNewTokens?: number;
+  /** The transcript or the caption so far. Its end may still change. */
   onText?: (text: string) => void;
   /** Each tile of a picture that is being made, with its place there. */
   onTile?: (tile: { piece: ImageData; x: number; y: number }) => void;

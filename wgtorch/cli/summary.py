@@ -14,7 +14,8 @@ from wgtorch.program.files import ProgramFiles
 from wgtorch.program.generation import Generation, generates
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
-from wgtorch.program.steps import SOURCE
+from wgtorch.program.steps import FEATURES, SOURCE, encodes_pictures
+from wgtorch.program.vision import sees, step_of
 from wgtorch.tasks.task import Task
 
 _PORTS_SHOWN = 3
@@ -37,7 +38,7 @@ def summarise(
 
     `fixed` gives the sizes that no longer vary.
     """
-    generator = whole if isinstance(whole, Program) and generates(whole) else None
+    generator = step_of(whole) if generates(whole) or sees(whole) else None
     task, programs = Task.recorded(whole.metadata), programs_of(whole)
     kind = "a generator" if generator else "a program"
     kind = f"a model of {', '.join(programs)}" if isinstance(whole, Model) else kind
@@ -101,6 +102,9 @@ def _next_command(path: str, generator: Program | None, task: Task | None) -> st
     if generator and Generation.of(generator).tokenizer:
         hears = len(generator.input_shapes.get(SOURCE, ())) > 2
         given = _TRIALS["audio"] if hears else '--prompt "Hello"'
+        given = _TRIALS["image"] if encodes_pictures(generator) else given
+        if FEATURES in generator.inputs:
+            given = f'{_TRIALS["image"]} --prompt "What is this?"'
         return f"Next, try it: wgtorch generate {path} {given}"
     if task and not generator:
         return f"Next, try it: wgtorch run {path} {_TRIALS.get(task.answer, _TRIALS[task.reads])}"

@@ -26,9 +26,11 @@ from wgtorch.program.networks import Model
 from wgtorch.program.sizing import specialised
 from wgtorch.program.speech import Speech, from_version_2
 from wgtorch.program.steps import (
+    FEATURES,
     KEY,
     LENGTH,
     LOGITS,
+    PICTURED,
     PLACES,
     ROWS,
     SOURCE,
@@ -175,7 +177,8 @@ class Generation:
         facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
         shapes = list(program.input_shapes.values())
         packed, start = is_packed(program), program.sizes.get(START)
-        rest = [(TOTAL,)] if facts.rope_switch else [()] if packed else [(), (SOURCE,)]
+        further = (FEATURES, PICTURED) if packed else (SOURCE,)
+        rest: list[tuple[str, ...]] = [(TOTAL,)] if facts.rope_switch else [(), further]
         require(
             program.input_names[2:] in [(ROWS,) * packed + names for names in rest]
             and program.output_names == (LOGITS,)

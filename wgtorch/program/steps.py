@@ -12,6 +12,9 @@ step takes one row, and its position is a size: the first axis of `start`, which
 from 1. Version 2 has only such steps.
 
 A model with a RoPE switch also takes `total`, the length of the text that is being read.
+
+A model that chats about pictures also takes `features`, [length, width], and `pictured`, [length].
+A token whose flag is not 0 is read as its row of features.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from wgtorch.program.contents import Contents
 
 TOKENS, PLACES, ROWS, START, SOURCE, TOTAL = "tokens", "places", "rows", "start", "source", "total"
 LOGITS, LENGTH, KEY = "logits", "length", "generation"
+FEATURES, PICTURED = "features", "pictured"
 
 
 class Row(NamedTuple):
@@ -47,6 +51,10 @@ def is_packed(program: Contents) -> bool:
     return KEY in program.metadata and program.input_names[:2] == (TOKENS, PLACES)
 
 
+def encodes_pictures(program: Contents) -> bool:
+    return len(program.input_shapes.get(SOURCE, ())) == 4
+
+
 def tables(rows: Sequence[Row], context: int) -> dict[str, NDArray[Any]]:
     """`places` and `rows`."""
     places, table = list[tuple[int, ...]](), []
@@ -63,13 +71,21 @@ def step_inputs(
     context: int,
     total: int = 0,
     source: Any = None,
+    width: int = 0,
 ) -> list[NDArray[Any]]:
-    """The inputs of these names, as a program declares them."""
+    """The inputs of these names, as a program declares them. Features are `width` zeros."""
     arrays = {name: table.astype(np.int64) for name, table in tables(rows, context).items()}
     arrays[TOKENS] = np.asarray(tokens).reshape(1, -1)
+    arrays[FEATURES] = np.zeros((arrays[TOKENS].size, width), np.float32)
+    arrays[PICTURED] = np.zeros(arrays[TOKENS].size, np.int64)
     arrays[START] = np.empty((rows[0].past + 1, 0), np.float32)
     arrays[TOTAL] = np.array([max(total, *(row.past + row.count for row in rows))])
     return [source if name == SOURCE else arrays[name] for name in names]
+
+
+def width_of(program: Contents) -> int:
+    """Of its features, if it takes any."""
+    return program.input_shapes.get(FEATURES, (0,))[-1]
 
 
 def made_up_inputs(

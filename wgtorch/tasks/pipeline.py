@@ -10,6 +10,7 @@ from wgtorch.errors import require
 from wgtorch.program import generation
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.vision import sees
 from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Task
@@ -89,14 +90,17 @@ def task_of(program: Program | Model) -> Task:
     Task.require_known(program.metadata)
     task = Task.of(program)
     require(
-        task or not generation.generates(program),
+        task or not (generation.generates(program) or sees(program)),
         "this program generates text: use `wgtorch generate` or wgtorch.Generator",
     )
     require(task, "this program records no task: export it with --task, or give it arrays")
     assert task is not None
     task.check(program)
     require(
-        task.reads != "image" or task.programs or takes_a_picture(program.input_shapes),
+        task.reads != "image"
+        or task.programs
+        or generation.generates(program)
+        or takes_a_picture(program.input_shapes),
         "this program takes no picture, and has no tokenizer or sample rate: export it with "
         "--tokenizer, or with --task and rate=",
     )

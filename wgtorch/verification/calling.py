@@ -28,7 +28,7 @@ from wgtorch.ops.recurrent import RECURRENT
 from wgtorch.program.generation import Generation, limit_of
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
-from wgtorch.program.steps import SOURCE, is_packed
+from wgtorch.program.steps import FEATURES, SOURCE, is_packed
 from wgtorch.program.structure import rebuild
 from wgtorch.reference.distance import HALF_UNIT, distance
 from wgtorch.reference.evaluation import without_autocast
@@ -68,6 +68,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         "a generator is compared with the transformers model that it was exported from, and "
         f"{type(model).__name__} has no generate()",
     )
+    from wgtorch.exporter.generation.picture_step import PictureStep
     from wgtorch.exporter.generation.step import PackedStep, SizedStep, eager_attention
 
     sources, _ = with_tensors(
@@ -80,7 +81,8 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
     with eager_attention(model):
         limit, chunk = limit_of(program), program.sizes["length"].max
         if is_packed(program):
-            yield PackedStep(model, limit, chunk, Generation.of(program).context).eval()
+            kind = PictureStep if FEATURES in program.inputs else PackedStep
+            yield kind(model, limit, chunk, Generation.of(program).context).eval()
         else:
             yield SizedStep(model, limit, chunk, source).eval()
 

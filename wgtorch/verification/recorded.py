@@ -19,6 +19,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
+from wgtorch.program.vision import sees
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.networks import inputs_by_program, model_inputs
 from wgtorch.verification.isolation import save_tensors
@@ -97,6 +98,7 @@ def record_references(
 
     if isinstance(program, Model):
         require(steps is None, "a Model is checked on one run: leave out steps")
+        require(not sees(program), "a chat about pictures has no saved references yet")
         return _record_model(program, model_inputs(program, inputs, kwargs, sizes), module)
     validate(program)
     whole, state, recorded = Flow(opened(program)), as_state(program), []

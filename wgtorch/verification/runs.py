@@ -19,7 +19,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes, example_sizes, odd_sizes
 from wgtorch.program.state import initial_state
-from wgtorch.program.steps import ROWS, SOURCE, START, Row, step_inputs
+from wgtorch.program.steps import ROWS, SOURCE, START, Row, encodes_pictures, step_inputs, width_of
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import (
     Arguments,
@@ -29,6 +29,7 @@ from wgtorch.reference.samples import (
     synthetic_inputs,
 )
 from wgtorch.runtime.inputs import as_numbers
+from wgtorch.tasks.inputs.images import is_picture, load_image
 
 if TYPE_CHECKING:
     from wgtorch.verification.calling import SourceModel
@@ -143,7 +144,9 @@ def _reading(
         piece = min(longest, max(len(tokens) // 2, 1))
         ends = [*range(piece, len(tokens) - 1, piece), len(tokens) - 1, len(tokens)]
     else:
-        if prompt is not None:
+        if encodes_pictures(program) and is_picture(prompt):
+            source = [load_image(prompt, program.input_shapes[SOURCE], program.metadata)]
+        elif prompt is not None:
             source = [_prompt(facts, prompt, len(program.input_shapes[SOURCE]))]
         lengths = [point["length"] if "length" in sizes else 1] * (steps or STEPS)
         if "length" not in sizes:
@@ -158,7 +161,8 @@ def _reading(
         past + len(tokens) <= facts.context,
         f"these steps read {past + len(tokens):,} tokens, and the context is {facts.context:,}",
     )
-    rest: tuple[Any, ...] = facts.context, past + len(tokens), *source
+    rest: tuple[Any, ...] = facts.context, past + len(tokens), next(iter(source), None)
+    rest += (width_of(program),)
     for begin, end in itertools.pairwise(dict.fromkeys([0, *ends])):
         row = Row.alone(past + begin, end - begin)
         yield step_inputs(program.input_names, tokens[begin:end], [row], *rest)

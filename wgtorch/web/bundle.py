@@ -16,6 +16,7 @@ from wgtorch.program.generation import generates, with_sampler
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
+from wgtorch.program.vision import sees
 from wgtorch.runtime.compiler.plan import Plan
 from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
@@ -139,7 +140,8 @@ def _compiled(store: Store, whole: Program | Model, references: References | Non
     for name, program in programs_of(whole).items():
         with located(f"program '{name}'") if name else nullcontext():
             if generates(program):
-                require(not name, "it generates text, and so needs a bundle of its own")
+                problem = "it generates text, and so needs a bundle of its own"
+                require(not name or sees(whole), problem)
                 program = with_sampler(program)
             variants = compile_variants(program)
             add_weights(store, variants, program)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from wgtorch.errors import require
 from wgtorch.ops.sampling import Ban, Choice
@@ -11,14 +12,16 @@ from wgtorch.program.capacity import SNAPSHOTS, Extent, extents
 from wgtorch.program.generation import Generation, Tokenizing
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.program.steps import is_packed
+from wgtorch.program.steps import FEATURES, is_packed
+from wgtorch.program.vision import VISION, Vision, sees, step_of
 from wgtorch.tasks.generation.control_tokens import control_tokens
 from wgtorch.web.store import Json, Store, in_camel_case
+from wgtorch.web.task_record import preparation_json
 
 
 def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     """None if the programs do not generate."""
-    programs = [each for each in wholes if generation.generates(each)]
+    programs = [step_of(each) for each in wholes if generation.generates(each) or sees(each)]
     if not programs:
         return None
     facts, *others = map(Generation.of, programs)
@@ -26,6 +29,8 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
     problem = "the programs are not the same model: their tokenizers or generation settings differ"
     alike &= len(programs) == len(wholes) and all(other == facts for other in others)
     require(alike, problem)
+    alone = FEATURES in programs[0].inputs and not sees(wholes[0])
+    require(not alone, "this is the text program alone: bundle its whole model")
     segmenter = facts.tokenizer and facts.tokenizer.segmenter
     tokenizer = facts.tokenizer and {
         "definition": store.add_file(facts.tokenizer.definition.encode(), ".json"),
@@ -33,6 +38,7 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
         **text_json(facts.tokenizer),
     }
     return {
+        **(_vision_json(wholes[0], facts) if isinstance(wholes[0], Model) else {}),
         "context": facts.context,
         "limit": generation.limit_of(programs[0]),
         "packed": is_packed(programs[0]),
@@ -56,6 +62,17 @@ def json_of(store: Store, wholes: Sequence[Program | Model]) -> Json | None:
         "tokenizer": tokenizer,
         "ropeSwitch": facts.rope_switch and vars(facts.rope_switch),
     }
+
+
+def _vision_json(model: Model, facts: Generation) -> Json:
+    from wgtorch.tasks.generation.pictures import PictureCodec
+
+    vision = Vision.of(step_of(model))
+    require(facts.tokenizer, "a chat about pictures needs its tokenizer")
+    assert facts.tokenizer is not None
+    before, after = PictureCodec(facts.tokenizer, facts.context, vision).margins()
+    rest = {"before": before, "after": after, "image": preparation_json(model.programs[VISION])}
+    return {"vision": asdict(vision, dict_factory=in_camel_case) | rest}
 
 
 def text_json(facts: Tokenizing) -> Json:

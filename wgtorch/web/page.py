@@ -11,6 +11,7 @@ from wgtorch.program import generation
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
+from wgtorch.program.vision import sees
 from wgtorch.reference.samples import synthetic_inputs
 from wgtorch.web.scripts import DEMO
 from wgtorch.web.store import Json, Store
@@ -25,12 +26,12 @@ def page_json(
     store: Store, program: Program | Model, task: Json | None, sample: Path | None
 ) -> Json:
     """A model that the page cannot show has no module. It still gets the other panels."""
-    generates, view, module = generation.generates(program), None, None
+    generates, view, module = generation.generates(program) or sees(program), None, None
     if task:
         own = (DEMO / f"{task['answer']}.js").exists()
         module = task["answer"] if own else _USUAL_VIEWS[task["reads"]]
         view = None if task["answer"] == "tensors" else task["answer"]
-    elif generation.generates(program) and _takes_text(program):
+    elif sees(program) or (generation.generates(program) and _takes_text(program)):
         view, module = "chat", "chatting"
     return {
         "view": view,

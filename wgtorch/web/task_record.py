@@ -10,6 +10,7 @@ from wgtorch.program.messages import brief
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.steps import SOURCE
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.rows import roles_of
@@ -75,6 +76,11 @@ def _programs_json(model: Program | Model, task: Task) -> Json:
     return {"programs": programs, "connections": model.connections}
 
 
+def preparation_json(program: Program) -> Json:
+    """How a picture fills its one input."""
+    return _prepared(_image_json(program), program, None)
+
+
 def _row_json(program: Program | Model) -> Json:
     batches, lengths = lengths_of(next(iter(program.input_shapes.values())))
     return {"batch": holding(batches, 1), "lengths": _lengths(lengths), "roles": roles_of(program)}
@@ -87,7 +93,9 @@ def _lengths(lengths: range) -> Json:
 def _image_json(program: Program | Model) -> Json | None:
     """A picture fills the first item of the batch."""
     shapes = list(program.input_shapes.items())
-    if not takes_a_picture(program.input_shapes) or not program.outputs:
+    if generation.generates(program):
+        shapes = [(name, shape) for name, shape in shapes if name == SOURCE]
+    if not takes_a_picture(dict(shapes)) or not program.outputs:
         return None
     name, varying = shapes[0]
     shape = example(varying)

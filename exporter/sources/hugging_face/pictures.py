@@ -67,12 +67,18 @@ def _has_processor(name: str) -> bool:
 
 def examples(module: Any, sides: Sequence[int] | None = None) -> dict[str, torch.Tensor]:
     sides = sides or usual_sides(module, ImageSettings())
-    return {"pixel_values": noise(1, getattr(module.config, "num_channels", 3), *sides)}
+    return {"pixel_values": noise(1, getattr(_config(module), "num_channels", 3), *sides)}
+
+
+def _config(module: Any) -> Any:
+    """Of the network that reads the picture."""
+    encoder = getattr(module.config, "encoder", None)
+    return encoder if isinstance(encoder, transformers.PreTrainedConfig) else module.config
 
 
 def usual_sides(module: Any, settings: ImageSettings) -> list[int]:
     """The example's height and width, where the processor does not give every picture the same."""
-    size = getattr(module.config, "image_size", None) or 224
+    size = getattr(_config(module), "image_size", None) or 224
     sides = [size, size] if isinstance(size, int) else list(size)
     if not settings.longest:
         return sides

@@ -41,7 +41,23 @@ export interface Manifest {
  * The plans take tokens, their start, an encoder's source if there is one, and a choice. They give
  * the next token. wgtorch/program/generation.py explains the fields.
  */
+/** See wgtorch/program/vision.py. */
+export interface Vision {
+  placeholder: string;
+  whole: string;
+  token: number;
+  count: number;
+  tiling: { side: number; longest: number; split: boolean; tile: string } | null;
+  bothWays: boolean;
+  onWhite: boolean;
+  /** The ids that go round a conversation whose template does not begin it. */
+  before: number[];
+  after: number[];
+  image: Image;
+}
+
 export interface Generation {
+  vision?: Vision;
   context: number;
   vocabulary: number;
   settings: Settings;

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from wgtorch.errors import WgtorchError
-from wgtorch.program.model import Program
 from wgtorch.stages import report_stage
 
 if TYPE_CHECKING:
     from wgtorch.exporter.sources.loaded_model import LoadedModel
 
 
-def exported_generator(loaded: LoadedModel, prompts: Sequence[Any], **options: Any) -> Program:
+def exported_generator(loaded: LoadedModel, prompts: Sequence[Any], **options: Any) -> Any:
     import transformers
 
     from wgtorch.exporter.generation.exporting import export_generator

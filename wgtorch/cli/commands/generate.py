@@ -19,8 +19,9 @@ from wgtorch.cli.replies import show_reply, show_text
 from wgtorch.cli.text_files import read_json
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Generation
-from wgtorch.program.loading import load_program
-from wgtorch.program.steps import SOURCE
+from wgtorch.program.loading import load
+from wgtorch.program.steps import SOURCE, encodes_pictures
+from wgtorch.program.vision import sees, step_of
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -49,10 +50,13 @@ def generate(
             help="Without one, a chat on standard input. For a recording, the text before it.",
         ),
     ] = None,
-    file: Annotated[
-        Path | None,
+    files: Annotated[
+        list[Path] | None,
         typer.Option(
-            "--input-file", "-i", metavar="FILE", help="A recording, or an encoder's input."
+            "--input-file",
+            "-i",
+            metavar="FILE",
+            help="A recording, pictures, or an array.",
         ),
     ] = None,
     system: Annotated[
@@ -105,13 +109,19 @@ def generate(
     from wgtorch.tasks.transcript import Transcript
 
     with step("Loading"):
-        loaded = load_program(program)
+        loaded = step_of(whole := load(program))
+    pictures = (files or []) if sees(whole) else []
+    require(pictures or len(files or ()) <= 1, "this model reads one file: give -i once")
+    require(not (pictures and raw), "pictures go in a chat: leave out --raw")
+    file = files[0] if files and not pictures else None
+    looks = encodes_pictures(loaded)
     facts = Generation.of(loaded)
     require(facts.tokenizer, "this program has no tokenizer: export it with one")
     chats = bool(facts.tokenizer and facts.tokenizer.chat_template) and not raw and not file
     hears = len(loaded.input_shapes.get(SOURCE, ())) > 2
-    require(file or not hears, "this model takes a recording, not a text: give -i FILE")
-    recorded = file is not None and not holds_arrays(file)
+    medium = "picture" if looks else "recording"
+    require(file or not hears, f"this model takes a {medium}, not a text: give -i FILE")
+    recorded = file is not None and not looks and not holds_arrays(file)
     require(recorded or prompt is None or file is None, "give --prompt or -i, not both")
     require(recorded or output is None, "-o writes the subtitles of a recording: give one with -i")
     if output is not None:
@@ -123,6 +133,8 @@ def generate(
     given: Any = prompt and prompt.removeprefix(_BOM)
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
+    elif looks and file is not None and not holds_arrays(file):
+        given = file
     elif file is not None:
         require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")
         source = [port for port in input_ports(loaded) if port.name == SOURCE]
@@ -172,16 +184,16 @@ def generate(
                 _transcribe(dictation, recording, request, output, as_json)
         return
     with step("Compiling"):
-        generator = Generator(loaded, device, context=context)
+        generator = Generator(whole, device, context=context)
     with generator:
         if not chats:
             show_reply(generator.complete(given, **settings), as_json)
             return
         said = [] if system is None else [{"role": "system", "content": _message(system)}]
         if prompt is None:
-            _chat(generator, said, settings, as_json)
+            _chat(generator, said, pictures, settings, as_json)
         else:
-            said.append({"role": "user", "content": _message(prompt)})
+            said.append(_asked(_message(prompt), pictures))
             show_reply(generator.chat(said, **settings), as_json)
 
 
@@ -197,7 +209,11 @@ def _transcribe(
 
 
 def _chat(
-    generator: Generator, opening: list[dict[str, Any]], settings: dict[str, Any], as_json: bool
+    generator: Generator,
+    opening: list[dict[str, Any]],
+    pictures: list[Path],
+    settings: dict[str, Any],
+    as_json: bool,
 ) -> None:
     """At a terminal, Ctrl-C stops only the reply, and a message that is refused only itself."""
     typed, said = sys.stdin.isatty(), opening
@@ -215,7 +231,7 @@ def _chat(
         if line == "/new":
             said = opening
         elif line:
-            asked = [*said, {"role": "user", "content": line}]
+            asked = [*said, _asked(line, pictures if said is opening else [])]
             try:
                 show_reply(reply := generator.chat(asked, **settings), as_json, stoppable=typed)
                 said = [*asked, reply.message]
@@ -223,6 +239,12 @@ def _chat(
                 if not typed:
                     raise
                 messages.print(plain(f"{error}\n/new starts again.", "red"), soft_wrap=True)
+
+
+def _asked(text: str, pictures: list[Path]) -> dict[str, Any]:
+    from wgtorch.tasks.generation.rehearsal import asking
+
+    return asking(pictures, text) if pictures else {"role": "user", "content": text}
 
 
 def _message(text: str) -> str:

@@ -32,6 +32,7 @@ from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.vision import sees
 from wgtorch.tasks.task import Task, is_driven
 from wgtorch.writing import write_file
 
@@ -135,6 +136,10 @@ def verify(
             require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
             given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
+        elif sees(loaded):
+            require(not texts, "a generator reads --prompt, not --text")
+            given = {"inputs": _question(prompt, inputs), "module": original and original.module}
+            made_up = False
         elif driven and isinstance(loaded, Model) and (inputs or any(asked.values())):
             require(prompt is None and not sizes, "a picture needs neither --prompt nor --size")
             driving = replace(loaded, metadata=metadata)
@@ -191,8 +196,16 @@ def verify(
         raise typer.Exit(1)
 
 
+def _question(text: str | None, files: Sequence[Path] | None) -> Any:
+    from wgtorch.tasks.generation.rehearsal import QUESTION, asking
+
+    return asking(files or (), text or QUESTION) if text or files else None
+
+
 def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
-    given = [*([] if text is None else [text]), *read_inputs(files, None)]
+    pictures = [path for path in files or () if is_image(path)]
+    arrays = read_inputs([path for path in files or () if path not in pictures], None)
+    given = [*([] if text is None else [text]), *pictures, *arrays]
     require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
     return given[0] if given else None
 

@@ -60,13 +60,15 @@ def check_calibration(paths: Sequence[Path]) -> None:
 
 
 def read_prompts(paths: Sequence[Path]) -> list[Any]:
-    """For a generator. A folder stands for its files, and one that holds no arrays is a text."""
+    """For a generator. A folder stands for its files, and any but pictures and arrays is a text."""
     prompts: list[Any] = []
     for path in paths:
         if path.is_dir():
             files = sorted(f for f in path.iterdir() if f.is_file() and f.name[0] != ".")
             require(files, f"{path} holds no files")
             prompts += read_prompts(files)
+        elif is_image(path):
+            prompts.append(path)
         elif holds_arrays(path):
             arrays = read_arrays(path).values()
             require(arrays and all(array.size for array in arrays), f"{path} {_EMPTY}")

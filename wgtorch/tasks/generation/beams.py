@@ -36,7 +36,7 @@ def search(
         forced = forced_last if made == count and forced_last is not None else forced
         texts = [text for _, text in beams]
         if forced is None:
-            pairs = zip(logits_after(texts), texts, strict=True)
+            pairs = zip(logits_after(texts), ([*map(int, text)] for text in texts), strict=True)
             rows = [_log_chances(*pair, len(prompt), settings, facts) for pair in pairs]
             totals = np.stack(rows) + np.array([[score] for score, _ in beams], np.float32)
             best = _best(totals, max(2, 1 + len(facts.end_tokens)) * width)

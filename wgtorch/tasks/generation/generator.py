@@ -19,18 +19,24 @@ from wgtorch.ops.sampling import NO_TOKEN
 from wgtorch.program import generation
 from wgtorch.program.generation import Generation, Settings
 from wgtorch.program.model import Program
+from wgtorch.program.networks import Model
 from wgtorch.program.sizing import Sizing
 from wgtorch.program.speech import Speech
-from wgtorch.program.steps import SOURCE
+from wgtorch.program.steps import FEATURES, SOURCE, encodes_pictures
+from wgtorch.program.vision import Vision, step_of
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
 from wgtorch.tasks.generation.calls import parameters_of, schema_with_calls
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.decoding import Decoder, Outcome, Steering
+from wgtorch.tasks.generation.encoder import Encoder
+from wgtorch.tasks.generation.features import Prompt
 from wgtorch.tasks.generation.markers import Format
+from wgtorch.tasks.generation.pictures import PictureCodec
 from wgtorch.tasks.generation.reply import Logprob, Reader, Reply
 from wgtorch.tasks.generation.request import Request, offered
 from wgtorch.tasks.generation.templates import listed_tools
+from wgtorch.tasks.inputs.images import is_picture, load_image
 
 if TYPE_CHECKING:
     from wgtorch.tasks.generation.constraints import Grammars
@@ -64,14 +70,19 @@ class Generator:
 
     def __init__(
         self,
-        program: Program,
+        program: Program | Model,
         device: DeviceChoice = None,
         *,
         context: int | None = None,
         batch: int = 1,
     ) -> None:
+        whole, program = program, step_of(program)
         self.program, self._facts = program, Generation.of(program)
+        alone = FEATURES in program.inputs and whole is program
+        require(not alone, "this is the text program alone: load its whole model")
         self._decoder = Decoder(program, device, context, batch)
+        opened = self._decoder.stepper.device
+        self._pictures = Encoder(whole, opened) if isinstance(whole, Model) else None
         self.context, self.batch = self._decoder.context, self._decoder.batch
         self.settings, self._vocabulary = self._facts.settings, generation.vocabulary_of(program)
         self.outcome = Outcome()
@@ -82,7 +93,9 @@ class Generator:
         """A reply that streams the ids that follow, up to and including an end token.
 
         The prompt is token ids or a text. A model with an encoder takes its input, which may also
-        be an array of features. A model of speech detects its `language` by default, and Whisper's
+        be an array of features, or a picture: a path or a PIL image.
+
+        A model of speech detects its `language` by default, and Whisper's
         `task` may be `"translate"`. For NLLB and M2M100, `language` is the one to translate into,
         from `source_language`. `opening` replaces the ids that a decoder reads first, with None
         for a language to detect.
@@ -107,7 +120,8 @@ class Generator:
         `tools` are JSON schemas, or functions with type hints and docstrings. They and `variables`
         go to the chat template. `tool_choice` is `"auto"`, `"none"`, `"required"` or a tool's name,
         and a call that it requires fits its schema. A control token in a user's or a tool's
-        message is only text.
+        message is only text. For a model that sees, a message's content may be a list with parts
+        such as `{"type": "image", "image": picture}`.
         """
         codec, variables = self._codec, dict(variables or {})
         listed = listed_tools(variables.get("tools") if tools is None else tools)
@@ -124,6 +138,8 @@ class Generator:
     def close(self) -> None:
         """Free the GPU memory. Closing twice is harmless."""
         self._decoder.stepper.close()
+        if self._pictures:
+            self._pictures.close()
 
     def __enter__(self) -> Generator:
         return self
@@ -172,6 +188,8 @@ class Generator:
             grammar = request.schema, request.regex
             steering.masks = self._grammars.masks(*grammar, format(), continues=bool(after))
         first = reader() if gives_text or stops else None
+        if self._pictures and isinstance(prompt, Prompt):
+            tokens = self._pictures.encoded(prompt)
         outcome = Outcome(len(tokens))
         steps = self._decoder.steps(outcome, tokens, source, settings, int(seed), steering)
         self.outcome = outcome
@@ -186,7 +204,9 @@ class Generator:
         for name, code in (("source_language", origin), ("language", known and language)):
             choices = f"one of {', '.join(known)}" if known else "left out for this model"
             require(not code or code in list(known), f"{name} must be {choices}")
-        if isinstance(prompt, str):
+        if encodes_pictures(self.program) and is_picture(prompt):
+            prompt = load_image(prompt, self.program.input_shapes[SOURCE], self.program.metadata)
+        elif isinstance(prompt, str):
             listens = len(self.program.input_shapes.get(SOURCE, ())) > 2
             require(not listens, "this model takes a recording's features or an array, not a text")
             prompt = self._codec.encode(prompt)
@@ -234,6 +254,8 @@ class Generator:
         facts = self._facts.tokenizer
         require(facts, "this program has no tokenizer: give token ids, or export with tokenizer=")
         assert facts is not None
+        if FEATURES in self.program.inputs:
+            return PictureCodec(facts, self._longest_prompt, Vision.of(self.program))
         return Codec(facts, self._longest_prompt)
 
     @functools.cached_property

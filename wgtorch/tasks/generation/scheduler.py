@@ -14,9 +14,22 @@ from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.sampling import NO_TOKEN, Choice
 from wgtorch.program.generation import SETTINGS, TOKEN
-from wgtorch.program.steps import LENGTH, ROWS, SOURCE, START, TOKENS, TOTAL, Row, tables
+from wgtorch.program.steps import (
+    FEATURES,
+    LENGTH,
+    PICTURED,
+    PLACES,
+    ROWS,
+    SOURCE,
+    START,
+    TOKENS,
+    TOTAL,
+    Row,
+    tables,
+)
 from wgtorch.runtime.gpu.stepper import Stepper
 from wgtorch.tasks.generation.cache import Memory, Slot
+from wgtorch.tasks.generation.features import pictured, readable, runs
 
 Arrays = Mapping[str, NDArray[Any]]
 Source = tuple[NDArray[Any], dict[str, int]]
@@ -172,8 +185,8 @@ class Scheduler:
         for job, count in unread.items():
             before = (job.checkpoint or 0) - running[job].past
             count = min(count, before) if self._memory.recurrent and before > 0 else count
-            counts[job] = min(count, room + 1)
-            room -= counts[job] - 1
+            if count := readable(job.tokens, running[job].past, min(count, room + 1)):
+                counts[job], room = count, room - count + 1
         return counts
 
     def _may_share(self, first: Job, second: Job) -> bool:
@@ -190,6 +203,10 @@ class Scheduler:
         arrays[SETTINGS] = np.array([job.choice for job in counts], np.float32)
         if tokens := [t for job, row in step for t in job.tokens[row.past : row.past + row.count]]:
             arrays[TOKENS] = np.array(tokens, np.int32)
+        if FEATURES in self._shapes:
+            arrays[PICTURED] = pictured(tokens, arrays[PLACES])
+            pieces = [(tile.features, row, at, count) for tile, row, at, count in runs(tokens)]
+            self._stepper.fill(FEATURES, pieces)
         if switch := self._memory.switch:
             arrays[TOTAL] = np.array([switch.length + 1 if long else 1], np.int32)
         point = {LENGTH: sum(counts.values()), ROWS: len(step)}

@@ -86,6 +86,12 @@ def prepare(
     return Prepared(tensor[None] if batched else tensor, images[0].size, spans)
 
 
+def is_picture(given: Any) -> bool:
+    """A path, a stream or a PIL image, as opposed to numbers."""
+    named = isinstance(given, str | bytes | os.PathLike)
+    return named or hasattr(given, "read") or hasattr(given, "getbands")
+
+
 def upright(source: Any, mode: str | None = None) -> Image:
     """A file or a PIL image, decoded. Grey that is deeper than 8 bits keeps 16."""
     from PIL.Image import fromarray

@@ -8,10 +8,12 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.program.networks import Model
+from wgtorch.program.vision import sees
 from wgtorch.reference.flow import Array
 from wgtorch.reference.networks import inputs_by_program, model_inputs
 from wgtorch.reference.samples import MADE_UP
 from wgtorch.runtime.gpu.runner import Runner
+from wgtorch.verification.checks.picture_chat import check_question, modules_of
 from wgtorch.verification.recorded import References, load_references
 from wgtorch.verification.report import Report
 from wgtorch.verification.runs import modules_by_program
@@ -62,7 +64,8 @@ def verify_model(
     """`verify` checks one program, and `options` are its own."""
     kwargs, sizes, references = map(options.pop, ("kwargs", "sizes", "references"))
     require(options.pop("steps") is None, "a Model is checked on one run: leave out steps")
-    modules = modules_by_program(model, options.pop("module"))
+    module = options.pop("module")
+    modules = modules_by_program(model, modules_of(module) if sees(model) else module)
     reports: dict[str, Report] = {}
 
     def check(name: str, **given: Any) -> None:
@@ -70,16 +73,22 @@ def verify_model(
         if not reports[name].ok:
             raise _Failed
 
+    def check_with_module(name: str, **given: Any) -> None:
+        check(name, module=modules.get(name), **given)
+
     def run(name: str, arrays: list[Array]) -> list[Array]:
         program = model.programs[name]
         given = {"steps": [arrays]} if program.state else {"inputs": arrays}
-        check(name, module=modules.get(name), **given)
+        check_with_module(name, **given)
         with Runner(program, options["device"]) as runner:
             return runner.run(*arrays)
 
     made_up = inputs is None and not kwargs
     try:
-        if references is None:
+        if references is None and sees(model):
+            require(not (kwargs or sizes), "a chat about pictures takes a message, and no sizes")
+            check_question(model, inputs, check_with_module, options["device"])
+        elif references is None:
             inputs_by_program(model, model_inputs(model, inputs, kwargs, sizes), run)
         else:
             alone = made_up and not modules

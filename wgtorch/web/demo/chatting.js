@@ -2,10 +2,11 @@
 
 /** @import { Generator } from "../generate.js" */
 /** @import { View } from "./page.js" */
-/** @typedef {{role: string, content: string, note?: string}} Entry */
+/** @typedef {{role: string, content: string, note?: string, pictures?: Blob[]}} Entry */
 
+import { loadPicture } from "../pipeline.js";
 import { button, byId, element, following, onToggle, say, sendOnEnter } from "./dom.js";
-import { onPress, session, whenFree } from "./page.js";
+import { act, offerFiles, onPress, session, whenFree } from "./page.js";
 import { showOutcome } from "./panels.js";
 
 const NOTES = {
@@ -28,16 +29,24 @@ export function open() {
   /** Set while a reply is on its way. @type {AbortController | undefined} */
   let replying;
   let ended = { time: -Infinity, draft: "" };
+  /** For the next message. @type {Blob[]} */
+  let attached = [];
+
+  /** @param {Blob[]} pictures */
+  function attach(pictures) {
+    attached = pictures;
+    say("attach-choose", pictures.length ? `Add picture (${pictures.length})` : "Add picture");
+  }
 
   /** A request that is refused throws here. @param {string} content @param {AbortSignal} signal */
   function request(content, signal) {
     const generator = current();
     const { hasChatTemplate, settings } = generator;
     const options = { signal, temperature: settings.temperature };
-    const earlier = said.map(({ role, content }) => ({ role, content }));
+    const messages = [...said, { role: "user", content, pictures: attached }].map(messageOf);
     try {
       if (!hasChatTemplate) return generator.complete(content, options);
-      return generator.chat([...earlier, { role: "user", content }], options);
+      return generator.chat(messages, options);
     } catch (error) {
       if (!Object(error).tooLong) throw error;
       throw new Error(
@@ -56,7 +65,7 @@ export function open() {
     const pieces = request(content, signal).pieces();
     /** @type {Entry[]} */
     const turn = [
-      { role: "user", content },
+      { role: "user", content, pictures: attached },
       { role: "assistant", content: "" },
     ];
     const [asked, shown] = turn.map(bubble);
@@ -64,6 +73,7 @@ export function open() {
     answer.note = STOPPED; // If the page goes away first.
     said.push(...turn);
     field.value = "";
+    attach([]);
     log.append(asked, shown);
     log.scrollTop = log.scrollHeight;
     log.ariaBusy = "true";
@@ -78,7 +88,14 @@ export function open() {
         showOutcome(generator);
       }
     } catch (error) {
-      if (!signal.aborted) throw error;
+      if (signal.aborted) return;
+      // Only now is it known how long pictures are. They would stop every later message too.
+      if (Object(error).tooLong) {
+        said = said.slice(0, -turn.length);
+        for (const node of [asked, shown]) node.remove();
+        field.value ||= content;
+      }
+      throw error;
     } finally {
       const { stop } = generator.outcome;
       const note = stop ? NOTES[stop] : STOPPED;
@@ -108,7 +125,10 @@ export function open() {
   /** So that a reload, or Retry after the GPU was lost, brings it back. Only this tab has it. */
   function remember() {
     try {
-      sessionStorage.setItem(key, JSON.stringify({ said, draft: field.value }));
+      // Pictures do not fit there, and what follows one makes no sense without it.
+      const first = said.findIndex(({ pictures }) => pictures?.length);
+      const kept = first < 0 ? said : said.slice(0, first);
+      sessionStorage.setItem(key, JSON.stringify({ said: kept, draft: field.value }));
     } catch {
       // The visitor has forbidden storage.
     }
@@ -123,6 +143,7 @@ export function open() {
   sendOnEnter(field, () => field.value.trim() && send());
   onPress(button("forget"), () => {
     said = [];
+    attach([]);
     log.replaceChildren();
     remember();
   });
@@ -132,12 +153,32 @@ export function open() {
   log.replaceChildren(...said.map(bubble));
   byId("chat").hidden = false;
   log.scrollTop = log.scrollHeight;
-  return {};
+  if (!current().readsPictures) return {};
+  /** @param {Blob} file */
+  const take = (file) =>
+    act(async () => {
+      (await loadPicture(file)).close();
+      attach([...attached, file]);
+    });
+  byId("attach-choose").hidden = false;
+  offerFiles("attach", take);
+  return { take };
 }
 
 /** @param {Entry} entry */
-function bubble({ role, content, note }) {
-  const node = element("li", { className: role }, ...(content ? [content] : []));
+function messageOf({ role, content, pictures = [] }) {
+  const parts = pictures.map((image) => ({ type: "image", image }));
+  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
+}
+
+/** @param {Entry} entry */
+function bubble({ role, content, note, pictures = [] }) {
+  const images = pictures.map((file) => {
+    const src = URL.createObjectURL(file);
+    const onload = () => URL.revokeObjectURL(src);
+    return Object.assign(new Image(), { src, alt: "Your picture", onload });
+  });
+  const node = element("li", { className: role }, ...images, ...(content ? [content] : []));
   node.dir = "auto";
   if (note) node.dataset.note = note;
   return node;

@@ -1,4 +1,4 @@
-// One picture through the model, and its labels, features, boxes, mask or depth onto the page.
+// One picture through the model, and its labels, text, features, boxes, mask or depth onto the page.
 
 /** @import { Box, CallOptions, Seen } from "../pipeline.js" */
 
@@ -11,6 +11,7 @@ import { colourOf, listResults, openResults } from "./results.js";
 const VIEWS = {
   labels: { title: "Top labels" },
   zero_shot: { title: "Your labels" },
+  caption: { title: "Text" },
   features: { title: "Similarity to earlier pictures" },
   boxes: { title: "Detections", control: "Threshold", start: 0.5 },
   mask: { control: "Mask", start: 0.85 },
@@ -102,6 +103,8 @@ export class Viewer {
     } else if (this.#answer && task.answer === "boxes") {
       const above = (/** @type {Box} */ { score }) => score > slider.valueAsNumber;
       drawBoxes(this.#answer.filter(above), seen);
+    } else if (typeof this.#answer === "string") {
+      listResults([], this.#answer.trim() || "No text.");
     } else if (this.#answer && task.answer === "features") {
       this.#compare(this.#answer);
     }

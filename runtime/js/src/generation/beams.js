@@ -58,10 +58,11 @@ export async function search(logitsAfter, prompt, count, settings, facts, forced
 
 /**
  * The sampler's rules, which here apply after the softmax.
- * @param {ArrayLike<number>} logits @param {number[]} text @param {number} prompt
+ * @param {ArrayLike<number>} logits @param {number[]} tokens @param {number} prompt
  * @param {Settings} settings @param {Format.Generation} facts
  */
-function logChances(logits, text, prompt, settings, facts) {
+function logChances(logits, tokens, prompt, settings, facts) {
+  const text = tokens.map(Number); // A picture's tokens count by their ids.
   const [scores, n, { length }] = [normalised(logits), settings.noRepeatNgramSize, text];
   for (const token of new Set(text)) scores[token] *= settings.repetitionPenalty;
   const tail = text.slice(length - n + 1);

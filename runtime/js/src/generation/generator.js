@@ -7,7 +7,9 @@
 /** @import { Extras } from "../load.js" */
 /** @import { Tools } from "./calls.js" */
 /** @import { Grammars } from "./constraints.js" */
+/** @import { Pictures } from "./pictures.js" */
 /** @import { Text } from "./text.js" */
+/** @typedef {ReturnType<Pictures["prompt"]>["encoded"]} Encoding */
 
 import { imported, need, needRoom } from "../errors.js";
 import { bundleFor, engineOf, loadWith } from "../load.js";
@@ -35,15 +37,18 @@ export async function loadGeneratorWith(bundle, options, extras = {}) {
   need(facts, "This bundle does not generate: export the model with --generate.");
   const { tokenizer } = facts;
   const room = roomFor(facts, options);
+  const seeing = facts.vision && imported(import("./pictures.js"));
   const { model, read } = await loadWith(bundle, options, {
-    adjust: room.adjust,
+    adjust: (engine) => engine.plan.inputs[0].name === "tokens" && room.adjust(engine),
     records: [facts, extras.records],
-    code: Promise.all([tokenizer && librariesFor(tokenizer), extras.code]),
+    code: Promise.all([tokenizer && librariesFor(tokenizer), seeing, extras.code]),
   });
   try {
     const text = tokenizer && (await loadText(tokenizer, read));
+    const [library, { vision }] = [await seeing, facts];
+    const pictures = library && vision && new library.Pictures(model.programs.vision, vision);
     options.signal?.throwIfAborted();
-    return { model, read, generator: new Generator(model, facts, text, room) };
+    return { model, read, generator: new Generator(model, facts, text, room, pictures) };
   } catch (error) {
     model.destroy();
     throw error;
@@ -60,13 +65,16 @@ class Generator {
   /** @type {Promise<Grammars> | undefined} */
   #grammars;
   #longestPrompt;
+  #pictures;
 
   /**
    * @param {Model} model @param {Format.Generation} facts @param {Text | null} text
-   * @param {ReturnType<typeof roomFor>} room
+   * @param {ReturnType<typeof roomFor>} room @param {Pictures} [pictures]
    */
-  constructor(model, facts, text, room) {
-    this.#engine = engineOf(model);
+  constructor(model, facts, text, room, pictures) {
+    this.#pictures = pictures;
+    this.readsPictures = Boolean(pictures);
+    this.#engine = engineOf(pictures ? model.programs.text : model);
     this.#facts = facts;
     this.#text = text;
     this.#decoder = new Decoder(this.#engine, facts, room);
@@ -101,6 +109,10 @@ class Generator {
     const [text, listed] = [this.#needText(), tools ?? variables?.tools ?? null];
     const chat = offered(parametersOf(listed), toolChoice);
     const given = { ...variables, tools: toolChoice === "none" ? null : listed };
+    if (this.#pictures) {
+      const { ids, encoded } = this.#pictures.prompt(text, messages, given, this.#longestPrompt);
+      return this.#reply(ids, options, true, { ...chat, encoded });
+    }
     const prompt = text.encodeChat(messages, given, this.#longestPrompt);
     if (!Object.values(this.#facts.extents ?? {}).some(({ snapshots }) => snapshots)) {
       return this.#reply(prompt, options, true, chat);
@@ -128,7 +140,7 @@ class Generator {
   /**
    * A bad request ends no reply, so every check comes first.
    * @param {Api.Prompt} prompt @param {Api.Options} options @param {boolean} givesText
-   * @param {{tools: Tools, required: boolean, checkpoint?: number}} [chat] @returns {Reply<any>}
+   * @param {{tools: Tools, required: boolean, checkpoint?: number, encoded?: Encoding}} [chat] @returns {Reply<any>}
    */
   #reply(prompt, options, givesText, chat) {
     const facts = this.#facts;
@@ -144,7 +156,17 @@ class Generator {
     // These could ban the only token that the grammar allows.
     const free = constrained && { minNewTokens: 0, minLength: 0, noRepeatNgramSize: 0 };
     const settings = changed({ ...this.settings, temperature: 0, ...free }, changes);
-    settings.maxNewTokens ??= mostNewTokens(settings, tokens.length, this.context);
+    const stated = settings.maxNewTokens;
+    /** @param {number} length Of the prompt. */
+    const fit = (length) => {
+      needRoom(
+        length < this.context,
+        `The prompt has ${length} tokens, which leaves no room in a context of ${this.context}. ` +
+          "Shorten it, or load the model with a larger context.",
+      );
+      settings.maxNewTokens = stated ?? mostNewTokens(settings, length, this.context);
+    };
+    fit(tokens.length);
     const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
     const usual = (!constrained && facts.tokenizer?.stopStrings) || [];
     const stops = chat?.required ? [] : (request.stops ?? usual);
@@ -175,7 +197,16 @@ class Generator {
     }
     const outcome = newOutcome(tokens.length);
     const asked = { outcome, prompt: tokens, source, settings, seeding, signal, steering };
-    const steps = this.#decoder.steps(asked);
+    /** @param {number[]} real */
+    const begin = (real) => {
+      const current = this.batch > 1 || this.outcome === outcome;
+      need(current, "This generation was ended by a later use of the model.");
+      outcome.promptTokens = real.length;
+      return this.#decoder.steps({ ...asked, prompt: real });
+    };
+    const steps = chat?.encoded
+      ? awaited(chat.encoded(fit, signal).then(begin))
+      : this.#decoder.steps(asked);
     this.outcome = outcome;
     /** @param {number[]} pair @returns {Api.Logprob} */
     const scored = ([token, logprob]) => {
@@ -195,7 +226,7 @@ class Generator {
    * @param {Api.Prompt} prompt @param {Api.Options} options
    */
   #prepared(prompt, { opening, language, sourceLanguage, task }) {
-    const [{ context }, known] = [this, this.#facts.tokenizer?.languages ?? {}];
+    const known = this.#facts.tokenizer?.languages ?? {};
     const codes = Object.keys(known);
     needOneOf("sourceLanguage", sourceLanguage, codes);
     if (codes.length) needOneOf("language", language, codes);
@@ -211,11 +242,6 @@ class Generator {
     const first = this.#opening({ opening, language: codes.length ? undefined : language, task });
     const source = this.encoder ? this.#source(given) : null;
     const tokens = source ? first : idsOf(given, this.#facts.vocabulary);
-    needRoom(
-      tokens.length < context,
-      `The prompt has ${tokens.length} tokens, which leaves no room in a context of ${context}. ` +
-        "Shorten it, or load the model with a larger context.",
-    );
     return { tokens, source, target };
   }
 
@@ -270,6 +296,16 @@ class Generator {
     );
     return this.#engine.accept(inputs);
   }
+}
+
+/**
+ * The steps of a reply that begins once its pictures are encoded.
+ * @param {Promise<AsyncGenerator<number, void>>} coming @returns {any}
+ */
+function awaited(coming) {
+  coming.catch(() => {}); // The loop hears of it.
+  const leave = () => void coming.then((steps) => steps.return()).catch(() => {});
+  return { next: async () => (await coming).next(), return: leave };
 }
 
 /** @param {number} promptTokens @returns {Api.Outcome} */

@@ -10,6 +10,7 @@
 
 import { WgtorchError } from "../errors.js";
 import { memoryOf, Slot } from "./cache.js";
+import { pictured, readable } from "./features.js";
 
 /** Each step feeds the next on the GPU, which so stays busy while the page reads the oldest. */
 const IN_FLIGHT = 3;
@@ -211,11 +212,13 @@ export class Scheduler {
       return same ? ready.map(([job, slot]) => [job, slot, 1]) : [];
     }
     let room = this.#memory.chunk - ready.length;
-    return ready.map(([job, slot], at) => {
+    return ready.flatMap(([job, slot], at) => {
       const before = this.#memory.snapshots ? job.checkpoint - slot.past : 0;
-      const count = Math.min(unread[at], before > 0 ? before : Infinity, room + 1);
+      const most = Math.min(unread[at], before > 0 ? before : Infinity, room + 1);
+      const count = readable(job.tokens, slot.past, most);
+      if (!count) return [];
       room -= count - 1;
-      return [job, slot, count];
+      return [/** @type {[Job, Slot, number]} */ ([job, slot, count])];
     });
   }
 
@@ -283,9 +286,24 @@ export class Scheduler {
         settings.push(Number(job.choice[name] ?? idle));
       }
     }
+    const seen = this.#facts.vision && { pictured: this.#fillFeatures(tokens, places) };
     const [ids, ...tables] = [tokens, places, table].map((each) => Int32Array.from(each));
     const known = { places: tables[0], rows: tables[1], settings: Float32Array.from(settings) };
-    return { ...known, ...(ids.length && { tokens: ids }) };
+    return { ...known, ...seen, ...(ids.length && { tokens: ids }) };
+  }
+
+  /** It returns which tokens have them. @param {number[]} tokens @param {number[]} places */
+  #fillFeatures(tokens, places) {
+    const [{ flags, runs }, { plan, buffers, gpu }] = [pictured(tokens, places), this.#engine];
+    const port = plan.inputs.find(({ name }) => name === "features");
+    if (!port || !runs.length) return flags;
+    const [encoder, size] = [gpu.device.createCommandEncoder(), 4 * port.shape[1]];
+    for (const { tile, row, at, count } of runs) {
+      const target = buffers[port.buffer];
+      encoder.copyBufferToBuffer(tile.features, size * row, target, size * at, size * count);
+    }
+    gpu.device.queue.submit([encoder.finish()]);
+    return flags;
   }
 
   /** Those that the plan takes. @param {Arrays} arrays */

@@ -58,14 +58,17 @@ export class Text {
 
   /**
    * The model learns of the tools even if its template has no place for them.
-   * @param {unknown} messages @param {Inputs} [variables]
+   * For a model that sees, `expand` writes the pictures into the template's text.
+   * @param {unknown} messages @param {Inputs} [variables] @param {(text: string) => string} [expand]
    */
-  encodeChat(messages, variables, limit = Infinity) {
-    const inputs = withParts(templateInputs(messages, variables), this.#render);
+  encodeChat(messages, variables, limit = Infinity, expand = undefined) {
+    const given = templateInputs(messages, variables);
+    const inputs = expand ? given : withParts(given, this.#render);
     const tells = ignoresTools(inputs, this.#render);
+    need(!(expand && tells), "This model's chat template takes no tools.");
     const render = (/** @type {Inputs} */ all) => this.#render(tells ? withToolsAsText(all) : all);
     this.#needRoom(render(inputs), limit);
-    return this.#controlTokens.encode(inputs, render);
+    return this.#controlTokens.encode(inputs, expand ? (all) => expand(render(all)) : render);
   }
 
   /** @param {number[]} after */

@@ -6,16 +6,15 @@
 /** @import { Session } from "./session.js" */
 
 import { need } from "../errors.js";
-import { engineOf } from "../load.js";
 import { loadPicture } from "./inputs/image_files.js";
 import { holding } from "./inputs/lengths.js";
+import { pixelsOf } from "./inputs/pixels.js";
 import { resize, taps } from "./inputs/resampling.js";
 import { rowsOf } from "./scores.js";
 
 export const OPTIONS = ["onTile"];
 /** What a canvas holds in every browser but Safari on a phone. */
 const MOST = { side: 16384, pixels: 2 ** 27 };
-const PIECE = 1024;
 
 /**
  * The result is taken to be scaled as the input is. Transparency is carried over.
@@ -29,7 +28,7 @@ export async function run(session, given, { onTile, onProgress }) {
     const [wide, tall] = [scale * bitmap.width, scale * bitmap.height];
     const fits = Math.max(wide, tall) <= MOST.side && wide * tall <= MOST.pixels;
     need(fits, `The result would be ${wide} × ${tall}, which is too large for a page.`);
-    const picture = await pixelsOf(session, bitmap);
+    const picture = await pixelsOf(session.model, bitmap);
     const drawn = new ImageData(wide, tall);
     const alpha = alphaOf(picture, wide, tall);
     for (let pixel = 0; pixel < alpha.length; pixel++) drawn.data[4 * pixel + 3] = alpha[pixel];
@@ -47,46 +46,6 @@ export async function run(session, given, { onTile, onProgress }) {
   } finally {
     bitmap.close();
   }
-}
-
-/**
- * Read through the GPU, since a canvas loses the colours under transparent pixels.
- * @param {Session} session @param {ImageBitmap} source
- */
-async function pixelsOf({ model }, source) {
-  const { gpu } = engineOf(model);
-  const { device } = gpu;
-  const picture = new ImageData(source.width, source.height);
-  const { COPY_DST, COPY_SRC, RENDER_ATTACHMENT } = GPUTextureUsage;
-  const usage = COPY_DST | COPY_SRC | RENDER_ATTACHMENT;
-  const texture = gpu.own(
-    device.createTexture({ size: [PIECE, PIECE], format: "rgba8unorm", usage }),
-  );
-  const buffer = gpu.buffer(4 * PIECE * PIECE, GPUBufferUsage.COPY_DST | GPUBufferUsage.MAP_READ);
-  try {
-    for (let y = 0; y < picture.height; y += PIECE) {
-      for (let x = 0; x < picture.width; x += PIECE) {
-        const size = [Math.min(PIECE, picture.width - x), Math.min(PIECE, picture.height - y)];
-        await gpu.guard("Reading the picture", () => {
-          device.queue.copyExternalImageToTexture({ source, origin: [x, y] }, { texture }, size);
-          const encoder = device.createCommandEncoder();
-          encoder.copyTextureToBuffer({ texture }, { buffer, bytesPerRow: 4 * PIECE }, size);
-          device.queue.submit([encoder.finish()]);
-          return buffer.mapAsync(GPUMapMode.READ);
-        });
-        const bytes = new Uint8Array(buffer.getMappedRange());
-        for (let row = 0; row < size[1]; row++) {
-          const line = bytes.subarray(4 * row * PIECE, 4 * (row * PIECE + size[0]));
-          picture.data.set(line, 4 * ((y + row) * picture.width + x));
-        }
-        buffer.unmap();
-      }
-    }
-  } finally {
-    gpu.free(texture);
-    gpu.free(buffer);
-  }
-  return picture;
 }
 
 /** Enlarged as Pillow does it. @param {ImageData} picture @param {number} wide @param {number} tall */

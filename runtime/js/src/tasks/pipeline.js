@@ -18,6 +18,7 @@ import { Session } from "./session.js";
 /** Each is spelled out, so that a bundler can follow it. @type {Record<string, () => Promise<Twin>>} */
 const TWINS = {
   boxes: () => import("./boxes.js"),
+  caption: () => import("./caption.js"),
   click_mask: () => import("./click_mask.js"),
   depth: () => import("./depth.js"),
   embedding: () => import("./embedding.js"),

@@ -1,0 +1,128 @@
+"""Picture to text, and chats about pictures, against transformers' own generate()."""
+
+import json
+
+import pytest
+import torch
+
+import wgtorch
+from tests.generation.seeing import CAT, CUP, checkpoint, exported, gemma3, idefics3, llava, trocr
+from wgtorch import WgtorchError
+from wgtorch.cli import main
+from wgtorch.tasks.generation.features import PictureToken, Tile, readable
+from wgtorch.tasks.generation.rehearsal import asking
+
+NEW = 6
+CHATS = [idefics3, *(pytest.param(make, marks=pytest.mark.slow) for make in (llava, gemma3))]
+
+
+def their_caption(picture):
+    model, processor, _ = checkpoint(trocr)
+    ids = model.generate(processor(picture, return_tensors="pt").pixel_values)[0]
+    return ids[1:].tolist(), processor.decode(ids, skip_special_tokens=True).rstrip("\ufffd")
+
+
+def their_reply(make, messages):
+    model, processor, _ = checkpoint(make)
+    given = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    with torch.no_grad():
+        ids = model.generate(**given, max_new_tokens=NEW, do_sample=False)
+    return ids[0, given["input_ids"].shape[1] :].tolist()
+
+
+def tokens_of(reply):
+    "".join(reply)
+    return [each.token for each in reply.logprobs]
+
+
+def ask(generator, messages):
+    return generator.chat(messages, max_new_tokens=NEW, logprobs=0)
+
+
+def said(text):
+    return {"role": "assistant", "content": [{"type": "text", "text": text}]}
+
+
+def test_a_picture_that_attends_both_ways_is_not_cut():
+    tile = Tile((b"", 0), None, 3, both_ways=True)
+    tokens = [7, 7, *(PictureToken(3, tile, row) for row in range(3)), 7]
+    assert [readable(tokens, 0, count) for count in range(1, 7)] == [1, 2, 2, 2, 5, 6]
+    assert readable(tokens, 2, 2) == 0
+    assert tokens[2:3] != [3] != tokens[2:3]
+
+
+@pytest.mark.slow
+def test_a_caption_is_the_librarys(device, tmp_path):
+    CUP.save(path := tmp_path / "cup.png")
+    assert their_caption(CAT) != their_caption(CUP)
+    with wgtorch.Generator(exported(trocr), device) as generator:
+        assert list(generator.generate(CAT)) == their_caption(CAT)[0]
+    with wgtorch.Pipeline(exported(trocr), device) as pipeline:
+        assert pipeline([CAT, str(path)]) == [their_caption(each)[1] for each in (CAT, CUP)]
+
+
+@pytest.mark.parametrize("make", CHATS)
+def test_a_conversation_gives_generates_tokens(make, device):
+    first = [asking([CAT], "Who?")]
+    later = [*first, said("A cat."), asking([CUP, CAT], "And?")]
+    other = [asking([CAT.rotate(180)], "Who?")]
+    assert their_reply(make, first) != their_reply(make, other)
+    with wgtorch.Generator(exported(make, chunk=24), device) as generator:
+        runner = generator._pictures.runner
+        assert tokens_of(ask(generator, first)) == their_reply(make, first)
+        read, once = generator.outcome.prompt_tokens, runner._runs
+        assert tokens_of(ask(generator, later)) == their_reply(make, later)
+        assert generator.outcome.reused >= read - 2
+        assert runner._runs - once == (3 if make is idefics3 else 1)  # Only the cup's tiles.
+        tokens_of(ask(generator, first))
+        # Its ids are the first's.
+        assert tokens_of(ask(generator, other)) == their_reply(make, other)
+        plain = [{"role": "user", "content": "Who?"}]
+        assert tokens_of(ask(generator, plain)) == their_reply(make, [asking([], "Who?")])
+        assert tokens_of(ask(generator, [asking([CAT], "<image><boi>")]))
+        with pytest.raises(WgtorchError, match="no URL is fetched"):
+            ask(generator, [asking(["https://example.org/cat.png"])])
+        with pytest.raises(WgtorchError, match=r"message 0: .* reads no video"):
+            ask(generator, [{"role": "user", "content": [{"type": "video"}]}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [idefics3, gemma3])
+def test_replies_about_pictures_share_steps(make, device):
+    chats = [[asking([picture] * 2, "Who?")] for picture in (CAT, CUP, CAT.rotate(180))]
+    with wgtorch.Generator(exported(make, chunk=24), device, batch=3) as generator:
+        replies = [ask(generator, chat) for chat in chats]
+        assert [*map(tokens_of, replies)] == [their_reply(make, chat) for chat in chats]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "flags"), [(trocr, ["--fp16"]), (llava, ["--fp16", "--quantize", "int4"])]
+)
+def test_the_commands(make, flags, device, tmp_path, capsys):
+    def run(*words):
+        assert main([*map(str, words)]) == 0
+        return capsys.readouterr().out
+
+    CAT.save(path := tmp_path / "cat.png")
+    source, out = f"hf:{checkpoint(make)[2]}", tmp_path / "out"
+    assert "-i photo.jpg" in run("export", source, "--generate", *flags, "-o", out)
+    question = [] if make is trocr else ["--prompt", "Who?"]
+    printed = run("generate", out, "-i", path, *question, "--max-new-tokens", NEW, "--json")
+    with wgtorch.Generator(wgtorch.load(out), device) as generator:
+        if question:
+            reply = ask(generator, [asking([CAT], "Who?")])
+        else:
+            reply = generator.complete(CAT, max_new_tokens=NEW)
+        assert json.loads(printed)["text"] == "".join(reply)
+    run("verify", out, "-i", path, *question, "--model", source)
+
+
+@pytest.mark.slow
+def test_verify_compares_both_programs_with_the_model(device):
+    model = exported(gemma3, chunk=24)
+    report = wgtorch.verify(model, CAT, module=checkpoint(gemma3)[0], device=device)
+    assert report.ok, report.verdict
+    assert list(report.programs) == ["vision", "text"]

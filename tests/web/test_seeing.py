@@ -1,0 +1,85 @@
+"""Generators that read pictures, in the player and the page, against Python's."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import wgtorch
+from tests.generation.seeing import CAT, CUP, exported, gemma3, idefics3, llava, trocr
+from tests.web.test_player import script
+from tests.web.visiting import choose, png, settle, visit
+from wgtorch.tasks.generation.rehearsal import asking
+
+pytestmark = pytest.mark.slow
+CLEAR = CUP.copy()
+CLEAR.putalpha(CUP.convert("L").rotate(180))
+PICTURES = [CAT, CLEAR, CAT.rotate(180)]
+CHATS = [[0], [0, 1], [2], []]
+"""The pictures of each. The third has the first's ids."""
+ASK = """
+    const { loadGenerator } = await import(`${url}generate.js`);
+    const generator = await loadGenerator(url, { batch: 2, quickStart: false });
+    const files = given.files.map((bytes) => new Blob([Uint8Array.from(bytes)]));
+    const chatOf = (shown) => [{ role: "user", content: [
+        ...shown.map((at) => ({ type: "image", image: files[at] })), { type: "text", text: "Who?" },
+    ] }];
+    const options = { maxNewTokens: 6, logprobs: 0 };
+    const ask = (shown) => generator.chat(chatOf(shown), options).finish();
+    const { vision } = generator.model.programs, { run } = vision;
+    let tiles = 0;
+    vision.run = (...inputs) => (tiles++, run(...inputs));
+    const replies = [];
+    for (const shown of given.chats) {
+        const { tokens, logprobs, outcome } = await ask(shown);
+        replies.push([tokens, logprobs[0].logprob, outcome.promptTokens, outcome.reused]);
+    }
+    const together = await Promise.all(given.chats.map((shown) => ask(shown)));
+    return [replies, together.map(({ tokens }) => tokens), tiles];
+"""
+
+
+@pytest.mark.parametrize("make", [idefics3, llava, gemma3])
+def test_chats_about_pictures(page, site, device, make):
+    model = exported(make, chunk=24)
+    url = site.publish(make.__name__, model, demo=False)
+    files = [list(png(np.asarray(each))) for each in PICTURES]
+    given = json.dumps({"files": files, "chats": CHATS})
+    replies, together, tiles = script(page, url, f"const given = {given}; {ASK}")
+    with wgtorch.Generator(model, device, batch=2) as generator:
+        for shown, found in zip(CHATS, replies, strict=True):
+            chat = [asking([PICTURES[at] for at in shown], "Who?")]
+            "".join(reply := generator.chat(chat, max_new_tokens=6, logprobs=0))
+            first = pytest.approx(reply.logprobs[0].logprob, abs=1e-3)
+            assert found == [reply.tokens, first, reply.outcome.prompt_tokens, reply.outcome.reused]
+        assert tiles == generator._pictures.runner._runs
+    assert together == [tokens for tokens, *_ in replies]
+
+
+def test_the_page_chats_about_a_picture(page, site, device):
+    model = exported(idefics3, chunk=24)
+    step = model.programs["text"]
+    facts = step.metadata["generation"]
+    facts = facts | {"settings": facts["settings"] | {"max_new_tokens": 6}}
+    step = dataclasses.replace(step, metadata=step.metadata | {"generation": facts})
+    model = wgtorch.Model(model.programs | {"text": step})
+    visit(page, site.publish("seeing", model))
+    choose(page, png(np.asarray(CAT)), "#attach-file")
+    page.wait_for_selector("#attach-choose:has-text('(1)')")
+    page.fill("#message", "Who?")
+    page.press("#message", "Enter")
+    page.wait_for_selector("#messages[aria-busy=false]")
+    settle(page)
+    assert page.locator("#messages .user img").count() == 1
+    with wgtorch.Generator(model, device) as generator:
+        expected = "".join(generator.chat([asking([CAT], "Who?")]))
+    assert page.text_content("#messages .assistant") == expected
+
+
+def test_the_page_reads_a_picture(page, site, device):
+    visit(page, site.publish("trocr", program := exported(trocr)))
+    choose(page, png(np.asarray(CUP)))
+    settle(page)
+    with wgtorch.Pipeline(program, device) as pipeline:
+        assert page.text_content("#result-note") == pipeline(CUP).strip()

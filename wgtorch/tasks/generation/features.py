@@ -1,0 +1,80 @@
+"""Tokens that stand for rows of a picture's features, and the part that they take in a step."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """`key` is its picture's digest and its own number. `features` has `count` rows."""
+
+    key: tuple[bytes, int]
+    features: Any
+    count: int
+    both_ways: bool
+
+
+class PictureToken(int):
+    """It equals only the same row of the same picture, so a reused prefix has the same pictures."""
+
+    tile: Tile
+    row: int
+
+    def __new__(cls, token: int, tile: Tile, row: int) -> PictureToken:
+        self = super().__new__(cls, token)
+        self.tile, self.row = tile, row
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        alike = isinstance(other, PictureToken) and other.row == self.row
+        return alike and other.tile.key == self.tile.key  # type: ignore[attr-defined]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+class Prompt(list[int]):
+    """A conversation's ids, with the pictures that are yet to be encoded."""
+
+    def __init__(self, ids: Iterable[int], pictures: Sequence[Any]) -> None:
+        super().__init__(ids)
+        self.pictures = pictures
+
+
+def readable(tokens: Sequence[int], past: int, count: int) -> int:
+    """As many of `count` as a step may read. A tile that attends both ways is never cut."""
+    following = tokens[past + count] if past + count < len(tokens) else None
+    cuts = isinstance(following, PictureToken) and following.tile.both_ways
+    return max(count - following.row, 0) if cuts else count  # type: ignore[union-attr]
+
+
+def pictured(tokens: Sequence[int], places: NDArray[Any]) -> NDArray[np.int32]:
+    """Which of a step's tokens have features. It also lets a tile see itself, in `places`."""
+    flags = np.zeros(len(places), np.int32)
+    for tile, _, at, count in runs(tokens):
+        flags[at : at + count] = 1
+        if tile.both_ways:
+            places[at : at + count, 2] = places[at + count - 1, 2]
+    return flags
+
+
+def runs(tokens: Sequence[int]) -> Iterator[tuple[Tile, int, int, int]]:
+    """For adjacent rows of one tile: the tile, the first row, its place, and how many there are."""
+
+    def run_of(pair: tuple[int, Any]) -> tuple[Tile, int] | None:
+        at, token = pair
+        return (token.tile, at - token.row) if isinstance(token, PictureToken) else None
+
+    for run, group in itertools.groupby(enumerate(tokens), run_of):
+        if run:
+            places = [at for at, _ in group]
+            yield run[0], places[0] - run[1], places[0], len(places)

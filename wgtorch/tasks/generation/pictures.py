@@ -1,0 +1,150 @@
+"""Pictures in a conversation: their tiles, their text and their tokens. It needs no device."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from wgtorch.errors import require
+from wgtorch.program.generation import Tokenizing
+from wgtorch.program.messages import located
+from wgtorch.program.metadata import ImageSettings
+from wgtorch.program.vision import Vision
+from wgtorch.tasks.generation.codec import Codec
+from wgtorch.tasks.generation.features import PictureToken, Prompt, Tile
+from wgtorch.tasks.generation.messages import ignores_tools
+from wgtorch.tasks.generation.templates import render, template_inputs
+from wgtorch.tasks.inputs.images import eight_bit, prepare
+
+_SOURCES = ("image", "path", "url")
+"""The keys under which transformers looks for a part's picture."""
+_STRIP = 256
+"""Rows that are hashed at once, so that a large picture is not copied."""
+
+
+class PictureCodec(Codec):
+    """A message's content may have parts such as `{"type": "image", "image": picture}`."""
+
+    def __init__(self, facts: Tokenizing, limit: int, vision: Vision) -> None:
+        super().__init__(facts, limit)
+        self.vision = vision
+
+    def encode_chat(
+        self, messages: Any, variables: Mapping[str, Any], *, tells_of_tools: bool = False
+    ) -> Prompt:
+        """The prompt has its pictures, and plain ids where their tokens will be."""
+        vision, template = self.vision, functools.partial(render, self.facts)
+        messages, pictures = _taken_out(messages, vision)
+        inputs = template_inputs(messages, variables)
+        require(not ignores_tools(inputs, template), "this model's chat template takes no tools")
+
+        def rendered(inputs: Mapping[str, Any]) -> str:
+            first, *rest = template(inputs).split(vision.placeholder)
+            require(
+                len(rest) == len(pictures),
+                f"the messages have {len(pictures)} pictures, and the chat template writes "
+                f"{vision.placeholder} {len(rest)} times",
+            )
+            pairs = zip(pictures, rest, strict=True)
+            return first + "".join(vision.text(picture.size) + after for picture, after in pairs)
+
+        self._require_room(text := template(inputs))
+        ids = self._control_tokens.encode(inputs, rendered)
+        begins = self.facts.special_tokens.get("bos_token")
+        if not (begins and text.startswith(begins)):  # A processor then lets its tokenizer add it.
+            before, after = self.margins()
+            ids = before + ids + after
+        return Prompt(ids, pictures)
+
+    def margins(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before a text, and after it."""
+        probe = self.tokenizer.encoding(self.vision.placeholder)
+        at = probe.sequence_ids.index(0)
+        return probe.ids[:at], probe.ids[at + probe.sequence_ids.count(0) :]
+
+
+def _taken_out(messages: Any, vision: Vision) -> tuple[Any, list[Image.Image]]:
+    """The messages as a processor's template takes them, all in parts, and their pictures."""
+    if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) for m in messages):
+        return messages, []
+    pictures: list[Image.Image] = []
+
+    def bare(part: Any) -> Any:
+        kind = part.get("type", "text") if isinstance(part, Mapping) else None
+        shapes = "{'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}"
+        require(kind in ("text", "image"), f"a part must be {shapes}: this model reads no {kind}")
+        if kind == "text":
+            require(isinstance(part.get("text"), str), f"a part must be {shapes}")
+            return {**part, "type": kind}
+        source = next((part[key] for key in _SOURCES if part.get(key) is not None), None)
+        remote = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
+        require(not remote, "a picture is a path or a PIL image, and no URL is fetched")
+        pictures.append(opaque(source, vision))
+        return {"type": kind}
+
+    changed = []
+    for number, message in enumerate(messages):
+        content = message.get("content")
+        content = [{"text": content}] if isinstance(content, str) else content
+        with located(f"message {number}"):
+            parts = {"content": [*map(bare, content)]} if isinstance(content, list | tuple) else {}
+        changed.append({**message, **parts})
+    return changed, pictures
+
+
+def opaque(source: Any, vision: Vision) -> Image.Image:
+    picture = eight_bit(source, "RGBA" if vision.on_white else "RGB")
+    if vision.on_white:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def digest_of(picture: Image.Image) -> bytes:
+    (width, height), digest = picture.size, hashlib.sha256(repr(picture.size).encode())
+    for top in range(0, height, _STRIP):
+        digest.update(picture.crop((0, top, width, min(top + _STRIP, height))).tobytes())
+    return digest.digest()
+
+
+def tiles_of(
+    picture: Image.Image, vision: Vision, shape: Sequence[int], settings: ImageSettings
+) -> Iterator[NDArray[Any]]:
+    """The inputs of the vision program, which has this `shape`, in the order of their tokens."""
+    if tiling := vision.tiling:
+        (columns, rows), side = tiling.grid(picture.size), tiling.side
+        for width, height in tiling.sizes(picture.size):
+            plain = replace(settings, mean=(0.0,), std=(1.0,))
+            levels = prepare(picture, (3, height, width), plain, "uint8").pixels
+            picture = Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
+        for top, left in itertools.product(*(range(0, n * side, side) for n in (rows, columns))):
+            yield prepare(
+                picture.crop((left, top, left + side, top + side)), shape, settings
+            ).pixels
+    yield prepare(picture, shape, settings).pixels
+
+
+def with_features(
+    prompt: Prompt, vision: Vision, encode: Callable[[Image.Image], Iterable[Tile]]
+) -> Prompt:
+    """Each picture's ids become tokens that know their features."""
+    rows = [
+        PictureToken(vision.token, tile, row)
+        for picture in prompt.pictures
+        for tile in encode(picture)
+        for row in range(vision.count)
+    ]
+    places = [at for at, token in enumerate(prompt) if token == vision.token]
+    require(
+        len(places) == len(rows),
+        f"the pictures make {len(rows):,} tokens, and the prompt has places for {len(places):,}",
+    )
+    found = dict(zip(places, rows, strict=True))
+    return Prompt([found.get(at, token) for at, token in enumerate(prompt)], ())
