@@ -11,6 +11,7 @@ import transformers
 import wgtorch
 from tests.generation.models import decoder, greedy, hybrid
 from wgtorch import WgtorchError
+from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.runtime.gpu import native, pacing
 from wgtorch.runtime.gpu.stepper import IN_FLIGHT
 
@@ -135,3 +136,27 @@ def test_bart_searches_as_its_settings_ask(device):
         for n, settings in itertools.product(range(4), changes):
             source = [0, *(3 + (n + 1) * at % 9 for at in range(5 + n)), 2]
             assert list(generator.generate(source, **settings)) == greedy(model, source, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "own", "caches"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 0.5}, 4),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, 4),
+        ("gemma4_text", {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 258}, 2),
+    ],
+    ids=["soft cap", "sinks", "shared keys"],
+)
+def test_attention_is_the_operator(family, own, caches, device):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **own, initializer_range=0.2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    program = wgtorch.export_generator(model.eval(), context=48, chunk=40)
+    assert sum(call.name == WRITE_CACHE for call in program.chain) == caches
+    with wgtorch.Generator(program, device, context=32768) as generator:
+        tokens = list(generator.generate(TEXT, max_new_tokens=6))
+    assert tokens == greedy(model, TEXT, max_new_tokens=6)

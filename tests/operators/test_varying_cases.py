@@ -52,6 +52,7 @@ SOME_LENGTH_IS_FIXED = """
     native_layer_norm next_token nms pixel_shuffle pixel_unshuffle quantized_expert_linear
     quantized_linear recurrent rms_norm roi_align scaled_dot_product_attention scatter
     slice_scatter split_copy split_with_sizes_copy sub unbind_copy view_copy
+    causal_convolution gated_delta_rule selective_scan top_logprobs wkv
 """
 """In some case of these, a constant or an argument ties a length. In no other operator's."""
 EVERY_LENGTH_IS_FIXED = {
@@ -64,6 +65,8 @@ EVERY_LENGTH_IS_FIXED = {
     "aten.native_group_norm.default(T[3,6,7],None,T[6],3,6,7,6,0.1)",
     "aten.cat.default([T[2,3,3,5],T[2,0,3,5],C[2,2,3,5],T[0]],-3)",
 }
+PLACED = ("wgtorch.write_cache", "wgtorch.cached_attention")
+"""A case's places fix its tokens, and a cache cannot vary. tests/generation varies the tokens."""
 NO_ORACLE_WHEN_SHORT = (
     # A dilated window lies wholly in the padding, and torch's index for it is arbitrary.
     "aten.max_pool2d_with_indices.default(T[5,11,9]",
@@ -166,7 +169,9 @@ def test_common_operators_take_varying_lengths(name, device):
 
 def test_exactly_the_listed_cases_refuse_lengths_that_vary():
     some, every = set(), set()
-    for case in (case for case in all_cases() if "float32" in case.precisions):
+    for case in (c for c in all_cases() if "float32" in c.precisions):
+        if case.name.startswith(PLACED):
+            continue
         fixed = case.build()[0]
         program = most_varied(fixed)
         if len(program.sizes if program else ()) < len(lengths(fixed)):
@@ -180,5 +185,6 @@ def test_exactly_the_listed_cases_refuse_lengths_that_vary():
 @pytest.mark.parametrize("case", [c for c in all_cases() if "float32" in c.precisions], ids=str)
 def test_every_case_and_kernel(case, device):
     varies = bool(lengths(case.build()[0])) and repr(case) not in EVERY_LENGTH_IS_FIXED
+    varies = varies and not case.name.startswith(PLACED)
     compared = check(case, device, kernel_choices if case.every_kernel else default_choices)
     assert bool(compared) == varies
