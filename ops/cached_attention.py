@@ -28,7 +28,8 @@ MAX_HEAD_SIZE = 1024
 FEW_TOKENS = 16
 """So many are mostly a batch that decodes, whose tokens share no keys."""
 
-_MOST_SPLITS, _MOST_SOFTWARE_SPLITS = 32, 3
+_MOST_SPLITS, _MOST_SOFTWARE_SPLITS, _LONG_CACHE = 32, 3, 4096
+"""A longer cache has twice the splits, which a short text pays a little for."""
 _WIDE_TILES = (Tile(4, 32, 2, 8), Tile(2, 32, 2, 8))
 """For heads of up to 256."""
 _QUERIES_AT_ONCE = 64
@@ -105,9 +106,10 @@ def cached_attention(
     require(not ring or 0 < window <= ring, "a ring must hold a window")
     require(not sinks or sinks.shape == (heads,), "there must be a sink for each head")
 
-    most = _MOST_SOFTWARE_SPLITS if graph.target.software else _MOST_SPLITS
-    splits = maximum(minimum(4 * graph.target.cores // kept // tokens, most), 1)
     seen = min(entries, ring or entries)
+    most = _MOST_SPLITS * (2 if seen > _LONG_CACHE else 1)
+    most = _MOST_SOFTWARE_SPLITS if graph.target.software else most
+    splits = maximum(minimum(4 * graph.target.cores // kept // tokens, most), 1)
     problem = Problem(heads, tokens, seen, ceil_div(features, 4), ceil_div(width, 4))
     constants = {
         **dict.fromkeys(("KEY_SHARING", "VALUE_SHARING"), heads // kept),

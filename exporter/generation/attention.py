@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import DynamicCache, DynamicCompressedLayer, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from wgtorch.errors import require
 from wgtorch.exporter.custom_ops.cache import cached_attention, write_cache
@@ -34,7 +34,7 @@ class PassingCache(DynamicCache):  # type: ignore[misc]
         super().__init__(config=config)
         # Within its budget sparse attention is dense, and its indexer keeps nothing.
         self.layers: list[Any] = [
-            DynamicLayer() if type(layer) is DynamicCompressedLayer else layer
+            DynamicLayer() if type(layer).__name__ == "DynamicCompressedLayer" else layer
             for layer in self.layers
         ]
         self._length = length
