@@ -32,6 +32,8 @@ class Checkpoint:
     """As the library's files gave it, before the user's changes."""
     original: Any = None
     """The library's own object, where that is more than the module."""
+    module: Any = None
+    """The library's own module, where the one that is traced may stand in for it."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ CAT = Image.fromarray(skimage.data.chelsea()[::4, ::4])
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 TOWER |= {"num_hidden_layers": 1}
 _VISION = TOWER | {"image_size": 16, "patch_size": 8}
+_BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
 _ROOT = tempfile.TemporaryDirectory()
 
 
@@ -70,6 +71,22 @@ def nli(folder):
     names = ["contradiction", "neutral", "ENTAILMENT"]
     labels = {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
     saved(folder, "BertForSequenceClassification", word_pieces(model_max_length=24), **labels)
+
+
+def bart_nli(folder):
+    names, tokenizer = ["entailment", "neutral", "contradiction"], byte_pairs(model_max_length=40)
+    config = transformers.BartConfig(
+        **{
+            f"{half}_{name}": size
+            for half in ("encoder", "decoder")
+            for name, size in _BART.items()
+        },
+        **{"vocab_size": len(tokenizer), "d_model": 16, "max_position_embeddings": 40},
+        id2label=dict(enumerate(names)),
+        label2id={name: at for at, name in enumerate(names)},
+        init_std=0.5,
+    )
+    _save(folder, transformers.BartForSequenceClassification, config, tokenizer)
 
 
 def reader(folder):

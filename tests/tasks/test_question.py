@@ -77,15 +77,15 @@ def test_a_reader_of_byte_pairs_verifies_in_fp16(command):
 @pytest.mark.slow
 def test_the_distilled_squad_model(command):
     name = "distilbert/distilbert-base-cased-distilled-squad"
-    made = command("export", f"hf:{name}", "-o", "p")
+    made = command("export", f"hf:{name}", "--size", "length=1..48", "--size", "batch=1", "-o", "p")
     assert made.status == 0, made.err
     filler = "".join(
-        f"In {1700 + n} the harvest was {n} per cent larger than usual. " for n in range(36)
+        f"In {1700 + n} the harvest was {n} per cent larger than usual. " for n in range(3)
     )
     context = f"{filler}The lighthouse was built by Zoë Krzyżewski in 1843. It still stands."
     question = "Who built the lighthouse?"
     (answer,) = command("run", "p", "--text", question, context, "--json").json["answers"]
-    (place, score), *_ = searched(name, question, context, 384, 128)
+    (place, score), *_ = searched(name, question, context, 48, 24)
     best = answer["question"][0]
     assert (best["text"], best["start"], best["end"]) == ("Zoë Krzyżewski", *place)
     assert best["score"] == pytest.approx(score, abs=1e-4)

@@ -11,7 +11,7 @@ import transformers
 import wgtorch
 from tests.tasks.checkpoints import LONG
 from tests.tasks.programs import sentiment
-from tests.tasks.several import CAT, clip, exported, folder_of, nli, siglip, verdicts
+from tests.tasks.several import CAT, bart_nli, clip, exported, folder_of, nli, siglip, verdicts
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.check.answers.comparison import with_checked_task
 from wgtorch.exporter.sources.loading import load_model
@@ -138,6 +138,18 @@ def test_an_nli_model_labels_a_text(device, command):
     report = command("run", "nli", "--text", "a dog", "--labels", "cat", "mat", "--json").json
     wanted = [pytest.approx(each, abs=1e-4) for each in expected("a dog", ["cat", "mat"])]
     assert report["answers"][0]["labels"] == wanted
+
+
+@pytest.mark.slow
+def test_a_classifier_that_reads_its_end_token(device):
+    theirs = transformers.pipeline("zero-shot-classification", str(folder_of(bart_nli)))
+    assert exported(bart_nli).sizes.keys() == {"batch", "length"}
+    with Pipeline(exported(bart_nli), device) as ours:
+        for apart in (False, True):
+            found = ours("a cat", labels=["cat", "a dog", "x"], multi_label=apart)
+            said = theirs("a cat", ["cat", "a dog", "x"], multi_label=apart)
+            assert [each.label for each in found] == said["labels"]
+            assert [each.score for each in found] == pytest.approx(said["scores"], abs=1e-4)
 
 
 @pytest.mark.slow

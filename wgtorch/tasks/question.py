@@ -101,7 +101,8 @@ class Question(TextTask):
         require(own, "the context is empty")
         room = size - (len(encoding) - len(own))
         require(room > 0, f"the question leaves no room for a context in {size:,} tokens")
-        overlap = self.overlap if self.overlap < room else room // 2
+        overlap = min(self.overlap, size // 2)
+        overlap = overlap if overlap < room else room // 2
         ids, types = np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int8)
         first, places, windows = own[0], self._places(encoding, own), []
         for start in range(0, max(len(own) - overlap, 1), room - overlap):

@@ -37,13 +37,14 @@ class QuestionReference(Reference):
         tokenizer = self.checkpoint.original
         # The tokenizers library aborts on an overlap that leaves a window nothing new.
         room = self._window - len(tokenizer(question, " ").input_ids)
-        require(self.task.overlap < room, "the question leaves too little of a window")
+        overlap = min(self.task.overlap, self._window // 2)
+        require(overlap < room, "the question leaves too little of a window")
         windows = tokenizer(
             question,
             context,
             truncation="only_second",
             max_length=self._window,
-            stride=self.task.overlap,
+            stride=overlap,
             return_overflowing_tokens=True,
         )
         whole, spans = tokenizer(question, context), []

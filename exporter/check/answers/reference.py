@@ -35,7 +35,8 @@ class Reference:
 
     def __init__(self, model: LoadedModel, session: Session) -> None:
         assert model.checkpoint is not None
-        self.module, self.checkpoint, self.session = model.module, model.checkpoint, session
+        self.checkpoint, self.session = model.checkpoint, session
+        self.module = model.module if self.checkpoint.module is None else self.checkpoint.module
         self.task = Task.recorded(session.program.metadata)
 
     def samples(self) -> Iterable[Sample]:

@@ -13,6 +13,7 @@ import transformers
 
 from wgtorch.exporter.shapes.defaults import token_limit, transformers_axes
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored
+from wgtorch.exporter.sources.hugging_face.end_tokens import traceable
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
 from wgtorch.tasks.entailment import entailment_class
 from wgtorch.tasks.question import Question
@@ -50,7 +51,6 @@ def _windows(module: Any, tokenizer: Any) -> dict[str, Any]:
     words = {*tokenizer.backend_tokenizer.encode("a b", add_special_tokens=False).word_ids}
     return {
         "window": window,
-        "overlap": min(Question.overlap, window // 2),
         "whole_words": len(words) > 1,  # To some tokenizers, a whole text is one word.
         "null_token": tokenizer.cls_token_id,
     }
@@ -74,8 +74,10 @@ def with_tokenizer(
     elif settings and task and task["answer"] == "labels":
         settings["pairs"] = True
     metadata = described(module, settings | task if settings and task else None)
-    checkpoint = Checkpoint("transformers", name, "text", metadata, tokenizer)
-    return LoadedModel(module, None, inputs, metadata, None, transformers_axes, checkpoint)
+    checkpoint = Checkpoint("transformers", name, "text", metadata, tokenizer, module)
+    return LoadedModel(
+        traceable(module), None, inputs, metadata, None, transformers_axes, checkpoint
+    )
 
 
 def _needs_types(module: Any, tokenizer: Any, *, single: bool) -> bool:

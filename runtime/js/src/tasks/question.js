@@ -23,7 +23,8 @@ export async function run(session, given, { top = 5 }) {
   need(tokens.length, "The context is empty.");
   const room = size + 1 - framed(tokenizer, [asked, tokens.slice(0, 1)]).ids.length;
   need(room > 0, `The question leaves no room for a context in ${size} tokens.`);
-  const overlap = task.overlap < room ? task.overlap : room >> 1;
+  const usual = Math.min(task.overlap, size >> 1);
+  const overlap = usual < room ? usual : room >> 1;
   const places = task.wholeWords ? wordsOf(tokens) : tokens;
 
   /** A span that two windows share has the better of its scores. @type {Map<string, Span>} */
