@@ -181,7 +181,7 @@ class Generator {
     const text = givesText || constrained || stops.length ? this.#needText() : this.#text;
     let reader = null;
     if (text) {
-      const after = chat || source ? [] : tokens;
+      const after = chat || source ? [] : tokens.slice(-TAIL);
       // Only a chat has its markers taken out, but for those that would be left out unseen.
       const markers = new Set(chat ? text.addedTokens.keys() : text.specialTokens.values());
       const tail = text.spelled(tokens.slice(-TAIL));
