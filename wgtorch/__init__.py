@@ -13,6 +13,7 @@ from wgtorch.extras import explain_missing
 if TYPE_CHECKING:
     from wgtorch.exporter import export
     from wgtorch.exporter.custom_ops.nms import nms
+    from wgtorch.exporter.custom_ops.seeded import rand, randn
     from wgtorch.exporter.generation.exporting import export_generator
     from wgtorch.precision.float16 import to_float16
     from wgtorch.precision.quantization import quantize
@@ -55,6 +56,8 @@ __all__ = [
     "nms",
     "open_device",
     "quantize",
+    "rand",
+    "randn",
     "record_references",
     "to_float16",
     "verify",
@@ -80,6 +83,8 @@ _HOMES = {
     "nms": "wgtorch.exporter.custom_ops.nms",
     "open_device": "wgtorch.runtime.gpu.device",
     "quantize": "wgtorch.precision.quantization",
+    "rand": "wgtorch.exporter.custom_ops.seeded",
+    "randn": "wgtorch.exporter.custom_ops.seeded",
     "record_references": "wgtorch.verification.recorded",
     "to_float16": "wgtorch.precision.float16",
     "verify": "wgtorch.verification.checks.verify",

@@ -33,7 +33,8 @@ def require_supported(node: Node, args: Sequence[Any], symbols: Symbols) -> None
     name = str(node.target)
     if is_random(node):
         raise UnsupportedError(
-            "it draws random numbers. Call module.eval(), or pass the noise in as an input"
+            "it draws random numbers. Call module.eval(), or pass the noise in as an input, "
+            "or draw it from a seed with wgtorch.randn or wgtorch.rand"
         )
     if node.target in (aten.view.dtype, aten.view_copy.dtype):
         raise UnsupportedError("reinterpreting bits as another dtype is not supported")
