@@ -30,10 +30,16 @@ def philox(seed: Any, places: NDArray[Any]) -> list[NDArray[np.uint64]]:
     """Four words of 32 bits for each place."""
     words = [int(word) & _LOW for word in np.ravel(seed)]
     left, right, *rest = words + [0] * (_WORDS - len(words))
-    a, b, c, d = (np.full(places.shape, word, np.uint64) for word in (places, *rest))
+    counter: list[Any] = [np.full(places.shape, word, np.uint64) for word in (places, *rest)]
+    a, b, c, d = counter
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (second >> 32) ^ b ^ left, second & _LOW, (first >> 32) ^ d ^ right, first & _LOW
+        a, b, c, d = (
+            (second >> 32) ^ b ^ left,
+            second & _LOW,
+            (first >> 32) ^ d ^ right,
+            first & _LOW,
+        )
         left, right = (left + 0x9E3779B9) & _LOW, (right + 0xBB67AE85) & _LOW
     return [a, b, c, d]
 
@@ -47,7 +53,8 @@ def normal(seed: Any, shape: Sequence[int]) -> NDArray[np.float32]:
     """By the Box-Muller transform."""
     first, second, *_ = philox(seed, np.arange(math.prod(shape)))
     radius = np.sqrt(-2 * np.log(((first >> 8) + 1) / 2**24))
-    return np.float32(radius * np.cos(2 * np.pi * (second >> 8) / 2**24)).reshape(shape)
+    angle = 2 * np.pi * (second >> 8) / 2**24
+    return np.asarray(radius * np.cos(angle), np.float32).reshape(shape)
 
 
 def _drawn(graph: Graph, seed: Value, size: Sequence[int], *, gaussian: bool) -> Value:

@@ -4,6 +4,7 @@ from wgtorch.errors import WgtorchError
 
 _EXTRAS = {
     "torch": "export",
+    "diffusers": "models",
     "executorch": "executorch",
     "peft": "models",
     "starlette": "serve",

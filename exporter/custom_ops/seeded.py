@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,21 @@ def randn(seed: Tensor, size: Sequence[int]) -> Tensor:
     """As `rand`, from the standard normal distribution. Devices differ only by rounding."""
     drawn: Tensor = _randn(_checked(seed), list(size))
     return drawn
+
+
+class Drawing(torch.overrides.TorchFunctionMode):
+    """While it is entered, `draw(shape)` stands in for torch's normal random numbers."""
+
+    def __init__(self, draw: Callable[[Any], Tensor]) -> None:
+        super().__init__()
+        self.draw = draw
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.randn_like:
+            return self.draw(args[0].shape)
+        if func is torch.randn:
+            return self.draw(args[0] if isinstance(args[0], Sequence) else args)
+        return func(*args, **kwargs or {})
 
 
 def _checked(seed: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from wgtorch.tasks.text_task import POOLING_MASK
 class Checkpoint:
     """A model that a library names. That library's answer is the right one."""
 
-    library: Literal["timm", "transformers", "sentence-transformers"]
+    library: Literal["timm", "transformers", "sentence-transformers", "diffusers"]
     name: str
     reads: str
     """`text`, `audio` or `image`."""

@@ -54,6 +54,7 @@ export interface Answers {
   click_mask: Shaped<Uint8Array>;
   /** `[height, width]` of the picture, in the model's own units. */
   depth: Shaped<Float32Array>;
+  diffusion: ImageData;
   embedding: Float32Array;
   features: Float32Array;
   labels: Label[];
@@ -64,6 +65,7 @@ export interface Answers {
   question: Span[];
   spans: Span[];
   transcript: string;
+  voice: { samples: Float32Array; rate: number };
   /** Without `labels`, a picture or a text gives its embedding, a `Float32Array` of length 1. */
   zero_shot: Label[];
 }
@@ -95,6 +97,24 @@ export interface CallOptions {
   negativePoints?: readonly (readonly number[])[];
   /** For SAM: `[left, top, right, bottom]` round what to mask. */
   box?: readonly number[];
+  /** For a diffusion model: what the picture should not show. */
+  negativePrompt?: string;
+  /** For a diffusion model. The default is its pipeline's. */
+  steps?: number;
+  /** How closely a picture follows its prompt. Turbo models need 0. */
+  guidance?: number;
+  /** Repeats a picture or a voice's sound, here or in Python. The default is a new one for each call. */
+  seed?: number;
+  /** Which of a voice's speakers. The default is 0. */
+  speaker?: number;
+  /** How fast a voice speaks. The default is its own, which is usually 1. */
+  speed?: number;
+  /** A diffusion model's first noise, flat, in place of the seed's. */
+  latents?: ArrayLike<number>;
+  /** After each step of diffusion: a rough guess at the picture, at the size of its latents. */
+  onPreview?: (picture: ImageData) => void;
+  /** The safety checker made the picture black. The default is a warning. */
+  onWithheld?: (message: string) => void;
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
   /** The name of one of the embedder's own prompts, such as "query". */

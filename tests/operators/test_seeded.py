@@ -22,7 +22,9 @@ def test_the_generator_is_philox():
 def test_the_distributions():
     shares = [0.025, 0.25, 0.5, 0.841]
     assert np.quantile(uniform([1], [10**5]), shares) == pytest.approx(shares, abs=0.005)
-    assert np.quantile(normal([1], [10**5]), shares) == pytest.approx([-1.96, -0.67, 0, 1], abs=0.03)
+    assert np.quantile(normal([1], [10**5]), shares) == pytest.approx(
+        [-1.96, -0.67, 0, 1], abs=0.03
+    )
 
 
 def test_a_module_draws_the_same_numbers_on_the_gpu(device):

@@ -159,8 +159,8 @@ def test_models_of_several_networks_are_refused_by_name(tmp_path, command):
         export(f"hf:{tmp_path / 'clip'}")
     assert "CLIPModel reads" in command("export", f"hf:{tmp_path / 'clip'}", "-o", "p").err
     Path("fox").mkdir()
-    Path("fox/model_index.json").write_text('{"_class_name": "StableDiffusionPipeline"}')
-    assert "diffusers pipeline" in command("export", "hf:fox", "-o", "p").err
+    Path("fox/model_index.json").write_text('{"_class_name": "FluxPipeline"}')
+    assert "diffusers' 'FluxPipeline'" in command("export", "hf:fox", "-o", "p").err
 
 
 def test_a_model_that_speaks_is_refused_by_name(tmp_path):

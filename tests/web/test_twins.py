@@ -23,7 +23,7 @@ from tests.tasks.checkpoints import LONG
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
-from wgtorch.tasks import scores, subtitles
+from wgtorch.tasks import scores, subtitles, voice
 from wgtorch.tasks.inputs import audio, lengths
 from wgtorch.web.scripts import PACKAGE
 
@@ -58,6 +58,7 @@ FUNCTIONS = [
     *(("tasks/inputs/lengths.js:rounded", round, number) for number in (0.5, 1.5, -2.5, 2.6)),
     *(("tasks/inputs/placement.js:place", *row) for row in looking.placements()),
     ("tasks/inputs/audio.js:standardised", audio.standardised, TONE),
+    *(("tasks/voice.js:partsOf", voice.parts_of, t) for t in ("A. B?\nC。D", "two 𐐨 five", "abc")),
     ("tasks/inputs/audio.js:windows", audio.windows, TONE[:100], 48, 4),
     *(("tasks/subtitles.js:subtitles", subtitles.subtitles, CUES, to) for to in subtitles.SUFFIXES),
 ]

@@ -27,6 +27,8 @@ _TRIALS = {"text": '--text "Hello"', "audio": "-i recording.wav", "image": "-i p
 _TRIALS |= {
     "zero_shot": '-i photo.jpg --text "a cat" "a dog"',
     "question": '--text "Who wrote it?" "Ada wrote it in 1843."',
+    "diffusion": '--text "a red fox" -o fox.png',
+    "voice": '--text "Hello" -o hello.wav',
     "click_mask": "-i photo.jpg --point 120,80 -o mask.png",
 }
 

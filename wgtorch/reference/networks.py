@@ -16,7 +16,7 @@ from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.inputs import match_inputs
-from wgtorch.tasks.rehearsal import made_up_picture, rehearsed_inputs
+from wgtorch.tasks.rehearsal import made_up_item, rehearsed_inputs
 from wgtorch.tasks.task import Task, is_driven
 
 
@@ -25,12 +25,12 @@ def model_inputs(
 ) -> Sequence[Any]:
     """One for each of the model's. If none is given they are made up, at `sizes`.
 
-    For a model that its task drives, `inputs` may be a picture, and `kwargs` the call's options.
+    Where a task drives it, `inputs` may be a picture or a text, and `kwargs` the call's options.
     """
     if inputs is None and not kwargs:
         return made_up_inputs(model, 0, sizes)
-    is_picture = isinstance(inputs, str | os.PathLike) or hasattr(inputs, "getbands")
-    if is_picture and is_driven(model):
+    is_item = isinstance(inputs, str | os.PathLike) or hasattr(inputs, "getbands")
+    if is_item and is_driven(model):
         return _of_task(model, inputs, kwargs or {})
     ports = [Port(name, each.shape, each.dtype, 0) for name, each in model.inputs.items()]
     return match_inputs(ports, *split_arguments(inputs, kwargs))
@@ -42,7 +42,7 @@ def made_up_inputs(
     if isinstance(model, Program):
         return synthetic_inputs(model, seed, sizes)
     if is_driven(model) and not sizes:
-        return _of_task(model, made_up_picture(seed), {})
+        return _of_task(model, None, {}, seed)
     point, arrays = chosen_sizes(model, sizes or {}), dict[str, Array]()
     for name, program in model.programs.items():
         ports = [f"{name}.{port}" for port in program.inputs]
@@ -52,9 +52,10 @@ def made_up_inputs(
     return [arrays[port] for port in model.inputs]
 
 
-def _of_task(model: Model, given: Any, options: Mapping[str, Any]) -> list[Array]:
+def _of_task(model: Model, given: Any, options: Mapping[str, Any], seed: int = 0) -> list[Array]:
     task = Task.recorded(model.metadata)
     assert task is not None
+    given = made_up_item(task, seed) if given is None else given
     return rehearsed_inputs(model, task, functools.partial(_in_torch, model), given, options)
 
 

@@ -44,6 +44,10 @@ def rehearsed_inputs(
     return [first[port] for port in model.inputs]
 
 
+def made_up_item(task: Task, seed: int) -> Any:
+    return task.made_up_text() if task.reads == "text" else made_up_picture(seed)
+
+
 def made_up_picture(seed: int) -> Image.Image:
     """Broad patches under noise: noise alone averages out in a network's first layers."""
     random = np.random.default_rng(seed)

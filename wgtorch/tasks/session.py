@@ -57,6 +57,10 @@ class Session:
         assert isinstance(self.program, Model)
         return self.program.step(name, given, self._tensors, self.engine.programs[name].submit)
 
+    def carry(self, result: str, earlier: str) -> None:
+        """Close a loop: whatever is connected to the `earlier` tensor now reads this `result`."""
+        self._tensors[earlier] = self._tensors[result]
+
     @staticmethod
     def open(program: Program | Model, device: DeviceChoice) -> Session:
         # Bundling reads tasks too, and must start no GPU driver.

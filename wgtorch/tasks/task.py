@@ -78,6 +78,10 @@ class Task:
         """The options, with made-up ones wherever a program would not run without them."""
         return options
 
+    def made_up_text(self) -> str:
+        """For a task that drives a Model and reads text, where `verify` or fp16 is given none."""
+        return "A red fox runs through the snow, early on a bright morning."
+
     def require_programs(self, whole: Program | Model) -> Mapping[str, Program]:
         problem = f"the {self.answer} task needs a Model of {' and '.join(self.programs)}"
         require(isinstance(whole, Model) and [*whole.programs] == [*self.programs], problem)

@@ -61,6 +61,8 @@ def _settings(store: Store, program: Program | Model, task: Task) -> Json:
     record |= {"answer": task.answer, "reads": task.reads}
     if record.get("tokenizer"):
         record["tokenizer"] = store.add_file(record["tokenizer"].encode(), ".json")
+    if others := record.get("moreTokenizers"):
+        record["moreTokenizers"] = [store.add_file(each.encode(), ".json") for each in others]
     return record
 
 

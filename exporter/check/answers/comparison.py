@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError, refusing
 from wgtorch.exporter.check.answers.audio import AudioReference
 from wgtorch.exporter.check.answers.click_mask import ClickMaskReference
+from wgtorch.exporter.check.answers.diffusion import DiffusionReference
 from wgtorch.exporter.check.answers.pictures import PictureReference
 from wgtorch.exporter.check.answers.question import QuestionReference
 from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.exporter.check.answers.text import TextReference
+from wgtorch.exporter.check.answers.voice import VoiceReference
 from wgtorch.exporter.check.answers.zero_shot import ZeroShotReference
 from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel
@@ -36,6 +38,8 @@ _REFERENCES: dict[str, type[Reference]] = {
 _BY_TASK: dict[str, type[Reference]] = {
     "click_mask": ClickMaskReference,
     "question": QuestionReference,
+    "diffusion": DiffusionReference,
+    "voice": VoiceReference,
     "zero_shot": ZeroShotReference,
 }
 """For tasks that have samples of their own."""

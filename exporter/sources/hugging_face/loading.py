@@ -14,7 +14,14 @@ from transformers.models.auto import modeling_auto
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.exporter.shapes.defaults import token_limit
-from wgtorch.exporter.sources.hugging_face import audio, click_mask, pictures, text, zero_shot
+from wgtorch.exporter.sources.hugging_face import (
+    audio,
+    click_mask,
+    pictures,
+    text,
+    voice,
+    zero_shot,
+)
 from wgtorch.exporter.sources.hugging_face.adapters import is_adapter, load_adapter
 from wgtorch.exporter.sources.hugging_face.checkpoints import described, head_of, stored_json
 from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
@@ -29,7 +36,7 @@ _MODALITIES: dict[str, Any] = {
     "input_features": audio,
 }
 """By a model's main input. Each has `describe(module, name)` and `examples(module)`."""
-_OF_SEVERAL_NETWORKS = (click_mask, zero_shot)
+_OF_SEVERAL_NETWORKS = (click_mask, voice, zero_shot)
 """Each has `suits(module)`, and a `describe(module, name)` that raises what it cannot follow."""
 _DECODER_TOKENS = 32
 _INPUTS = {
@@ -47,10 +54,8 @@ _SPEAKERS = {
 
 def load(name: str, *, pretrained: bool) -> LoadedModel:
     """A folder of weights alone gets no task: nothing says how its inputs are made."""
-    require(
-        not stored_json(name, "model_index.json"),
-        f"hf:{name} is a diffusers pipeline, of several networks. Export each one from Python",
-    )
+    if index := stored_json(name, "model_index.json"):
+        return _of_diffusers(name, index)
     if _is_of_sentence_transformers(name) and (model := _of_sentence_transformers(name)):
         return model
     missing: Collection[str] = ()
@@ -92,6 +97,14 @@ def _built(name: str, *, pretrained: bool) -> tuple[Any, Collection[str]]:
         "Load it with its own code, and export that module",
     )
     return module, report["missing_keys"]
+
+
+def _of_diffusers(name: str, index: Mapping[str, Any]) -> LoadedModel:
+    try:
+        from wgtorch.exporter.sources.hugging_face.diffusion import loading
+    except ModuleNotFoundError as error:
+        raise explain_missing(error) or error from None
+    return loading.load(name, index)
 
 
 def _is_of_sentence_transformers(name: str) -> bool:

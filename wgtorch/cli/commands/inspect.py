@@ -246,7 +246,8 @@ def _metadata_rows(metadata: Mapping[str, Any]) -> dict[str, list[str]]:
     rows = {}
     match metadata:
         case {"task": {"answer": answer, **settings}}:
-            said = (k if k in ("tokenizer", "mel") else f"{k} {v}" for k, v in settings.items())
+            long = ("tokenizer", "more_tokenizers", "mel", "evaluations", "vocabulary")
+            said = (k if k in long else f"{k} {v}" for k, v in settings.items())
             rows["Task"] = [", ".join((str(answer), *said))]
     if image := metadata.get("image"):
         rows["Images"] = [", ".join(f"{key} {value}" for key, value in image.items())]

@@ -33,6 +33,14 @@ from wgtorch.cli.options.images import (
     StdOption,
     with_image_options,
 )
+from wgtorch.cli.options.making import (
+    GuidanceOption,
+    NegativePromptOption,
+    SeedOption,
+    SpeakerOption,
+    SpeedOption,
+    StepsOption,
+)
 from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
 from wgtorch.cli.options.texts import (
@@ -68,10 +76,19 @@ def run(
     points: PointsOption = None,
     negative_points: NegativePointsOption = None,
     box: BoxOption = None,
+    seed: SeedOption = None,
+    steps: StepsOption = None,
+    guidance: GuidanceOption = None,
+    negative_prompt: NegativePromptOption = None,
+    speaker: SpeakerOption = None,
+    speed: SpeedOption = None,
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", metavar="FILE", help="A .npy, .npz or .safetensors, or a picture."
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .npy, .npz, .safetensors, picture or .wav.",
         ),
     ] = None,
     sizes: SizesOption = None,
@@ -94,9 +111,16 @@ def run(
     task = Task.of(loaded)
     items = items_of(texts or (), task, pairs)
     require(texts or (prompt, prompt_name) == (None, None), "a prompt needs --text")
-    asked = {"labels": candidates, "template": template, "multi_label": multi_label or None}
+    asked: dict[str, Any] = {"labels": candidates, "template": template}
+    asked |= {"multi_label": multi_label or None}
     asked |= clicks(points, negative_points, box)
-    if texts or any(asked.values()) or wants_answer(task, inputs or (), output):
+    asked |= {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
+    asked |= {"seed": seed, "speaker": speaker, "speed": speed}
+    if (
+        texts
+        or any(each not in (None, []) for each in asked.values())
+        or wants_answer(task, inputs or (), output)
+    ):
         require(not sizes, "--size is for arrays: the task chooses its own sizes")
         if metadata != loaded.metadata:
             loaded = dataclasses.replace(loaded, metadata=metadata)

@@ -18,8 +18,9 @@ from wgtorch.program.networks import Model
 from wgtorch.tasks.drawing import format_of, write_picture
 from wgtorch.tasks.embedding import Embedding, unit
 from wgtorch.tasks.task import Task
+from wgtorch.tasks.voice import Voice
 
-_DRAWN = ("picture", "boxes", "mask", "depth", "click_mask")
+_DRAWN = ("picture", "boxes", "mask", "depth", "click_mask", "diffusion")
 _GIVE = {"text": "--text", "audio": "-i with a recording", "image": "-i with a picture"}
 _SIMILARITIES = 256
 """The most embeddings whose matrix of similarities is given unasked: it grows as the square."""
@@ -73,6 +74,8 @@ def answer(
         found = pipeline(given, progress=progress, **options)
     if output is not None and task.answer == "embedding":
         write_arrays(output, {"embeddings": found})
+    elif output is not None and isinstance(task, Voice):
+        task.write(found[0], output)
     elif output is not None:
         write_picture(task.draw(given[0], found[0]), output)
     facts: dict[str, Any] = {"adapter": open_device(device).name, "task": task.answer}
@@ -94,7 +97,12 @@ def as_report(answers: Answers, *, similarities: bool) -> dict[str, Any]:
 
 
 def _check_output(task: Task, output: Path | None, count: int) -> None:
-    require(output or task.answer != "picture", "this program makes a picture: give -o out.png")
+    paints = task.answer in ("picture", "diffusion")
+    require(output or not paints, "this program makes a picture: give -o out.png")
+    if task.answer == "voice":
+        require(output and output.suffix.lower() == ".wav", "this program speaks: give -o out.wav")
+        require(count == 1, f"-o takes the speech of one text, not of {count}: put it in quotes")
+        return
     if output is None:
         return
     if task.answer == "embedding":

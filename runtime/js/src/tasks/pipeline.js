@@ -21,6 +21,7 @@ const TWINS = {
   caption: () => import("./caption.js"),
   click_mask: () => import("./click_mask.js"),
   depth: () => import("./depth.js"),
+  diffusion: () => import("./diffusion.js"),
   embedding: () => import("./embedding.js"),
   features: () => import("./features.js"),
   labels: () => import("./labels.js"),
@@ -30,6 +31,7 @@ const TWINS = {
   spans: () => import("./spans.js"),
   tensors: () => import("./tensors.js"),
   transcript: () => import("./transcript.js"),
+  voice: () => import("./voice.js"),
   zero_shot: () => import("./zero_shot.js"),
 };
 /** A task with no use for one of these passes it over. */

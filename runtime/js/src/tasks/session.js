@@ -84,6 +84,29 @@ export class Session {
     return session.run(inputs, targets);
   }
 
+  /**
+   * Close a loop: whatever is connected to the `earlier` tensor now reads this `result`.
+   * @param {string} result @param {string} earlier
+   */
+  carry(result, earlier) {
+    const { gpu } = engineOf(this.program(result.split(".")[0]).model);
+    const [from, to] = [result, earlier].map(
+      (key) => /** @type {GPUBuffer} */ (this.#held.get(key)),
+    );
+    const commands = gpu.device.createCommandEncoder();
+    commands.copyBufferToBuffer(from, 0, to, 0, from.size);
+    gpu.device.queue.submit([commands.finish()]);
+  }
+
+  /** Read back floats of a fixed shape that `submit` left on the GPU. @param {string} name @param {string} output */
+  async fetch(name, output) {
+    const { model } = this.program(name);
+    const buffer = /** @type {GPUBuffer} */ (this.#held.get(`${name}.${output}`));
+    const [{ shape, length }] = model.outputs.filter((port) => port.name === output);
+    const { results } = await engineOf(model).transfers.submit(() => {}, [[buffer, 0, 4 * length]]);
+    return Object.assign(new Float32Array(results[0]), { shape: [...shape] });
+  }
+
   /** @param {number} label */
   nameOf(label) {
     return this.model.labels[label] ?? `class ${label}`;

@@ -1,0 +1,1 @@
+"""diffusers' pipelines from a text to a picture."""

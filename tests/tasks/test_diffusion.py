@@ -1,0 +1,166 @@
+"""Texts to pictures, against diffusers' pipelines and schedulers."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import wgtorch
+from tests.tasks.painters import BETAS, latent_consistency, sd3, stable_diffusion, xl_turbo
+from tests.tasks.several import exported, folder_of
+from wgtorch import Pipeline, WgtorchError
+from wgtorch.exporter.check.answers.diffusion import with_our_noise
+from wgtorch.exporter.custom_ops.seeded import Drawing
+from wgtorch.exporter.sources.hugging_face.diffusion import networks
+from wgtorch.exporter.sources.hugging_face.diffusion.schedules import schedules_of
+from wgtorch.tasks.diffusion import CARRIED, Diffusion
+
+SCHEDULERS = {
+    "Euler": {"use_karras_sigmas": True, "prediction_type": "v_prediction"},
+    "EulerAncestral": {"timestep_spacing": "trailing"},
+    "Heun": {},
+    "FlowMatchEuler": {"shift": 3.0},
+}
+SCHEDULERS = {f"{name}Discrete": options for name, options in SCHEDULERS.items()} | {
+    "DDIM": {"clip_sample": False},
+    "PNDM": {},
+    "DPMSolverMultistep": {"solver_order": 3, "algorithm_type": "sde-dpmsolver++"},
+    "LCM": {},
+}
+
+
+def gap(ours, theirs):
+    assert np.asarray(theirs).std() > 10
+    return np.abs(np.asarray(ours, int) - np.asarray(theirs, int)).max()
+
+
+def library(make):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder_of(make))
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_the_table_takes_the_schedulers_steps(name):
+    options = SCHEDULERS[name] | ({} if "Flow" in name else BETAS)
+    scheduler, steps = getattr(diffusers, f"{name}Scheduler")(**options), 7
+    table, evaluations = schedules_of(scheduler, steps)
+    rows, seed = torch.tensor(Diffusion(evaluations=evaluations).rows_for(steps)), torch.tensor([1])
+    noise = wgtorch.randn(seed, (1, 4, 3, 3))
+    ours = networks.Start(table)(seed, rows[:1], torch.zeros_like(noise), torch.tensor([0]))
+    scheduler.set_timesteps(steps)
+    theirs = noise * getattr(scheduler, "init_noise_sigma", 1)
+    for row, timestep in zip(rows, scheduler.timesteps, strict=True):
+        sample = getattr(scheduler, "scale_model_input", lambda x, _: x)(theirs, timestep)
+        torch.testing.assert_close(ours["sample"], sample, atol=1e-3, rtol=1e-4)
+        assert ours["timestep"] == timestep
+        with Drawing(lambda shape, row=row: wgtorch.randn(row, shape)):
+            theirs = scheduler.step(sample.sin(), timestep, theirs).prev_sample
+        given = ours["latents"], ours["history"], sample.sin()
+        after = networks.Step(table, torch.ones(5, 3))(row, row[None], *given)
+        ours = {port: after[f"next_{port}"] for port in CARRIED}
+    torch.testing.assert_close(ours["latents"], theirs, atol=1e-3, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_decoder_that_would_not_fit_is_tiled_as_diffusers_tiles_it():
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "block_out_channels": (4, 4)}
+    vae = diffusers.AutoencoderKL(
+        **blocks, up_block_types=["UpDecoderBlock2D"] * 2, norm_num_groups=2
+    )
+    decoder, latents = networks.Decoder(SimpleNamespace(vae=vae)), torch.randn(1, 4, 13, 17)
+    whole = decoder(latents)["picture"]
+    assert decoder.tile_to_fit((26, 34), limit=26 * 34 * 16) is None
+    assert decoder.tile_to_fit((26, 34), limit=20 * 20 * 16) == 16
+    theirs = vae.decode(latents / vae.config.scaling_factor).sample[0].permute(1, 2, 0) / 2 + 0.5
+    torch.testing.assert_close(decoder(latents)["picture"], theirs, atol=1e-4, rtol=0)
+    assert (theirs - whole).abs().max() > 0.01
+
+
+def test_a_scheduler_that_clips_is_refused_by_name():
+    with pytest.raises(WgtorchError, match="DDIMScheduler is not a weighted sum"):
+        schedules_of(diffusers.DDIMScheduler(clip_sample=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [stable_diffusion, xl_turbo, latent_consistency, sd3])
+def test_pictures_are_diffusers(make, device):
+    theirs, noise = library(make), torch.randn(1, 4, 8, 8, generator=torch.manual_seed(0))
+    negative = {} if make is latent_consistency else {"negative_prompt": "snow"}
+    with Pipeline(exported(make), device) as paint:
+        for steps, guidance, more in [(6, 7.5, {}), (1, 0.0, {}), (3, 2.0, {"latents": noise})]:
+            more |= negative if steps == 3 else {}
+            ours = paint("a red fox!", steps=steps, guidance=guidance, seed=5, **more)
+            asked = {"num_inference_steps": steps, "guidance_scale": guidance, **more}
+            assert gap(ours, with_our_noise(theirs, "a red fox!", seed=5, **asked)) <= 1
+
+
+@pytest.mark.slow
+def test_a_call_shows_its_steps_and_can_be_stopped(device):
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    seen = []
+    with Pipeline(exported(stable_diffusion), device) as paint:
+        first = paint(
+            "fox", steps=2, seed=1, preview=seen.append, progress=lambda *n: seen.append(n)
+        )
+        assert [seen[0].size, *seen[1::2]] == [(8, 8), (1, 3), (2, 3), (3, 3)]
+        with pytest.raises(KeyboardInterrupt):
+            paint("owl", progress=stop)
+        assert paint("fox", steps=2, seed=1) == first != paint("fox", steps=2)
+        with pytest.warns(UserWarning, match="cut to the model's 32 tokens"):
+            paint("fox " * 99, steps=1)
+        for options, cause in [
+            ({"steps": 101}, "from 1 to 100"),
+            ({"seed": -1}, "seed must be"),
+            ({"guidance": float("nan")}, "guidance must be"),
+            ({"latents": np.zeros((1, 4, 9, 9))}, r"shape \[1, 4, 8, 8\]"),
+        ]:
+            with pytest.raises(WgtorchError, match=cause):
+                paint("fox", **options)
+
+
+@pytest.mark.slow
+def test_the_safety_checker_withholds_what_its_own_would(device):
+    theirs = library(stable_diffusion)
+    checker, picture = theirs.safety_checker, torch.rand(8, 8, 3, generator=torch.manual_seed(0))
+    ours = networks.SafetyChecker(checker, theirs.feature_extractor, (8, 8))
+    with torch.no_grad():
+        cosine = 1 + ours(picture)["excess"].item()
+        for margin, special, withheld in [(-0.005, 1, True), (0.005, 1, False), (0.005, -1, True)]:
+            checker.concept_embeds_weights[3] = cosine + margin
+            checker.special_care_embeds_weights[1] = special
+            (flagged,) = checker(ours.prepared(picture), [np.ones(1)])[1]
+            assert (ours(picture)["excess"].item() > 0) == flagged == withheld
+    model = exported(stable_diffusion)
+    checker.concept_embeds_weights.data.fill_(-1)
+    strict = wgtorch.export(ours, kwargs={"picture": picture})
+    model = dataclasses.replace(model, programs={**model.programs, "safety_checker": strict})
+    with Pipeline(model, device) as paint, pytest.warns(UserWarning, match="safety checker"):
+        assert paint("fox", steps=1).getbbox() is None
+
+
+@pytest.mark.slow
+def test_the_commands(command):
+    exported(xl_turbo).save("sd")
+    flags = ["--text", "a fox", "--steps", "3", "--guidance", "2", "--seed", "1"]
+    asked = {"num_inference_steps": 3, "guidance_scale": 2.0, "negative_prompt": "snow"}
+    expected = with_our_noise(library(xl_turbo), "a fox", seed=1, **asked)
+    for name, limit in [("sd", 1), ("half", 4)]:
+        if name == "half":
+            assert command("convert", "sd", "--fp16", "-o", name).status == 0
+        ran = command("run", name, *flags, "--negative-prompt", "snow", "-o", "fox.png")
+        assert ran.status == 0, ran.err
+        assert gap(Image.open("fox.png"), expected) <= limit
+    assert "-o out.png" in command("run", "sd", *flags).err
+    made = command("convert", "sd", "--fp16", "--quantize", "int4", "-o", "small")
+    assert made.status == 0, made.err
+    checked = command("verify", "small", "--text", "a fox", "--model", f"hf:{folder_of(xl_turbo)}")
+    assert checked.status == 0, checked.out + checked.err
+    assert "in program 'vae_decoder'" in checked.out
