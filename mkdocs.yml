@@ -50,6 +50,7 @@ nav:
       - docs/guides/quantise.md
       - docs/guides/tasks.md
       - docs/guides/generate.md
+      - docs/guides/pictures-and-speech.md
       - docs/guides/requests.md
       - docs/guides/serve.md
       - docs/guides/pictures.md

@@ -50,6 +50,10 @@ class Pipeline:
         SAM takes a picture with `points` and `negative_points`, each a list of `(x, y)`, or a `box`
         of `(left, top, right, bottom)`. It gives a mask, as booleans of the picture's size.
 
+        A diffusion model makes a PIL image of a text, with `steps`, `guidance`, `negative_prompt`,
+        and `seed` or `latents`. It calls `progress` and `preview` after each step. A voice gives
+        `(samples, rate)`, with `seed`, `speaker` and `speed`.
+
         Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
         a list of segments, each with `start`, `end` and `text`.
         """
