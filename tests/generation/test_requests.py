@@ -248,7 +248,8 @@ def test_the_command_serves_an_embedder(tmp_path):
     config = transformers.BertConfig(vocab_size=258, num_hidden_layers=1, **sizes)
     transformers.BertModel(config).save_pretrained(tmp_path / "bert")
     byte_tokenizer().save_pretrained(tmp_path / "bert")
-    options = ["--task", "embedding", "--tokenizer", str(tmp_path / "bert"), "-o", str(folder)]
+    tokenizer = str(tmp_path / "bert" / "tokenizer.json")
+    options = ["--task", "embedding", "--tokenizer", tokenizer, "-o", str(folder)]
     assert main(["export", f"hf:{tmp_path / 'bert'}", *options]) == 0
     command = [sys.executable, "-m", "wgtorch", "serve", str(folder), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
