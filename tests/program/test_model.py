@@ -37,8 +37,8 @@ def tied():
 
 
 def test_tensors_pass_between_programs_on_the_gpu(device, monkeypatch):
-    sizes, download = [], resident.download
-    monkeypatch.setattr(resident, "download", lambda *a: sizes.append(a[2]) or download(*a))
+    sizes, read = [], resident.GpuTensor.numpy
+    monkeypatch.setattr(resident.GpuTensor, "numpy", lambda t: sizes.append(t.nbytes) or read(t))
     with wgtorch.Runner(tied(), device) as runner:
         assert {each.device for each in runner.programs.values()} == {device}
         np.testing.assert_allclose(runner.run(IDS)[0], EXPECTED, atol=1e-5)
