@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 from wgtorch.errors import require
+from wgtorch.ops.attention_fragments import with_fragments
 from wgtorch.ops.attention_kernels import Problem, candidates
-from wgtorch.ops.core.graph import Graph, each
+from wgtorch.ops.core.graph import Graph, Kernel, each
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, varies
 from wgtorch.ops.core.value import Value, broadcast_shape
@@ -103,7 +103,13 @@ def attend(
         "scale": scale,
         "hidden_row": hidden_row,
     }
-    kernels = functools.partial(candidates, graph, problem, span, constants)
+    unit = graph.fragment
+
+    def kernels() -> list[Kernel]:
+        others = candidates(graph, problem, span, constants)
+        single = span and problem.single_chunk
+        return others if single else with_fragments(graph, others, unit, (k, v), problem, constants)
+
     inputs = {"q": q, "k": k, "v": v} | ({"mask": mask} if mask else {})
     flops = 2 * batch * heads * queries * keys * (features + width)
     # Heads lie inside queries, which is what the projection that usually follows wants.

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from wgtorch.errors import require
+from wgtorch.ops.attention_fragments import with_fragments
 from wgtorch.ops.attention_kernels import TILES, Problem, Tile, tiled
 from wgtorch.ops.cache import entries_in_torch, require_places
 from wgtorch.ops.core.graph import Graph, Kernel
@@ -128,9 +129,15 @@ def cached_attention(
         "hidden_row": 0.0,
     }
     inputs = {"query": query, "keys": keys, "values": values, "places": places}
+    unit = graph.fragment
+
+    def kernels() -> list[Kernel]:
+        others = _candidates(graph, problem, constants)
+        return with_fragments(graph, others, unit, (keys, values), problem, constants)
+
     parts = graph.launch(
         FAMILY,
-        lambda: _candidates(graph, problem, constants),
+        kernels,
         inputs,
         (1, tokens, heads, splits, 4 * problem.value_vectors + 4),
         flops=2 * tokens * heads * (features + width),

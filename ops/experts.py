@@ -120,11 +120,11 @@ def _launch(
     bits: int,
 ) -> Value:
     weight = {name: part.reshape((count * n, part.shape[2])) for name, part in piece.items()}
-    problem, constants = matvec.described(inputs["a"], weight, n, bits)
+    problem, constants = matvec.described(graph, inputs["a"], weight, n, bits)
     constants["EXPERTS"] = count
 
     def kernel(
-        name: str, template: str, tile: matvec_kernels.Teams | gemm.Tile, groups: int
+        name: str, template: str, tile: matvec_kernels.Teams | gemm.AnyTile, groups: int
     ) -> Kernel:
         trips = tile.trips(problem) + count.bit_length() + 1
         return Kernel(name, template, groups, tile.threads, {**constants, "tile": tile}, trips)
@@ -152,6 +152,6 @@ def _launch(
     )
 
 
-def _tiles(tile: gemm.Tile, problem: gemm.Problem, count: int) -> int:
+def _tiles(tile: gemm.AnyTile, problem: gemm.Problem, count: int) -> int:
     """Each expert may leave one tile partly empty."""
     return (problem.m // tile.height + count) * ceil_div(problem.vectors, tile.width)

@@ -4,57 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from wgtorch.ops import matrix_units
 from wgtorch.ops.core.graph import Candidates, Graph, Kernel
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
+from wgtorch.ops.gemm_problem import Problem as Problem
+from wgtorch.ops.matrix_units import MEASURED, MatrixTile
 
 MOST_MEMORY = 32_768
 """Bytes for a workgroup. More would leave a laptop's GPU one workgroup to a core."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """`gathers` says that each load of A has a convolution's index arithmetic before it.
-
-    With `row_bits`, B is a weight that has a row for each column, in elements of that many bits.
-    """
-
-    batch: int
-    m: int
-    n: int
-    k: int
-    gathers: bool = False
-    row_bits: int = 0
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.row_bits in (4, 8)
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        sides = {"M": self.m, "K": self.k, "QUADS": self.quads, "VECTORS": self.vectors}
-        return {**sides, "problem": self}
-
-    @property
-    def quads(self) -> int:
-        return ceil_div(self.k, 4)
-
-    @property
-    def vectors(self) -> int:
-        return ceil_div(self.n, 4)
-
-    @property
-    def rereads(self) -> int:
-        """About how often each element of A is loaded: once for each tile across."""
-        return ceil_div(self.n, 32)
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
 
 
 @dataclass(frozen=True)
@@ -74,6 +36,7 @@ class Tile:
     depth: int = 1
     memory: int = 16_384
     b_rows: bool = False
+    core = "gemm.wgsl"
 
     @property
     def name(self) -> str:
@@ -139,6 +102,7 @@ class Tile:
         return self.steps(problem) + self.depth + self.rows * self.vectors * (self.slices + 3)
 
 
+AnyTile = Tile | MatrixTile
 TILES = (
     # K split many ways, for small results. The first suits one row.
     Tile(False, 1, 1, 1, 4, slices=64, depth=2),
@@ -230,22 +194,26 @@ def _software_cost(tile: Tile, problem: Problem) -> float:
     return drift * (threads * work + 2e6 * size * tile.depth)
 
 
-def cost(tile: Tile, problem: Problem, software: bool, cores: int) -> float:
+def cost(tile: AnyTile, problem: Problem, software: bool, cores: int) -> float:
+    if isinstance(tile, MatrixTile):  # A CPU only imitates matrix units, and slowly.
+        return tile.cost(problem, cores) if tile.fragment == MEASURED and not software else math.inf
     return _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
 
 
 @functools.lru_cache(maxsize=1024)
 def ranked(
     problem: Problem, software: bool, cores: int, memory: int
-) -> tuple[tuple[str, Tile], ...]:
-    def rank(tile: Tile) -> tuple[bool, float]:
+) -> tuple[tuple[str, AnyTile], ...]:
+    def rank(tile: AnyTile) -> tuple[bool, float]:
         return tile.trips(problem) > LOOP_BUDGET, cost(tile, problem, software, cores)
 
-    tiles = ROW_TILES if problem.row_bits else TILES
+    tiles: list[AnyTile] = [*(ROW_TILES if problem.row_bits else TILES)]
+    tiles += matrix_units.TILES if problem.fragment else ()
     fitted = [(tile.name, tile.fitted(problem, memory)) for tile in tiles]
     usable = [(name, tile) for name, tile in fitted if 16 * tile.scratch <= memory]
+    usable = [pair for pair in usable if pair[1].threads <= matrix_units.MOST_THREADS]
     usable.sort(key=lambda pair: rank(pair[1]))
-    distinct: dict[Tile, str] = {}
+    distinct: dict[AnyTile, str] = {}
     for name, tile in usable:
         distinct.setdefault(tile, name)
     return tuple((name, tile) for tile, name in distinct.items())
@@ -253,12 +221,12 @@ def ranked(
 
 def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> Candidates:
     """Every tile that fits the device, likeliest first."""
-    target = graph.target
+    target, problem = graph.target, replace(problem, fragment=graph.fragment)
     constants |= problem.constants
 
     def kernels() -> list[Kernel]:
         batch, m, n, k = map(graph.typical, (problem.batch, problem.m, problem.n, problem.k))
-        typical = Problem(batch, m, n, k, problem.gathers)
+        typical = replace(problem, batch=batch, m=m, n=n, k=k)
         tiles = ranked(typical, target.software, target.cores, target.workgroup_bytes)
         return [
             Kernel(

@@ -20,11 +20,11 @@ MOST_NORMED = 2**19
 
 
 def described(
-    a: Value, weight: Mapping[str, Value], n: int, bits: int
+    graph: Graph, a: Value, weight: Mapping[str, Value], n: int, bits: int
 ) -> tuple[Problem, dict[str, Any]]:
     """The problem, and the constants of its kernels."""
     row_bits = bits or (16 if weight["b"].block.half else 32)
-    problem = Problem(1, a.shape[1], n, a.shape[2], row_bits=row_bits)
+    problem = Problem(1, a.shape[1], n, a.shape[2], row_bits=row_bits, fragment=graph.fragment)
     group = weight["words"].shape[1] * 32 // bits // weight["scales"].shape[1] if bits else 0
     constants = {**problem.constants, "bits": bits, "group": group}
     return problem, constants | {"N": n, "CHUNKS": chunks_of(problem), "chunk": chunk_of(problem)}
@@ -72,7 +72,7 @@ def gated(graph: Graph, gate: Value, up: Value) -> Value | None:
 
 
 def _launch(graph: Graph, product: _Product, activation: str | None = None) -> Value:
-    problem, constants = described(product.a, product.weight, product.n, product.bits)
+    problem, constants = described(graph, product.a, product.weight, product.n, product.bits)
     weights, inputs = 2 if activation else 1, {"a": product.a, **product.weight}
     small = weights * problem.n * problem.k <= MOST_NORMED * graph.target.cores
     norm, gain = _norm_of(graph, product.a) if problem.m == 1 and small else (None, {})

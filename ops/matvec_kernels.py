@@ -165,16 +165,16 @@ def _ranked(
     memory: int,
     weights: int,
     normed: bool,
-) -> tuple[tuple[str, Teams | gemm.Tile], ...]:
-    def rank(tile: Teams | gemm.Tile) -> tuple[bool, float]:
-        if isinstance(tile, gemm.Tile):
+) -> tuple[tuple[str, Teams | gemm.AnyTile], ...]:
+    def rank(tile: Teams | gemm.AnyTile) -> tuple[bool, float]:
+        if isinstance(tile, gemm.AnyTile):
             cost = gemm.cost(tile, problem, software, cores)
         else:
             cost = _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
             cost = math.inf if problem.m > MANY_ROWS and not software else cost
         return tile.trips(problem) > LOOP_BUDGET, cost
 
-    distinct: dict[Teams | gemm.Tile, str] = {}
+    distinct: dict[Teams | gemm.AnyTile, str] = {}
     for teams in TEAMS:
         fitted = replace(teams, weights=weights, normed=normed).fitted(problem)
         if 4 * fitted.scratch <= memory and teams.subgroup <= subgroups:
@@ -188,6 +188,6 @@ def _ranked(
 
 def ranked(
     target: Target, problem: Problem, weights: int = 1, normed: bool = False
-) -> tuple[tuple[str, Teams | gemm.Tile], ...]:
+) -> tuple[tuple[str, Teams | gemm.AnyTile], ...]:
     device = target.software, target.subgroups, target.cores, target.workgroup_bytes
     return _ranked(problem, *device, weights, normed)

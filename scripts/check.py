@@ -29,6 +29,15 @@ def install_programs() -> None:
     run("npm", "ci", "--no-audit", "--no-fund")
 
 
+def install_lavapipe() -> None:
+    """Version 26 imitates matrix units, so that their kernels can be tested with no GPU."""
+    prefix = VENV / "lavapipe-26"
+    if sys.platform == "linux" and shutil.which("micromamba") and not (prefix / "lib").is_dir():
+        attempt(
+            "micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "mesa-lavapipe=26"
+        )
+
+
 def actionlint() -> list[str] | None:
     """The command that runs it. Its authors publish it on neither PyPI nor npm."""
     if shutil.which("actionlint"):
@@ -48,6 +57,7 @@ def main() -> int:
         print(__doc__)
         return 0
     set_up("dev", meanwhile=install_programs)
+    install_lavapipe()
 
     # The test processes already fill the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -30,7 +30,7 @@ from wgtorch.ops.core.sizes import (
     value_at,
     varies,
 )
-from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.target import Fragment, Target
 from wgtorch.ops.core.value import Block, Source, Value, broadcast_shape, working_dtype
 
 Number = bool | int | float
@@ -143,6 +143,8 @@ class Graph:
         """The position in the chain of the call being lowered."""
         self.result_dtype: str | None = None
         """The dtype that the program declares for this call's first result: what casts cast to."""
+        self.fragment: Fragment | None = None
+        """The target's, if the program declares all of this call's floats as float16."""
         self.has_sizes = False
         """Whether the program's sizes vary, even if those being lowered do not."""
         self.has_state = False

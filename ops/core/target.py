@@ -10,6 +10,22 @@ LOOP_BUDGET = 60_000
 
 Debian 12's lavapipe silently ends every loop once an invocation has made 65,535.
 """
+MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """What matrix units (tensor cores) do at once: add an m by k times a k by n to sums in f32.
+
+    A subgroup of at most `lanes` invocations holds each matrix. Apple's units sum in f32 only if
+    each `operand` is f32 too.
+    """
+
+    m: int
+    n: int
+    k: int
+    lanes: int
+    operand: str = "f16"
 
 
 @dataclass(frozen=True)
@@ -27,3 +43,5 @@ class Target:
     workgroup_bytes: int = 16_384
     choices: Mapping[str, str] = field(default_factory=dict)
     """Kernel candidates to use in place of the default: by tuning key, or by family."""
+    fragment: Fragment | None = None
+    """That of its matrix units. It implies `f16` and `subgroups`."""

@@ -65,3 +65,9 @@ fn excess_over_half4(x: vec4<f32>) -> u32 {
 fn overflowed(excess: u32) -> bool {
   return excess < (infinity_bits() - 0x477ff000u) * 2u;
 }
+
+// The power of two to divide by, for these to be below 2^15.
+fn shift_to_fit_half(x: vec4<f32>) -> u32 {
+  let exponents = (bitcast<vec4<u32>>(x) >> vec4(23u)) & vec4(0xffu);
+  return max(max(max(exponents.x, exponents.y), max(exponents.z, exponents.w)), 141u) - 141u;
+}

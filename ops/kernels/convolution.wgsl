@@ -3,7 +3,7 @@ Convolution as a matrix product that is never written out. A row of A is an outp
 over the taps and then a group's channels, and `batch` is the group. `axes` are the spatial ones.
 A transposed one has `phases`: each row then holds that many neighbouring outputs along each axis.
 #}
-{% extends "gemm.wgsl" %}
+{% extends tile.core %}
 {% block operands %}
 // The image, and the position in it that the first tap reads.
 fn locate(batch: i32, m: i32) -> vec4<i32> {

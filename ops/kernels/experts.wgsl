@@ -2,7 +2,7 @@
 The rows of A in the `order` of their experts. An expert has the run from its entry in `starts` to
 the next. Its tiles are numbered from first_tile, which leaves room for all of them without a count.
 #}
-{% extends "gemm.wgsl" %}
+{% extends tile.core %}
 {% block operands %}
 var<private> end_row: i32;
 

@@ -1,5 +1,6 @@
 {#
-The one matrix-product core. A template that extends it says where the operands come from:
+The matrix-product core; gemm_fragments.wgsl is its form for matrix units. A template that extends
+either says where the operands come from:
 
   locate(batch, m) -> vec4<i32>   whatever fetch_a needs to know about a row of A
   fetch_a(batch, row, k) -> QuadA starts loading A[m, k..k+4], which is zero past K or if not inside
@@ -27,14 +28,8 @@ const TILE_VECTORS = {{ tile.width }};
 var<workgroup> scratch: array<vec4<f32>, {{ tile.scratch }}>;
 {% endif %}
 
-struct QuadA {
-  held: Held_a,
-  inside: bool,
-}
+{% include "gemm_quads.wgsl" %}
 
-fn floats_of(quad: QuadA) -> vec4<f32> {
-  return select(vec4(0.0), widen_a(quad.held), quad.inside);
-}
 
 {% block operands %}{% endblock %}
 
@@ -227,8 +222,4 @@ fn kernel(group: i32, lane: i32) {
 {% endif %}
 }
 
-fn emit(batch: i32, m: i32, vector: i32, value: vec4<f32>) {
-  if ({{ "m < M" if M % tile.height else "true" }} && {{ "vector < VECTORS" if VECTORS % tile.width else "true" }}) {
-    finish(batch, m, 4 * vector, value);
-  }
-}
+{% include "gemm_emit.wgsl" %}

@@ -1,4 +1,4 @@
-{% extends "gemm.wgsl" %}
+{% extends tile.core %}
 {% block operands %}
 fn locate(batch: i32, m: i32) -> vec4<i32> {
   return vec4(m);

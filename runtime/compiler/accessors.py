@@ -95,6 +95,7 @@ def halves(name: str, rank: int, fetch: Sequence[str], held: str, wide: str, fou
         f"Held_{name}": f"alias Held_{name} = {held};",
         f"fetch4_{name}": function(f"fetch4_{name}", rank, fetch, f"Held_{name}"),
         f"widen_{name}": widen,
+        f"is_half_{name}": f"const is_half_{name} = {str('f16' in held).lower()};",
     }
 
 

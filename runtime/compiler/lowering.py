@@ -186,6 +186,9 @@ def _lower_call(
     program = chain.program
     declared = [program.tensor(index) for index in program.writes(call)]
     graph.result_dtype = declared[0].dtype if declared else None
+    dtypes = {program.tensor(index).dtype for index in program.reads(call)}
+    in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
+    graph.fragment = graph.target.fragment if in_half else None
     newest_before, first_node = Block((), "float32").serial, len(graph.nodes)
     offers = filter(None, (each(chain, call) for each in PASSES if graph.fuse))
     result: Value | Sequence[Value]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from wgtorch.ops.core.graph import Kernel, Node, each
 from wgtorch.ops.core.layout import Layout, Shape, Strided, is_vectorisable
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
-from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.target import MATRIX_FEATURE, Target
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler import accessors, templates
 from wgtorch.runtime.compiler.accessors import Slot, function
@@ -23,6 +23,9 @@ _REPORT = """fn report(code: u32) {
   // Later faults may only follow from the first.
   if (atomicLoad(&status[0]) == 0u) { atomicMax(&status[0], code); }
 }"""
+# Tint wants fragments' places to be the same for a workgroup, where a subgroup is enough.
+_MATRIX_DIRECTIVES = """enable chromium_experimental_subgroup_matrix;
+diagnostic(off, chromium.subgroup_matrix_uniformity);"""
 
 
 @dataclass(frozen=True)
@@ -141,10 +144,14 @@ def write(
             opening.append(f"fault_code = {blanks.number(code) if blanks else code}u;")
 
     features = {"subgroups"} if "subgroup_lane" in body else set()
-    if any("f16" in slot.stored for slot in bound.values()):
+    if "subgroup_index" in body:
+        features |= {"subgroups", MATRIX_FEATURE}
+        declarations.insert(0, _MATRIX_DIRECTIVES)
+        opening.append("subgroup_index = own_subgroup;")
+    if MATRIX_FEATURE in features or any("f16" in slot.stored for slot in bound.values()):
         features.add("shader-f16")
         declarations.insert(0, "enable f16;")
-    main, groups = _entry_point(kernel, opening, closing, "subgroups" in features)
+    main, groups = _entry_point(kernel, opening, closing, "subgroup_lane" in body)
     parts = ["\n".join(declarations), *(definitions[name] for name in reversed(used)), body, main]
     source, sizes = templates.with_uniforms("\n\n".join(filter(None, parts)))
     if sizes:
@@ -247,6 +254,8 @@ def _entry_point(
     if subgroups:
         builtins += ["@builtin(subgroup_invocation_id) own: u32", "@builtin(subgroup_size) n: u32"]
         lines += ["subgroup_lane = i32(own);", "subgroup_width = i32(n);"]
+    if any("own_subgroup" in line for line in opening):
+        builtins.append("@builtin(subgroup_id) own_subgroup: u32")
     body = "".join(f"  {line}\n" for line in [*lines, "kernel(group, i32(lane));", *closing])
     header = f"@compute @workgroup_size({kernel.threads})\nfn main({', '.join(builtins)})"
     return f"{header} {{\n{body}}}\n", (columns, rows, 1)

@@ -21,7 +21,7 @@ import wgpu
 from wgtorch.ops.core.sizes import largest, varies
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
 from wgtorch.runtime.compiler.tiers import GROWTH, with_load
-from wgtorch.runtime.gpu import native, workers
+from wgtorch.runtime.gpu import backends, native, workers
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.fitting import Fit
 from wgtorch.runtime.gpu.loaded import LoadedPlan
@@ -59,7 +59,7 @@ class Commands:
     def close(self) -> None:
         """The buffers that the recording names must still exist, and be unmapped."""
         while self._ready:
-            with contextlib.suppress(wgpu.GPUError):  # It was never made, or the device is lost.
+            with contextlib.suppress(*backends.errors()):  # Never made, or the device is lost.
                 native.submit(self._gpu, [self._ready.pop().result()])
         self._recording = native.Recording(self._gpu)  # It held every buffer that it names.
 

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from wgtorch.environment import variable
 from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler import templates
-from wgtorch.runtime.gpu import native, patches, workers
+from wgtorch.runtime.gpu import backends, native, patches, workers
 
-OPTIONAL_FEATURES = ("shader-f16", "subgroup")
+OPTIONAL_FEATURES = ("shader-f16", "subgroup", "subgroup-matrix")
 CACHED_PIPELINES = 1024
 
 DEFAULT_LIMITS: dict[str, int] = {
@@ -45,6 +46,8 @@ _first_process: int | None = None
 
 @dataclass(frozen=True)
 class AdapterInfo:
+    """`backend` is the system's interface, such as Vulkan, and `library` is wgpu or dawn."""
+
     name: str
     driver: str
     backend: str
@@ -53,6 +56,8 @@ class AdapterInfo:
     f16: bool
     subgroups: bool
     binding_bytes: int
+    library: str = "wgpu"
+    matrix_units: bool = False
 
 
 class Device:
@@ -68,12 +73,13 @@ class Device:
         limits: Mapping[str, int],
         opening: workers.Job[wgpu.GPUDevice],
     ) -> None:
-        self._opening = opening
+        self._opening, self.backend = opening, backends.of(adapter)
+        has = functools.partial(self.backend.has, features)
         self.info = _describe(adapter)
         self.name, self.software = self.info.name, self.info.software
         self.target = Target(
-            f16="shader-f16" in features,
-            subgroups="subgroup" in features,
+            f16=has("shader-f16"),
+            subgroups=has("subgroup"),
             software=self.software,
             # Too much parallelism costs a small card less than too little costs a large one.
             cores=128 if self.info.kind == "DiscreteGPU" else Target.cores,
@@ -82,6 +88,7 @@ class Device:
             binding_bytes=min(limits["max-storage-buffer-binding-size"], 2**31 - 16),
             buffer_bytes=limits["max-buffer-size"],
             workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+            fragment=self.backend.fragment(adapter) if all(map(has, OPTIONAL_FEATURES)) else None,
         )
         self._compiling = functools.lru_cache(CACHED_PIPELINES)(self._start_compiling)
         self.idle_staging: list[native.Staging] = []
@@ -105,7 +112,7 @@ class Device:
     def pipelines(self, sources: Sequence[str]) -> list[wgpu.GPUComputePipeline]:
         try:
             return [job.result() for job in [self._compiling(text) for text in sources]]
-        except wgpu.GPUError:
+        except backends.errors():
             self._compiling.cache_clear()  # Memory may be free next time.
             raise
 
@@ -114,19 +121,19 @@ class Device:
 
     def _compile(self, source: str) -> wgpu.GPUComputePipeline:
         # On a software adapter a stray index would be a stray pointer in this process.
-        if self.software:
-            module = self.gpu.create_shader_module(code=source)
-        else:
-            module = native.unchecked_shader(self.gpu, source)
+        module = self.backend.shader(self.gpu, source, checked=self.software)
         stage: Any = {"module": module, "entry_point": "main"}
         return self.gpu.create_compute_pipeline(layout="auto", compute=stage)
 
     @contextlib.contextmanager
     def reporting(self, action: str) -> Iterator[None]:
         """Turn what the driver reports into a `WgtorchError`."""
+        errors: tuple[type[Exception], ...] = (*backends.errors(), MemoryError)
         try:
             yield
-        except (wgpu.GPUError, MemoryError) as error:
+        except errors as error:
+            # Python 3.11 crashes if it collects the memoryview that a failed write left there.
+            traceback.clear_frames(error.__traceback__)
             reason = str(error).strip() or "out of memory"
             raise WgtorchError(f"could not {action} on {self.name}: {reason}") from error
 
@@ -155,10 +162,10 @@ def is_forked() -> bool:
     return _first_process not in (None, os.getpid())
 
 
-def list_adapters() -> list[AdapterInfo]:
+def list_adapters(backend: str | None = None) -> list[AdapterInfo]:
     check_process()
     with _lock:
-        return [_describe(adapter) for adapter in _adapters()]
+        return [_describe(adapter) for adapter in _adapters(backend)]
 
 
 def open_device(
@@ -166,6 +173,7 @@ def open_device(
     *,
     strict: bool = False,
     features: Collection[str] = OPTIONAL_FEATURES,
+    backend: str | None = None,
 ) -> Device:
     """Open a device, to pass as `device=` to a `Runner` or to `verify`.
 
@@ -174,23 +182,25 @@ def open_device(
             device. By default `WGTORCH_DEVICE` decides, or else `high-performance`.
         strict: Hold the device to WebGPU's default limits, as a browser does.
         features: The optional WebGPU features to use where the adapter has them.
+        backend: `wgpu` or `dawn`. By default `WGTORCH_BACKEND` decides. Otherwise it is Dawn if
+            that is installed and the adapter has matrix units.
     """
     check_process()
     if isinstance(choice, Device):
         return choice
     with _lock:
-        if isinstance(choice, wgpu.GPUDevice):
+        if backends.is_a(choice, "GPUDevice"):
             return _adopt(choice)
         valid = choice is None or isinstance(choice, str)
         require(valid, f"device must be a name or a wgpu device, not {type(choice).__name__}")
-        adapter = _choose(choice or variable("WGTORCH_DEVICE") or "high-performance")
+        name = choice or variable("WGTORCH_DEVICE") or "high-performance"
+        adapter = _choose(name, _adapters(backend))
         if _open(adapter, strict, frozenset(features)).lost:
             _open.cache_clear()
         return _open(adapter, strict, frozenset(features))
 
 
-def _choose(choice: str) -> wgpu.GPUAdapter:
-    adapters = _adapters()
+def _choose(choice: str, adapters: Sequence[wgpu.GPUAdapter]) -> wgpu.GPUAdapter:
     if not adapters:
         advice = "Update the graphics driver: wgtorch needs Vulkan, Metal or Direct3D 12."
         if sys.platform == "linux":
@@ -209,23 +219,37 @@ def _choose(choice: str) -> wgpu.GPUAdapter:
     return matches[0]
 
 
+def _adapters(backend: str | None) -> list[wgpu.GPUAdapter]:
+    backend = backend or variable("WGTORCH_BACKEND") or None
+    require(backend in (None, "wgpu", "dawn"), f"the backend must be wgpu or dawn, not {backend!r}")
+    if backend == "dawn":
+        require(found := _listed(backends.dawn()), "Dawn finds no adapter: use the backend wgpu")
+        return found
+    if backend or not backends.has_dawn():
+        return _listed(backends.WGPU)
+    return _preferred()
+
+
 @functools.cache
-def _adapters() -> list[wgpu.GPUAdapter]:
+def _preferred() -> list[wgpu.GPUAdapter]:
+    """wgpu's adapters, but through Dawn those that have matrix units."""
+    dawn = backends.dawn()
+    better = {_full_name(_describe(each)): each for each in _listed(dawn) if dawn.fragment(each)}
+    return [better.get(_full_name(_describe(each)), each) for each in _listed(backends.WGPU)]
+
+
+@functools.cache
+def _listed(backend: backends.Backend) -> list[wgpu.GPUAdapter]:
     workers.start(templates.preload)  # Starting a driver takes longer, and needs no Python.
-    with patches.quiet_without_a_desktop():
-        patches.leave_out_opengl()
-        adapters = wgpu.gpu.enumerate_adapters_sync()
-    # OpenGL is left out: without a Vulkan driver, wgpu would silently settle for llvmpipe on it.
-    return [adapter for adapter in adapters if adapter.info["backend_type"] != "OpenGL"]
+    return backend.adapters()
 
 
 @functools.cache
 def _open(adapter: wgpu.GPUAdapter, strict: bool, features: frozenset[str]) -> Device:
-    wanted: Any = sorted((features | {"timestamp-query"}) & adapter.features)
-    limits: Any = DEFAULT_LIMITS if strict else {}
-    opening = workers.start(
-        lambda: adapter.request_device_sync(required_features=wanted, required_limits=limits)
-    )
+    backend = backends.of(adapter)
+    named = {backend.feature_names.get(name, name) for name in features | {"timestamp-query"}}
+    wanted, limits = sorted(named & adapter.features), DEFAULT_LIMITS if strict else {}
+    opening = workers.start(backend.open, backend.unused(adapter), wanted, limits)
     device = Device(adapter, wanted, adapter.limits | limits, opening)
     if device.software:
         message = f"{device.name} is a software adapter: it runs on the CPU, and slowly"
@@ -235,6 +259,7 @@ def _open(adapter: wgpu.GPUAdapter, strict: bool, features: frozenset[str]) -> D
 
 @functools.lru_cache(maxsize=4)
 def _adopt(gpu: wgpu.GPUDevice) -> Device:
+    backends.of(gpu).check_adoptable(gpu)
     return Device(gpu.adapter, gpu.features, gpu.limits, workers.Job(lambda: gpu).run())
 
 
@@ -243,7 +268,7 @@ def _full_name(info: AdapterInfo) -> str:
 
 
 def _describe(adapter: wgpu.GPUAdapter) -> AdapterInfo:
-    info = adapter.info
+    info, backend = adapter.info, backends.of(adapter)
     return AdapterInfo(
         name=info["device"],
         driver=info["description"],
@@ -251,6 +276,8 @@ def _describe(adapter: wgpu.GPUAdapter) -> AdapterInfo:
         kind=info["adapter_type"],
         software=info["adapter_type"] == "CPU",
         f16="shader-f16" in adapter.features,
-        subgroups="subgroup" in adapter.features,
+        subgroups=backend.has(adapter.features, "subgroup"),
         binding_bytes=adapter.limits["max-storage-buffer-binding-size"],
+        library=backend.name,
+        matrix_units=backend.fragment(adapter) is not None,
     )

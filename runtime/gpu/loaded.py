@@ -16,7 +16,7 @@ from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Dispatch, Observation, Plan, Weight
 from wgtorch.runtime.compiler.weights import pack
-from wgtorch.runtime.gpu import native, patches, workers
+from wgtorch.runtime.gpu import backends, native, patches, workers
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.fitting import Fit, Fitter
 
@@ -169,7 +169,7 @@ class LoadedPlan:
 
     def close(self) -> None:
         # Pending writes name these buffers, and a later submit would abort on a destroyed one.
-        with contextlib.suppress(wgpu.GPUError):  # A lost device has nothing pending.
+        with contextlib.suppress(*backends.errors()):  # A lost device has nothing pending.
             native.submit(self.device.gpu, [])
             native.wait(self.device.gpu)
         self.steps, self._tiers, self.buffers = [], [], []

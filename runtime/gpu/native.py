@@ -1,7 +1,7 @@
-"""Every private call into wgpu-py and wgpu-native.
+"""The private calls that are the same in wgpu and in Dawn. backends.py has the others.
 
 The public API costs three times as much for each encoded dispatch, allocates a staging buffer
-for each transfer, and waits through a second thread. pyproject.toml pins the wgpu versions that
+for each transfer, and waits through a second thread. pyproject.toml pins the versions that
 this file knows, and tests/runtime/test_native.py notices when one of these names changes.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import threading
@@ -20,12 +21,11 @@ from typing import Any
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
-from wgpu.backends.wgpu_native import _api
-from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from wgtorch.environment import variable
 from wgtorch.errors import require
-from wgtorch.runtime.gpu import patches
+from wgtorch.runtime.gpu import backends
+from wgtorch.runtime.gpu.backends import Backend
 
 Copy = tuple[wgpu.GPUBuffer, int, wgpu.GPUBuffer, int, int]
 """Source, its offset, destination, its offset, and size."""
@@ -37,15 +37,10 @@ SECONDS_FOR_EACH_SUBMIT = 2.0
 SPIN_SECONDS = 0.02
 """Poll without a pause for this long. After that, a sleep costs about a hundredth of the wait."""
 
-_checked: Any = _api.libf  # The same functions as `lib`, raising what the device reports.
 _results: dict[int, int] = {}
 _tickets = itertools.count(1)
 _interrupted = threading.local()
 _queues: weakref.WeakKeyDictionary[wgpu.GPUDevice, _Queue] = weakref.WeakKeyDictionary()
-
-
-patches.parse_types_quickly(ffi)
-_NOTHING = ffi.new("char[]", 4)
 
 
 class DeviceLostError(wgpu.GPUError):  # type: ignore[misc]
@@ -56,6 +51,7 @@ class DeviceLostError(wgpu.GPUError):  # type: ignore[misc]
 class _Queue:
     """What is known of a device's queue. It must not keep the device alive."""
 
+    backend: Backend
     probe: Any
     software: bool
     timeout: float
@@ -69,7 +65,7 @@ def _queue(device: wgpu.GPUDevice) -> _Queue:
         probe: Any = device.create_buffer(size=4, usage="COPY_DST")
         probe._device = None
         software = device.adapter.info["adapter_type"] == "CPU"
-        queue = _queues[device] = _Queue(probe, software, timeout)
+        queue = _queues[device] = _Queue(backends.of(device), probe, software, timeout)
     return queue
 
 
@@ -87,16 +83,18 @@ def _defer(kind: type, error: BaseException, traceback: object) -> None:
 
 
 def _on_done(status: int, message: object, ticket: object, unused: object) -> None:
-    _results[int(ffi.cast("uintptr_t", ticket))] = status
+    _results[int(backends.WGPU.ffi.cast("uintptr_t", ticket))] = status
 
 
-_on_mapped = ffi.callback("WGPUBufferMapCallback", _on_done, onerror=_defer)
-_on_work_done = ffi.callback("WGPUQueueWorkDoneCallback", _on_done, onerror=_defer)
+@functools.cache
+def _callback(backend: Backend, kind: str) -> Any:
+    return backend.ffi.callback(kind, _on_done, onerror=_defer)
 
 
-def _callback(kind: str, function: Any, ticket: int) -> Any:
-    mode, userdata = lib.WGPUCallbackMode_AllowProcessEvents, ffi.cast("void *", ticket)
-    return ffi.new(kind, {"mode": mode, "callback": function, "userdata1": userdata})[0]
+def _callback_info(backend: Backend, kind: str, ticket: int) -> Any:
+    ffi, mode = backend.ffi, backend.lib.WGPUCallbackMode_AllowProcessEvents
+    fields = {"callback": _callback(backend, kind), "userdata1": ffi.cast("void *", ticket)}
+    return ffi.new(f"{kind}Info *", {"mode": mode, **fields})[0]
 
 
 def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
@@ -105,34 +103,22 @@ def owner(buffer: wgpu.GPUBuffer) -> wgpu.GPUDevice:
 
 
 def is_destroyed(unmapped: wgpu.GPUBuffer) -> bool:
-    """Unmapping is the one harmless call whose complaint tells. A submit would abort instead."""
+    """Unmapping is the one harmless call whose complaint tells, where a submit would abort.
+
+    Dawn does not complain, and its submit raises.
+    """
     return "has been destroyed" in _try_unmap(unmapped)
 
 
 def _try_unmap(buffer: wgpu.GPUBuffer) -> str:
     """The device's complaint, if it has one."""
+    backend = backends.of(buffer)
     try:
-        _checked.wgpuBufferUnmap(buffer._internal)
-    except wgpu.GPUValidationError as error:
+        backend.checked.wgpuBufferUnmap(buffer._internal)
+    except backend.package.GPUValidationError as error:
         # wgpu's errors form a cycle with their tracebacks, which would keep every caller's arrays.
         return str(error.with_traceback(None))
     return ""
-
-
-def timestamp_period(device: wgpu.GPUDevice) -> float:
-    """Nanoseconds in one tick of a timestamp query."""
-    return float(lib.wgpuQueueGetTimestampPeriod(device.queue._internal))
-
-
-def unchecked_shader(device: wgpu.GPUDevice, code: str) -> wgpu.GPUShaderModule:
-    """A module without naga's index clamps and loop counters, which keep loops from unrolling."""
-    text = ffi.new("char[]", encoded := code.encode())
-    chain = {"sType": lib.WGPUSType_ShaderSourceWGSL}
-    source = ffi.new("WGPUShaderSourceWGSL *", {"chain": chain, "code": [text, len(encoded)]})
-    descriptor = ffi.new("WGPUShaderModuleDescriptor *")
-    descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
-    handle = _checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0)
-    return _api.GPUShaderModule("", handle, device)
 
 
 class Recording:
@@ -145,7 +131,7 @@ class Recording:
         steps: Sequence[Step] = (),
         after: Sequence[Copy] = (),
     ) -> None:
-        self._device = device
+        self._device, self._backend = device, backends.of(device)
         self._alive = before, steps, after
         self._before, self._after = (
             [(a._internal, i, b._internal, j, size) for a, i, b, j, size in copies if size]
@@ -155,12 +141,15 @@ class Recording:
 
     def record(self) -> wgpu.GPUCommandEncoder:
         """The quick part of encoding, which needs Python. `finish` does the rest."""
-        null, copy = ffi.NULL, lib.wgpuCommandEncoderCopyBufferToBuffer
+        lib, null = self._backend.lib, self._backend.ffi.NULL
+        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
         set_pipeline = lib.wgpuComputePassEncoderSetPipeline
         set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device._internal, null)
-        owned = _api.GPUCommandEncoder("", encoder, self._device)
+        owned: wgpu.GPUCommandEncoder = self._backend.api.GPUCommandEncoder(
+            "", encoder, self._device
+        )
         for arguments in self._before:
             copy(encoder, *arguments)
         if self._steps:
@@ -186,8 +175,9 @@ class Recording:
 
 def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
     """Raises what is invalid in a recording, bar destroyed buffers. A submit would abort on it."""
-    handle = _checked.wgpuCommandEncoderFinish(encoder._internal, ffi.NULL)
-    return _api.GPUCommandBuffer("", handle, encoder._device)
+    backend = backends.of(encoder)
+    handle = backend.checked.wgpuCommandEncoderFinish(encoder._internal, backend.ffi.NULL)
+    return backend.api.GPUCommandBuffer("", handle, encoder._device)
 
 
 def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
@@ -195,17 +185,17 @@ def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) ->
     _require_alive(device, queue)
     handles = [each._internal for each in commands]
     queue.submits += 1
-    lib.wgpuQueueSubmit(device.queue._internal, len(handles), handles)
+    queue.backend.submit(device.queue._internal, len(handles), handles)
 
 
 def wait(device: wgpu.GPUDevice) -> None:
     """Block until the device has finished all that was submitted."""
-    _require_alive(device, _queue(device))
+    _require_alive(device, queue := _queue(device))
     ticket = next(_tickets)
-    info = _callback("WGPUQueueWorkDoneCallbackInfo *", _on_work_done, ticket)
-    lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, info)
+    info = _callback_info(queue.backend, "WGPUQueueWorkDoneCallback", ticket)
+    queue.backend.lib.wgpuQueueOnSubmittedWorkDone(device.queue._internal, info)
     _await(device, ticket)
-    _require_alive(device, _queue(device))
+    _require_alive(device, queue)
 
 
 def is_lost(device: wgpu.GPUDevice) -> bool:
@@ -214,16 +204,11 @@ def is_lost(device: wgpu.GPUDevice) -> bool:
 
 
 def _require_alive(device: wgpu.GPUDevice, queue: _Queue) -> None:
-    """A submit to a lost device aborts. An empty write raises, and never reaches the driver."""
-    if not queue.lost:
-        try:
-            _checked.wgpuQueueWriteBuffer(
-                device.queue._internal, queue.probe._internal, 0, _NOTHING, 0
-            )
-            return
-        except wgpu.GPUError:
-            queue.lost = "the device was lost or destroyed. Make a new Runner."
-    raise DeviceLostError(queue.lost)
+    """A submit to a lost device aborts in wgpu, and does nothing in Dawn."""
+    if not queue.lost and not queue.backend.is_alive(device, queue.probe):
+        queue.lost = "the device was lost or destroyed. Make a new Runner."
+    if queue.lost:
+        raise DeviceLostError(queue.lost)
 
 
 def _await(device: wgpu.GPUDevice, ticket: int) -> int:
@@ -235,12 +220,11 @@ def _await(device: wgpu.GPUDevice, ticket: int) -> int:
     """
     if ticket not in _results:
         queue, start = _queue(device), time.monotonic()
-        poll, handle, null = lib.wgpuDevicePoll, device._internal, ffi.NULL
         limit = queue.timeout + SECONDS_FOR_EACH_SUBMIT * queue.submits
         while ticket not in _results:
             if queue.lost:
                 raise DeviceLostError(queue.lost)
-            if poll(handle, queue.software, null):
+            if queue.backend.poll(device, queue.software):
                 queue.submits = 0
             if _interrupted.__dict__:
                 raise _interrupted.__dict__.pop("error")
@@ -254,8 +238,8 @@ def _await(device: wgpu.GPUDevice, ticket: int) -> int:
 
 def _give_up(device: wgpu.GPUDevice, queue: _Queue, waited: float) -> None:
     # Releasing a device waits for its work, so this one is never released.
-    lib.wgpuDeviceAddRef(device._internal)
-    lib.wgpuQueueAddRef(device.queue._internal)
+    queue.backend.lib.wgpuDeviceAddRef(device._internal)
+    queue.backend.lib.wgpuQueueAddRef(device.queue._internal)
     queue.lost = (
         f"the GPU gave no answer in {waited:.0f} s. The system may have stopped work that took too "
         "long: try smaller inputs, in a new Runner. If it is only slow, set WGTORCH_TIMEOUT to "
@@ -270,27 +254,31 @@ class Staging:
         usage = wgpu.BufferUsage
         flags = usage.MAP_WRITE | usage.COPY_SRC if upload else usage.MAP_READ | usage.COPY_DST
         self.buffer = device.create_buffer(size=max(size, 16), usage=flags)
-        self._device = device
+        self._device, self._backend = device, backends.of(device)
+        lib = self._backend.lib
         self._mode = lib.WGPUMapMode_Write if upload else lib.WGPUMapMode_Read
+        self._range = lib.wgpuBufferGetMappedRange if upload else lib.wgpuBufferGetConstMappedRange
         self._ticket = 0
-        self._info = _callback("WGPUBufferMapCallbackInfo *", _on_mapped, self._ticket)
+        self._info = _callback_info(self._backend, "WGPUBufferMapCallback", self._ticket)
 
     def request(self) -> None:
         """Ask for the mapping, which comes once the work submitted so far is done with it."""
         self._ticket = next(_tickets)
-        info = self._info
-        info.userdata1 = ffi.cast("void *", self._ticket)
-        _checked.wgpuBufferMapAsync(self.buffer._internal, self._mode, 0, self.buffer.size, info)
+        backend, buffer, info = self._backend, self.buffer, self._info
+        info.userdata1 = backend.ffi.cast("void *", self._ticket)
+        backend.checked.wgpuBufferMapAsync(buffer._internal, self._mode, 0, buffer.size, info)
 
     def memory(self) -> NDArray[np.uint8]:
         """Wait for the requested mapping. The array is valid until `unmap`."""
-        mapped = _await(self._device, self._ticket) == lib.WGPUMapAsyncStatus_Success
-        require(mapped, "the GPU device was lost, or ran out of memory, during a transfer")
-        address = lib.wgpuBufferGetMappedRange(self.buffer._internal, 0, self.buffer.size)
-        return np.frombuffer(ffi.buffer(address, self.buffer.size), np.uint8)
+        mapped = _await(self._device, self._ticket) == self._backend.lib.WGPUMapAsyncStatus_Success
+        address = mapped and self._range(self.buffer._internal, 0, self.buffer.size)
+        if not address:
+            _require_alive(self._device, _queue(self._device))
+        require(address, "the GPU device was lost, or ran out of memory, during a transfer")
+        return np.frombuffer(self._backend.ffi.buffer(address, self.buffer.size), np.uint8)
 
     def unmap(self) -> None:
-        lib.wgpuBufferUnmap(self.buffer._internal)
+        self._backend.lib.wgpuBufferUnmap(self.buffer._internal)
 
     def reset(self) -> None:
         """Leave it unmapped, whatever state an interruption left it in."""

@@ -11,6 +11,7 @@ import functools
 import os
 import re
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -81,6 +82,49 @@ def leave_out_opengl() -> None:
         set_instance_extras(backends=["Primary"])
 
 
+def allow_experiments(extras: Any) -> None:
+    """Dawn hides matrix units, and f16 on NVIDIA. It too has one instance for the process."""
+    with contextlib.suppress(RuntimeError):
+        toggles = ["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia"]
+        extras.set_instance_extras(backends=["Primary"], enable_toggles=toggles)
+
+
+@contextlib.contextmanager
+def without_native_warnings() -> Iterator[None]:
+    """While Dawn lists adapters. It prints each limit that it lowers, and cannot be told not to."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # A process may have no stderr.
+            undo.callback(os.close, kept := os.dup(2))
+            undo.callback(os.dup2, kept, 2)
+            os.dup2(undo.enter_context(open(os.devnull, "wb")).fileno(), 2)
+        yield
+
+
+class _OwnErrors(threading.local):
+    """As much of a list as wgpudawn uses, with other items in each thread."""
+
+    def __init__(self) -> None:
+        self._items: list[Any] = []
+        self.clear = self._items.clear
+
+    def append(self, error: tuple[str, str]) -> None:
+        """A lost device should be silent, as WebGPU says: its error could meet another's call."""
+        if not error[1].startswith("[Device] is lost"):
+            self._items.append(error)
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def __getitem__(self, index: slice) -> list[Any]:
+        return self._items[index]
+
+
+def keep_errors_in_their_threads(api: Any) -> None:
+    """wgpudawn raises an error in whichever thread calls next, so a failed submit could pass."""
+    _replace(api.error_handler, "pending", _OwnErrors())
+    api.libf._make_function_copies(api.lib)
+
+
 def protect(buffer: wgpu.GPUBuffer) -> None:
     """For a Runner's own buffer. Commands encoded ahead name it, and would abort without it."""
     _replace(buffer, "destroy", _refuse_to_destroy)
@@ -100,7 +144,8 @@ def disown() -> None:
     Releasing those objects would hang. The driver's exit handlers crash (Mesa) or hang (NVIDIA).
     C runs the newest handler first, so these two flush its streams and exit, status intact.
     """
-    _replace(wgpu.GPUObjectBase, "__del__", lambda self: None)
+    for package in filter(None, (wgpu, sys.modules.get("wgpudawn"))):
+        _replace(package.GPUObjectBase, "__del__", lambda self: None)
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
     libc.on_exit(libc.fcloseall, None)

@@ -46,6 +46,7 @@ class Benchmark:
     """`latency_ms` is by percentile. `dispatches` is empty without working timestamps."""
 
     adapter: str
+    library: str
     runs: int
     load_ms: float
     first_run_ms: float
@@ -154,6 +155,7 @@ def benchmark(
             dispatches = []
         return Benchmark(
             adapter=opened.name,
+            library=opened.info.library,
             runs=runs,
             load_ms=load_ms,
             first_run_ms=first_run_ms,

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from wgtorch.errors import require
 from wgtorch.ops.core.value import DTYPES
 from wgtorch.runtime.compiler.plan import Port
-from wgtorch.runtime.gpu import native
+from wgtorch.runtime.gpu import backends, native
 from wgtorch.runtime.gpu.device import DeviceChoice, check_process, open_device
 from wgtorch.runtime.gpu.faults import history_of
 from wgtorch.runtime.gpu.loaded import USAGE, download
@@ -31,7 +31,7 @@ class GpuTensor:
     def __init__(
         self, buffer: wgpu.GPUBuffer, shape: Sequence[int], dtype: str = "float32"
     ) -> None:
-        require(isinstance(buffer, wgpu.GPUBuffer), f"expected a wgpu buffer, got {buffer!r:.60}")
+        require(backends.is_a(buffer, "GPUBuffer"), f"expected a wgpu buffer, got {buffer!r:.60}")
         require(dtype in DTYPES, f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         whole = isinstance(shape, Sequence) and all(isinstance(n, Integral) for n in shape)
         require(whole and min(shape, default=0) >= 0, f"{shape!r:.60} is not a shape")

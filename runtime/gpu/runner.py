@@ -23,7 +23,7 @@ from wgtorch.program.networks import Model
 from wgtorch.program.sizing import Sizing, example_sizes
 from wgtorch.runtime.compiler.caching import plan_for
 from wgtorch.runtime.compiler.plan import Dispatch, Port
-from wgtorch.runtime.gpu import native, tuning_file
+from wgtorch.runtime.gpu import backends, native, tuning_file
 from wgtorch.runtime.gpu.commands import Commands, SizedCommands
 from wgtorch.runtime.gpu.device import DeviceChoice, check_process, is_forked, open_device
 from wgtorch.runtime.gpu.faults import FaultLog, history_of, outstanding
@@ -370,7 +370,8 @@ def _free(
     round_trips: dict[Any, RoundTrip],
 ) -> None:
     faults.close()
-    with contextlib.suppress(wgpu.GPUError):  # Closing runs the spare commands: keep them short.
+    # Closing runs the spare commands: keep them short.
+    with contextlib.suppress(*backends.errors()):
         for fit in loaded.fitter.least() if loaded.plan.sizes else ():
             loaded.write_sizes(fit)
     resident.close()

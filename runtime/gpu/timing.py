@@ -32,7 +32,8 @@ def time_passes(device: Device, passes: Sequence[Sequence[native.Step]]) -> NDAr
             ticks = _timestamps(device, passes[first : first + MAX_PASSES])
         if not ticks.all():  # Some versions of macOS offer the queries, and never write them.
             raise NoTimestampsError(f"{device.name} cannot time kernels: its timestamps are zero")
-        seconds.append((ticks[1::2] - ticks[::2]) * native.timestamp_period(device.gpu) * 1e-9)
+        tick = device.backend.timestamp_period(device.gpu) * 1e-9
+        seconds.append((ticks[1::2] - ticks[::2]) * tick)
     return np.concatenate(seconds)
 
 

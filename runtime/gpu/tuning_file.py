@@ -17,7 +17,8 @@ VERSION = 1
 
 
 def path(adapter: AdapterInfo) -> Path:
-    identity = json.dumps([adapter.name, adapter.driver, adapter.backend]).encode()
+    library = [adapter.library] * (adapter.library != "wgpu")
+    identity = json.dumps([adapter.name, adapter.driver, adapter.backend, *library]).encode()
     return cache.folder() / f"tuning-{hashlib.sha256(identity).hexdigest()[:16]}.json"
 
 

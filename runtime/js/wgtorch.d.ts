@@ -104,6 +104,8 @@ export interface Model {
   readonly precisions: readonly Precision[];
   /** The optional WebGPU features that the chosen kernels use. */
   readonly features: readonly string[];
+  /** Why the device's matrix units go unused although the bundle has kernels for them, or null. */
+  readonly fallback: string | null;
   /** The number of cores that they were made for. */
   readonly cores: number;
   /** Whether they were made for a CPU adapter. */

@@ -37,6 +37,10 @@ KINDS = {
         *("densenet121", "whisper-encoder", "upscaler", "vocoder", "lstm"),
     ),
     "untuned": ("wav2vec2", "segformer-b0", "mixer_s16_224"),
+    "large": (
+        *("vit_large_patch16_224 batch 4", "roberta-base 32x256", "whisper-base-encoder"),
+        *("sd15-unet", "sd15-vae-decoder", "real-esrgan"),
+    ),
     "batch": tuple(f"{name} batch 10" for name in BOTH_PRECISIONS[3:6]),
     "operator": (
         *(f"mm {n}" for n in (256, 512, 1024, 2048, 4096)),

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import wgtorch
-
-Subject = tuple[nn.Module, tuple[torch.Tensor, ...]]
+from scripts.benchmarks import large_models
+from scripts.benchmarks.large_models import Subject
 
 
 class Function(nn.Module):
@@ -26,15 +26,14 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
-class MiniLM(nn.Module):
+class Bert(nn.Module):
     """Embeddings and encoder with no mask: the part that the peer's graph capture accepts."""
 
-    def __init__(self) -> None:
+    def __init__(self, **sizes: Any) -> None:
         super().__init__()
         import transformers
 
-        sizes: Any = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
-        model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=6, **sizes))
+        model = transformers.BertModel(transformers.BertConfig(**sizes))
         self.embeddings, self.encoder = model.embeddings, model.encoder
 
     def forward(self, tokens: torch.Tensor) -> Any:
@@ -65,10 +64,15 @@ def _timm(name: str, batch: int) -> Subject:
     return module, (torch.randn(batch, 3, 224, 224),)
 
 
-def _whisper_encoder() -> Subject:
+def _minilm() -> Subject:
+    module = Bert(num_hidden_layers=6, hidden_size=384, intermediate_size=1536)
+    return module, (torch.randint(30_000, (1, 128)),)
+
+
+def _whisper_encoder(**sizes: Any) -> Subject:
     import transformers
 
-    encoder = transformers.WhisperModel(transformers.WhisperConfig()).encoder
+    encoder = transformers.WhisperModel(transformers.WhisperConfig(**sizes)).encoder
     return First(encoder), (torch.randn(1, 80, 3000),)
 
 
@@ -135,7 +139,21 @@ BUILDERS: dict[str, Callable[[], Subject]] = {
     "lstm": _lstm,
     "wav2vec2": _wav2vec2,
     "segformer-b0": _segmenter,
-    "MiniLM-L6": lambda: (MiniLM(), (torch.randint(30_000, (1, 128)),)),
+    "MiniLM-L6": _minilm,
+    "vit_large_patch16_224 batch 4": partial(_timm, "vit_large_patch16_224", 4),
+    # RoBERTa differs from BERT in its vocabulary, and in where its positions start.
+    "roberta-base 32x256": lambda: (Bert(vocab_size=50_265), (torch.randint(50_000, (32, 256)),)),
+    "whisper-base-encoder": partial(
+        _whisper_encoder,
+        d_model=512,
+        encoder_layers=6,
+        encoder_ffn_dim=2048,
+        encoder_attention_heads=8,
+        decoder_attention_heads=8,
+    ),
+    "sd15-unet": large_models.unet,
+    "sd15-vae-decoder": large_models.vae_decoder,
+    "real-esrgan": large_models.real_esrgan,
     **{f"mm {n}": partial(_product, n, n) for n in (256, 512, 1024, 2048, 4096)},
     "bmm 12x256": partial(_product, 12, 256, 256),
     "conv 3x3": lambda: _image(nn.Conv2d(64, 64, 3, padding=1)),

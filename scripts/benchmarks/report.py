@@ -41,7 +41,7 @@ def _compared(row: Row, measure: str) -> list[str]:
     return [_pair(row, measure, ".2f"), f"{_speed_up(row, measure):.1f}x"]
 
 
-def _summary(models: list[Row]) -> str:
+def _summary(models: list[Row], title: str = "fp16") -> str:
     """Of the models that both sides ran."""
     lines = []
     for measure in ("latency", "resident", "load"):
@@ -51,7 +51,7 @@ def _summary(models: list[Row]) -> str:
             worst = min(ratios, key=ratios.__getitem__)
             label = measure.replace("load", "cold load")
             lines.append([label, f"{mean:.2f}x", f"{ratios[worst]:.2f}x ({worst})"])
-    return _table("Speed-up over the peer, fp16; Geometric mean; Worst", lines)
+    return _table(f"Speed-up over the peer, {title}; Geometric mean; Worst", lines)
 
 
 def _gpu_microseconds(row: Row) -> float:
@@ -70,9 +70,9 @@ def _shares(row: Row) -> str:
 
 
 def tables(rows: list[Row]) -> str:
-    models, untuned, batches, operators = (
+    models, untuned, large, batches, operators = (
         [row for row in rows if row["kind"] == kind]
-        for kind in ("model", "untuned", "batch", "operator")
+        for kind in ("model", "untuned", "large", "batch", "operator")
     )
     halves = {row["name"]: row for row in models if row["precision"] == "fp16"}
     speed = [
@@ -82,11 +82,11 @@ def tables(rows: list[Row]) -> str:
             *_compared(row, "resident"),
             _pair(row, "error", ".1e"),
         ]
-        for row in models + untuned
+        for row in models + untuned + large
     ]
     loading = [
         [*_label(row), _pair(row, "load", ".0f"), _pair(row, "load", ".0f", " again")]
-        for row in models + untuned
+        for row in models + untuned + large
     ]
     resources = [
         [
@@ -130,6 +130,7 @@ def tables(rows: list[Row]) -> str:
     sections = [
         f"{rows[0]['ours'].get('adapter')}. Times are in ms, and pairs are wgtorch / peer.\n",
         _summary(list(halves.values())),
+        _summary(large, "large models"),
         _table("Model; ; Latency; ; Resident; ; Relative L2 error", speed),
         _table("Load and first run; ; Cold shader cache; Warm", loading),
         _table("fp16; Dispatches; Activations, MB; Input, MB; GPU time by kernel", resources),

@@ -76,6 +76,7 @@ def ours(folder: Path, load_only: bool) -> Figures:
             return figures
         return figures | {
             "adapter": f"{runner.device.name}, {runner.device.info.driver}",
+            "library": runner.device.info.library,
             "dispatches": runner.dispatch_count,
             "activations": runner.plan.activation_bytes,
             "input_bytes": runner.plan.bytes_of("input"),

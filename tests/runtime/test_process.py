@@ -94,7 +94,7 @@ def test_fork():
         like_a_gpu()
         runner = Runner(chain())
         [runner.run(x) for _ in range(4)]
-        gpu = open_device().gpu.adapter.request_device_sync()
+        gpu = open_device(backend="wgpu").gpu.adapter.request_device_sync()
         Runner(chain(65_536), gpu).submit(np.zeros((65_536, 4)))  # Releasing it would wait.
         if os.fork() == 0:
             signal.alarm(30)
@@ -146,7 +146,7 @@ def test_ctrl_c_while_cffi_parses_a_type():
             calls = 0
             sys.setprofile(interrupt)
             try:
-                native.ffi.typeof(f"WGPULimits[{moment}]")
+                native.backends.WGPU.ffi.typeof(f"WGPULimits[{moment}]")
                 break
             except KeyboardInterrupt:
                 sys.setprofile(None)
@@ -277,7 +277,7 @@ def test_a_destroyed_device():
     run("""
         import logging
         logging.getLogger("wgpu").disabled = True
-        gpu = open_device().gpu.adapter.request_device_sync()
+        gpu = open_device(backend="wgpu").gpu.adapter.request_device_sync()
         open_device(gpu).software = False
         runner, abandoned = Runner(chain(), gpu), Runner(chain(), gpu)
         for _ in range(9):
@@ -321,20 +321,16 @@ def test_closing_just_before_another_thread_submits_its_copy():
 def test_a_gpu_that_never_answers():
     output = run(
         """
-        class Hung:
-            def __getattr__(self, name):
-                return (lambda *_: False) if name == "wgpuDevicePoll" else getattr(lib, name)
-
         runner = Runner(chain())
         like_a_gpu()
         [runner.run(x) for _ in range(4)]
         native.SECONDS_FOR_EACH_SUBMIT = 0
-        lib, native.lib = native.lib, Hung()
+        runner.device.backend.poll = lambda *_: False
         native._queue(runner.device.gpu).timeout = 0.1
         for action in (lambda: runner.run(x), lambda: runner.submit(x), runner.wait):
             print(refused(action))
         runner.close()
-        native.lib = lib
+        del runner.device.backend.poll
         assert (Runner(chain()).run(x)[0] == x).all()
     """
     )

@@ -207,7 +207,7 @@ def test_a_fault_outlives_the_runner(device):
 
 
 def test_the_callers_own_device_and_shader():
-    gpu = open_device().gpu.adapter.request_device_sync()
+    gpu = open_device(backend="wgpu").gpu.adapter.request_device_sync()
     code = """@group(0) @binding(0) var<storage, read_write> x: array<f32>;
         @compute @workgroup_size(6) fn main(@builtin(local_invocation_index) i: u32) {
           x[i] = f32(i);
@@ -234,7 +234,7 @@ def test_the_callers_own_device_and_shader():
 def test_unfit_gpu_tensors(runner, device):
     uncopyable = device.gpu.create_buffer(size=24, usage=wgpu.BufferUsage.STORAGE)
     for tensor, message in (
-        (GpuTensor(uncopyable, (2, 3)), "COPY_SRC"),
+        (GpuTensor(uncopyable, (2, 3)), "COPY_SRC|CopySrc"),
         (GpuTensor.from_numpy(X.astype(np.int32), device), "must be float32, not int32"),
         (GpuTensor.from_numpy(X.T, device), "must have shape"),
     ):

@@ -10,6 +10,7 @@ from tests.operators.variable import size
 from tests.web.test_player import script
 from wgtorch import Builder
 from wgtorch.ops import quantized
+from wgtorch.ops.core.target import MATRIX_FEATURE
 from wgtorch.web import variants
 
 
@@ -176,3 +177,37 @@ def test_a_tensor_past_the_default_limits_runs_where_the_device_allows(page, sit
     assert y == [-1, -2, -3, -4, -5, -6]
     needs = f"needs a maxStorageBufferBindingSize of {4 * most}, and the device has {2**27}"
     assert refusal == f"unsupported: The model {needs}."
+
+
+def test_kernels_for_matrix_units_that_do_not_compile_give_way_and_say_so(page, site, monkeypatch):
+    b, weight = Builder(), np.eye(256, dtype="float16")
+    x = b.input("x", (2048, 256), "float16")
+    for _ in range(2):
+        x = b.call("aten.mm.default", x, b.constant(weight))
+    monkeypatch.setattr(variants, "_FEATURE_SETS", ({"shader-f16"}, set()))
+    url = site.publish("units", b.build([x]))
+    assert listed(site, "units")[-1]["features"][0] == MATRIX_FEATURE
+    # The device claims NVIDIA's units, and refuses their shaders. Its ordinary plan has no f16.
+    manifest = site.root / "units" / "bundle.json"
+    document = json.loads(manifest.read_text())
+    (edition,) = document["editions"]
+    edition["variants"] = [v for v in edition["variants"] if v["features"] != ["shader-f16"]]
+    manifest.write_text(json.dumps(document))
+    body = """
+        const loaded = async (M) => {
+            const adapter = await navigator.gpu.requestAdapter();
+            const requiredLimits = { maxComputeWorkgroupStorageSize: 32768 };
+            const device = await adapter.requestDevice({ requiredLimits });
+            const config = { M, N: 16, K: 16, componentType: "f16", resultComponentType: "f32" };
+            const info = { subgroupMatrixConfigs: [config], subgroupMaxSize: 32 };
+            Object.defineProperty(device, "features", { value: { has: () => true } });
+            Object.defineProperty(device, "adapterInfo", { value: info });
+            return load(url, { device, software: false, cores: 16 });
+        };
+        const [refused, unlike] = [await loaded(16), await loaded(32)];
+        const [result] = await refused.run([new Float32Array(2048 * 256).fill(3)]);
+        return [refused.fallback, refused.features, result.at(-1), unlike.fallback];
+    """
+    reason, *rest = script(page, url, body)
+    assert "cannot compile the kernels for matrix units" in reason
+    assert rest == [[], 3, None]

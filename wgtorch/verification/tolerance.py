@@ -72,6 +72,14 @@ class Rule:
         return size
 
 
+ROUNDED_OPERANDS = Rule(4 * HALF_UNIT)
+"""For a product on matrix units, which may round both of its operands to float16.
+
+Each rounding is 0.4 of `HALF_UNIT` in root mean square. They are independent, so a sum's error is
+0.7 of it times the mean magnitude of such sums, and this is nearly six times that.
+"""
+
+
 def combine(rules: Iterable[Rule]) -> Rule:
     """The rule for several steps in a row, whose errors are independent."""
     listed = list(rules)

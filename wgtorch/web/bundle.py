@@ -197,6 +197,7 @@ def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
     return {
         "software": variant.target.software,
         "cores": variant.target.cores,
+        **({"fragment": vars(variant.target.fragment)} if variant.target.fragment else {}),
         "limits": variant.limits,
         "features": sorted(variant.plan.features),
         "bytes": plan["size"] + sum(transfer["file"]["size"] for transfer in weights),

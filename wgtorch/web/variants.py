@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from wgtorch.errors import WgtorchError
-from wgtorch.ops.core.target import Target
+from wgtorch.ops.core.target import MATRIX_FEATURE, Target
+from wgtorch.ops.matrix_units import MEASURED
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import Compilation
 from wgtorch.runtime.compiler.memory import TooLargeError
@@ -21,6 +22,7 @@ _FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set
 _DEFAULT = Target()
 _WIDE = Target(cores=128, workgroup_bytes=2**15)
 """A GPU of that many cores offers that much memory in every browser."""
+_MATRIX_UNITS = replace(_WIDE, f16=True, subgroups=True, fragment=MEASURED)
 _MOST_BINDING_BYTES = 2**31 - 16
 """Shaders compute addresses in i32."""
 _QUICK_START_SAVES = 50_000
@@ -58,7 +60,8 @@ class Variant:
 def compile_variants(program: Program) -> list[Variant]:
     """Of those for its number of cores, a device takes the first that it can run.
 
-    The wide ones come last, where a player that knows nothing of cores never looks.
+    The wide ones come later, where a player that knows nothing of cores never looks, and last
+    the one for matrix units.
     """
     narrow = list(_for_each_feature_set(program, _DEFAULT))
     try:
@@ -68,7 +71,9 @@ def compile_variants(program: Program) -> list[Variant]:
         software = Variant(narrow[-1].plan, replace(narrow[-1].target, software=True))
     wide = list(_for_each_feature_set(program, _WIDE))
     differs = [variant.plan for variant in wide] != [variant.plan for variant in narrow]
-    return [*narrow, software, *wide * differs]
+    matrix = [_variant(program, _MATRIX_UNITS)] if "shader-f16" in wide[0].plan.features else []
+    matrix = [variant for variant in matrix if MATRIX_FEATURE in variant.plan.features]
+    return [*narrow, software, *wide * differs, *matrix]
 
 
 def _for_each_feature_set(program: Program, target: Target) -> Iterator[Variant]:
@@ -93,7 +98,7 @@ def _variant(program: Program, target: Target) -> Variant:
         return _variant(program, roomier)
     plan = compilation.plan()
     # With state, the moment of changing kernels would show in the rounding of all later runs.
-    if target.software or plan.state or _length(plan) < _QUICK_START_SAVES:
+    if target.software or target.fragment or plan.state or _length(plan) < _QUICK_START_SAVES:
         return Variant(plan, target)
     quick = compilation.shared(plan)
     return Variant(

@@ -4,8 +4,11 @@
 
 import { need, WgtorchError } from "./errors.js";
 
-/** @type {GPUFeatureName[]} */
-const FEATURES = ["shader-f16", "subgroups"];
+const FEATURES = /** @type {GPUFeatureName[]} */ ([
+  "shader-f16",
+  "subgroups",
+  "chromium-experimental-subgroup-matrix",
+]);
 export const LIMITS = /** @type {const} */ ([
   "maxBufferSize",
   "maxStorageBufferBindingSize",
@@ -13,6 +16,8 @@ export const LIMITS = /** @type {const} */ ([
 ]);
 /** @type {GPUErrorFilter[]} */
 const ERROR_FILTERS = ["validation", "out-of-memory", "internal"];
+/** @type {WeakMap<GPUDevice, GPUAdapter>} */
+const adapters = new WeakMap();
 
 export function needWebGpu() {
   const why = globalThis.isSecureContext
@@ -29,10 +34,17 @@ export const requestDevice = async (options = {}) => {
   need(adapter, "WebGPU is not available: the browser found no usable GPU.", "unsupported");
   const requiredFeatures = FEATURES.filter((feature) => adapter.features.has(feature));
   const requiredLimits = Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]]));
-  return adapter.requestDevice({ requiredFeatures, requiredLimits }).catch((error) => {
-    throw new WgtorchError("unsupported", `WebGPU gave no device: ${error.message}`);
-  });
+  const device = await adapter
+    .requestDevice({ requiredFeatures, requiredLimits })
+    .catch((error) => {
+      throw new WgtorchError("unsupported", `WebGPU gave no device: ${error.message}`);
+    });
+  adapters.set(device, adapter);
+  return device;
 };
+
+/** A device's own copy may not list the matrix units. @param {GPUDevice} device */
+export const adapterInfoOf = (device) => adapters.get(device)?.info ?? device.adapterInfo;
 
 /** One model's use of a device: its buffers, its shaders and its errors. */
 export class Gpu {

@@ -123,6 +123,8 @@ export interface Variant {
   /** Older bundles have neither. The limits are those needed beyond WebGPU's defaults. */
   cores?: number;
   limits?: Record<string, number>;
+  /** What the matrix units must multiply, in subgroups of at most `lanes`. */
+  fragment?: { m: number; n: number; k: number; lanes: number; operand: string };
   /** Of the plan and its weights. */
   bytes: number;
   plan: File;

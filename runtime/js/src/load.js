@@ -79,7 +79,7 @@ async function prepare(gpu, bundle, options, { records, code, adjust }) {
   /** @type {Map<string, Engine>} */
   const programs = new Map();
   const listed = edition.programs ?? [{ name: "", variants: edition.variants }];
-  const chosen = await choosePlans(gpu, listed, download, options);
+  const { chosen, fallback } = await choosePlans(gpu, listed, download, options);
   for (const [index, { variant, plan }] of chosen.entries()) {
     programs.set(listed[index].name, new Engine(gpu, variant, plan, unkept));
   }
@@ -117,7 +117,13 @@ async function prepare(gpu, bundle, options, { records, code, adjust }) {
   signal.throwIfAborted();
 
   const { name, manifest } = bundle;
-  const facts = { name, labels: manifest.labels, precision: edition.precision, precisions };
+  const facts = {
+    name,
+    labels: manifest.labels,
+    precision: edition.precision,
+    precisions,
+    fallback,
+  };
   const each = [...programs].map(([name, engine]) => [name, modelOf({ ...facts, name }, [engine])]);
   const model = edition.programs
     ? modelOf(facts, all, new Networks(programs, manifest.connections), Object.fromEntries(each))
@@ -166,7 +172,7 @@ function upload(all, download) {
 }
 
 /**
- * @param {Pick<Api.Model, "name" | "labels" | "precision" | "precisions">} facts
+ * @param {Pick<Api.Model, "name" | "labels" | "precision" | "precisions" | "fallback">} facts
  * @param {Engine[]} all @param {Networks} [networks] @param {Api.Model["programs"]} programs
  */
 function modelOf(facts, all, networks, programs = {}) {

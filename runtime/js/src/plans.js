@@ -5,9 +5,9 @@
 /** @import { Download } from "./download.js" */
 /** @import { Plan, Variant } from "./format.js" */
 
-import { LIMITS } from "./device.js";
+import { adapterInfoOf, LIMITS } from "./device.js";
 import { parse } from "./download.js";
-import { need } from "./errors.js";
+import { need, WgtorchError } from "./errors.js";
 import { Transfers } from "./transfer.js";
 
 /** One workgroup of this keeps one core busy, for `data[0]` rounds. */
@@ -20,23 +20,53 @@ const BUSY = `@group(0) @binding(0) var<storage, read_write> data: array<u32>;
 /** @type {WeakMap<GPUDevice, number>} */
 const measuredCores = new WeakMap();
 
+/** @typedef {{variant: Variant, plan: Plan}} Choice */
+
 /**
- * One for each program.
+ * One for each program. WGSL for matrix units is a draft, so those plans must first compile.
  * @param {Gpu} gpu @param {{variants: Variant[]}[]} programs @param {Download} download
- * @param {LoadOptions} options @returns {Promise<{variant: Variant, plan: Plan}[]>}
+ * @param {LoadOptions} options @returns {Promise<{chosen: Choice[], fallback: string | null}>}
  */
 export async function choosePlans(gpu, programs, download, options) {
-  const { cores, quickStart = true } = options;
+  const { cores } = options;
   need(cores === undefined || cores > 0, "options.cores must be a positive number.");
-  const choices = programs.map(({ variants }) => {
-    const [narrow, ...others] = runnable(gpu.device, variants, options);
+  const usable = programs.map(({ variants }) => runnable(gpu.device, variants, options));
+  /** @param {Variant} variant */
+  const withPlan = async (variant) => ({ variant, plan: parse(await download(variant.plan)) });
+  /** @type {string | null} */
+  let fallback = null;
+  /** @param {Variant[]} variants */
+  const onMatrixUnits = async (variants) => {
+    const variant = variants.find(({ fragment }) => fragment);
+    /** @type {Choice | undefined} */
+    const choice = variant && (await withPlan(variant));
+    try {
+      await Promise.all(choice?.plan.shaders.map((code) => gpu.compile(code)) ?? []);
+      return choice;
+    } catch (error) {
+      if (!(error instanceof WgtorchError && error.code === "gpu")) throw error;
+      fallback = `This browser cannot compile the kernels for matrix units. ${error.message}`;
+    }
+  };
+  const fastest = await Promise.all(usable.map(onMatrixUnits));
+  const rest = usable.filter((_, index) => !fastest[index]);
+  const ordinary = await byCores(gpu, rest, withPlan, options);
+  const chosen = fastest.map((choice) => choice ?? /** @type {Choice} */ (ordinary.shift()));
+  return { chosen, fallback };
+}
+
+/**
+ * @param {Gpu} gpu @param {Variant[][]} programs
+ * @param {(variant: Variant) => Promise<Choice>} withPlan @param {LoadOptions} options
+ */
+async function byCores(gpu, programs, withPlan, { cores, quickStart = true }) {
+  const choices = programs.map((variants) => {
+    const [narrow, ...others] = variants.filter(({ fragment }) => !fragment);
     // Those for each number of cores are listed fastest first.
     return { narrow, wide: others.find((each) => each.cores !== narrow.cores) };
   });
-  /** @param {Variant} variant */
-  const withPlan = async (variant) => ({ variant, plan: parse(await download(variant.plan)) });
   let count = cores ?? measuredCores.get(gpu.device) ?? 0;
-  /** @type {{variant: Variant, plan: Plan}[]} */
+  /** @type {Choice[]} */
   let early = [];
   if (!count && choices.some(({ wide }) => wide)) {
     // The two plans share most quick shaders, which so need not wait for the count.
@@ -54,10 +84,14 @@ export async function choosePlans(gpu, programs, download, options) {
 }
 
 /** @param {GPUDevice} device @param {Variant[]} variants @param {LoadOptions} options */
-function runnable({ features, limits, adapterInfo }, variants, options) {
+function runnable(device, variants, options) {
+  const { features, limits, adapterInfo } = device;
   const software = Boolean(options.software ?? adapterInfo?.isFallbackAdapter);
   const offered = variants.filter(
-    (each) => each.software === software && each.features.every((name) => features.has(name)),
+    (each) =>
+      each.software === software &&
+      each.features.every((name) => features.has(name)) &&
+      multiplies(adapterInfoOf(device), each),
   );
   need(offered.length, "The bundle has no kernels for this device.", "format");
   /** @param {Variant} variant */
@@ -69,6 +103,21 @@ function runnable({ features, limits, adapterInfo }, variants, options) {
     need(fitting.length, `${needs}, and the device has ${limits[short]}.`, "unsupported");
   }
   return fitting;
+}
+
+/** Whether the adapter has the fragments that a variant needs. @param {any} info @param {Variant} variant */
+function multiplies(info, { fragment }) {
+  if (!fragment) return true;
+  const { m, n, k, lanes, operand } = fragment;
+  return [...(info?.subgroupMatrixConfigs ?? [])].some(
+    ({ M, N, K, componentType, resultComponentType, maxSubgroupSize = info.subgroupMaxSize }) =>
+      M === m &&
+      N === n &&
+      K === k &&
+      componentType === operand &&
+      resultComponentType === "f32" &&
+      maxSubgroupSize <= lanes,
+  );
 }
 
 /**

@@ -124,6 +124,7 @@ def _print_benchmark(result: Benchmark, top: int) -> None:
     summary = Table.grid(padding=(0, 2))
     for label, text in (
         ("adapter", result.adapter),
+        ("backend", result.library),
         *([("sizes", describe(result.sizes))] if result.sizes else []),
         ("latency", f"{latency} ms, over {result.runs} runs".replace("p0 ", "best ")),
         ("resident", f"{result.resident_ms:.3f} ms a run, with inputs and outputs on the GPU"),

@@ -21,9 +21,10 @@ def devices(as_json: JsonOption = False) -> None:
     for adapter in adapters:
         features = [
             "software" if adapter.software else adapter.kind,
-            adapter.backend,
+            f"{adapter.backend} through {adapter.library}",
             "shader-f16" if adapter.f16 else "no shader-f16",
             "subgroups" if adapter.subgroups else "no subgroups",
+            *["matrix units"] * adapter.matrix_units,
             f"bindings up to {adapter.binding_bytes / 2**20:,.0f} MiB",
         ]
         console.print(plain(adapter.name, "bold"), soft_wrap=True)

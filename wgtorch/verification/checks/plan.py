@@ -10,6 +10,8 @@ import numpy as np
 
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.layout import gather
+from wgtorch.ops.core.registry import find
+from wgtorch.ops.matrix_units import PREFIX
 from wgtorch.program.messages import describe_call
 from wgtorch.reference.distance import gaps
 from wgtorch.reference.flow import Array, Flow
@@ -51,7 +53,13 @@ class PlanCheck:
         }
         # A dispatch that stores a value as float16 may go on computing with all of its bits.
         rounded = set(filter(flow.is_half, self._places))
-        self.replay = Replay("plan", flow, inputs, evaluate, tolerance, rounded)
+        on_matrix_units = {
+            position
+            for dispatch in self._plan.dispatches
+            for position in dispatch.calls
+            if dispatch.kernel.startswith(PREFIX) and find(flow.program.chain[position].name).terms
+        }
+        self.replay = Replay("plan", flow, inputs, evaluate, tolerance, rounded, on_matrix_units)
         self._trace = self._observe()
         self._waiting: dict[int, Array] = {}
         self._digests: dict[int, int] = {}

@@ -21,7 +21,14 @@ from wgtorch.reference.traits import selects, traits
 from wgtorch.verification.rounding.noise import Noise
 from wgtorch.verification.rounding.ties import settle_ties
 from wgtorch.verification.rows import Check, Outcome
-from wgtorch.verification.tolerance import Rule, Tolerance, combine, half_allowance, rule_for
+from wgtorch.verification.tolerance import (
+    ROUNDED_OPERANDS,
+    Rule,
+    Tolerance,
+    combine,
+    half_allowance,
+    rule_for,
+)
 
 Evaluator = Callable[[int, Mapping[int, Array]], Sequence[Array]]
 """The results of the call at a position, given its operands by index."""
@@ -49,7 +56,10 @@ class Segment:
 
 
 class Replay:
-    """`rounded` lists the known values that may have lost bits which the real step still had."""
+    """`rounded` lists the known values that may have lost bits which the real step still had.
+
+    `on_matrix_units` are the positions of the products whose operands may lose such bits.
+    """
 
     def __init__(
         self,
@@ -59,10 +69,12 @@ class Replay:
         evaluate: Evaluator,
         tolerance: Tolerance,
         rounded: Collection[int] = (),
+        on_matrix_units: Collection[int] = (),
     ) -> None:
         self.values = flow.start(inputs)
         self._check, self._flow, self._evaluate = check, flow, evaluate
         self._tolerance, self._rounded = tolerance, rounded
+        self._on_matrix_units = on_matrix_units
         self._steps: dict[int, _Step] = {}
 
     def advance(self, position: int) -> None:
@@ -140,6 +152,7 @@ class Replay:
         rules = [rule_for(program, program.chain[position]) for position in segment.positions]
         if any(i in self._rounded and i in self._flow.constants for i in segment.leaves):
             rules.append(Rule(2 * HALF_UNIT))
+        rules += [ROUNDED_OPERANDS for each in segment.positions if each in self._on_matrix_units]
         return combine(rules)
 
     def _widened(self, segment: Segment, gap: Array, allowed: Array, is_float: bool) -> Array:
@@ -179,6 +192,8 @@ class Replay:
             inner = position != segment.positions[-1]
             operands = {index: values[index] for index in program.reads(call)}
             for index in operands.keys() - flow.fixed:
+                if position in self._on_matrix_units:
+                    operands[index] = shake.half(operands[index])
                 if not exact:
                     operands[index] = shake.operand(operands[index], rule)
                 elif selects(call) and inner:
