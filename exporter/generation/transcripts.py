@@ -58,6 +58,19 @@ def with_checked_transcript(program: Program, model: Any, tokenizer: Any) -> Pro
     return replace(program, metadata={k: v for k, v in program.metadata.items() if k != KEY})
 
 
+def library_transcript(samples: Any, model: Any, extractor: Any, tokenizer: Any) -> str:
+    """As transformers' pipeline for speech recognition calls the extractor and the model."""
+    long = len(samples) > extractor.n_samples
+    whole = {"truncation": False, "padding": "longest"} if long else {}
+    features = extractor(
+        samples, sampling_rate=extractor.sampling_rate, return_tensors="pt", **whole
+    )
+    (tokens,) = model.generate(features["input_features"], return_timestamps=long or None)
+    last = getattr(model.generation_config, "no_timestamps_token_id", None) or len(tokenizer)
+    words = [token for token in tokens.tolist() if token <= last]
+    return str(tokenizer.decode(words, skip_special_tokens=True)).strip()
+
+
 class _Scripted:
     """Stands in for a `Generator`, with the sampler's definition on made-up logits."""
 
@@ -118,18 +131,9 @@ class _Whisper(Reference):
         return {"text": super().found(sample), "windows": _distinct(self._script.heard)}
 
     def expected(self, sample: Sample) -> Any:
-        """As the pipeline for speech recognition calls the extractor and the model."""
-        samples, rate = sample.given
-        long = len(samples) > self._extractor.n_samples
-        whole = {"truncation": False, "padding": "longest"} if long else {}
-        features = self._extractor(samples, sampling_rate=rate, return_tensors="pt", **whole)
         heard: list[Any] = []
-        (tokens,) = self._library(heard).generate(
-            features["input_features"], return_timestamps=long or None
-        )
-        words = [token for token in tokens.tolist() if token < self._script.zero]
-        text = self._tokenizer.decode(words, skip_special_tokens=True)
-        return {"windows": _distinct(heard), "text": text.strip()}
+        library = self._library(heard), self._extractor, self._tokenizer
+        return {"text": library_transcript(sample.given[0], *library), "windows": _distinct(heard)}
 
     def difference(self, found: Any, expected: Any) -> str | None:
         return difference(found, expected, _TOLERANCE)

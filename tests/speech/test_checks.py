@@ -2,12 +2,14 @@
 
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import transformers
 
 from scripts.sweeps import answers, feature_extractors
-from tests.speech.models import RATE, sound, tokenizer, transcriber, whisper
+from tests.speech.files import encoded
+from tests.speech.models import EXTRACTOR, RATE, sound, tokenizer, transcriber, whisper
 from wgtorch import WgtorchError
 from wgtorch.exporter.check.answers.comparison import reference_for, with_checked_task
 from wgtorch.exporter.generation.transcripts import with_checked_transcript
@@ -53,3 +55,16 @@ def test_whispers_check_sees_a_setting_that_is_not_followed(tmp_path):
     extractor.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="a short recording is not transformers'"):
         with_checked_transcript(transcriber(), model, tokenizer())
+
+
+@pytest.mark.slow
+def test_verify_compares_a_recordings_transcript(command):
+    Path("a.flac").write_bytes(encoded(sound(2.5), RATE, "flac", "flac", "mono"))
+    for part in (whisper(), tokenizer(), EXTRACTOR):
+        part.save_pretrained("checkpoint")
+    transcriber().save("p")
+    done = command("verify", "p", "--model", "hf:checkpoint", "-i", "a.flac")
+    assert (done.status, "is transformers'" in done.out) == (0, True), done
+    whisper(language="fr", task="translate").save_pretrained("checkpoint")
+    done = command("verify", "p", "--model", "hf:checkpoint", "-i", "a.flac")
+    assert (done.status, "FAILED: its transcript" in done.out) == (1, True), done

@@ -32,7 +32,9 @@ from wgtorch.program import generation
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.steps import SOURCE
 from wgtorch.program.vision import sees
+from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.task import Task, is_driven
 from wgtorch.writing import write_file
 
@@ -98,6 +100,7 @@ def verify(
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
     from wgtorch.cli.commands.verify_answers import call_inputs, text_inputs, with_answers
+    from wgtorch.cli.commands.verify_speech import with_transcript
     from wgtorch.reference.samples import MADE_UP
     from wgtorch.verification.checks.verify import verify as verify_program
     from wgtorch.verification.recorded import record_references
@@ -121,6 +124,7 @@ def verify(
         point = given_sizes(loaded, sizes)
         given: dict[str, Any]
         items: list[Any] = []
+        heard = None
         asked: dict[str, Any] = {"labels": texts, **clicks(points, negative_points, box)}
         original = original.alone() if original and isinstance(loaded, Program) else original
         driven = is_driven(loaded) and all(is_image(path) for path in inputs or ())
@@ -135,7 +139,9 @@ def verify(
         if generation.generates(loaded):
             require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
-            given, made_up = {"inputs": _prompt(prompt, inputs), "module": module}, False
+            heard = _recording(loaded, inputs) if prompt is None else None
+            source = heard[1] if heard else _prompt(prompt, inputs)
+            given, made_up = {"inputs": source, "module": module}, False
         elif sees(loaded):
             require(not texts, "a generator reads --prompt, not --text")
             given = {"inputs": _question(prompt, inputs), "module": original and original.module}
@@ -179,6 +185,9 @@ def verify(
     if items and original and original.checkpoint and (driven or isinstance(loaded, Program)):
         with step("Comparing answers"):
             report = with_answers(report, original, loaded, items, asked if driven else {})
+    if heard and original and original.checkpoint and isinstance(loaded, Program) and report.ok:
+        with step("Comparing transcripts"):
+            report = with_transcript(report, original.module, loaded, heard[0], device)
 
     if json_file == Path("-"):
         print_json(report.to_json())
@@ -200,6 +209,14 @@ def _question(text: str | None, files: Sequence[Path] | None) -> Any:
     from wgtorch.tasks.generation.rehearsal import QUESTION, asking
 
     return asking(files or (), text or QUESTION) if text or files else None
+
+
+def _recording(program: Program, files: Sequence[Path] | None) -> tuple[Path, Any] | None:
+    """The file and its first window, if a generator that listens is given a recording."""
+    task = Task.of(program)
+    if not (isinstance(task, AudioTask) and files and len(files) == 1 and is_image(files[0])):
+        return None
+    return files[0], task.first_window(files[0], program.input_shapes[SOURCE])
 
 
 def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:

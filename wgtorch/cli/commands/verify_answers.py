@@ -23,10 +23,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class _WrongAnswer(Report):
+class WrongAnswer(Report):
     """Every call may be right, and the work round them wrong."""
 
     problem: str = ""
+
+    @staticmethod
+    def of(report: Report, problem: str) -> WrongAnswer:
+        facts = {field.name: getattr(report, field.name) for field in fields(Report)}
+        return WrongAnswer(**facts, problem=problem)
 
     @property
     def failed(self) -> bool:
@@ -88,8 +93,7 @@ def with_answers(
         asked = task.taken(task.completed(item, options)) if task else {}
         found = compare(reference, Sample(name, item, asked))
         if found.verdict == "wrong":
-            facts = {field.name: getattr(report, field.name) for field in fields(report)}
-            return _WrongAnswer(**facts, problem=found.message)
+            return WrongAnswer.of(report, found.message)
         opening = "Checked:" if found.verdict == "right" else "An answer was not compared, because"
         notes.append(f"{opening} {found.message}.")
     return replace(report, notes=tuple(notes))
