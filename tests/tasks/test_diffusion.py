@@ -164,3 +164,4 @@ def test_the_commands(command):
     checked = command("verify", "small", "--text", "a fox", "--model", f"hf:{folder_of(xl_turbo)}")
     assert checked.status == 0, checked.out + checked.err
     assert "in program 'vae_decoder'" in checked.out
+    assert "is diffusers's" in checked.out

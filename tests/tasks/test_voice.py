@@ -82,3 +82,4 @@ def test_the_commands(command):
     checked = command("verify", "half", "--text", "Hello", "--model", f"hf:{folder_of(mms)}")
     assert checked.status == 0, checked.out + checked.err
     assert "in program 'decoder'" in checked.out
+    assert "is transformers's" in checked.out

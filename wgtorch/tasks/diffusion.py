@@ -72,7 +72,7 @@ class Diffusion(Task):
         """The shortest call. In one step, the decoder gets finished latents from the first."""
         fewest = int(np.flatnonzero(self.evaluations)[0]) + 1
         stated = {name: value for name, value in options.items() if value is not None}
-        return {"steps": fewest, "seed": 0, **({} if self.distilled else {"guidance": 1}), **stated}
+        return {"steps": fewest, "seed": 1, **({} if self.distilled else {"guidance": 1}), **stated}
 
     def run(
         self,

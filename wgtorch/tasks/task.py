@@ -80,7 +80,7 @@ class Task:
 
     def made_up_text(self) -> str:
         """For a task that drives a Model and reads text, where `verify` or fp16 is given none."""
-        return "A red fox runs through the snow, early on a bright morning."
+        return "A red fox in the snow"
 
     def require_programs(self, whole: Program | Model) -> Mapping[str, Program]:
         problem = f"the {self.answer} task needs a Model of {' and '.join(self.programs)}"

@@ -99,9 +99,15 @@ def verify(
     interpolation: InterpolationOption = None,
 ) -> None:
     """Check every call against eager torch, and name the first that is wrong."""
-    from wgtorch.cli.commands.verify_answers import call_inputs, text_inputs, with_answers
+    from wgtorch.cli.commands.verify_answers import (
+        call_inputs,
+        prompt_inputs,
+        text_inputs,
+        with_answers,
+    )
     from wgtorch.cli.commands.verify_speech import with_transcript
     from wgtorch.reference.samples import MADE_UP
+    from wgtorch.tasks.pipeline import task_of
     from wgtorch.verification.checks.verify import verify as verify_program
     from wgtorch.verification.recorded import record_references
     from wgtorch.verification.tolerance import Tolerance
@@ -146,6 +152,11 @@ def verify(
             require(not texts, "a generator reads --prompt, not --text")
             given = {"inputs": _question(prompt, inputs), "module": original and original.module}
             made_up = False
+        elif driven and isinstance(loaded, Model) and texts and task_of(loaded).reads == "text":
+            require(prompt is None and not (inputs or clicked), "this model takes only --text")
+            given = {"inputs": prompt_inputs(loaded, texts)}
+            given["module"], made_up = original and _modules(original), False
+            items, asked = [*texts], {}
         elif driven and isinstance(loaded, Model) and (inputs or any(asked.values())):
             require(prompt is None and not sizes, "a picture needs neither --prompt nor --size")
             driving = replace(loaded, metadata=metadata)

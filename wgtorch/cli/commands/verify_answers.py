@@ -55,9 +55,12 @@ def text_inputs(program: Program | Model, items: Sequence[Any]) -> list[NDArray[
     return next(session.batches(each))[1]
 
 
-def reads_text(model: Model) -> bool:
-    task = Task.of(model)
-    return task is not None and task.reads == "text"
+def prompt_inputs(model: Model, texts: Sequence[str]) -> Sequence[Any]:
+    """What the model's task gives its programs, to make a picture or speech of this text."""
+    from wgtorch.reference.networks import model_inputs
+
+    require(len(texts) == 1, f"this model is checked on one --text, not {len(texts)}: use quotes")
+    return model_inputs(model, texts[0])
 
 
 def call_inputs(model: Model, files: Sequence[Path], options: Mapping[str, Any]) -> Sequence[Any]:
@@ -65,10 +68,6 @@ def call_inputs(model: Model, files: Sequence[Path], options: Mapping[str, Any])
     from wgtorch.reference.networks import model_inputs
     from wgtorch.tasks.rehearsal import made_up_picture
 
-    if reads_text(model):
-        texts: Sequence[str] = options["labels"] or []
-        require(len(texts) == 1 and not files, "this model is checked on one --text, in quotes")
-        return model_inputs(model, texts[0])
     require(len(files) <= 1, f"a model is checked on one picture, not {len(files)}")
     return model_inputs(model, files[0] if files else made_up_picture(0), options)
 
