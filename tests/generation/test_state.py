@@ -157,6 +157,6 @@ def test_attention_is_the_operator(family, own, caches, device):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     program = wgtorch.export_generator(model.eval(), context=48, chunk=40)
     assert sum(call.name == WRITE_CACHE for call in program.chain) == caches
-    with wgtorch.Generator(program, device, context=32768) as generator:
+    with wgtorch.Generator(program, device, context=8192) as generator:
         tokens = list(generator.generate(TEXT, max_new_tokens=6))
     assert tokens == greedy(model, TEXT, max_new_tokens=6)
