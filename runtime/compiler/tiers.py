@@ -56,8 +56,10 @@ def tiers_of(program: Contents, target: Target) -> list[tuple[int, Point]]:
     for below, limit in itertools.pairwise([0, *limits]):
         # A long input is fed to a program with state in pieces of the largest size.
         whole = program.state and limit == most and not target.software
+        # And a generator's batch is mostly full.
+        whole = whole or _rows_at(program, limit).get(ROWS, 1) > 1
         middle, _ = with_load(program, limit if whole else limit / math.sqrt(GROWTH))
-        usual = below < math.prod(example.values()) <= limit
+        usual = below < math.prod(example.values()) <= limit and not is_packed(program)
         tiers.append((limit, {**middle, **example} if usual else middle))
     return tiers
 

@@ -32,12 +32,17 @@ class Pacer:
         self._loaded, plan = loaded, loaded.plan
         self._rate = FIRST_SOFTWARE_RATE if loaded.device.software else FIRST_RATE
         self._fixed = np.array([] if plan.sizes else [d.work for d in plan.dispatches], float)
-        self._total = self._fixed.sum()
+        self._totalled: Fit | None = None
+        self._totals = float(self._fixed.sum()), 0.0
+        """Its work besides attention's, and for each key."""
         self._per_key = [np.array([d.is_per_key for d in t.dispatches]) for t in plan.tiers]
 
     def is_long(self, fit: Fit | None, keys: int = 1) -> bool:
-        work = self._work(fit, keys).sum() if fit else self._total
-        return bool(work > SECONDS * self._rate)
+        if fit is not self._totalled:  # A generator asks at every token, of the same fit.
+            work, per_key = self._work(fit, 1), self._per_key[fit.tier if fit else 0]
+            each = float(work @ per_key)
+            self._totalled, self._totals = fit, (float(work.sum()) - each, each)
+        return self._totals[0] + keys * self._totals[1] > SECONDS * self._rate
 
     def last_commands(
         self,

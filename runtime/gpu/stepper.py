@@ -6,8 +6,9 @@ They are fed back on the GPU, so several runs are in flight while the host reads
 from __future__ import annotations
 
 import collections
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.commands import SizedCommands
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.fitting import Fit
+from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.inputs import storage_of
@@ -29,6 +31,30 @@ from wgtorch.runtime.inputs import storage_of
 IN_FLIGHT = 3
 LATE = (BIASES, MASK)
 _LEAST_STAGING = 256
+
+
+class _Supplies(SizedCommands):
+    """Commands for whole runs, and once any is asked for, for runs as far as their `stops`."""
+
+    def __init__(self, loaded: LoadedPlan) -> None:
+        super().__init__(loaded, skip=loaded.plan.held)
+        late = {port.buffer for port in loaded.plan.inputs if port.name in LATE}
+        self.stops = [
+            next(
+                (at for at, each in enumerate(own) if late & {b.buffer for b in each.bindings}),
+                len(own),
+            )
+            for own in (tier.dispatches for tier in loaded.plan.tiers)
+        ]
+
+    @functools.cached_property
+    def heads(self) -> SizedCommands:
+        return SizedCommands(self._loaded, skip=self._loaded.plan.held, stops=self.stops)
+
+    def close(self) -> None:
+        if heads := vars(self).pop("heads", None):
+            heads.close()
+        super().close()
 
 
 class Stepper(Runner):
@@ -45,8 +71,8 @@ class Stepper(Runner):
         self._stagings: list[native.Staging] = []
         self._idle: list[native.Staging] = []
         self._pending: collections.deque[tuple[native.Staging, list[Port]]] = collections.deque()
-        self._ending: list[native.Step] = []
-        """The dispatches from the first that reads a late input, at the sizes last fitted."""
+        self._endings: dict[Hashable, native.Recording] = {}
+        """What ends a run at the sizes last fitted."""
         self._written: dict[str, bytes] = {}
         self._fitted_at: Fit | None = None
         """What the inputs and the sizes hold. From one token to the next, most stay the same."""
@@ -97,26 +123,30 @@ class Stepper(Runner):
         with self._turn():
             fit = self._fit_at(point)
             self._write(arrays)
-            self._end(reads, [self._head(fit, keys)])
+            self._end(reads, [self._commands(fit, keys, self._supplies, None)])
+            self._supplies.prepare()
 
     def begin(self, point: Point, arrays: Mapping[str, NDArray[Any]], keys: int) -> None:
         """Start a run without its late inputs. `resume` must come before the next one starts."""
         with self._turn():
             fit = self._fit_at(point)
             self._write(arrays)
-            native.submit(self.device.gpu, [self._head(fit, keys)])
-            self._resident.prepare()
+            heads, stop = self._supplies.heads, self._supplies.stops[fit.tier]
+            native.submit(self.device.gpu, [self._commands(fit, keys, heads, stop)])
+            heads.prepare()
 
     def resume(self, arrays: Mapping[str, NDArray[Any]], reads: Sequence[str]) -> None:
         with self._turn():
             self._write(arrays)
             self._end(reads, [])
 
-    def _head(self, fit: Fit, keys: int) -> wgpu.GPUCommandBuffer:
-        """What is left to submit of the dispatches that need no late input."""
+    def _commands(
+        self, fit: Fit, keys: int, supply: SizedCommands, stop: int | None
+    ) -> wgpu.GPUCommandBuffer:
+        """What is left to submit of a run's dispatches, as far as `stop`."""
         if not self._pacer.is_long(fit, keys):
-            return self._resident.take(fit)
-        steps = self._loaded.steps_for(fit)[self.plan.held : self._stops[fit.tier]]
+            return supply.take(fit)
+        steps = self._loaded.steps_for(fit)[self.plan.held : stop]
         return self._pacer.last_commands(fit, self._loaded.clear_status, steps, keys=keys)
 
     def _write(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -126,22 +156,29 @@ class Stepper(Runner):
                 self.device.gpu.queue.write_buffer(buffers[self._ports[name].buffer], 0, data)
                 self._written[name] = data
 
-    def _end(self, reads: Sequence[str], before: Sequence[Any]) -> None:
-        loaded, gpu, fit = self._loaded, self.device.gpu, self._fitted_at
+    def _end(self, reads: Sequence[str], before: Sequence[wgpu.GPUCommandBuffer]) -> None:
+        """With nothing `before`, the run has only begun."""
+        fit = self._fitted_at
         assert fit is not None
-        result, fed = fit.outputs[0], fit.inputs[0]
         ports = [port for port in fit.outputs if port.name in reads]
-        staging, at = self._staging(4 + sum(map(_bytes, ports))), 4
-        source, target = loaded.buffers[result.buffer], loaded.buffers[fed.buffer]
-        copies = [(source, 0, target, 0, _bytes(result))]
+        staging = self._staging(4 + sum(map(_bytes, ports)))
+        if (key := (staging, not before, *reads)) not in self._endings:
+            self._endings[key] = self._ending(fit, ports, staging, resumes=not before)
+        native.submit(self.device.gpu, [*before, self._endings[key].encode()])
+        staging.request()
+        self._pending.append((staging, ports))
+
+    def _ending(
+        self, fit: Fit, ports: Sequence[Port], staging: native.Staging, *, resumes: bool
+    ) -> native.Recording:
+        loaded, result, fed, at = self._loaded, fit.outputs[0], fit.inputs[0], 4
+        copies = [(loaded.buffers[result.buffer], 0, loaded.buffers[fed.buffer], 0, _bytes(result))]
         copies += [(loaded.status, 0, staging.buffer, 0, 4)] if loaded.status else []
         for port in ports:
             copies.append((loaded.buffers[port.buffer], 0, staging.buffer, at, _bytes(port)))
             at += _bytes(port)
-        native.submit(gpu, [*before, native.Recording(gpu, (), self._ending, copies).encode()])
-        staging.request()
-        self._pending.append((staging, ports))
-        self._resident.prepare()
+        steps = loaded.steps_for(fit)[self._supplies.stops[fit.tier] :] if resumes else ()
+        return native.Recording(self.device.gpu, (), steps, copies)
 
     def finish(self) -> dict[str, NDArray[Any]]:
         """Wait for the oldest run in flight, and return the outputs that it was to read."""
@@ -157,11 +194,14 @@ class Stepper(Runner):
             self._loaded.check_status(status)
             return outputs
 
+    def close(self) -> None:
+        self._endings = {}
+        super().close()
+
     def _fit_at(self, point: Point) -> Fit:
         if self._fitted_at is None or self._fitted_at.point != point:
             self._loaded.write_sizes(fit := self._loaded.fitter.fit(point))
-            self._ending = self._loaded.steps_for(fit)[self._stops[fit.tier] :]
-            self._fitted_at = fit
+            self._fitted_at, self._endings = fit, {}
         return self._fitted_at
 
     def _staging(self, size: int) -> native.Staging:
@@ -173,15 +213,8 @@ class Stepper(Runner):
         return self._stagings[-1]
 
     def _sized_commands(self) -> SizedCommands:
-        late = {port.buffer for port in self.plan.inputs if port.name in LATE}
-        self._stops = [
-            next(
-                (at for at, each in enumerate(own) if late & {b.buffer for b in each.bindings}),
-                len(own),
-            )
-            for own in (tier.dispatches for tier in self.plan.tiers)
-        ]
-        return SizedCommands(self._loaded, skip=self.plan.held, stops=self._stops)
+        self._supplies = _Supplies(self._loaded)
+        return self._supplies
 
 
 def _bytes(port: Port) -> int:

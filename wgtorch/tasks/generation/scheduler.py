@@ -104,6 +104,8 @@ class Scheduler:
         self._settled = True
         self._paused = False
         """The newest step has begun, and its sampler waits for inputs that follow from a token."""
+        self._steady: tuple[dict[str, int], tuple[str, ...]] | None = None
+        """The sizes and reads of the newest step, if one like it needs only new tables."""
         self.submit = self._waiting.append
 
     def end_all(self) -> None:
@@ -120,9 +122,35 @@ class Scheduler:
         if self._paused and len(self._pending) == 1:
             self._stepper.resume(self._own_inputs(self._pending[0]), _reads(self._pending[0]))
             self._paused = False
-        while not self._paused and self._stepper.has_room and (counts := self._next_step(wanted)):
-            self._start(counts)
+        while not self._paused and self._stepper.has_room:
+            if self._goes_on():
+                self._repeat()
+            elif counts := self._next_step(wanted):
+                self._start(counts)
+            else:
+                break
         self._settled = not self._pending or self._finish()
+
+    def _goes_on(self) -> bool:
+        """Whether the next step is the newest again, a position further on, as nearly all are.
+
+        This and `_repeat` only spare time: a small model's step takes no longer than the host's.
+        """
+        if not (self._steady and self._pending) or self._waiting:
+            return False
+        step = self._pending[-1]
+        return len(step) == len(self._running) and all(
+            job.made and not job.is_done and row.past + 2 < job.length + job.count
+            for job, row in step
+        )
+
+    def _repeat(self) -> None:
+        assert self._steady is not None
+        step = [(job, self._running[job].take(1)) for job, _ in self._pending[-1]]
+        rows = [row for _, row in step]
+        self._pending.append(step)
+        arrays = tables(rows, self._context)
+        self._stepper.start(self._steady[0], arrays, self._steady[1], max(r.past for r in rows) + 1)
 
     def _recover(self) -> None:
         """After a fault or an interruption, go back to what is known to have ended well."""
@@ -215,6 +243,8 @@ class Scheduler:
         keys = max(row.past + row.count for _, row in step)
         self._pending.append(step)
         self._paused = any(j.inputs and row.past >= len(j.tokens) for j, row in step)
+        plain = not (tokens or self._paused or switch or START in point)
+        self._steady = (point, _reads(step)) if plain else None
         if self._paused:
             self._stepper.begin(point, arrays, keys)
         else:
