@@ -55,7 +55,9 @@ def trocr():
     )
     config.decoder_start_token_id, config.pad_token_id, config.eos_token_id = 2, 1, 2
     images = T.ViTImageProcessor(size={"height": 32, "width": 32})
-    return T.VisionEncoderDecoderModel(config), T.TrOCRProcessor(images, _tokenizer())
+    model = T.VisionEncoderDecoderModel(config)
+    model.encoder.pooler = None  # The published checkpoints have none.
+    return model, T.TrOCRProcessor(images, _tokenizer())
 
 
 def idefics3():

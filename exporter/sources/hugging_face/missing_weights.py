@@ -36,9 +36,12 @@ def require_weights(
     drawn = dict(module.named_parameters(remove_duplicate=False))
     drawn |= {key: each for key, each in module.named_buffers() if ".running_" in key}
     missing = [key for key in missing if key in drawn]
-    optional = "add_pooling_layer" in inspect.signature(type(module)).parameters
-    if optional and any(key.startswith("pooler.") for key in missing):  # A second output.
-        module.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
+    # A pooler makes a second output, which no decoder reads.
+    encodes = type(module).__name__ == "VisionEncoderDecoderModel"
+    owner, pooler = (module.encoder, "encoder.pooler.") if encodes else (module, "pooler.")
+    optional = "add_pooling_layer" in inspect.signature(type(owner)).parameters
+    if optional and any(key.startswith(pooler) for key in missing):
+        owner.pooler, missing = None, [key for key in missing if not key.startswith(pooler)]
     read = missing
     if missing and examples:
         with torch.no_grad(), _Reads() as reads:

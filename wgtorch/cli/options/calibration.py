@@ -67,7 +67,7 @@ def read_prompts(paths: Sequence[Path]) -> list[Any]:
             files = sorted(f for f in path.iterdir() if f.is_file() and f.name[0] != ".")
             require(files, f"{path} holds no files")
             prompts += read_prompts(files)
-        elif is_image(path):
+        elif _is_picture(path):
             prompts.append(path)
         elif holds_arrays(path):
             arrays = read_arrays(path).values()
@@ -89,10 +89,11 @@ def _sample_files(paths: Sequence[Path]) -> list[Path]:
     return files
 
 
-def _is_sample(path: Path) -> bool:
+def _is_picture(path: Path) -> bool:
     suffix = path.suffix.lower()
-    picture = Image.registered_extensions().get(suffix) in Image.OPEN or suffix in (
-        ".heic",
-        ".heif",
-    )
+    return Image.registered_extensions().get(suffix) in Image.OPEN or suffix in (".heic", ".heif")
+
+
+def _is_sample(path: Path) -> bool:
+    picture = _is_picture(path)
     return path.is_file() and not path.name.startswith(".") and (picture or not is_image(path))
