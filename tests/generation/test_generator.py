@@ -56,7 +56,7 @@ def test_export_leaves_the_model_as_it_was(model, folder):
 def test_a_step_takes_few_dispatches_and_copies_no_cache(generator):
     single, *_ = generator._decoder.stepper.plan.tiers
     assert single.limit == 1
-    assert len(single.dispatches) <= 2 * 7 + 14
+    assert len(single.dispatches) <= 2 * 7 + 12
 
 
 def test_the_models_own_end_and_suppressed_tokens(model, generator, device):
