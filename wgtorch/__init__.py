@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import open_device
     from wgtorch.runtime.gpu.resident import GpuTensor
     from wgtorch.runtime.gpu.runner import Runner
-    from wgtorch.tasks.generation import Generator, Reply
+    from wgtorch.tasks.generation.generator import Generator
+    from wgtorch.tasks.generation.reply import Reply
     from wgtorch.tasks.inputs.images import load_image
     from wgtorch.tasks.pipeline import Pipeline
     from wgtorch.verification.checks.verify import verify
@@ -65,12 +66,12 @@ __all__ = [
 
 _HOMES = {
     "Builder": "wgtorch.program.builder",
-    "Generator": "wgtorch.tasks.generation",
+    "Generator": "wgtorch.tasks.generation.generator",
     "GpuTensor": "wgtorch.runtime.gpu.resident",
     "Model": "wgtorch.program.networks",
     "Pipeline": "wgtorch.tasks.pipeline",
     "Program": "wgtorch.program.model",
-    "Reply": "wgtorch.tasks.generation",
+    "Reply": "wgtorch.tasks.generation.reply",
     "Report": "wgtorch.verification.report",
     "Runner": "wgtorch.runtime.gpu.runner",
     "Tolerance": "wgtorch.verification.tolerance",

@@ -29,7 +29,7 @@ from wgtorch.program.generation import Generation, bans_of, vocabulary_of
 from wgtorch.program.model import Program
 from wgtorch.program.steps import SOURCE
 from wgtorch.reference.evaluation import evaluate
-from wgtorch.tasks.generation import Outcome
+from wgtorch.tasks.generation.decoding import Outcome
 from wgtorch.tasks.inputs.lengths import lengths_of
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import KEY, Task

@@ -13,12 +13,12 @@ from tests.generation.models import byte_tokenizer
 from tests.generation.replies import FORMATS, SCHEMA, STOPS, TOOLS, with_markers
 from wgtorch import WgtorchError
 from wgtorch.exporter.generation.texts import tokenizing
-from wgtorch.tasks.generation import Outcome, Reply
 from wgtorch.tasks.generation.calls import parameters_of, schema_with_calls
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.constraints import Grammars
+from wgtorch.tasks.generation.decoding import Outcome
 from wgtorch.tasks.generation.markers import Format
-from wgtorch.tasks.generation.reply import Reader
+from wgtorch.tasks.generation.reply import Reader, Reply
 
 END = 1
 

@@ -151,7 +151,7 @@ STAGES = """async (url) => {
     const { Frame } = await import(`${url}player/tasks/inputs/frame.js`);
     const { Gpu } = await import(`${url}player/device.js`);
     device.pushErrorScope("validation");
-    const image = { channels: 3, channelsLast: 0, integer: 0 };
+    const image = { channels: 3, channelsLast: 0, integer: 0, bgr: 0 };
     new Frame(new Gpu(device), image, { shape: [1], length: 48 });
     for (const view of ["scores", "mask", "depth"]) {
         new Painter(device, document.createElement("canvas"), view, [1, 1, 4, 4]);

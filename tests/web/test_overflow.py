@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.marks import slow
 from tests.verification.models import build
 from tests.web.test_player import script
 
 
-@pytest.mark.parametrize("page", ["firefox"], indirect=True)
+@pytest.mark.parametrize("page", [slow("firefox")], indirect=True)
 def test_an_overflow_names_its_layer(page, site):
     def chain(c, x):
         for _ in range(3):

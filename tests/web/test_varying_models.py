@@ -12,8 +12,9 @@ LOAD = """async ([url, options]) => {
 }"""
 
 # Tensors of millions of elements go through files. Whatever an earlier run left is made NaN.
-RUN = """async ([url, shapes]) => {
-    const read = async (name) => new Float32Array(await (await fetch(url + name)).arrayBuffer());
+RUN = """async ([url, step, shapes]) => {
+    const read = async (name) =>
+        new Float32Array(await (await fetch(`${url}${step}-${name}`)).arrayBuffer());
     const { plan, buffers } = (await import(`${url}player/load.js`)).engineOf(model);
     for (const [index, { role, size }] of plan.buffers.entries()) {
         if (role === "weights") continue;
@@ -39,7 +40,7 @@ def errors(page, site, name, subject, points, **options):
         for file, tensor in files.items():
             np.asarray(tensor, np.float32).tofile(site.root / name / f"{step}-{file}")
         shapes = [list(tensor.shape) for tensor in inputs]
-        shape, length, error = page.evaluate(RUN, [f"{url}{step}-", shapes])
+        shape, length, error = page.evaluate(RUN, [url, step, shapes])
         assert (tuple(shape), length) == (expected.shape, expected.size), sizes
         yield sizes, error
     page.evaluate("() => model.destroy()")

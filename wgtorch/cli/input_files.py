@@ -105,9 +105,11 @@ def read_inputs(
     queue: list[Path | NDArray[Any]] = []
 
     # A key that the model itself would read cannot be passed over. Others are not even unpacked.
-    origin = (metadata or {}).get("origin")
-    parameters = origin.get("parameters", ()) if isinstance(origin, Mapping) else ()
-    unread = {*TOKENIZER_DEFAULTS, *map(str, parameters)} - {*names, "labels"}
+    unread = {*TOKENIZER_DEFAULTS}
+    match metadata:
+        case {"origin": {"parameters": [*parameters]}}:
+            unread.update(map(str, parameters))
+    unread -= {*names, "labels"}
     others = [(name, (), "") for name in sorted(unread)]
 
     def give(name: str, item: Path | NDArray[Any]) -> None:

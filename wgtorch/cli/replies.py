@@ -11,7 +11,8 @@ from wgtorch.cli.console import messages, plain, print_json
 
 if TYPE_CHECKING:
     from wgtorch.tasks.dictation import Dictation
-    from wgtorch.tasks.generation import Outcome, Reply
+    from wgtorch.tasks.generation.decoding import Outcome
+    from wgtorch.tasks.generation.reply import Reply
 
 
 def show_reply(reply: Reply[str], as_json: bool, *, stoppable: bool = False) -> None:

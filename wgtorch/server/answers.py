@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from wgtorch.tasks.generation import Logprob, Outcome, Reply
+from wgtorch.tasks.generation.decoding import Outcome
+from wgtorch.tasks.generation.reply import Logprob, Reply
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0

@@ -28,7 +28,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.server import answers, bodies
 from wgtorch.server.answers import Json, Progress
 from wgtorch.server.guards import Access, Guard, RefusalError
-from wgtorch.tasks.generation import Generator
+from wgtorch.tasks.generation.generator import Generator
 from wgtorch.tasks.pipeline import Pipeline
 
 Body = TypeVar("Body")

@@ -12,7 +12,7 @@ import uvicorn
 from wgtorch.errors import WgtorchError
 from wgtorch.server.api import application
 from wgtorch.server.guards import Access
-from wgtorch.tasks.generation import Generator
+from wgtorch.tasks.generation.generator import Generator
 from wgtorch.tasks.pipeline import Pipeline
 
 _LAST_SECONDS = 2

@@ -22,7 +22,7 @@ from wgtorch.tasks.inputs.spectrogram import Mel, Spectrogram
 from wgtorch.tasks.subtitles import Segment, clock
 
 if TYPE_CHECKING:
-    from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.generation.generator import Generator
 
 _STRIDE = 2
 """Frames from one timestamp to the next."""

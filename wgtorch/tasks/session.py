@@ -65,7 +65,7 @@ class Session:
     def open(program: Program | Model, device: DeviceChoice) -> Session:
         # Bundling reads tasks too, and must start no GPU driver.
         from wgtorch.runtime.gpu.runner import Runner
-        from wgtorch.tasks.generation import Generator
+        from wgtorch.tasks.generation.generator import Generator
 
         engine: Any = Generator if generation.generates(program) else Runner
         return Session(program, engine(program, device))

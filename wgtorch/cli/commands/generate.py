@@ -26,7 +26,7 @@ from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
     from wgtorch.tasks.dictation import Dictation, Request
-    from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.generation.generator import Generator
     from wgtorch.tasks.inputs.audio import Recording
 
 
@@ -103,7 +103,7 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Generate text from a program that `export --generate` wrote."""
-    from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.generation.generator import Generator
     from wgtorch.tasks.inputs.audio import Recording
     from wgtorch.tasks.pipeline import task_of
     from wgtorch.tasks.transcript import Transcript

@@ -83,7 +83,7 @@ def serve(
 
     from wgtorch.server.guards import Access
     from wgtorch.server.listening import Server
-    from wgtorch.tasks.generation import Generator
+    from wgtorch.tasks.generation.generator import Generator
     from wgtorch.tasks.pipeline import Pipeline
 
     folder = (source if source.is_dir() else source.parent).resolve()
