@@ -307,8 +307,7 @@ class _Export:
 
     def _sized(self) -> tuple[Step, Program]:
         model, limit = self.model, stated_token_limit(self.model)
-        has_encoder = model.config.is_encoder_decoder
-        usual = DECODER_CHUNK if has_encoder else CHUNK
+        usual = DECODER_CHUNK if model.config.is_encoder_decoder else CHUNK
         chunk = int(min(self.chunk or usual, self.context or limit or USUAL_CONTEXT))
         if limit and not positions_argument(model):
             # It counts positions itself, and they must exist for a chunk that starts at the end.
@@ -316,9 +315,17 @@ class _Export:
             limit -= chunk - 1
         context, config = _context(self.context, limit), model.config.get_text_config()
         # The range of `start` is traced, so it leaves room for a longer context at load, unless
-        # the model would behave otherwise there.
+        # the model would behave otherwise there, or cannot be traced that far.
         changes = getattr(config, "sliding_window", None) or "longrope" in str(config)
-        limit = context if changes else max(context, _context(None, limit))
+        if not changes and (longer := _context(None, limit)) > context:
+            try:
+                return self._sized_up_to(longer, context, chunk)
+            except WgtorchError as error:
+                _log.info("Its context cannot be lengthened at load: %s", error)
+        return self._sized_up_to(context, context, chunk)
+
+    def _sized_up_to(self, limit: int, context: int, chunk: int) -> tuple[Step, Program]:
+        model, has_encoder = self.model, self.model.config.is_encoder_decoder
         source, axes = None, Declared()
         if self.frame:
             source = self.frame.example.to(model.device, model.dtype)

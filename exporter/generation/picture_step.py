@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from wgtorch.errors import require
 from wgtorch.exporter.generation.step import PackedStep
@@ -21,10 +20,6 @@ class TileEncoder(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        if model.config.model_type == "llava":
-            # transformers adds the hooks for hidden states at their first use, and notes that in
-            # an attribute. Export puts attributes back, so each of its runs would add them again.
-            maybe_install_capturing_hooks(model.model.vision_tower)
 
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         inner, pixels = self.model.model, pixel_values.to(self.model.dtype)

@@ -19,6 +19,7 @@ _DRAWS = 12
 """Runs that must agree before a draw is taken not to matter. Two would miss a coin toss."""
 
 Run = Callable[[Iterable[torch.Tensor]], Sequence[torch.Tensor]]
+_HOOKS = [key for key in _BOOKKEEPING if key.startswith("_forward") and "hooks" in key]
 
 
 @dataclass
@@ -42,9 +43,16 @@ def attributes_restored(root: torch.nn.Module, writes: Writes) -> Iterator[None]
         own = {key: value for key, value in vars(module).items() if key not in _BOOKKEEPING}
         contents = {key: save(value, seen) for key, value in own.items()}
         saved.append((path, module, own, contents, set(module._buffers.keys())))
+    # transformers adds hooks at their first use, and notes that in an attribute. Were only the
+    # attribute put back, each run would add them again.
+    tables = (vars(module)[key] for module in root.modules() for key in _HOOKS)
+    hooks = [(table, dict(table)) for table in tables]
     try:
         yield
     finally:
+        for table, before in hooks:
+            table.clear()
+            table.update(before)
         for path, module, own, contents, buffers in saved:
             attributes = vars(module)
             for key in attributes.keys() - _BOOKKEEPING:

@@ -305,3 +305,24 @@ def test_errors_say_only_what_applies_and_name_the_module():
     huge = Holder(lambda self, x: x + self.offset, offset=torch.tensor([2**40]))
     with pytest.raises(WgtorchError, match=r"a constant of call 0 \(aten.add.Tensor in inner\)"):
         wgtorch.export(Holder(lambda self, x: self.inner(x), inner=huge), x.long(), check=False)
+
+
+def test_hooks_that_a_first_run_adds_are_not_added_twice():
+    """As transformers collects hidden states."""
+
+    class Collecting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.hooked = nn.ReLU(), False
+
+        def forward(self, x):
+            if not self.hooked:
+                self.layer.register_forward_hook(lambda *call: seen.append(call[2]))
+                self.hooked = True
+            seen.clear()
+            self.layer(x)
+            return tuple(seen)
+
+    module, seen = Collecting(), []
+    assert len(wgtorch.export(module, (torch.randn(3),)).outputs) == 1
+    assert len(module(torch.randn(3))) == 1

@@ -13,6 +13,7 @@ from tests.runtime.programs import noise
 from tests.verification.models import build
 from wgtorch import WgtorchError
 from wgtorch.ops.core.target import Target
+from wgtorch.program.steps import Row, step_inputs
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import faults, native
 
@@ -177,7 +178,8 @@ def test_a_generator_names_the_layer_and_goes_on_afterwards(device):
     model = decoder(layers=1)
     model.model.embed_tokens.weight.data[257] *= 1e6
     program = wgtorch.export_generator(model, context=32)
-    samples = [(np.array([[5, 9, 30, 7]]), np.empty((start, 0), "float32")) for start in (1, 5)]
+    tokens, names = np.array([[5, 9, 30, 7]]), program.input_names
+    samples = [step_inputs(names, tokens, [Row.alone(past, 4)], 32, past + 4) for past in (0, 4)]
     with wgtorch.Generator(wgtorch.to_float16(program, samples), device) as generator:
         first = list(generator.generate([5, 9], max_new_tokens=4))
         with pytest.raises(WgtorchError, match=r"in model\..*float16 overflows"):

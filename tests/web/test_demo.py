@@ -153,8 +153,9 @@ STAGES = """async (url) => {
     device.pushErrorScope("validation");
     const image = { channels: 3, channelsLast: 0, integer: 0, bgr: 0 };
     new Frame(new Gpu(device), image, { shape: [1], length: 48 });
+    const output = { shape: [1, 1, 4, 4], length: 16 };
     for (const view of ["scores", "mask", "depth"]) {
-        new Painter(device, document.createElement("canvas"), view, [1, 1, 4, 4]);
+        new Painter(device, document.createElement("canvas"), view, output);
     }
     const describe = ({ module, entryPoint = "", constants = {} }) =>
         [sources.get(module), entryPoint, Object.keys(constants)];
