@@ -15,7 +15,6 @@ from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.gemm import MOST_MEMORY
 from wgtorch.ops.matmul import require_floats
 
 GATED_DELTA_RULE = "wgtorch.gated_delta_rule.default"
@@ -24,7 +23,7 @@ MAX_KEY = 512
 """The longest key, which Mamba calls its state size. A workgroup holds a token's key and query."""
 
 _EPSILON = 1e-6
-_THREADS, _CHUNKS = 128, (16, 8, 4, 2, 1)
+_THREADS, _CHUNKS = 128, (8, 4, 2, 1)
 _RECOMPUTED = 32
 """Gradients keep one state for this many tokens. One for each would be gigabytes for a prompt."""
 
@@ -197,10 +196,8 @@ def _scan(
         own, teams = ceil_div(vectors, team), min(_THREADS // team, max(_power(columns), 8))
         threads, tiles = team * teams, ceil_div(columns, teams)
         token_bytes = 16 * tables * own * team + 4 * threads + 8 * teams + 8
-        room = (min(graph.target.workgroup_bytes, MOST_MEMORY) - 8 * threads) // token_bytes
-        # Room for more tokens than a row has would cost occupancy.
-        usual = ceil_div(graph.typical(tokens), graph.typical(rows.shape[0]))
-        chunk = next(n for n in _CHUNKS if n <= min(room, teams, largest(tokens), max(usual, 4)))
+        room = (graph.target.workgroup_bytes - 8 * threads) // token_bytes
+        chunk = next(n for n in _CHUNKS if n <= min(room, teams, largest(tokens)))
         layout = {"TEAM": team, "TEAMS": teams, "OWN": own, "TILES": tiles, "CHUNK": chunk}
         trips = ceil_div(tokens, chunk) * (3 * chunk + 4)
         given = {**constants, **layout, **settings}
@@ -210,7 +207,7 @@ def _scan(
     sizes_of_team = dict.fromkeys(min(_power(ceil_div(vectors, own)), 32) for own in (4, 2))
     return graph.launch_with_state(
         family,
-        lambda: [kernel(team) for team in sizes_of_team],
+        [kernel(team) for team in sizes_of_team],
         {**inputs, "query": query, "key": key, "rows": rows},
         state,
         value.shape,

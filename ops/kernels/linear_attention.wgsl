@@ -15,14 +15,6 @@ load4_{{ name }}({{ indices }}, place({{ n }}, member))
 select(vec4(0.0), load4_{{ name }}({{ indices }}, min(place({{ n }}, member), {{ (KEY - 1) // 4 * 4 }})), place({{ n }}, member) < KEY)
 {%- endif %}
 {%- endmacro %}
-{# Pairs first, so that few additions wait for each other. #}
-{% macro total(name, first, start, count) -%}
-{% if count == 1 -%}
-{{ name }}[{{ first }} + {{ start }}]
-{%- else -%}
-({{ total(name, first, start, count // 2) }} + {{ total(name, first, start + count // 2, count // 2) }})
-{%- endif %}
-{%- endmacro %}
 {% for name in tables %}
 var<workgroup> {{ name }}_chunk: array<array<vec4<f32>, OWN * TEAM>, CHUNK>;
 {% endfor %}
@@ -54,7 +46,7 @@ fn team_sum(term: f32, team: i32, member: i32) -> f32 {
   let first = (turn & 1) * THREADS + team * TEAM;
   terms[first + member] = term;
   workgroupBarrier();
-  return {{ total("terms", "first", 0, TEAM) }};
+  return {% for m in range(TEAM) %}terms[first + {{ m }}]{{ " + " if not loop.last }}{% endfor %};
 {% else %}
   return term;
 {% endif %}
@@ -148,15 +140,9 @@ fn kernel(group: i32, lane: i32) {
     workgroupBarrier();
 
     for (var token = 0; token < count; token++) {
-      // Everything is read before the team's sum, since no load can be moved across its barrier.
       let cell = token * TEAMS + team;
-      let value = value_chunk[cell];
-{% if delta %}
-      let beta = beta_chunk[token];
-{% endif %}
 {% for n in own %}
       let key{{ n }} = key_chunk[token][{{ n }} * TEAM + member];
-      let query{{ n }} = query_chunk[token][{{ n }} * TEAM + member];
 {% if delta %}
       state{{ n }} *= decay_chunk[token]{{ "[%d * TEAM + member]" % n if per_key }};
 {% else %}
@@ -165,14 +151,14 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}
 {% if delta %}
       let recalled = team_sum({% for n in own %}dot(state{{ n }}, key{{ n }}){{ " + " if not loop.last }}{% endfor %}, team, member);
-      let written = beta * (value - recalled);
+      let written = beta_chunk[token] * (value_chunk[cell] - recalled);
 {% else %}
-      let written = value;
+      let written = value_chunk[cell];
 {% endif %}
       var share = vec4(0.0);
 {% for n in own %}
       state{{ n }} += written * key{{ n }};
-      share += state{{ n }} * query{{ n }};
+      share += state{{ n }} * query_chunk[token][{{ n }} * TEAM + member];
 {% endfor %}
       shares[token * THREADS + lane] = (share.x + share.y) + (share.z + share.w);
     }
@@ -182,7 +168,7 @@ fn kernel(group: i32, lane: i32) {
       let time = first + cell / TEAMS;
       let at = left + cell % TEAMS;
       if (at < COLUMNS) {
-        store(time, head, at, {{ total("shares", "cell * TEAM", 0, TEAM) }});
+        store(time, head, at, {% for m in range(TEAM) %}shares[cell * TEAM + {{ m }}]{{ " + " if not loop.last }}{% endfor %});
       }
     }
   }
