@@ -57,6 +57,7 @@ nav:
       - docs/guides/run.md
       - docs/guides/several-networks.md
       - docs/guides/browser.md
+      - docs/guides/webnn.md
       - docs/guides/verify.md
       - docs/guides/ci.md
       - docs/guides/speed.md

@@ -30,7 +30,7 @@ export type Shaped<T> = T & { shape: number[] };
 export type GpuTensor = GPUBuffer | { buffer: GPUBuffer; offset: number };
 
 /** A typed array, a flat array, or a buffer with `COPY_SRC` usage. */
-export type Data = ArrayLike<number | bigint | boolean> | GpuTensor;
+export type Data = ArrayLike<number | bigint | boolean> | GpuTensor | MLTensor;
 
 /** Bare data has the port's `shape`, except that an earlier result keeps its own. */
 export type Input = Data | { data: Data; shape: readonly number[] };
@@ -75,7 +75,24 @@ export interface Bundle {
 /** A bundle, or its folder. In a bundle's own modules, the default is that bundle. */
 export type Source = string | URL | Bundle;
 
+export type Backend = "webgpu" | "webnn";
+
+/** WebNN's `MLTensor`, which TypeScript's own libraries lack. */
+export interface MLTensor {
+  readonly dataType: string;
+  readonly shape: readonly number[];
+  destroy(): void;
+}
+
 export interface LoadOptions {
+  /** The default is WebGPU. Of a list, the first that supports the model here is taken. */
+  backend?: Backend | readonly Backend[];
+  /** For WebNN's context. */
+  powerPreference?: "default" | "high-performance" | "low-power";
+  /** For WebNN's context: false asks for the CPU. */
+  accelerated?: boolean;
+  /** For WebNN's context, in browsers that follow an earlier draft of the specification. */
+  deviceType?: "cpu" | "gpu" | "npu";
   /** Run on this device, with whatever features it has. The model never destroys it. */
   device?: GPUDevice;
   /** The default is the first that was bundled. */
@@ -96,7 +113,13 @@ export interface LoadOptions {
 
 export interface Model {
   readonly name: string;
+  readonly backend: Backend;
+  /** Why each backend that was listed before it was not taken. */
+  readonly refusals: Readonly<Partial<Record<Backend, string>>>;
+  /** Absent on WebNN. */
   readonly device: GPUDevice;
+  /** On WebNN, its `MLContext`. */
+  readonly context?: any;
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
   readonly precision: Precision;
@@ -134,6 +157,8 @@ export interface Model {
   run(inputs: Inputs, options?: { outputs?: "cpu" }): Promise<Shaped<Float32Array | Int32Array>[]>;
   /** Leave the results on the GPU, in new buffers that the caller destroys. */
   run(inputs: Inputs, options: { outputs: "gpu" }): Promise<Shaped<GPUBuffer>[]>;
+  /** On WebNN, leave the results on the device, in new tensors that the caller destroys. */
+  run(inputs: Inputs, options: { outputs: "tensor" }): Promise<MLTensor[]>;
   /** Leave the results in the caller's buffers, which need `COPY_DST` usage and gain a `shape`. */
   run<T extends GpuTensor>(
     inputs: Inputs,

@@ -26,6 +26,7 @@ from wgtorch.web.scripts import LEFT_OUT, VERSION, script_bytes, script_files
 from wgtorch.web.store import Json, Store, files_in
 from wgtorch.web.task_record import task_json
 from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
+from wgtorch.web.webnn import add_graph
 
 if TYPE_CHECKING:
     from wgtorch.verification.recorded import References
@@ -53,6 +54,7 @@ def bundle(
     sample: str | os.PathLike[str] | None = None,
     references: Sequence[References] = (),
     demo: bool = True,
+    webnn: bool = False,
 ) -> Bundle:
     """Write a static folder that runs a program in the browser. It needs no torch or GPU.
 
@@ -67,6 +69,7 @@ def bundle(
         references: From `record_references`, one for each program. They let a page verify the
             visitor's GPU.
         demo: Whether to include the demo page.
+        webnn: Whether a page can also run it on WebNN. A program that cannot is refused.
     """
     programs = programs if isinstance(programs, Sequence) else [programs]
     valid = programs and all(isinstance(program, Program | Model) for program in programs)
@@ -82,10 +85,13 @@ def bundle(
     require(demo or not sample, "a sample needs the demo page")
 
     store = Store()
+    graphs = [add_graph(store, *pair) for pair in zip_longest(programs, references) if webnn]
     generator = generating.json_of(store, programs)
     picture = Path(sample) if sample else None
     task = task_json(store, programs[0], view, bool(sample))
     page = page_json(store, programs[0], task, picture) if demo else None
+    if page and webnn:
+        page["webnn"] = True
     editions = [_compiled(store, *pair) for pair in zip_longest(programs, references)]
     interfaces = [_interface(*pair) for pair in zip(programs, editions, strict=True)]
     problem = f"the programs are not the same model: {' against '.join(interfaces)}"
@@ -97,6 +103,8 @@ def bundle(
         {"precision": precision, **_edition_json(store, edition)}
         for precision, edition in zip(precisions, editions, strict=True)
     ]
+    for entry, record in zip(listed, graphs, strict=False):
+        entry["webnn"] = record()
     variants = [variant for each in editions for own in each.values() for variant in own]
     manifest: Json = {
         "version": 3 if isinstance(first, Model) or generator else max(map(_version, variants)),
@@ -110,7 +118,7 @@ def bundle(
         **({"generation": generator} if generator else {}),
     }
     tokenises = any(record and record.get("tokenizer") for record in (generator, task))
-    scripts = script_files(demo=demo, generates=bool(generator), tokenises=tokenises)
+    scripts = script_files(demo=demo, generates=bool(generator), tokenises=tokenises, webnn=webnn)
     files = store.files | scripts
     written = write_folder(Path(folder), manifest, files, afterwards={} if tokenises else LEFT_OUT)
 

@@ -59,15 +59,7 @@ def add_checks(
             "layout": [dataclasses.asdict(level) for level in layout],
             "reference": add(references.values[seen.value]),
             "tolerance": references.drift[seen.value],
-            **_element_rule(references, seen.value),
-        }
-
-    def call_json(index: int) -> Json:
-        call = program.chain[index]
-        return {
-            "index": index,
-            "op": call.name,
-            "module": call.source.module if call.source else "",
+            **element_rule(references, seen.value),
         }
 
     ports = (*plan.inputs, *plan.state)
@@ -76,7 +68,7 @@ def add_checks(
     dispatches = [
         {
             "kernel": f"{dispatch.family} {dispatch.kernel}" if dispatch.key else dispatch.kernel,
-            "calls": [call_json(index) for index in dispatch.calls],
+            "calls": [call_json(program, index) for index in dispatch.calls],
             "observations": [observation_json(each) for each in _worth_checking(seen, references)],
         }
         for dispatch, seen in zip(plan.dispatches, _observations(program, plan), strict=True)
@@ -93,11 +85,16 @@ def add_checks(
     }
 
 
+def call_json(program: Program, index: int) -> Json:
+    call = program.chain[index]
+    return {"index": index, "op": call.name, "module": call.source.module if call.source else ""}
+
+
 def _zeros(program: Program, index: int, point: Point) -> NDArray[Any]:
     return np.zeros(shape_at(program.tensor(index).shape, point), program.tensor(index).dtype)
 
 
-def _element_rule(references: References, value: int) -> Json:
+def element_rule(references: References, value: int) -> Json:
     """What the page needs to measure as `distance` and `element_errors` do."""
     if value not in (limits := references.element_drift or {}):
         return {}

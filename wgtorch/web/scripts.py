@@ -25,13 +25,16 @@ LEFT_OUT = {
 """For a bundle with no text. A bundler follows every import, even one that will never run."""
 
 
-def script_files(*, demo: bool, generates: bool, tokenises: bool) -> dict[str, bytes]:
+def script_files(
+    *, demo: bool, generates: bool, tokenises: bool, webnn: bool = False
+) -> dict[str, bytes]:
     """By their paths in a bundle. None depends on the model, so any manifest goes with them."""
     entries = [path.name for path in PACKAGE.glob("*.js") if path.stem != "index"]
     entries = [name for name in entries if generates or name != "generate.js"]
     texts = {
         f"{_SOURCES}/{path.relative_to(PACKAGE / 'src').as_posix()}": path.read_text("utf-8")
         for path in (PACKAGE / "src").rglob("*.js")
+        if webnn or path.parent.name != "webnn"
     }
     texts = {name: _with_vendored(name, text) for name, text in texts.items()}
     for name in entries:

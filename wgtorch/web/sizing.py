@@ -49,14 +49,23 @@ def with_tables(document: Json, plan: Plan, quick: Plan | None) -> Json:
     if plan.sizes:
         del document["dispatches"]
         document["sizing"] = {
-            "measures": [_measure_json(measure) for measure in measures],
-            "inputs": [[table.row(length) for length in port.shape] for port in plan.inputs],
-            "outputs": [[table.row(length) for length in port.shape] for port in plan.outputs],
-            "rules": [_rules(plan.inputs, n, measures) for n in range(len(plan.inputs))],
+            **shapes_json(plan.inputs, plan.outputs, measures, table),
             "work": table.row(_work(plan)),
             "tiers": tiers,
         }
     return document
+
+
+def shapes_json(
+    inputs: Sequence[Port], outputs: Sequence[Port], measures: Sequence[Measure], table: SizeTable
+) -> Json:
+    """How the inputs' shapes give the sizes, and those give every port's shape."""
+    return {
+        "measures": [_measure_json(measure) for measure in measures],
+        "inputs": [[table.row(length) for length in port.shape] for port in inputs],
+        "outputs": [[table.row(length) for length in port.shape] for port in outputs],
+        "rules": [_rules(inputs, n, measures) for n in range(len(inputs))],
+    }
 
 
 def _work(plan: Plan) -> int:

@@ -115,6 +115,7 @@ export interface Edition {
   /** A lone program has these. A model has `programs` in their place, in the order that they run. */
   variants: Variant[];
   programs?: { name: string; variants: Variant[] }[];
+  webnn?: { graph: File; checks: File | null; weightBytes: number; referenceBytes: number };
 }
 
 export interface Variant {

@@ -15,7 +15,7 @@
 import { Gpu, needWebGpu, requestDevice } from "./device.js";
 import { inLanes, openBundle } from "./download.js";
 import { Engine } from "./engine.js";
-import { need } from "./errors.js";
+import { need, WgtorchError } from "./errors.js";
 import { Networks } from "./networks.js";
 import { choosePlans } from "./plans.js";
 import { tiersOf } from "./shapes.js";
@@ -24,7 +24,7 @@ import { tiersOf } from "./shapes.js";
 const MOST_LANES = 6;
 const BYTES_IN_LANES = 12 * 2 ** 20;
 /** @type {WeakMap<Api.Model, Engine>} */
-const engines = new WeakMap();
+export const engines = new WeakMap();
 
 /** For the package's other modules. Of several programs, the first's. @param {Api.Model} model */
 export function engineOf(model) {
@@ -42,14 +42,66 @@ export const load = async (source, options = {}) =>
  * @param {Api.Source | undefined} source @param {Api.LoadOptions} options
  */
 export function bundleFor(source, options) {
-  if (!options.device) needWebGpu();
+  if (!options.device && !options.backend) needWebGpu();
   return openBundle(source, options);
 }
 
+/**
+ * WebNN's code adds itself here. No bundler can follow its `path`, so a page that does not import
+ * "wgtorch/webnn" carries none of it.
+ * @type {{path: string, load?: typeof loadOnGpu}}
+ */
+export const webnn = { path: "./webnn/backend.js" };
+
+/** @type {Record<string, typeof loadOnGpu>} */
+const BACKENDS = {
+  webgpu: loadOnGpu,
+  async webnn(bundle, options, extras) {
+    const made = bundle.manifest.editions[0].webnn;
+    need(made, "The bundle was made without --webnn.", "unsupported");
+    if (!webnn.load)
+      await import(/* @vite-ignore */ /* webpackIgnore: true */ webnn.path).catch(() => {});
+    need(
+      webnn.load,
+      'WebNN\'s code is missing: with a bundler, import "wgtorch/webnn".',
+      "download",
+    );
+    return webnn.load(bundle, options, extras);
+  },
+};
+
 /** @param {Bundle} bundle @param {Api.LoadOptions} options @param {Extras} [extras] */
 export async function loadWith(bundle, options, extras = {}) {
-  const { signal } = options;
   extras.code?.catch(() => {}); // It is heard once the plan is here.
+  const names = [options.backend ?? "webgpu"].flat();
+  const known = names.length && names.every((name) => Object.hasOwn(BACKENDS, name));
+  need(known, 'options.backend must be "webgpu", "webnn" or a list of them.');
+  /** @type {Record<string, string>} */
+  const refusals = {};
+  for (const name of names) {
+    try {
+      const loaded = await BACKENDS[name](bundle, options, extras);
+      Object.assign(loaded.model.refusals, refusals);
+      return loaded;
+    } catch (/** @type {any} */ error) {
+      if (error?.code !== "unsupported" || names.length < 2) throw error;
+      refusals[name] = error.message;
+    }
+  }
+  throw new WgtorchError("unsupported", Object.values(refusals).join(" "));
+}
+
+/** @param {Bundle} bundle @param {Api.LoadOptions} options */
+export function editionOf({ manifest: { editions } }, { precision }) {
+  const edition = editions.find((each) => each.precision === (precision ?? each.precision));
+  const precisions = editions.map((each) => each.precision);
+  need(edition, `The bundle has ${precisions.join(" and ")}, not ${precision}.`);
+  return { edition, precisions };
+}
+
+/** @param {Bundle} bundle @param {Api.LoadOptions} options @param {Extras} extras */
+async function loadOnGpu(bundle, options, extras) {
+  const { signal } = options;
   const gpu = new Gpu(options.device ?? (await requestDevice()), !options.device);
   const abort = () => gpu.closed.abort(signal?.reason);
   signal?.addEventListener("abort", abort);
@@ -66,12 +118,9 @@ export async function loadWith(bundle, options, extras = {}) {
 
 /** @param {Gpu} gpu @param {Bundle} bundle @param {Api.LoadOptions} options @param {Extras} extras */
 async function prepare(gpu, bundle, options, { records, code, adjust }) {
-  const { precision, quickStart = true, onProgress } = options;
+  const { quickStart = true, onProgress } = options;
   const { signal } = gpu.closed;
-  const { editions } = bundle.manifest;
-  const edition = editions.find((each) => each.precision === (precision ?? each.precision));
-  const precisions = editions.map((each) => each.precision);
-  need(edition, `The bundle has ${precisions.join(" and ")}, not ${precision}.`);
+  const { edition, precisions } = editionOf(bundle, options);
   /** References are not worth keeping. @type {Download} */
   const unkept = (file) => bundle.download(file, { signal, keep: false });
   /** @type {Download} */
@@ -185,6 +234,8 @@ function modelOf(facts, all, networks, programs = {}) {
   /** @type {Api.Model} */
   const model = {
     ...facts,
+    backend: "webgpu",
+    refusals: {},
     device: first.gpu.device,
     inputs: describe(inputs),
     outputs: describe(outputs),
@@ -211,13 +262,13 @@ function modelOf(facts, all, networks, programs = {}) {
 }
 
 /** @param {any} record @returns {File[]} */
-function filesIn(record) {
+export function filesIn(record) {
   if (!record || typeof record !== "object") return [];
   return record.sha256 && record.path ? [record] : Object.values(record).flatMap(filesIn);
 }
 
 /** @param {{size: number}[]} items */
-const bytesOf = (items) => items.reduce((sum, { size }) => sum + size, 0);
+export const bytesOf = (items) => items.reduce((sum, { size }) => sum + size, 0);
 
 /** @param {Port[]} ports */
-const describe = (ports) => ports.map(({ buffer, ...port }) => structuredClone(port));
+export const describe = (ports) => ports.map(({ buffer, ...port }) => structuredClone(port));

@@ -16,7 +16,8 @@ export const arrayOf = (port) => (port.dtype.startsWith("float") ? Float32Array 
 export const title = ({ name, dtype, shape }) => `"${name}" (${dtype} [${shape.join(", ")}])`;
 
 /** @param {any} value @returns {value is GpuTensor} */
-export const isOnGpu = (value) => value instanceof GPUBuffer || value?.buffer instanceof GPUBuffer;
+export const isOnGpu = (value) =>
+  "GPUBuffer" in globalThis && (value instanceof GPUBuffer || value?.buffer instanceof GPUBuffer);
 
 /** The inputs in the model's order. @param {any} inputs @param {Port[]} ports */
 export function arrange(inputs, ports) {

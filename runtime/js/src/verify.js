@@ -11,7 +11,8 @@ import { engineOf } from "./load.js";
 
 /** @type {typeof Api.verify} */
 export const verify = async (model, { onProgress } = {}) => {
-  engineOf(model);
+  const engine = /** @type {any} */ (engineOf(model));
+  if (model.backend === "webnn") return engine.verify(compare, onProgress);
   const programs = Object.entries(model.programs);
   if (!programs.length) return verifyProgram(model, onProgress);
   /** @type {Api.Report} */

@@ -50,6 +50,7 @@ def inspect(
     with step("Compiling"):
         for name, each in programs_of(loaded).items():
             reports[name] = {**_contents(each, point), "device": _on_device(each, device)}
+            reports[name]["webnn"] = _on_webnn(loaded)
             reports[name] |= {"chain": _chain(each, point)} if calls else {}
     if isinstance(loaded, Model):
         (print_json if as_json else _print_model)(_model(loaded) | {"programs": reports})
@@ -167,6 +168,16 @@ def _on_device(program: Program, choice: str | None) -> dict[str, Any]:
     }
 
 
+def _on_webnn(program: Program | Model) -> dict[str, Any]:
+    from wgtorch.runtime.compiler.webnn.lowering import lone, lower
+
+    try:
+        lower(lone(program))
+    except WgtorchError as error:
+        return {"runs": False, "reason": str(error)}
+    return {"runs": True}
+
+
 def _type(value: Mapping[str, Any]) -> str:
     axes = value.get("axes", {})
     lengths = ", ".join(axes.get(str(axis), str(n)) for axis, n in enumerate(value["shape"]))
@@ -207,6 +218,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
     else:
         verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
     console.print(plain(verdict, "green" if device["runs"] else "red"), soft_wrap=True)
+    webnn = report["webnn"].get("reason", "It can be bundled for WebNN, with --webnn.")
+    console.print(plain(webnn), soft_wrap=True)
 
 
 def _print_rows(rows: Mapping[str, Sequence[str]]) -> None:

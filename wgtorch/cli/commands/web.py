@@ -75,6 +75,7 @@ def bundle(
         ),
     ] = None,
     demo: Annotated[bool, typer.Option(help="Write the demo page.")] = True,
+    webnn: Annotated[bool, typer.Option("--webnn", help="Let a page run it on WebNN too.")] = False,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,
@@ -113,6 +114,7 @@ def bundle(
             sample=sample,
             references=recorded,
             demo=demo,
+            webnn=webnn,
         )
     fetched = " or ".join(f"{format_bytes(n)} for {kind}" for kind, n in result.downloads.items())
     lines = [f"Wrote {output} ({format_bytes(result.size)}). A visitor downloads {fetched}."]

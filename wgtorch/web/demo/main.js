@@ -1,6 +1,6 @@
 // The demo page: it loads the model, and then only the code of that model's task.
 
-/** @import { LoadOptions, Precision } from "../wgtorch.js" */
+/** @import { Backend, LoadOptions, Precision } from "../wgtorch.js" */
 /** @import { Demo, View } from "./page.js" */
 
 import { pipeline } from "../pipeline.js";
@@ -15,10 +15,12 @@ const STALL_SECONDS = 3;
 let device;
 /** @type {View | undefined} */
 let view;
+/** @type {Backend} */
+let backend = "webgpu";
+/** Those that only WebGPU can draw. */
+const PAINTED = ["mask", "depth", "picture"];
 
-async function start() {
-  const opening = openBundle();
-  opening.catch(() => {}); // A lack of WebGPU is said first.
+async function startGpu() {
   device = await requestDevice();
   device.lost.then(({ message }) => {
     complain(new WgtorchError("lost", `The GPU was lost (${message}).`));
@@ -27,13 +29,36 @@ async function start() {
   const { vendor, architecture, description, isFallbackAdapter } = device.adapterInfo;
   const adapter = description || `${vendor} ${architecture}`.trim() || "this GPU";
   say("adapter", `on ${adapter}${isFallbackAdapter ? " (no GPU)" : ""}`);
+}
 
+/** WebNN, in a bundle that has it, if the visitor chose it or has no WebGPU. @param {ReturnType<typeof openBundle>} opening */
+async function chooseBackend(opening) {
+  const has = opening.then(
+    ({ demo }) => /** @type {Demo} */ (demo)?.webnn,
+    () => false,
+  );
+  try {
+    const asked = new URLSearchParams(location.search).get("backend") === "webnn";
+    if (!(asked && (await has))) return await startGpu();
+  } catch (error) {
+    // A lack of WebGPU is said before a failed download.
+    if (!("ml" in navigator && (await has))) throw error;
+  }
+  backend = "webnn";
+  say("adapter", "on WebNN");
+}
+
+async function start() {
+  const opening = openBundle();
+  await chooseBackend(opening);
   session.bundle = await opening;
   session.demo = /** @type {Demo} */ (session.bundle.demo ?? {});
   document.body.toggleAttribute("data-generates", session.bundle.generates);
   // While a bundle is being replaced, the page may meet an older release's, or one with no page.
   const shown = session.bundle.task || session.demo.module === "chatting";
-  const { module, sample } = shown ? session.demo : {};
+  const undrawn = backend === "webnn" && PAINTED.includes(session.bundle.task?.answer ?? "");
+  if (undrawn) say("adapter", "on WebNN: only WebGPU can draw this model's answers");
+  const { module, sample } = shown && !undrawn ? session.demo : {};
   const loading = open();
   const [code, picture] = await Promise.all([
     module && fetchModule(`./${module}.js`),
@@ -53,6 +78,7 @@ async function start() {
   });
   byId("precisions").replaceChildren(...switches);
   markPrecision();
+  if (session.demo.webnn) await (await fetchModule("./backends.js")).showBackends(backend);
 
   if (code) view = await code.open();
   if (picture) view?.take?.(new Blob([picture]));
@@ -70,6 +96,7 @@ async function open(precision) {
   /** @type {LoadOptions} */
   const options = {
     device,
+    backend,
     precision,
     onProgress({ loaded, total, compiled, shaders }) {
       heard = performance.now();

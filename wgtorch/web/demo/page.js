@@ -16,6 +16,7 @@ import { button, byId, figure, say } from "./dom.js";
 /**
  * wgtorch/web/page.py writes it.
  * @typedef {object} Demo
+ * @property {boolean} [webnn] Whether the bundle was made for WebNN too.
  * @property {string | null} module The file here that shows the task.
  * @property {Parameters<Bundle["download"]>[0] | null} sample
  * @property {Parameters<Bundle["download"]>[0][]} madeUp The start of each input, for the benchmark.

@@ -29,6 +29,10 @@ export function describe() {
     ...(ranges.length && !generator ? { "Also takes": [...new Set(ranges)].join(", ") } : {}),
     Size: `${size(weights)} of weights, ${size(gpu)} on the GPU`,
     Kernels: `${model.shaderCount} for ${model.software ? "a CPU" : "a GPU"}, with ${features}`,
+    ...(model.backend === "webnn" && {
+      Size: `${size(weights)} of weights`,
+      Kernels: "WebNN's own",
+    }),
   };
   const cells = Object.entries(facts).flatMap(([term, text]) => [
     element("dt", {}, term),
@@ -56,7 +60,7 @@ export function showOutcome({ outcome }) {
 }
 
 /** The bundle has the start of each, which is repeated. @returns {Promise<Input[]>} */
-async function madeUpInputs() {
+export async function madeUpInputs() {
   const { model, demo, bundle } = session;
   const files = await Promise.all(demo.madeUp.map((file) => bundle.download(file)));
   return model.inputs.map(({ dtype, length, shape }, index) => {
@@ -64,6 +68,30 @@ async function madeUpInputs() {
     const start = new Words(files[index].buffer);
     return { data: new Words(length).map((_, at) => start[at % start.length]), shape };
   });
+}
+
+/** Milliseconds, shortest first. @param {() => Promise<unknown>} run */
+export async function timeRuns(run) {
+  const times = [];
+  const end = performance.now() + BENCHMARK_MILLISECONDS;
+  while (times.length < FEWEST_RUNS || performance.now() < end) {
+    const start = performance.now();
+    await run();
+    times.push(performance.now() - start);
+  }
+  return times.sort((a, b) => a - b);
+}
+
+/** @param {number[]} sorted @param {string} inputs */
+export function summarise(sorted, inputs) {
+  const [best, median, slow] = [0, 0.5, 0.9].map((share) =>
+    figure(sorted[Math.floor(share * sorted.length)]),
+  );
+  const spread = `best ${best}, 90th percentile ${slow}`;
+  return {
+    median,
+    text: `Median ${median} ms over ${sorted.length} runs on ${inputs} (${spread}).`,
+  };
 }
 
 /** Time whole runs, one at a time, with inputs and outputs on the GPU. */
@@ -76,8 +104,18 @@ export async function benchmark() {
     const usage = GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
     return owned[owned.push(model.device.createBuffer({ size: length * 4, usage })) - 1];
   };
+  /** @param {number[]} times */
+  const show = (times) => {
+    const { median, text } = summarise(times, last ? "your last input" : "made-up inputs");
+    say("inference", median);
+    say("benchmark-result", text);
+  };
   say("benchmark-result", "Running…");
   try {
+    if (model.backend === "webnn") {
+      const arrays = last ?? (await madeUpInputs());
+      return show(await timeRuns(() => model.run(arrays)));
+    }
     // Until then the model runs on the slower kernels that it starts with.
     await model.optimised;
     const inputs = (last ?? (await madeUpInputs())).map((/** @type {any} */ { data, shape }) => {
@@ -88,21 +126,7 @@ export async function benchmark() {
     });
     const outputs = await model.run(inputs, { outputs: "gpu" });
     owned.push(...outputs);
-    const times = [];
-    const end = performance.now() + BENCHMARK_MILLISECONDS;
-    while (times.length < FEWEST_RUNS || performance.now() < end) {
-      const start = performance.now();
-      await model.run(inputs, { outputs });
-      times.push(performance.now() - start);
-    }
-    const sorted = times.sort((a, b) => a - b);
-    const [best, median, slow] = [0, 0.5, 0.9].map((share) =>
-      figure(sorted[Math.floor(share * sorted.length)]),
-    );
-    say("inference", median);
-    const spread = `best ${best}, 90th percentile ${slow}`;
-    const runs = `${sorted.length} runs on ${last ? "your last input" : "made-up inputs"}`;
-    say("benchmark-result", `Median ${median} ms over ${runs} (${spread}).`);
+    show(await timeRuns(() => model.run(inputs, { outputs })));
   } catch (error) {
     say("benchmark-result", "");
     throw error;

@@ -38,14 +38,14 @@ export class Viewer {
     this.options = options;
     const { model, pipeline } = session;
     const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
-    this.painter = new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0]);
-    const { map } = this.painter;
-    const usage = GPUBufferUsage.COPY_DST;
+    this.painter =
+      model.device && new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0]);
+    const map = this.painter?.map;
     const unshown = model.outputs.slice(1);
     this.targets = map && [
       map.values,
       ...unshown.map(({ length, maxLength = length }) =>
-        model.device.createBuffer({ size: maxLength * 4, usage }),
+        model.device.createBuffer({ size: maxLength * 4, usage: GPUBufferUsage.COPY_DST }),
       ),
     ];
 
@@ -92,7 +92,8 @@ export class Viewer {
     byId("picture").hidden = false;
     byId("picture").style.setProperty("--aspect", String(seen.width / seen.height));
     // If the result is refused, the last picture's must not pass for it.
-    this.painter.paint(seen.texture, this.#answer ? slider.valueAsNumber : 0);
+    if (this.painter) this.painter.paint(seen.texture, this.#answer ? slider.valueAsNumber : 0);
+    else if (this.#picture) paintPlainly(this.#picture);
     byId("overlay").replaceChildren();
     listResults([], "No result.");
     if (this.#answer && ["labels", "zero_shot"].includes(task.answer)) {
@@ -123,6 +124,13 @@ export class Viewer {
     const ranked = rows.sort((a, b) => b.score - a.score).slice(0, MOST_LISTED);
     listResults(ranked, `${features.length} numbers: ${start} …${next}`, true);
   }
+}
+
+/** With no GPU. @param {ImageBitmap} picture */
+function paintPlainly(picture) {
+  const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
+  Object.assign(canvas, { width: picture.width, height: picture.height });
+  canvas.getContext("2d")?.drawImage(picture, 0, 0);
 }
 
 /** @param {Box[]} boxes @param {Seen} seen */

@@ -121,7 +121,7 @@ export class Session {
     const { signal, onRun } = this.call;
     signal?.throwIfAborted();
     // What prepared the inputs is not part of the time.
-    if (onRun) await model.device.queue.onSubmittedWorkDone();
+    if (onRun) await model.device?.queue.onSubmittedWorkDone();
     const start = performance.now();
     const results = outputs
       ? await model.run(inputs, { outputs }).then(() => [])

@@ -10,7 +10,9 @@ import { loadPicture } from "./image_files.js";
 
 /** @param {Session} session */
 export const frameOf = ({ model, task }) =>
-  new Frame(engineOf(model).gpu, task.image, model.inputs[0]);
+  model.backend === "webnn"
+    ? /** @type {Frame} */ (/** @type {any} */ (engineOf(model)).frame(task.image))
+    : new Frame(engineOf(model).gpu, task.image, model.inputs[0]);
 
 /**
  * The outputs for a picture, and where it lay in the input.
