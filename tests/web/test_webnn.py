@@ -24,39 +24,41 @@ NOT_RIGHT = dict(
 CASES = [(case, precision) for case in all_cases() for precision in case.precisions]
 QUICK = ("quantized", "conv_with_clamp", "layer_norm", "attention.default(T[2")
 NO_WEBGPU = """delete Navigator.prototype.gpu;
-for (const name of Object.getOwnPropertyNames(globalThis)) if (/^GPU/.test(name)) delete globalThis[name];
+for (const name of Object.getOwnPropertyNames(globalThis))
+    if (/^GPU/.test(name)) delete globalThis[name];
 """
 
 
 @pytest.fixture(scope="module")
-def tab(browser, site):
-    with webnn.open_tab(browser.browser_type) as tab:
-        tab.add_init_script(NO_WEBGPU)
-        yield tab
+def webnn_tab(browser, site):
+    with webnn.open_tab(browser.browser_type) as webnn_tab:
+        webnn_tab.add_init_script(NO_WEBGPU)
+        yield webnn_tab
 
 
 @pytest.fixture
-def visit(tab, site, request):
+def visit(webnn_tab, site, request):
     """Publish a program, and run the body of an async function beside its modules."""
 
     def visit(program, body, argument=None, **options):
         url = site.publish(request.node.originalname, program, **{"webnn": True, **options})
-        tab.goto(site.url)
+        webnn_tab.goto(site.url)
         script = f"""async ([url, argument]) => {{
             const {{ load }} = await import(url + "wgtorch.js");
             const open = (options) => load(url, {{ backend: "webnn", ...options }});
             const lists = (results) => results.map((each) => [...each]);
-            const refusal = (promise) => promise.then(() => null, (e) => `${{e.code}}: ${{e.message}}`);
+            const refusal = (promise) =>
+                promise.then(() => null, (e) => `${{e.code}}: ${{e.message}}`);
             {body}
         }}"""
-        return tab.evaluate(script, [url, argument])
+        return webnn_tab.evaluate(script, [url, argument])
 
     return visit
 
 
 @pytest.fixture(scope="module")
-def code(tab, site):
-    tab.goto(site.url)
+def code(webnn_tab, site):
+    webnn_tab.goto(site.url)
     return site.publish("webnn-code", programs.affine(), webnn=True, demo=False)
 
 
@@ -68,8 +70,8 @@ def code(tab, site):
     ],
     ids=str,
 )
-def test_a_case_is_right_or_refused(case, precision, tab, code):
-    assert webnn.outcome(tab, code, case, precision) == NOT_RIGHT.get(
+def test_a_case_is_right_or_refused(case, precision, webnn_tab, code):
+    assert webnn.outcome(webnn_tab, code, case, precision) == NOT_RIGHT.get(
         f"{case} {precision}", "right"
     )
 
@@ -116,7 +118,8 @@ def test_webgpu_follows_a_bundle_without_webnn(page, site):
     url = site.publish("no-webnn", programs.affine(), demo=False)
     assert not (site.root / "no-webnn/player/webnn").exists()
     script = """async (url) => {
-        const model = await (await import(url + "wgtorch.js")).load(url, { backend: ["webnn", "webgpu"] });
+        const { load } = await import(url + "wgtorch.js");
+        const model = await load(url, { backend: ["webnn", "webgpu"] });
         model.destroy();
         return [model.backend, model.refusals];
     }"""
@@ -207,15 +210,17 @@ def test_a_picture_gets_the_answer_of_python(visit, image, device):
     assert {each["label"]: each["score"] for each in found} == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_demo_page_labels_benchmarks_and_verifies(tab, site, tmp_path):
+def test_the_demo_page_labels_benchmarks_and_verifies(webnn_tab, site, tmp_path):
     Image.new("RGB", (20, 20), "blue").save(sample := tmp_path / "blue.png")
     program = programs.classifier()
     references = [wgtorch.record_references(program)]
-    tab.goto(site.publish("webnn-demo", program, webnn=True, sample=sample, references=references))
-    tab.wait_for_selector("#scores li:first-child:has-text('blue')")
-    assert "WebGPU is not available" in tab.inner_text("#backends")
-    assert tab.inner_text("#backends [aria-pressed=true]") == "WebNN"
-    tab.click("#verify")
-    tab.wait_for_selector("#verdict:has-text('match PyTorch')")
-    tab.click("#backends button:has-text('Benchmark each')")
-    tab.wait_for_selector("#backends :text('Median')")
+    webnn_tab.goto(
+        site.publish("webnn-demo", program, webnn=True, sample=sample, references=references)
+    )
+    webnn_tab.wait_for_selector("#scores li:first-child:has-text('blue')")
+    assert "WebGPU is not available" in webnn_tab.inner_text("#backends")
+    assert webnn_tab.inner_text("#backends [aria-pressed=true]") == "WebNN"
+    webnn_tab.click("#verify")
+    webnn_tab.wait_for_selector("#verdict:has-text('match PyTorch')")
+    webnn_tab.click("#backends button:has-text('Benchmark each')")
+    webnn_tab.wait_for_selector("#backends :text('Median')")

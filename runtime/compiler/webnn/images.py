@@ -101,11 +101,12 @@ def _max_pool(count: int, site: Site, x: Node, window: Any, stride: Any, *rest: 
 
 
 def _average_pool(count: int, site: Site, x: Node, window: Any, stride: Any, *rest: Any) -> Node:
-    padding, ceiling, with_padding, divisor = (*rest, None)[:4]
+    padding, ceiling, with_padding = rest[:3]
+    divisor: int | None = rest[3] if count > 1 else None
     window, stride, padding = (_sides(each, count) for each in (window, stride or window, padding))
     y = _pooled("averagePool2d", x, site.shape[-count:], window, stride, padding, [1])
     if divisor:
-        return y * (math.prod(window) / divisor)
+        return y * float(math.prod(window) / divisor)
     for axis in range(-count, 0):
         if ceiling or (padding[axis] and not with_padding):
             require(not varies(x.shape[axis]), "its windows at the edges need fixed sizes")
@@ -167,7 +168,7 @@ def _take(x: Node, axis: int, places: NDArray[Any]) -> Node:
 
 
 def _triangle(gap: NDArray[Any], antialias: bool) -> NDArray[Any]:
-    return np.maximum(1 - gap, 0)
+    return np.where(gap < 1, 1 - gap, 0)
 
 
 def _cubic(gap: NDArray[Any], antialias: bool) -> NDArray[Any]:
@@ -213,7 +214,7 @@ def _interpolated(
 
 
 for _count, (_name, _shift) in itertools.product(
-    "123", (("upsample_nearest", 0), ("_upsample_nearest_exact", 0.5))
+    (1, 2, 3), (("upsample_nearest", 0), ("_upsample_nearest_exact", 0.5))
 ):
     lowers(f"{_name}{_count}d.vec")(functools.partial(_nearest, _shift))
 lowers("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")(

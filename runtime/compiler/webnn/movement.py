@@ -36,11 +36,6 @@ lowers("permute_copy")(lambda site, x, order: x.permute(order))
 lowers("transpose_copy.int")(lambda site, x, first, second: x.swap(first, second))
 lowers("t_copy")(lambda site, x: x.swap(0, -1))
 lowers("expand_copy")(lambda site, x, *_: x.expand(site.shape))
-lowers("ones")(lambda site, _: full(site, 1))
-lowers("zeros empty.memory_format empty_strided dim_order_ops._empty_dim_order")(
-    lambda site, _: full(site, 0)
-)
-lowers("arange")(lambda site, end: arange(site, 0, end, 1))
 
 
 @lowers("full full_like fill.Scalar scalar_tensor")
@@ -52,12 +47,19 @@ def full(site: Site, *arguments: Any) -> Node:
 
 
 @lowers("arange.start_step")
-def arange(site: Site, start: Any, end: Any, step: Any) -> Node:
+def arange(site: Site, start: float, end: float, step: float) -> Node:
     if varies(start, step, *site.shape):
         return iota(site.shape[0]).to(site.dtype) * step + start
     return constant(
         (np.arange(site.shape[0]) * step + start).astype(site.declared).astype(site.dtype)
     )
+
+
+lowers("ones")(lambda site, _: full(site, 1))
+lowers("zeros empty.memory_format empty_strided dim_order_ops._empty_dim_order")(
+    lambda site, _: full(site, 0)
+)
+lowers("arange")(lambda site, end: arange(site, 0, end, 1))
 
 
 @lowers("slice_copy.Tensor")
@@ -156,6 +158,7 @@ def _write(view: Callable[..., Any], site: Site, x: Node, source: Node, *argumen
     return both.take(0, constant(at)).reshape(site.shape)
 
 
+_view: Callable[..., Any]
 for _name, _view in (("as_strided", _strided), ("diagonal", np.diagonal), ("unfold", _unfolded)):
     lowers(f"{_name}_copy")(functools.partial(_read, _view))
 for _name, _view in (("as_strided", _strided), ("diagonal", np.diagonal), ("slice", _sliced)):

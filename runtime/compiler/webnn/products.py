@@ -85,7 +85,7 @@ def quantized_embedding(site: Site, words: Node, scales: Node, at: Node, bits: i
         levels = concat([pairs - high * 16, high], 2)
     groups, width = scales.shape[1], words.shape[1] * 32 // bits
     grouped = levels.reshape([at.size, groups, width // groups]) - 2 ** (bits - 1)
-    rows = grouped * scales.take(0, at).reshape([at.size, groups, 1])
+    rows: Node = grouped * scales.take(0, at).reshape([at.size, groups, 1])
     return rows.reshape([at.size, width]).narrow(1, 0, site.shape[-1]).reshape(site.shape)
 
 
