@@ -14,7 +14,7 @@ from wgtorch.web.store import Store
 from wgtorch.web.webnn import add_graph
 
 FLAGS = ["--enable-features=WebMachineLearningNeuralNetwork", "--disable-background-networking"]
-REPLAY = """async ([url, graph, files, inputs]) => {
+REPLAY = """async ([url, graph, files, inputs, shapes]) => {
     const { Engine } = await import(url + "player/webnn/engine.js");
     const { checkLimits } = await import(url + "player/webnn/replay.js");
     graph = JSON.parse(graph);
@@ -30,7 +30,8 @@ REPLAY = """async ([url, graph, files, inputs]) => {
         await engine.start(arrays);
         const typed = inputs.map((text, n) => new (graph.inputs[n].dtype.startsWith("float")
             ? Float32Array : Int32Array)(Uint8Array.fromBase64(text).buffer));
-        return (await engine.run(typed)).map(({ buffer }) => new Uint8Array(buffer).toBase64());
+        return (await engine.run(typed.map((data, n) => ({ data, shape: shapes[n] }))))
+            .map(({ buffer, shape }) => [new Uint8Array(buffer).toBase64(), shape]);
     } catch (error) {
         if (error.name !== "WgtorchError") throw error;
         return error.message;
@@ -61,13 +62,13 @@ def replay(tab, url, program, inputs):
     graph = store.files.pop(record()["graph"]["path"]).decode()
     files = {path: base64.b64encode(content).decode() for path, content in store.files.items()}
     given = [base64.b64encode(x.astype(_words(x.dtype)).tobytes()).decode() for x in inputs]
-    results = tab.evaluate(REPLAY, [url, graph, files, given])
+    results = tab.evaluate(REPLAY, [url, graph, files, given, [x.shape for x in inputs]])
     if isinstance(results, str):
         raise WgtorchError(results)
     ports = json.loads(graph)["outputs"]
     return [
-        np.frombuffer(base64.b64decode(text), _words(port["dtype"])).reshape(port["shape"])
-        for text, port in zip(results, ports, strict=True)
+        np.frombuffer(base64.b64decode(text), _words(port["dtype"])).reshape(shape)
+        for (text, shape), port in zip(results, ports, strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
-from wgtorch.ops.core.sizes import maximum, varies
+from wgtorch.ops.core.sizes import example, largest, maximum, varies
 from wgtorch.runtime.compiler.webnn.graph import FLOAT, INT, Node, Site, constant, lowers
 from wgtorch.runtime.compiler.webnn.movement import pad
 from wgtorch.runtime.compiler.webnn.pointwise import clamp
@@ -153,15 +153,23 @@ for _count in (2, 3):
 def _nearest(shift: float, site: Site, x: Node, sides: Any, factors: Any) -> Node:
     for axis in range(2, x.rank):
         old, new = x.shape[axis], site.shape[axis]
-        require(not varies(old, new), "its table of positions needs fixed sizes")
+        if varies(old, new):
+            require(
+                new == old * (times := example(new) // example(old)), "its factor must be whole"
+            )
+            require(not factors or factors[axis - 2] == times, "its factor must be whole")
+            x = _take(
+                x, axis, constant(np.arange(largest(new), dtype=INT) // times).narrow(0, 0, new)
+            )
+            continue
         step = np.float32(1 / factors[axis - 2] if factors else old / new)
         places = np.floor((np.arange(new, dtype=FLOAT) + shift) * step)
         x = _take(x, axis, np.minimum(places, old - 1))
     return x
 
 
-def _take(x: Node, axis: int, places: NDArray[Any]) -> Node:
-    at = constant(places.astype(INT))
+def _take(x: Node, axis: int, places: NDArray[Any] | Node) -> Node:
+    at = places if isinstance(places, Node) else constant(places.astype(INT))
     if x.rank == 4:
         return x.permute(_TO_LAST).take(axis - 1, at).permute(_TO_FIRST)
     return x.take(axis, at)

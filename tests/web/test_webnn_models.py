@@ -1,0 +1,72 @@
+"""Whole models on WebNN, against eager torch."""
+
+import io
+
+import numpy as np
+import pytest
+import skimage.data
+import timm
+import torch
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+
+import wgtorch
+from tests.web import models, webnn
+from tests.web.test_webnn import code, visit, webnn_tab  # noqa: F401
+from wgtorch.cli import main
+
+pytestmark = pytest.mark.slow
+
+VERIFY = """const { verify } = await import(url + "verify.js"), reports = [];
+    for (const precision of ["fp32", "fp16"]) reports.push(await verify(await open({ precision })));
+    return reports.map(({ ok, firstFailure }) => [ok, firstFailure]);"""
+ASK = """const { pipeline } = await import(url + "pipeline.js");
+    const answer = await pipeline(url, { backend: "webnn" });
+    if (typeof argument[0] === "string") return lists(await answer(argument));
+    return answer(new Blob([Uint8Array.from(argument)]));"""
+
+
+@pytest.mark.parametrize("name", models.NETWORKS)
+def test_a_right_device_verifies(visit, name):  # noqa: F811
+    model = models.export(name)
+    assert visit(model.programs, VERIFY, references=model.references) == [[True, None]] * 2
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18", "mobilenetv2_100", "convnext_atto", "vit_tiny_patch16_224"]
+)
+def test_a_classifier_matches_torch(webnn_tab, code, name):  # noqa: F811
+    torch.manual_seed(0)
+    module, x = timm.create_model(name), torch.randn(1, 3, 224, 224)
+    with torch.no_grad():
+        # Untrained layers would otherwise fade out, or be scaled to nothing.
+        for key, weight in module.named_parameters():
+            if key.endswith(("gamma", "bn2.weight")):
+                weight.fill_(0.5)
+        for layer in module.modules():
+            layer.momentum = None
+        module(x)
+        expected = module.eval()(x).numpy()
+    single = wgtorch.export(module, (x,))
+    for program, limit in ((single, 1e-4), (wgtorch.to_float16(single, [(x.numpy(),)]), 2e-2)):
+        [found] = webnn.replay(webnn_tab, code, program, [x.numpy()])
+        print(name, error := models.relative_error(found.ravel(), expected))
+        assert error < limit
+
+
+def test_resnet_labels_the_cat(visit):  # noqa: F811
+    Image.fromarray(skimage.data.chelsea()).save(file := io.BytesIO(), "png")
+    program = wgtorch.export("timm:resnet18.a1_in1k")
+    best = visit(program, ASK, list(file.getvalue()), demo=False)[0]
+    print(best)
+    assert "cat" in best["label"]
+
+
+def test_minilm_embeds_texts_of_any_length(visit, tmp_path):  # noqa: F811
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A witty film.", "It rained. " * 9]
+    expected = SentenceTransformer(name).encode(texts)
+    assert main(["export", f"hf:{name}", "--fp16", "-o", str(tmp_path)]) == 0
+    for file, limit in (("program.json", 1e-4), ("program-fp16.json", 2e-2)):
+        found = visit(wgtorch.load(tmp_path / file), ASK, texts, demo=False)
+        print(error := models.relative_error(np.ravel(found), expected))
+        assert error < limit
