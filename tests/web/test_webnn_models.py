@@ -62,11 +62,11 @@ def test_resnet_labels_the_cat(visit):  # noqa: F811
     assert "cat" in best["label"]
 
 
-def test_minilm_embeds_texts_of_any_length(visit, tmp_path):  # noqa: F811
+@pytest.mark.parametrize(("flags", "limit"), [([], 1e-4), (["--fp16"], 2e-2)], ids=["fp32", "fp16"])
+def test_minilm_embeds_texts_of_any_length(visit, tmp_path, flags, limit):  # noqa: F811
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A witty film.", "It rained. " * 9]
     expected = SentenceTransformer(name).encode(texts)
-    assert main(["export", f"hf:{name}", "--fp16", "-o", str(tmp_path)]) == 0
-    for file, limit in (("program.json", 1e-4), ("program-fp16.json", 2e-2)):
-        found = visit(wgtorch.load(tmp_path / file), ASK, texts, demo=False)
-        print(error := models.relative_error(np.ravel(found), expected))
-        assert error < limit
+    assert main(["export", f"hf:{name}", *flags, "-o", str(tmp_path)]) == 0
+    found = visit(wgtorch.load(tmp_path), ASK, texts, demo=False)
+    print(error := models.relative_error(np.ravel(found), expected))
+    assert error < limit

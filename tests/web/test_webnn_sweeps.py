@@ -46,7 +46,7 @@ def test_cases_at_other_sizes(webnn_tab, code):  # noqa: F811
                 if got.shape != wanted.shape or not np.allclose(got, wanted, 0, limit, True):
                     wrong.append(f"{case} {point}: {got.ravel()[:4]} for {wanted.ravel()[:4]}")
     assert not wrong, "\n".join(wrong)
-    assert len(compared) > 0.8 * len(LOWERINGS)
+    assert len(compared) >= 182, "fewer operators take lengths that vary"
 
 
 def test_random_graphs(webnn_tab, code):  # noqa: F811
