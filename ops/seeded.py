@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, each
 from wgtorch.ops.core.registry import operator
+from wgtorch.ops.core.sizes import varies
 from wgtorch.ops.core.value import Value
 
 _WORDS = 5
@@ -58,6 +59,7 @@ def normal(seed: Any, shape: Sequence[int]) -> NDArray[np.float32]:
 
 
 def _drawn(graph: Graph, seed: Value, size: Sequence[int], *, gaussian: bool) -> Value:
+    require(not varies(seed.size), "a seed's length cannot vary")
     check_seed(seed.size, seed.dtype.startswith("int"))
     require(all(length >= 0 for length in size), f"{list(size)} is not a shape")
     count = math.prod(size)

@@ -139,7 +139,7 @@ def write(
         variable = "var<storage, read_write> status: array<atomic<u32>>;"
         declarations.append(f"@group(0) @binding({len(bindings)}) {variable}")
         bindings.append((None, True))
-        if group.launch and group.launch.fault:
+        if "fault_code" in used and group.launch and group.launch.fault:
             code = fault_code(group.launch)
             opening.append(f"fault_code = {blanks.number(code) if blanks else code}u;")
 

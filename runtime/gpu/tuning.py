@@ -14,7 +14,7 @@ from wgtorch.ops.core.sizes import Point
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import chosen_sizes
 from wgtorch.runtime.compiler.compilation import Compilation
-from wgtorch.runtime.compiler.plan import Dispatch, Plan
+from wgtorch.runtime.compiler.plan import Plan
 from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import LoadedPlan
@@ -100,16 +100,19 @@ def _walk(
                     variant.kernel: loaded.bind(variant.at(point), pipeline)
                     for variant, pipeline in zip(variants, pipelines, strict=True)
                 }
-                results[dispatch.key] = _contest(loaded, dispatch, steps, keys.count(dispatch.key))
+                results[dispatch.key] = _contest(loaded, position, steps, keys.count(dispatch.key))
             loaded.execute(steps=[loaded.steps[position]])
             yield
         loaded.check_status()
 
 
-def _contest(
-    loaded: LoadedPlan, dispatch: Dispatch, steps: dict[str, native.Step], uses: int
-) -> Tuned:
-    written = [binding for binding in dispatch.bindings if binding.writable]
+def _contest(loaded: LoadedPlan, position: int, steps: dict[str, native.Step], uses: int) -> Tuned:
+    # Candidates of attention split its keys in their own ways, and agree only once joined.
+    dispatch, *following = loaded.plan.dispatches[position : position + 2]
+    joins = [each for each in following if each.family == "join"]
+    joining = loaded.steps[position + 1 :][: len(joins)]
+    written = [b for each in (dispatch, *joins) for b in each.bindings if b.writable]
+    results = [b for b in (dispatch, *joins)[-1].bindings if b.writable]
     before = [loaded.read(binding.buffer, "uint32") for binding in written]
 
     def rewind() -> None:
@@ -118,9 +121,9 @@ def _contest(
 
     def answer(name: str) -> list[NDArray[Any]]:
         rewind()
-        loaded.execute(steps=[steps[name]])
+        loaded.execute(steps=[steps[name], *joining])
         return [
-            loaded.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in written
+            loaded.read(b.buffer, "uint8")[b.offset :][: b.size].view(b.storage) for b in results
         ]
 
     seconds = dict(zip(steps, measure(loaded.device, list(steps.values())), strict=True))

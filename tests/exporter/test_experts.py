@@ -1,6 +1,7 @@
 """Mixtures of experts: a token reads only its own experts' weights, however they are written."""
 
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -65,6 +66,8 @@ def test_experts_are_quantised_and_verified(block, program, device):
     assert operators(small).count(quantized.EXPERT_LINEAR) == 2
     assert quantized.LINEAR not in operators(small), "the router stays in floats"
     assert 1e-4 < error(small, block, x, device) < 0.02
+    on_a_gpu = compile_program(small, replace(device.target, software=False))
+    assert len(device.pipelines(on_a_gpu.shaders)) == len(on_a_gpu.shaders)
     report = wgtorch.verify(small, (x,), module=block, device=device)
     assert report.ok, report
 

@@ -52,10 +52,11 @@ SOME_LENGTH_IS_FIXED = """
     native_layer_norm next_token nms pixel_shuffle pixel_unshuffle quantized_expert_linear
     quantized_linear recurrent rms_norm roi_align scaled_dot_product_attention scatter
     slice_scatter split_copy split_with_sizes_copy sub unbind_copy view_copy
-    causal_convolution gated_delta_rule selective_scan top_logprobs wkv
+    causal_convolution gated_delta_rule randn selective_scan top_logprobs wkv
 """
 """In some case of these, a constant or an argument ties a length. In no other operator's."""
 EVERY_LENGTH_IS_FIXED = {
+    "wgtorch.randn.default(Tint64[5],[2,5,103])",
     "aten.linear.default(T[1,1031],C[13,1031],None)",
     "aten.linear.default(T[7],C[7],None)",
     "wgtorch.quantized_linear.default(T[0,32],Cint32[3,4],C[3,1],None,4)",

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -158,7 +159,7 @@ def test_inspect_and_repr_show_a_generator(tmp_path, capsys):
     assert "state of 4 tensors, generates in a context of 24" in repr(program)
     main(["inspect", str(program.save(tmp_path))])
     text = " ".join(capsys.readouterr().out.split())
-    assert "cache.0.keys, cache.0.values and 2 more: float32 [1, 2, 32, 8]" in text
+    assert "cache.0.keys, cache.0.values: float32 [24, 2, 8]" in text
     assert "a context of 24 tokens, read up to 8 at a time" in text
 
 
@@ -170,7 +171,7 @@ def test_the_commands_take_a_generator(tmp_path, capsys):
     main(["verify", path, "--model", f"hf:{tmp_path / 'model'}", "--prompt", "Hello"])
     assert "the module over 3 steps in a row" in capsys.readouterr().out
     main(["bench", path, "--runs", "2", "--json"])
-    assert json.loads(capsys.readouterr().out)["sizes"] == {"length": 1, "start": 24}
+    assert json.loads(capsys.readouterr().out)["sizes"] == {"length": 1, "rows": 1}
 
 
 def fills_up(m, x):
@@ -191,7 +192,12 @@ def test_timing_neither_fills_a_state_nor_disturbs_it(device, monkeypatch):
 
 
 @pytest.mark.slow
-def test_tuning_counts_the_dispatches_of_every_tier(device):
+def test_tuning_counts_the_dispatches_of_every_tier(device, monkeypatch):
+    def last_is_fastest(device, steps):
+        return [0.5**place for place in range(len(steps))]
+
+    monkeypatch.setattr(tuning, "measure", last_is_fastest)
+    monkeypatch.setattr(device, "target", replace(device.target, software=False))
     told = []
     results = tuning.tune(generator(decoder)[1], device, progress=lambda *n: told.append(n))
     assert told[-1] == (len(told), len(told))

@@ -55,7 +55,7 @@ def test_a_generator_streams_and_stops(page, site):
         const messages = [{ role: "user", content: "Hello" }], pieces = [];
         const stopped = await failure((async () => {
             for await (const piece of generator.chat(messages, { signal: stop.signal })) {
-                if (pieces.push(piece) === 4) stop.abort("enough");
+                if (pieces.push(piece) === 3) stop.abort("enough");
             }
         })());
         for await (const piece of generator.chat(messages)) break;
