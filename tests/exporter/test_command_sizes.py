@@ -178,12 +178,13 @@ def test_the_options_change_the_default_sizes(matches):
 
 
 @pytest.mark.slow
-def test_an_audio_model_starts_at_its_shortest_clip(matches):
+def test_an_audio_model_starts_at_its_shortest_clip(matches, capsys):
     convolutions = {"conv_dim": (4, 4), "conv_kernel": (10, 3), "conv_stride": (5, 2)}
     settings = {"intermediate_size": 8, "num_conv_pos_embedding_groups": 2, **convolutions}
     module = saved("Wav2Vec2ForCTC", **TINY, **settings)
-    with pytest.warns(UserWarning, match="'length' takes 20 to 30000, so that each tensor fits"):
-        program = export("hf:model --size batch=1..3")
+    program = export("hf:model --size batch=1..3")
+    said = " ".join(capsys.readouterr().err.split())
+    assert "'length' takes 20 to 30000, so that each tensor fits" in said
     assert ranges(program) == {"batch": (1, 1, 3), "length": (20, 16_000, 30_000)}
     matches(program, module, torch.randn(2, 20))
 
