@@ -61,7 +61,6 @@ def test_it_generates_what_python_does(page, chat):
         {"temperature": 2, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": -3},
         {"max_new_tokens": None, "max_length": 24},
         {"max_new_tokens": 0},
-        {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3},
     ]
     requests = [{"max_new_tokens": 6} | each for each in requests]
     ids = [list(generator.generate(PROMPT, **each)) for each in requests]
@@ -144,6 +143,16 @@ def test_it_generates_what_python_does(page, chat):
         assert re.match(f"usage: .*{cause}", message)
     causes = ["ended by a later", "enough", "destroyed", "destroyed"]
     assert all(cause in message for cause, message in zip(causes, seen["ended"], strict=True))
+
+
+@pytest.mark.slow
+def test_beams_find_what_pythons_do(page, chat):
+    url, generator = chat
+    request = {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3}
+    request["max_new_tokens"] = 6
+    body = "return all(generator.generate(given.prompt, given.request));"
+    found = in_page(page, url, body, prompt=PROMPT, request=camel(request))
+    assert found == list(generator.generate(PROMPT, **request))
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ ANSWERS = {
         Case(CAT, {"threshold": 0.2}),
     ),
 }
-SLOW = {"masks of clicks"}
+SLOW = {"zero-shot labels of pictures", "zero-shot labels of texts", "masks of clicks"}
 """Those whose export takes more than a few seconds."""
 
 
