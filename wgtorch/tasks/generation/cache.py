@@ -47,6 +47,8 @@ class Slot:
         """The furthest that any step has gone since the rings were last begun afresh."""
         self._snapshots: dict[int, int] = {}
         """How many tokens each has read."""
+        self._due: dict[int, int] = {}
+        """The same, once the steps in flight have ended."""
         self._latest: int | None = None
 
     def reusable(self, prompt: Sequence[int]) -> int:
@@ -86,6 +88,7 @@ class Slot:
             turn = 0 if latest in (None, _CHECKPOINT) else ((latest or 0) + 1) % _CHECKPOINT
             self._latest = _CHECKPOINT if past + count == checkpoint else turn
             self._snapshots.pop(self._latest, None)
+            self._due[self._latest] = past + count
             source, target = -1 if latest is None else first + latest, first + self._latest
         self.past += count
         return Row(self._number, past, count, source, target)
@@ -94,5 +97,6 @@ class Slot:
         """A row of this text has ended well. One that ran past the text's end is of no use."""
         if (end := row.past + row.count) <= len(text):
             self.tokens += text[len(self.tokens) : end]
-            if self._memory.recurrent:
+            # A later step may be overwriting its snapshot, and may never be confirmed.
+            if self._due.get(row.target % SNAPSHOTS) == end:
                 self._snapshots[row.target % SNAPSHOTS] = end

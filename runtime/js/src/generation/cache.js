@@ -60,6 +60,8 @@ export class Slot {
   #written = 0;
   /** How many tokens each has read. @type {Map<number, number>} */
   #snapshots = new Map();
+  /** The same, once the steps in flight have ended. @type {Map<number, number>} */
+  #due = new Map();
   /** @type {number | undefined} */
   #latest;
 
@@ -112,6 +114,7 @@ export class Slot {
       const turn = latest === undefined || latest === last ? 0 : (latest + 1) % last;
       this.#latest = this.past === checkpoint ? last : turn;
       this.#snapshots.delete(this.#latest);
+      this.#due.set(this.#latest, this.past);
       [row.source, row.target] = [latest === undefined ? -1 : first + latest, first + this.#latest];
     }
     return row;
@@ -122,6 +125,8 @@ export class Slot {
     const { snapshots } = this.#memory;
     if (past + count > text.length) return;
     while (this.tokens.length < past + count) this.tokens.push(text[this.tokens.length]);
-    if (snapshots) this.#snapshots.set(target % snapshots, past + count);
+    // A later step may be overwriting its snapshot, and may never be confirmed.
+    const intact = snapshots && this.#due.get(target % snapshots) === past + count;
+    if (intact) this.#snapshots.set(target % snapshots, past + count);
   }
 }
