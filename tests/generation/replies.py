@@ -2,9 +2,10 @@
 
 from tests.generation.models import byte_tokenizer
 
-CITY = {"city": {"type": "string"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
+CITY = {"city": {"$ref": "#/$defs/name"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
+_PLACE = {"properties": CITY, "$defs": {"name": {"type": "string"}}}
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "parameters": {"properties": CITY}}},
+    {"type": "function", "function": {"name": "weather", "parameters": _PLACE}},
     {"type": "function", "function": {"name": "now"}},
 ]
 WEATHER, NOW = ("weather", {"city": "12", "days": 3}), ("now", {})

@@ -49,6 +49,7 @@ VECTORS(float) VECTORS(int) VECTORS(uint) VECTORS(bool)
   GENERIC vec<R, N> operator op(vec<T, N> a, T b) EACH(R, a[i] op b) \
   GENERIC vec<R, N> operator op(T a, vec<T, N> b) EACH(R, a op b[i])
 BINARY(T, +) BINARY(T, -) BINARY(T, *) BINARY(T, /) BINARY(T, &) BINARY(T, |) BINARY(T, ^)
+BINARY(T, >>)
 BINARY(bool, ==) BINARY(bool, !=) BINARY(bool, <) BINARY(bool, <=) BINARY(bool, >) BINARY(bool, >=)
 GENERIC vec<T, N> operator-(vec<T, N> a) EACH(T, -a[i])
 GENERIC vec<T, N> operator!(vec<T, N> a) EACH(T, !a[i])

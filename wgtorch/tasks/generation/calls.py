@@ -111,16 +111,30 @@ def _from_xml(name: str, body: str, tools: Mapping[str, Any]) -> Any:
         return {"name": name, "arguments": body}
     if _PARAMETER.sub("", body).strip():
         raise ValueError(body)
-    known = tools.get(name, {}).get("properties", {})
-    given = _PARAMETER.findall(body)
-    return {"name": name, "arguments": {key: _typed(text, known.get(key)) for key, text in given}}
+    whole = tools.get(name, {})
+    known, given = whole.get("properties", {}), _PARAMETER.findall(body)
+    arguments = {key: _typed(text, _options(known.get(key), whole)) for key, text in given}
+    return {"name": name, "arguments": arguments}
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _options(schema: Any, whole: Any) -> list[Any]:
+    """A schema, and those that it is made of or refers to within the whole."""
+    found, pending = list[Any](), [schema]
+    while pending:
+        if isinstance(each := pending.pop(), Mapping) and each not in found:
+            found.append(each)
+            pending += [part for key in ("anyOf", "oneOf", "allOf") for part in each.get(key, ())]
+            target = whole if "$ref" in each else None
+            for key in each.get("$ref", "").split("/")[1:]:
+                target = target.get(key) if isinstance(target, Mapping) else None
+            pending.append(target)
+    return found
+
+
+def _typed(text: str, options: list[Any]) -> Any:
     """XML has no quotes, so only the schema tells the text 12 from the number."""
-    schema = schema if isinstance(schema, Mapping) else {}
-    options = [schema, *schema.get("anyOf", ())]
-    if any("string" in each.get("type", ()) or text in each.get("enum", ()) for each in options):
+    listed = (value for each in options for value in (each.get("const"), *each.get("enum", ())))
+    if text in listed or any("string" in each.get("type", ()) for each in options):
         return text
     with contextlib.suppress(ValueError):
         return msgspec.json.decode(text)

@@ -112,17 +112,32 @@ function only(pattern, text) {
 /** @param {string} name @param {string} body @param {Tools} tools */
 function fromXml(name, body, tools) {
   if (body.trimStart().startsWith("{")) return { name, arguments: body }; // Llama 3.1's form.
-  const known = tools.get(name)?.properties ?? {};
-  const pairs = only(PARAMETER, body).map(([key, text]) => [key, typed(text, known[key])]);
+  const whole = tools.get(name);
+  const pairs = only(PARAMETER, body).map(([key, text]) => [
+    key,
+    typed(text, optionsOf(whole?.properties?.[key], whole)),
+  ]);
   return { name, arguments: Object.fromEntries(pairs) };
 }
 
-/** XML has no quotes, so only the schema tells the text 12 from the number. @param {string} text @param {any} schema */
-function typed(text, schema) {
-  const options = [schema, ...(schema?.anyOf ?? [])];
-  if (options.some((each) => each?.type?.includes("string") || each?.enum?.includes(text))) {
-    return text;
+/** A schema, and those that it is made of or refers to. @param {any} schema @param {any} whole */
+function optionsOf(schema, whole) {
+  const found = new Set([schema]);
+  for (const each of found) {
+    for (const part of ["anyOf", "oneOf", "allOf"].flatMap((key) => each?.[key] ?? [])) {
+      found.add(part);
+    }
+    /** @type {string[] | undefined} */
+    const path = each?.$ref?.split("/").slice(1);
+    if (path) found.add(path.reduce((part, key) => part?.[key], whole));
   }
+  return [...found];
+}
+
+/** XML has no quotes, so only the schema tells the text 12 from the number. @param {string} text @param {any[]} options */
+function typed(text, options) {
+  const listed = options.flatMap((each) => [each?.const, ...(each?.enum ?? [])]);
+  if (listed.includes(text) || options.some((each) => each?.type?.includes("string"))) return text;
   for (const json of [text, fromPython(text)]) {
     try {
       return JSON.parse(json);
