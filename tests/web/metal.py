@@ -16,6 +16,7 @@ from tests.web.tools import tool
 from wgtorch.runtime.compiler.weights import pack
 
 HERE = Path(__file__).parent
+MOST_BINDINGS = 16
 REFERENCE = re.compile(r"(device|threadgroup|constant) ([\w:]+)(?: const)?& (\w+)")
 FLOAT = re.compile(r"\b\d+(\.\d+(e-?\d+)?|e-?\d+)\b")
 
@@ -39,6 +40,11 @@ def as_cpp(name, msl):
         else:
             statics.append(f"static {kind} {variable};")
             arguments.append(variable)
+    # naga takes `arrayLength` from a structure of byte sizes. They follow the addresses here.
+    lengths = "".join(
+        f"_buffer_sizes.size{n} = (unsigned long)bindings[{MOST_BINDINGS + int(n)}];"
+        for n in {*re.findall(r"_buffer_sizes\.size(\d+)", msl)}
+    )
     # In MSL, a number with a point is a float.
     text = FLOAT.sub(r"\g<0>f", re.sub(r"#include.*|//.*|\[\[.*?\]\]", "", msl))
     return f"""
@@ -47,7 +53,7 @@ def as_cpp(name, msl):
         {text}
         #pragma clang attribute pop
         __attribute__((noinline)) void entry(metal::uint3 id, unsigned lane, void** bindings) {{
-            {" ".join(statics)}
+            {" ".join(statics)} {lengths}
             main_({", ".join(arguments)});
         }}
         }} }}
@@ -92,7 +98,10 @@ class FastMaths:
         for dispatch in plan.dispatches:
             addresses = [buffers[b.buffer].ctypes.data + b.offset for b in dispatch.bindings]
             sizes = np.array(dispatch.sizes, np.int32)
-            bindings = (ctypes.c_void_p * (len(addresses) + 1))(*addresses, sizes.ctypes.data)
+            bindings = (ctypes.c_void_p * (2 * MOST_BINDINGS))(*addresses, sizes.ctypes.data)
+            bindings[MOST_BINDINGS : MOST_BINDINGS + len(addresses)] = [
+                each.size for each in dispatch.bindings
+            ]
             self._functions[plan.shaders[dispatch.shader]](bindings, *dispatch.groups)
         assert not (plan.faults and buffers[-1].any()), "a kernel reported a fault"
         return [elements(port).reshape(port.shape).astype(port.dtype) for port in plan.outputs]
