@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
+from wgtorch.ops.core.calibration import Calibration
 from wgtorch.ops.core.constants import Constants, contents, stored
 from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.sizes import (
@@ -145,6 +146,8 @@ class Graph:
         """The dtype that the program declares for this call's first result: what casts cast to."""
         self.fragment: Fragment | None = None
         """The target's, if the program declares all of this call's floats as float16."""
+        self.calibration: Calibration | None = None
+        """This call's, on the same condition, and if the target has shader-f16."""
         self.has_sizes = False
         """Whether the program's sizes vary, even if those being lowered do not."""
         self.has_state = False

@@ -17,7 +17,7 @@ from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.ops.core.sizes import example
 from wgtorch.precision.conversion import Conversion
 from wgtorch.precision.networks import pins_by_program, samples_by_program
-from wgtorch.precision.ranges import Range, measure
+from wgtorch.precision.ranges import Range, measure, with_calibration
 from wgtorch.precision.rescaling import Rescaled, rescale
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, sensitivities
 from wgtorch.precision.sized import FEW_WEIGHTS, computed_from_sizes
@@ -108,6 +108,9 @@ def _to_float16(
     # JSON has no infinity.
     facts = asdict(Conversion(min(error, 1e30), len(inputs), decisions, _scales(rescaled)))
     result = replace(storage.narrowed(), metadata={**program.metadata, "float16": facts})
+    if opset == "full":
+        limit = HALF_OUTPUTS if budget is None else budget
+        result = with_calibration(result, rescaled.ranges, limit / max(error, 1e-30))
     result = plan_memory(remove_dead_code(closed(result, program)))
     for line in describe(result):
         _log.info("%s", line)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from wgtorch.errors import WgtorchError
+from wgtorch.ops.core.calibration import Calibration
+from wgtorch.ops.core.registry import find
 from wgtorch.ops.core.sizes import describe, varies
 from wgtorch.precision.simulation import Sample, run
 from wgtorch.precision.sized import stretched
-from wgtorch.program.model import Call, Scalar
+from wgtorch.program.model import Call, Program, Scalar
 from wgtorch.reference.distance import HALF_MAX, HALF_NORMAL, HEADROOM
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.traits import aten_name, traits
@@ -20,6 +22,7 @@ from wgtorch.reference.traits import aten_name, traits
 _ARITHMETIC = {"add", "sub", "rsub", "mul"}
 _GUARDS = {"add", "clamp", "hardtanh", "maximum", "fmax", "where", "masked_fill", "threshold"}
 _GUARD_CARRIERS = _ARITHMETIC | {"sqrt", "rsqrt", "reciprocal", "pow"}
+_MOST_SLACK = 64
 _STAND_INS = 1e9
 """A weight this large stands for infinity, as in an attention mask."""
 
@@ -120,6 +123,26 @@ def measure(
     _trace_epsilons(flow, ranges)
     _trace_blanks(flow, ranges, state)
     return ranges, outputs
+
+
+def with_calibration(program: Program, ranges: Mapping[int, Range], slack: float) -> Program:
+    """An fp16 program, with the ranges on each call that sums products and is all in float16."""
+
+    def peak(indices: Sequence[int]) -> float:
+        largest = max((ranges[index].peak for index in indices if index in ranges), default=0)
+        return 2.0 ** math.ceil(math.log2(max(largest, HALF_NORMAL)))
+
+    def calibration(call: Call) -> Calibration | None:
+        reads, writes = program.reads(call), program.writes(call)
+        dtypes = {program.tensor(index).dtype for index in (*reads, *writes)}
+        in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
+        if not (in_half and find(call.name).terms and slack >= 2):
+            return None
+        operands = [index for index in reads if program.tensor(index).data is None]
+        return Calibration(peak(operands), peak(writes), float(int(min(slack, _MOST_SLACK))))
+
+    chain = (replace(call, calibration=calibration(call)) for call in program.chain)
+    return replace(program, chain=tuple(chain))
 
 
 def _peak(tensor: torch.Tensor) -> float:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from wgtorch.ops import quantized
+from wgtorch.ops.core.calibration import Calibration
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import symbols_of
 
@@ -101,6 +102,7 @@ class Call:
     name: str
     args: tuple[int, ...]
     source: Source | None = None
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core import size_text
+from wgtorch.ops.core.calibration import Calibration
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import varies
 from wgtorch.program import limits
@@ -186,11 +187,19 @@ def _names(document: dict[str, Any], side: str, count: int) -> tuple[str, ...]:
 def _call(node: Any) -> Call:
     call = _typed(node, dict, "a call")
     name, args = _field(call, "name", str), _items(call, "args", int)
+    calibration = _calibration(known) if (known := _optional(call, "calibration", dict)) else None
     if (source := _optional(call, "source", dict)) is None:
-        return Call(name, args)
+        return Call(name, args, None, calibration)
     nodes = () if source.get("nodes") is None else _items(source, "nodes", str)
     module, line = (_optional(source, key, str) or "" for key in ("module", "line"))
-    return Call(name, args, Source(module, nodes, line))
+    return Call(name, args, Source(module, nodes, line), calibration)
+
+
+def _calibration(node: dict[str, Any]) -> Calibration:
+    numbers = {key: _number(node.get(key)) for key in ("operandPeak", "resultPeak", "slack")}
+    for key, number in numbers.items():
+        require(0 < number < math.inf, f"'{key}' must be a positive number, not {brief(number)}")
+    return Calibration(*map(float, numbers.values()))
 
 
 def _symbols(document: dict[str, Any]) -> list[Symbol]:

@@ -138,6 +138,12 @@ def _call(call: Call) -> dict[str, Any]:
     node: dict[str, Any] = {"name": call.name, "args": call.args}
     if call.source is not None:
         node["source"] = {key: value for key, value in vars(call.source).items() if value}
+    if known := call.calibration:
+        node["calibration"] = {
+            "operandPeak": known.operand_peak,
+            "resultPeak": known.result_peak,
+            "slack": known.slack,
+        }
     return node
 
 
