@@ -1,198 +1,199 @@
 """Compare generation with ONNX Runtime GenAI's WebGPU provider, in one run on one card.
 
-    pip install ".[benchmark]"
+    pip install ".[benchmark,dawn]"
     python -m scripts.benchmarks.generation -o results
 
-writes results/generation.json and prints a table. docs/performance.md explains the measures.
-With --targets it measures hybrids, batches, schemas and long contexts: see generation_targets.py.
+writes results/generation.json and prints tables. docs/performance.md explains the measures. The
+models take 40 GB there, and a later run with the same folder finds them and adds to the figures.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
-import multiprocessing
-import os
-import resource
-import statistics
-import subprocess
-import sys
+import math
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import wgtorch
-from scripts.benchmarks.generation_models import model_of
-from wgtorch.runtime.gpu.profiling import warm_up
+from scripts.benchmarks import generation_models as models
+from scripts.benchmarks import generation_sides as sides
+from scripts.benchmarks.generation_sides import Figures, Subject
+from scripts.benchmarks.processes import apart
+from scripts.benchmarks.report import SIDES, table
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-MODELS = ("SmolLM2-135M", "Llama-3.2-1B")
-WEIGHTS = ("int4", "fp16")
-CONTEXT, NEW_TOKENS, REPEATS = 2304, 64, 3
-WARM_UP_SECONDS = 1.5
-PROMPTS = (100, 128, 1024, 2000)
-Figures = dict[str, float]
-
-
-def export_ours(name: str, weights: str, folder: Path) -> None:
-    import torch
-
-    torch.set_num_threads(4)
-    model, started = model_of(name), time.perf_counter()
-    quantize = None if weights == "fp16" else weights
-    wgtorch.export_generator(model, context=CONTEXT, precision="fp16", quantize=quantize).save(
-        folder
-    )
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    memory = peak / sum(weight.nbytes for weight in model.parameters())
-    taken = time.perf_counter() - started
-    print(f"Exported {name} {weights} in {taken:.0f} s, in {memory:.2f} times its fp32 weights")
+_ALL = ("peer", "player", "batch", "schema")
+SUBJECTS = (
+    Subject("Llama-3.2-3B", prompts=(128, 1024, 8192), extras=("peer", "loads", "profile")),
+    Subject("Llama-3.2-1B", prompts=(128, 1024, 8192), extras=(*_ALL, "profile")),
+    Subject("Qwen3.5-0.8B", extras=("peer", "batch", "profile")),
+    Subject("LFM2-1.2B", extras=("peer", "batch")),
+    Subject("Llama-0.8B"),
+    Subject("SmolLM2-135M", extras=_ALL),
+    Subject("Qwen3-0.6B", prompts=(128, 1024, 16_384)),
+    Subject("Gemma-3-1B", prompts=(128, 1024, 32_000), extras=("default limits",)),
+    Subject("Llama-3.2-1B", "fp16", extras=("peer",)),
+    Subject("SmolLM2-135M", "fp16", extras=("peer",)),
+)
+EXPORTED_CONTEXT = 2**17
+"""The longest, since the cost of export must not depend on it."""
 
 
-def export_peer(name: str, weights: str, folder: Path) -> None:
-    import tokenizers
-    import transformers
+class Results:
+    """By subject and column. They are saved as they come, so an interrupted run keeps them."""
 
-    with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as cache:
-        model_of(name).half().save_pretrained(source)
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(source)
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "webgpu"]
-        command += ["-i", source, "-c", cache, "-o", str(folder), "-p", weights, "--extra_options"]
-        command += ["enable_webgpu_graph=true", "prune_lm_head=true", "hf_token=false"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    def __init__(self, root: Path) -> None:
+        self.root, self._file, self._lock = root, root / "generation.json", threading.Lock()
+        self.rows = json.loads(self._file.read_bytes()) if self._file.exists() else {}
 
-
-def _timed(folder: Path, start: Callable[[Any], Iterator[Any]]) -> Figures:
-    """No two prompts are alike, so that nothing is found in a cache."""
-    random = np.random.default_rng(0)
-    figures = {"MB": sum(file.stat().st_size for file in folder.iterdir()) / 1e6}
-    warm_up(lambda: list(start(random.integers(3, 40_000, PROMPTS[0], np.int32))), WARM_UP_SECONDS)
-    for length in PROMPTS:
-        firsts, rates = [], []
-        for _ in range(1 + REPEATS):
-            tokens = start(random.integers(3, 40_000, length, np.int32))
-            began, times = time.perf_counter(), []
-            for _ in tokens:
-                times.append(time.perf_counter())
-            firsts.append(1e3 * (times[0] - began))
-            rates.append((len(times) - 4) / (times[-1] - times[3]))
-        figures[f"first {length}"] = statistics.median(firsts[1:])
-        figures[f"rate {length}"] = statistics.median(rates[1:])
-    return figures
+    def note(self, subject: Subject, column: str, figures: Figures) -> None:
+        with self._lock:
+            self.rows.setdefault(label := f"{subject.name} {subject.weights}", {})[column] = figures
+            self._file.write_text(json.dumps(self.rows, indent=1))
+            print(label, column, json.dumps(figures)[:800], flush=True)
 
 
-def time_ours(folder: Path) -> Figures:
-    with wgtorch.Generator(wgtorch.load(folder)) as generator:
-        counts = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        return _timed(folder, lambda ids: generator.generate(ids, **counts))
+def prepare(subjects: Sequence[Subject], results: Results, ours: list[str], jobs: int) -> None:
+    root = results.root
+
+    def checkpoint(subject: Subject) -> None:
+        if not (root / subject.name / "expected.npz").exists():
+            write = functools.partial(models.write_checkpoint, tiny=subject.tiny)
+            if failed := apart(write, subject.name, root / subject.name):
+                results.note(subject, "checkpoint", failed)
+
+    def export(subject: Subject, side: str) -> None:
+        if subject.folder(root, side).exists():
+            return
+        written[subject.name].result()
+        given = (root / subject.name, subject.weights)
+        if side == "peer":
+            results.note(subject, "peer export", apart(models.export_peer, *given))
+            return
+        results.note(subject, "export", apart(models.export_ours, *given, EXPORTED_CONTEXT))
+        if "player" in subject.extras:
+            apart(_bundle, subject.folder(root, "ours"), subject.folder(root, "site"))
+        for each in ours:  # This fills the caches, side by side.
+            short = replace(subject, prompts=subject.prompts[:1])
+            apart(sides.ours, short, root, each, True, cache=_cache(root, subject, each))
+
+    with ThreadPoolExecutor(jobs) as pool:
+        named = {subject.name: subject for subject in subjects}
+        written = {name: pool.submit(checkpoint, subject) for name, subject in named.items()}
+        exports = [
+            pool.submit(export, subject, side)
+            for subject in subjects
+            for side in ("ours", "peer")
+            if side == "ours" or side in subject.extras
+        ]
+    for job in exports:
+        job.result()
 
 
-def time_peer(folder: Path) -> Figures:
-    import onnxruntime_ep_webgpu as provider
-    import onnxruntime_genai as genai
-
-    genai.register_execution_provider_library(provider.get_ep_name(), provider.get_library_path())
-    model = genai.Model(str(folder))
-
-    def tokens(generator: Any, ids: Any) -> Iterator[Any]:
-        generator.append_tokens(ids)
-        for _ in range(NEW_TOKENS):
-            generator.generate_next_token()
-            yield generator.get_next_tokens()
-
-    def start(ids: Any) -> Iterator[Any]:
-        settings, length = genai.GeneratorParams(model), len(ids) + NEW_TOKENS + 1
-        settings.set_search_options(min_length=length, max_length=length, do_sample=False)
-        return tokens(genai.Generator(model, settings), ids)
-
-    return _timed(folder, start)
+def _bundle(program: Path, site: Path) -> None:
+    wgtorch.bundle(wgtorch.load(program), site, demo=False)
 
 
-def site_of(folder: Path) -> Path:
-    if not (site := folder.with_name(f"{folder.name}-site")).exists():
-        wgtorch.bundle(wgtorch.load(folder), site, demo=False)
-    return site
+def _cache(root: Path, subject: Subject, side: str) -> Path:
+    return subject.folder(root, f"{side}-cache")
 
 
-def time_player(site: Path, node_modules: Path) -> Figures:
-    command = ["node", str(Path(__file__).with_name("time_generation.mjs")), str(node_modules)]
-    command += [str(site), "--prompts=128", f"--tokens={NEW_TOKENS}", f"--repeats={5 * REPEATS}"]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    (timed,) = json.loads(printed.splitlines()[-1])["prompts"]
-    return {"first 128": timed["first_token_ms"], "rate 128": timed["tokens_per_second"]}
+def measure(subject: Subject, results: Results, side: str) -> None:
+    root = results.root
+    runner: Callable[..., Figures] = functools.partial(sides.ours, subject, root, side)
+    if side == "peer":
+        runner = functools.partial(sides.peer, subject, root)
+    with tempfile.TemporaryDirectory() as empty:
+        cache = _cache(root, subject, side)
+        if "loads" in subject.extras:
+            results.note(
+                subject, f"{side} cold", apart(runner, False, cache=(cache := Path(empty)))
+            )
+        results.note(subject, side, apart(runner, True, cache=cache))
 
 
-def table(results: dict[str, dict[str, Figures]]) -> str:
-    lines = [
-        "| Model | MB | Tokens a second | | First token after 128, ms | After 1,024 | "
-        "Rate at 2,000 over at 100 | generate.js |",
-        "|---" * 8 + "|",
+def _figure(row: Any, *path: str) -> float:
+    for key in path:
+        row = row.get(key, {})
+    return row if isinstance(row, float) else math.nan
+
+
+def tables(rows: dict[str, Figures]) -> str:
+    def each(row: Figures, style: str, *path: str, suffix: str = "") -> str:
+        return " / ".join(f"{_figure(row, side + suffix, *path):{style}}" for side in SIDES)
+
+    speed = [
+        [name, length, each(row, ",.1f", length, "first"), each(row, ",.0f", length, "rate")]
+        for name, row in rows.items()
+        for length in filter(str.isdigit, next((row[s] for s in SIDES if s in row), ()))
     ]
-    for name, sides in results.items():
-        ours, peer = sides["ours"], sides["peer"]
-        pairs = [f"{ours[key]:.0f} / {peer[key]:.0f}" for key in ("MB", "rate 128")]
-        pairs += [f"{ours['rate 128'] / peer['rate 128']:.1f}x"]
-        pairs += [f"{ours[key]:.1f} / {peer[key]:.1f}" for key in ("first 128", "first 1024")]
-        kept = " / ".join(f"{side['rate 2000'] / side['rate 100']:.0%}" for side in (ours, peer))
-        rate = sides.get("player", {}).get("rate 128")
-        played = f"{rate:.0f} ({rate / ours['rate 128']:.0%})" if rate else "-"
-        lines.append(f"| {name} | {' | '.join(pairs)} | {kept} | {played} |")
-    return "\n".join(lines)
+    others = [
+        [
+            name,
+            *(each(row, ",.0f", part, "rate") for part in ("batch", "schema")),
+            f"{_figure(row, 'player', '128', 'rate'):,.0f}",
+            each(row, ".3f", "error"),
+        ]
+        for name, row in rows.items()
+    ]
+    costs = [
+        [
+            name,
+            each(row, ",.0f", "MB"),
+            *(each(row, ",.0f", "load", suffix=suffix) for suffix in (" cold", "")),
+            *(
+                " / ".join(f"{_figure(row, side, part):.1f}" for side in ("export", "peer export"))
+                for part in ("seconds", "peak GB")
+            ),
+        ]
+        for name, row in rows.items()
+    ]
+    return "\n".join(
+        [
+            f"Figures are {' / '.join(SIDES)}. Times are in ms, and rates in tokens a second.\n",
+            table("Model; Prompt; First token; Rate", speed),
+            table(f"Model; Batch of {sides.BATCH}; With a schema; generate.js; Error", others),
+            table("Model; MB; First load; Later load; Export, s; Its peak, GB", costs),
+        ]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(models.SHAPES))
     parser.add_argument("-o", "--output", type=Path, required=True, help="for models and results")
-    parser.add_argument("--export-only", action="store_true", help="time nothing")
+    parser.add_argument("--sides", nargs="*", choices=SIDES, default=SIDES, help="those to time")
     parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time generate.js too")
-    parser.add_argument("--targets", nargs="*", metavar="PART", help="models, peer or families")
-    parser.add_argument("--tiny", action="store_true", help="rehearse --targets at tiny sizes")
+    parser.add_argument("--jobs", type=int, default=1, help="exports at once")
+    parser.add_argument("--export-only", action="store_true", help="time nothing else")
+    parser.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes")
     options = parser.parse_args()
-    if options.targets is not None:
-        from scripts.benchmarks import generation_targets
-
-        generation_targets.main(options.output, tiny=options.tiny, only=options.targets)
-        return
-    subjects = [(name, weights) for name in MODELS for weights in WEIGHTS]
-    sides = {"ours": (export_ours, time_ours), "peer": (export_peer, time_peer)}
-    spawn = multiprocessing.get_context("spawn")
-
-    def folder(side: str, *subject: str) -> Path:
-        return Path(options.output, "-".join((*subject, side)))
-
-    with ProcessPoolExecutor(os.cpu_count(), spawn, max_tasks_per_child=1) as pool:
-        jobs = [
-            pool.submit(export, *subject, folder(side, *subject))
-            for subject in subjects
-            for side, (export, _) in sides.items()
-            if not folder(side, *subject).exists()
-        ]
-        for job in jobs:
-            job.result()
-        played = [subject for subject in subjects if options.player and "int4" in subject]
-        sites = dict(
-            zip(played, pool.map(site_of, [folder("ours", *s) for s in played]), strict=True)
-        )
-    if options.export_only:
-        return
-    results: dict[str, dict[str, Figures]] = {}
-    for subject in subjects:
-        figures = results[" ".join(subject)] = {}
-        for side, (_, measure) in sides.items():
-            with ProcessPoolExecutor(1, spawn) as pool:
-                figures[side] = pool.submit(measure, folder(side, *subject)).result()
-        if subject in sites:
-            figures["player"] = time_player(sites[subject], options.player)
-        (options.output / "generation.json").write_text(json.dumps(results))
-    print(table(results))
+    if unknown := set(options.names) - models.SHAPES.keys():
+        parser.error(f"unknown models {sorted(unknown)}")
+    subjects = [
+        replace(subject, tiny=options.tiny)
+        for subject in SUBJECTS
+        if not options.names or subject.name in options.names
+    ]
+    options.output.mkdir(parents=True, exist_ok=True)
+    results = Results(options.output)
+    prepare(subjects, results, [s for s in options.sides if s != "peer"], options.jobs)
+    for subject in [] if options.export_only else subjects:
+        for side in options.sides:
+            if side != "peer" or side in subject.extras:
+                measure(subject, results, side)
+        if options.player and "player" in subject.extras:
+            played = apart(sides.player, subject, options.output, options.player)
+            results.note(subject, "player", played)
+    print(tables(results.rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Compare wgtorch with ONNX Runtime's WebGPU provider, in one run on one card.
 
-    pip install ".[benchmark]"
+    pip install ".[benchmark,dawn]"
     python -m scripts.benchmarks.inference -o results
 
 writes results/benchmark.json, .md and .png. For the player beside onnxruntime-web, on Dawn in
@@ -16,17 +16,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import wgtorch
 from scripts.benchmarks import report, runners
-from scripts.benchmarks.report import Row
+from scripts.benchmarks.processes import apart
+from scripts.benchmarks.report import SIDES, Row
 
 FOREIGN = ("selfie-segmentation", "depthart", "yolo26n")
 BOTH_PRECISIONS = (*FOREIGN, "mobilenetv2_100", "resnet50", "vit_base_patch16_224", "MiniLM-L6")
@@ -60,6 +59,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and find the exports")
     parser.add_argument("--export-only", action="store_true", help="with --keep, time nothing")
     parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time it, in fp16")
+    parser.add_argument("--fp16", action="store_true", help="leave out fp32")
+    parser.add_argument("--sides", nargs="*", choices=SIDES, default=SIDES, help="those to time")
     parser.add_argument(
         "--samples",
         type=Path,
@@ -75,13 +76,14 @@ def main() -> None:
         names = [name for name in names if name not in FOREIGN]
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = prepared(names, options.keep or Path(scratch), options.samples, bool(options.player))
+        rows = rows_of(names, options.keep or Path(scratch), options.fp16 or bool(options.player))
+        prepare(rows, options.samples, bool(options.player))
         if options.export_only:
             return
         if options.player:
-            progress = measure_player(rows, options.player)
+            progress = measure_player(rows, options.sides, options.player)
         else:
-            progress = measure(rows, Path(scratch), options.samples)
+            progress = measure(rows, options.sides, options.samples)
         for _ in progress:
             (options.output / "benchmark.json").write_text(json.dumps(rows, default=str))
     tables = report.tables(rows)
@@ -90,86 +92,69 @@ def main() -> None:
     print(tables)
 
 
-def prepared(names: Sequence[str], exports: Path, samples: Path, player: bool) -> list[Row]:
+def rows_of(names: Sequence[str], exports: Path, only_fp16: bool) -> list[Row]:
     def precisions(name: str) -> list[str]:
         both = name in BOTH_PRECISIONS or KIND_OF[name] == "operator"
-        return ["fp32", "fp16"] if both and not player else ["fp16"]
+        return ["fp32", "fp16"] if both and not only_fp16 else ["fp16"]
 
-    rows: list[Row] = [
+    return [
         {"name": name, "precision": p, "kind": KIND_OF[name], "folder": exports / f"{name} {p}"}
         for name in names
         for p in precisions(name)
     ]
-    print(f"Preparing {len(rows)} programs", flush=True)
-    with _processes(os.cpu_count()) as pool:
-        for row, job in [(row, pool.submit(_prepare, row, samples, player)) for row in rows]:
-            if error := job.exception():
-                print(f"{row['folder'].name} could not be prepared: {error!r}", flush=True)
-    return rows
 
 
-def measure_player(rows: list[Row], node_modules: Path) -> Iterator[None]:
+def prepare(rows: list[Row], samples: Path, player: bool) -> None:
+    needed = "site" if player else "model.onnx"
+    missing = [row for row in rows if not (row["folder"] / needed).exists()]
+    print(f"Preparing {len(missing)} programs", flush=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda row: apart(_prepare, row, samples, player), missing)
+        for row, failed in zip(missing, results, strict=True):
+            if failed:
+                print(f"{row['folder'].name} could not be prepared: {failed}", flush=True)
+
+
+def _burst(row: Row) -> int:
+    return 4 if row["kind"] == "large" else 20
+
+
+def measure_player(rows: list[Row], sides: Sequence[str], node_modules: Path) -> Iterator[None]:
     for row in rows:
-        for side in ("ours", "peer"):
-            row[side] = runners.on_dawn(row["folder"], node_modules, side == "peer")
-            _show(row, side)
+        for side in sides:
+            _note(row, side, runners.in_node(row["folder"], side, _burst(row), node_modules))
             yield
 
 
-def measure(rows: list[Row], scratch: Path, samples: Path) -> Iterator[None]:
+def measure(rows: list[Row], sides: Sequence[str], samples: Path) -> Iterator[None]:
     """Yields whenever more figures are filled in, so that an interrupted run keeps them."""
-    # A model has a process to itself, and empty caches, so that its load time is a new user's. A
-    # second process then finds the driver's shaders and our Plan there.
-    others = [row for row in rows if row["kind"] in ("batch", "operator")]
-    for group in [[row] for row in rows if row not in others] + [others]:
-        for side in ("ours", "peer"):
-            runner = getattr(runners, side)
-            chosen = [row for row in group if side == "ours" or row["kind"] != "batch"]
-            cache = tempfile.mkdtemp(dir=scratch)
-            os.environ["__GL_SHADER_DISK_CACHE_PATH"] = os.environ["MESA_SHADER_CACHE_DIR"] = cache
-            os.environ["WGTORCH_CACHE"] = cache
-            _in_one_process(runner, chosen, side, lambda row: (row["folder"], False))
-            if group is not others and group[0]["name"] in BOTH_PRECISIONS:
-                _in_one_process(runner, chosen, f"{side} again", lambda row: (row["folder"], True))
+    for row in rows:
+        for side in (side for side in sides if side != "peer" or row["kind"] != "batch"):
+            # The caches are empty, so that the load time is a new user's. A second process then
+            # finds the driver's shaders and our Plan there.
+            with tempfile.TemporaryDirectory() as empty:
+                given, cache = (runners.in_python, row["folder"], side), Path(empty)
+                _note(row, side, apart(*given, _burst(row), cache=cache))
+                if row["name"] in BOTH_PRECISIONS:
+                    _note(row, f"{side} again", apart(*given, 0, cache=cache))
             yield
-    halves = [row for row in others if row["precision"] == "fp16" and row["kind"] == "operator"]
-    reference = runners.cuda_graph
-    _in_one_process(reference, halves, "cuda", lambda row: (row["name"], "fp16", samples))
-    yield
+        if (row["kind"], row["precision"]) == ("operator", "fp16"):
+            _note(row, "cuda", apart(runners.cuda_graph, row["name"], _burst(row), samples))
+            yield
 
 
-def _in_one_process(
-    function: Callable[..., Any],
-    rows: Sequence[Row],
-    column: str,
-    arguments: Callable[[Row], tuple[Any, ...]],
-) -> None:
-    with _processes(1) as pool:
-        for row in rows:
-            try:
-                row[column] = pool.submit(function, *arguments(row)).result()
-            except Exception as error:  # The table shows the gap, and the other rows are kept.
-                row[column] = {"failure": f"{type(error).__name__}: {error}"}
-            _show(row, column)
-
-
-def _show(row: Row, column: str) -> None:
-    shown = {
-        k: v for k, v in row[column].items() if k in ("load", "latency", "resident", "failure")
-    }
+def _note(row: Row, column: str, figures: runners.Figures) -> None:
+    row[column], brief = figures, ("load", "latency", "resident", "error", "failure")
+    shown = {key: value for key, value in figures.items() if key in brief}
     print(row["name"], row["precision"], column, shown, flush=True)
-
-
-def _processes(count: int | None) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def _prepare(row: Row, samples: Path, player: bool) -> None:
     folder = row["folder"]
     if not (folder / "model.onnx").exists():
-        from scripts.benchmarks.models import prepare
+        from scripts.benchmarks import models
 
-        prepare(row["name"], row["precision"], folder, samples, row["kind"] != "batch")
+        models.prepare(row["name"], row["precision"], folder, samples, row["kind"] != "batch")
     if player and not (folder / "site").exists():
         wgtorch.bundle(wgtorch.load(folder / "program"), folder / "site", demo=False)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+SIDES = ("plain", "matrix", "peer")
+"""wgtorch without matrix units (on wgpu, or as in a stock browser), with them, and the peer."""
 
 
 def _figure(row: Row, column: str, measure: str) -> float:
@@ -17,17 +20,15 @@ def _figure(row: Row, column: str, measure: str) -> float:
     return float(row.get(column, {}).get(measure, math.nan))
 
 
-def _speed_up(row: Row, measure: str) -> float:
-    return _figure(row, "peer", measure) / _figure(row, "ours", measure)
+def _speed_up(row: Row, side: str, measure: str) -> float:
+    return _figure(row, "peer", measure) / _figure(row, side, measure)
 
 
-def _pair(row: Row, measure: str, style: str, suffix: str = "") -> str:
-    return " / ".join(
-        f"{_figure(row, side + suffix, measure):{style}}" for side in ("ours", "peer")
-    )
+def _each(row: Row, measure: str, style: str, suffix: str = "") -> str:
+    return " / ".join(f"{_figure(row, side + suffix, measure):{style}}" for side in SIDES)
 
 
-def _table(headings: str, lines: Iterable[Sequence[str]]) -> str:
+def table(headings: str, lines: Iterable[Sequence[str]]) -> str:
     cells = [headings.split("; "), ["---"] * len(headings.split("; ")), *lines]
     text = "".join(f"| {' | '.join(line)} |\n" for line in cells)
     return text.replace("nan", "-") if len(cells) > 2 else ""
@@ -38,33 +39,37 @@ def _label(row: Row) -> list[str]:
 
 
 def _compared(row: Row, measure: str) -> list[str]:
-    return [_pair(row, measure, ".2f"), f"{_speed_up(row, measure):.1f}x"]
+    return [
+        _each(row, measure, ".2f"),
+        " / ".join(f"{_speed_up(row, side, measure):.1f}x" for side in SIDES[:2]),
+    ]
 
 
 def _summary(models: list[Row], title: str = "fp16") -> str:
     """Of the models that both sides ran."""
     lines = []
-    for measure in ("latency", "resident", "load"):
-        ratios = {row["name"]: _speed_up(row, measure) for row in models}
+    for side, measure in itertools.product(SIDES[:2], ("latency", "resident", "load")):
+        ratios = {row["name"]: _speed_up(row, side, measure) for row in models}
         if ratios := {name: ratio for name, ratio in ratios.items() if not math.isnan(ratio)}:
             mean = statistics.geometric_mean(ratios.values())
             worst = min(ratios, key=ratios.__getitem__)
-            label = measure.replace("load", "cold load")
+            label = f"{side}, {measure.replace('load', 'cold load')}"
             lines.append([label, f"{mean:.2f}x", f"{ratios[worst]:.2f}x ({worst})"])
-    return _table(f"Speed-up over the peer, {title}; Geometric mean; Worst", lines)
+    return table(f"Speed-up over the peer, {title}; Geometric mean; Worst", lines)
 
 
 def _gpu_microseconds(row: Row) -> float:
-    return sum(each["microseconds"] for each in row["ours"].get("profile", [])) or math.nan
+    return sum(each["microseconds"] for each in row.get("plain", {}).get("profile", [])) or math.nan
 
 
 def _working_bytes(row: Row) -> float:
-    return _figure(row, "ours", "activations") - _figure(row, "ours", "input_bytes")
+    return _figure(row, "plain", "activations") - _figure(row, "plain", "input_bytes")
 
 
-def _shares(row: Row) -> str:
+def shares(profile: Iterable[dict[str, Any]]) -> str:
+    """The kernels that take most of the GPU's time."""
     times: Counter[str] = Counter()
-    for each in row["ours"].get("profile", []):
+    for each in profile:
         times[each["kernel"].split()[0]] += each["microseconds"]
     return ", ".join(f"{name} {t / times.total():.0%}" for name, t in times.most_common(4))
 
@@ -80,30 +85,30 @@ def tables(rows: list[Row]) -> str:
             *_label(row),
             *_compared(row, "latency"),
             *_compared(row, "resident"),
-            _pair(row, "error", ".1e"),
+            _each(row, "error", ".1e"),
         ]
         for row in models + untuned + large
     ]
     loading = [
-        [*_label(row), _pair(row, "load", ".0f"), _pair(row, "load", ".0f", " again")]
+        [*_label(row), _each(row, "load", ".0f"), _each(row, "load", ".0f", " again")]
         for row in models + untuned + large
     ]
     resources = [
         [
-            name,
-            f"{_figure(row, 'ours', 'dispatches'):.0f}",
+            row["name"],
+            f"{_figure(row, 'plain', 'dispatches'):.0f}",
             f"{_working_bytes(row) / 1e6:.1f}",
-            f"{_figure(row, 'ours', 'input_bytes') / 1e6:.1f}",
-            _shares(row),
+            f"{_figure(row, 'plain', 'input_bytes') / 1e6:.1f}",
+            *(shares(row.get(side, {}).get("profile", [])) for side in SIDES[:2]),
         ]
-        for name, row in halves.items()
-        if "profile" in row["ours"]
+        for row in [*halves.values(), *large]
+        if "profile" in row.get("plain", {})
     ]
     scaling = [
         [
             name,
             *(
-                f"{_figure(row, 'ours', measure) / _figure(halves[name], 'ours', measure):.1f}x"
+                f"{_figure(row, 'plain', measure) / _figure(halves[name], 'plain', measure):.1f}x"
                 for measure in ("latency", "resident", "activations")
             ),
         ]
@@ -113,10 +118,10 @@ def tables(rows: list[Row]) -> str:
     single = [
         [
             *_label(row),
-            _pair(row, "resident", ".3f"),
+            _each(row, "resident", ".3f"),
             f"{_gpu_microseconds(row):.1f}",
-            f"{_figure(row, 'ours', 'flops') / _gpu_microseconds(row) / 1e6 or math.nan:.1f}",
-            _pair(row, "error", ".1e"),
+            f"{_figure(row, 'plain', 'flops') / _gpu_microseconds(row) / 1e6 or math.nan:.1f}",
+            _each(row, "error", ".1e"),
             f"{_figure(row, 'cuda', 'resident'):.3f}",
         ]
         for row in operators
@@ -127,15 +132,16 @@ def tables(rows: list[Row]) -> str:
         for column, figures in row.items()
         if isinstance(figures, dict) and "failure" in figures
     ]
+    adapter = next(rows[0][side] for side in SIDES if side in rows[0]).get("adapter")
     sections = [
-        f"{rows[0]['ours'].get('adapter')}. Times are in ms, and pairs are wgtorch / peer.\n",
+        f"{adapter}. Times are in ms, and figures are {' / '.join(SIDES)}.\n",
         _summary(list(halves.values())),
         _summary(large, "large models"),
-        _table("Model; ; Latency; ; Resident; ; Relative L2 error", speed),
-        _table("Load and first run; ; Cold shader cache; Warm", loading),
-        _table("fp16; Dispatches; Activations, MB; Input, MB; GPU time by kernel", resources),
-        _table("Batch 10 over batch 1, fp16; Latency; Resident; Memory", scaling),
-        _table("Operator; ; Resident; Our kernels, µs; TFLOP/s; Error; CUDA graph", single),
+        table("Model; ; Latency; ; Resident; ; Relative L2 error", speed),
+        table("Load and first run; ; Cold shader cache; Warm", loading),
+        table("fp16; Dispatches; Activations, MB; Input, MB; Plain, by kernel; Matrix", resources),
+        table("Batch 10 over batch 1, fp16; Latency; Resident; Memory", scaling),
+        table("Operator; ; Resident; Our kernels, µs; TFLOP/s; Error; CUDA graph", single),
         "".join(failures),
     ]
     return "\n".join(filter(None, sections))
@@ -149,7 +155,7 @@ def chart(rows: list[Row], path: Path) -> None:
     titles = {"latency": "Latency: numpy in, numpy out", "resident": "Resident on the GPU"}
     for axes, measure in zip(figure.subplots(1, 2, sharey=True), titles, strict=True):
         for shift, side, name, colour in (
-            (-0.2, "ours", "wgtorch", "#2563eb"),
+            (-0.2, "plain", "wgtorch", "#2563eb"),
             (0.2, "peer", "ONNX Runtime WebGPU", "#b6bcc6"),
         ):
             times = [_figure(row, side, measure) for row in models]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -14,17 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.runtime.gpu.profiling import (
-    RESIDENT_RUNS,
-    milliseconds,
-    profile,
-    resident_runs,
-    warm_up,
-)
+from wgtorch.runtime.gpu.profiling import milliseconds, profile, resident_runs, warm_up
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-RUNS, BURSTS = 50, 7
-WINDOW_MS = 750
+RUNS, WARM_UP_SECONDS = 3, 0.2
+WINDOW_MS = 300
 """A shared host's speed changes from moment to moment, so a measure lasts at least this long."""
 Figures = dict[str, Any]
 
@@ -38,8 +30,8 @@ def _error(folder: Path, outputs: list[NDArray[Any]]) -> float:
     return float(np.linalg.norm(outputs[0] - expected) / np.linalg.norm(expected))
 
 
-def steady(action: Callable[[], Any], runs: int) -> float:
-    warm_up(action)
+def steady(action: Callable[[], Any], runs: int = RUNS) -> float:
+    warm_up(action, WARM_UP_SECONDS)
     times = milliseconds(action, runs)
     while sum(times) < WINDOW_MS:
         times += milliseconds(action, runs)
@@ -47,32 +39,40 @@ def steady(action: Callable[[], Any], runs: int) -> float:
 
 
 def _measure(
-    folder: Path, started: float, run: Callable[[], Any], burst: Callable[[], Any] | None
+    folder: Path, started: float, run: Callable[[], Any], repeated: Callable[[], Any], burst: int
 ) -> Figures:
+    """`repeated` gives an action that makes `burst` runs on the GPU, with one read-back."""
     first = run()
     load = 1e3 * (time.perf_counter() - started)
-    if burst is None:
+    if not burst:
         return {"load": load}
-    latency = steady(run, RUNS)
-    action = burst()
-    resident = steady(action, BURSTS) / RESIDENT_RUNS
+    action = repeated()
+    resident = steady(action) / burst
+    latency = steady(run)
     error = max(_error(folder, outputs) for outputs in (first, action(), run()))
     return {"load": load, "latency": latency, "resident": resident, "error": error}
 
 
-def ours(folder: Path, load_only: bool) -> Figures:
-    from wgtorch import Runner, load
+def in_python(folder: Path, side: str, burst: int) -> Figures:
+    """With a `burst` of 0, only the load is timed."""
+    return _peer(folder, burst) if side == "peer" else _ours(folder, side, burst)
+
+
+def _ours(folder: Path, side: str, burst: int) -> Figures:
+    from wgtorch import Runner, load, open_device
 
     inputs = _inputs(folder)
     started = time.perf_counter()
-    with Runner(load(folder / "program"), choices={}) as runner:
+    device = open_device(backend="dawn" if side == "matrix" else "wgpu")
+    with Runner(load(folder / "program"), device, choices={}) as runner:
         figures = _measure(
             folder,
             started,
             lambda: runner.run(*inputs),
-            None if load_only else lambda: resident_runs(runner, inputs, RESIDENT_RUNS),
+            lambda: resident_runs(runner, inputs, burst),
+            burst,
         )
-        if load_only:
+        if not burst:
             return figures
         return figures | {
             "adapter": f"{runner.device.name}, {runner.device.info.driver}",
@@ -81,7 +81,7 @@ def ours(folder: Path, load_only: bool) -> Figures:
             "activations": runner.plan.activation_bytes,
             "input_bytes": runner.plan.bytes_of("input"),
             "flops": sum(dispatch.flops for dispatch in runner.plan.dispatches),
-            "profile": [vars(row) for row in profile(runner, 5)],
+            "profile": [vars(row) for row in profile(runner, RUNS)],
         }
 
 
@@ -101,7 +101,7 @@ def peer_session(path: Path, *, capture: bool) -> Any:
     return ort.InferenceSession(path, sess_options=options)
 
 
-def peer(folder: Path, load_only: bool) -> Figures:
+def _peer(folder: Path, burst: int) -> Figures:
     """With graph capture, its fastest mode, unless it refuses that for the model."""
     import onnxruntime as ort
     import onnxruntime_ep_webgpu  # noqa: F401 - loading it is not timed.
@@ -136,16 +136,14 @@ def peer(folder: Path, load_only: bool) -> Figures:
             value.update_inplace(array)
         return replay(1)
 
-    figures = _measure(
-        folder, started, run, None if load_only else lambda: lambda: replay(RESIDENT_RUNS)
-    )
+    figures = _measure(folder, started, run, lambda: lambda: replay(burst), burst)
     return figures | {"version": ort.__version__, "captured": captured}
 
 
-def on_dawn(folder: Path, node_modules: Path, is_peer: bool) -> Figures:
+def in_node(folder: Path, side: str, burst: int, node_modules: Path) -> Figures:
     """The player, or onnxruntime-web, in a new Node process."""
     script = Path(__file__).with_name("time_player.mjs")
-    command: list[str | Path] = ["node", script, node_modules, folder, *["--peer"] * is_peer]
+    command: list[str | Path] = ["node", script, node_modules, folder, side, str(burst)]
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
     if ended.returncode:
         return {"failure": f"status {ended.returncode}: {ended.stderr[-200:]}"}
@@ -153,7 +151,7 @@ def on_dawn(folder: Path, node_modules: Path, is_peer: bool) -> Figures:
     return figures
 
 
-def cuda_graph(name: str, precision: str, samples: Path) -> Figures:
+def cuda_graph(name: str, burst: int, samples: Path) -> Figures:
     """The unfused module replayed as a CUDA graph: cuDNN and tensor cores, and no copies."""
     import torch
 
@@ -161,9 +159,7 @@ def cuda_graph(name: str, precision: str, samples: Path) -> Figures:
 
     if not torch.cuda.is_available():
         return {}
-    module, inputs = build(name, samples)
-    if precision == "fp16":
-        module, inputs = halved(module, inputs)
+    module, inputs = halved(*build(name, samples))
     module, inputs = module.cuda(), tuple(x.cuda() for x in inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
@@ -172,9 +168,9 @@ def cuda_graph(name: str, precision: str, samples: Path) -> Figures:
         with torch.cuda.graph(graph):
             module(*inputs)
 
-    def burst() -> None:
-        for _ in range(RESIDENT_RUNS):
+    def repeated() -> None:
+        for _ in range(burst):
             graph.replay()
         torch.cuda.synchronize()
 
-    return {"resident": steady(burst, BURSTS) / RESIDENT_RUNS}
+    return {"resident": steady(repeated) / burst}

@@ -1,35 +1,26 @@
 // Times one subject of the benchmark on Dawn, the WebGPU of Chromium, and prints JSON.
 //
-// Usage: node scripts/benchmarks/time_player.mjs NODE_MODULES FOLDER [--peer] [--runs 50] [--cores N]
-//        [--settle MILLISECONDS]
+// Usage: node scripts/benchmarks/time_player.mjs NODE_MODULES FOLDER SIDE BURST
 //
 // FOLDER is one that models.prepare wrote, with its program bundled into FOLDER/site.
-// With --peer it times onnxruntime-web in place of the player. That needs Node 24: the first run of
-// its WebAssembly takes Node 20 half a minute.
+// SIDE is `plain`, `matrix` (with matrix units), or `peer` for onnxruntime-web. That needs Node 24:
+// the first run of its WebAssembly takes Node 20 half a minute. BURST is the count of resident runs.
 //
 // The measures are those of runners.py, in milliseconds. `load` runs from the import to
 // the first result, with the driver's shader cache off, and `optimised` on to the player's fastest
 // kernels. `error` is the worst of the first result and of later ones.
 
 import { existsSync, readFileSync } from "node:fs";
-import { parseArgs } from "node:util";
 import { finish, folderUrl, installDawn, median } from "./dawn.mjs";
 
-const [RESIDENT_RUNS, BURSTS, WARM_UP_MS, WINDOW_MS] = [20, 7, 300, 750];
+const [RUNS, SETTLE_MS, WARM_UP_MS, WINDOW_MS] = [3, 800, 200, 300];
 const ARRAYS = { f2: Uint16Array, f4: Float32Array, i4: Int32Array, i8: BigInt64Array };
 
-const { values, positionals } = parseArgs({
-  allowPositionals: true,
-  options: {
-    peer: { type: "boolean" },
-    cores: { type: "string" },
-    runs: { type: "string", default: "50" },
-    settle: { type: "string", default: "2000" },
-  },
-});
+const [modules, subject, sideName] = process.argv.slice(2);
+const residentRuns = Number(process.argv[5]);
 Object.assign(process.env, { __GL_SHADER_DISK_CACHE: "0", MESA_SHADER_CACHE_DISABLE: "true" });
-installDawn(positionals[0]);
-const folder = folderUrl(positionals[1]);
+installDawn(modules, { matrixUnits: sideName !== "plain" });
+const folder = folderUrl(subject);
 const inputs = arraysIn("inputs.npz");
 const [expected] = arraysIn("expected.npy");
 
@@ -65,12 +56,12 @@ function errorOf(output) {
   return Math.sqrt(difference / expected.reduce((sum, x) => sum + x ** 2, 0));
 }
 
-async function steady(action, runs, warmUp) {
+async function steady(action, warmUp) {
   for (const end = performance.now() + warmUp; performance.now() < end; ) await action();
   const times = [];
   for (
     const end = performance.now() + WINDOW_MS;
-    times.length < runs || performance.now() < end;
+    times.length < RUNS || performance.now() < end;
   ) {
     const start = performance.now();
     await action();
@@ -83,7 +74,7 @@ async function steady(action, runs, warmUp) {
 async function player(arrays) {
   const site = new URL("site/", folder);
   const { load } = await import(new URL("wgtorch.js", site));
-  const model = await load(site, { cores: values.cores && Number(values.cores) });
+  const model = await load(site);
   const { device, cores, features } = model;
   const usage = GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
   const create = ({ length }) => device.createBuffer({ size: length * 4, usage });
@@ -94,7 +85,7 @@ async function player(arrays) {
       for (const [i, array] of arrays.entries()) device.queue.writeBuffer(resident[0][i], 0, array);
     }
     const [given, outputs] = resident;
-    const earlier = Array.from({ length: RESIDENT_RUNS - 1 }, () => model.run(given, { outputs }));
+    const earlier = Array.from({ length: residentRuns - 1 }, () => model.run(given, { outputs }));
     return (await Promise.all([model.run(given), ...earlier]))[0][0];
   };
   const run = async () => (await model.run(arrays))[0];
@@ -103,7 +94,7 @@ async function player(arrays) {
 
 /** In its fastest mode: validation off, and graph capture unless it refuses that for the model. */
 async function peer(arrays) {
-  const home = folderUrl(`${positionals[0]}/onnxruntime-web/dist`);
+  const home = folderUrl(`${modules}/onnxruntime-web/dist`);
   // Dawn in Node refuses views of shared memory, which the peer's weights and uniforms come in.
   const { writeBuffer } = GPUQueue.prototype;
   GPUQueue.prototype.writeBuffer = function (to, at, data, ...rest) {
@@ -167,7 +158,7 @@ async function peer(arrays) {
     return replay(1);
   };
   const facts = { version: ort.env.versions.web, captured };
-  return { run, burst: () => replay(RESIDENT_RUNS), facts };
+  return { run, burst: () => replay(residentRuns), facts };
 }
 
 // A browser has its GPU process running before a page opens.
@@ -175,19 +166,18 @@ const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-perf
 const running = await adapter.requestDevice();
 const asPlayed = (array) =>
   array instanceof BigInt64Array ? Int32Array.from(array, Number) : widened(array);
-const arrays = values.peer ? inputs : inputs.map(asPlayed);
+const arrays = sideName === "peer" ? inputs : inputs.map(asPlayed);
 try {
   const began = performance.now();
-  const side = await (values.peer ? peer : player)(arrays);
+  const side = await (sideName === "peer" ? peer : player)(arrays);
   const first = await side.run();
   const load = performance.now() - began;
   await side.optimised;
   const optimised = performance.now() - began;
-  const runs = Number(values.runs);
   // The GPU has idled while shaders compiled, and V8 has yet to optimise the peer's WebAssembly.
-  const burst = await steady(side.burst, Math.min(BURSTS, runs), Number(values.settle));
-  const resident = burst / RESIDENT_RUNS;
-  const latency = await steady(side.run, runs, WARM_UP_MS);
+  const burst = await steady(side.burst, SETTLE_MS);
+  const resident = burst / residentRuns;
+  const latency = await steady(side.run, WARM_UP_MS);
   const error = Math.max(...[first, await side.burst(), await side.run()].map(errorOf));
   if (!Number.isFinite(error)) throw new Error("the result is not finite");
   const figures = { load, optimised, latency, resident, error };
