@@ -11,7 +11,7 @@ from wgtorch.errors import require
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.lines import line_length
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import ceil_div, largest
+from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.matmul import add_bias, require_floats
 from wgtorch.ops.matvec import RmsNorm
@@ -19,6 +19,8 @@ from wgtorch.ops.reduction import reduce
 
 LONGEST_ROW = 2**17
 """A longer row is too much for one workgroup, and goes through the general reductions."""
+LONGEST_GROUP = 2**13
+"""Of a group norm. It has few groups, so a workgroup for each would leave most cores idle."""
 
 
 def _rows(graph: Graph, x: Value, algorithm: str, eps: float = 0.0) -> Value:
@@ -189,6 +191,26 @@ def last_axis_rms_norm(graph: Graph, x: Value, weight: Value, eps: float) -> Val
     return rms_norm(graph, x, list(x.shape[-1:]), weight, eps)
 
 
+def _condensed(graph: Graph, x: Value, groups: int) -> Value:
+    """[image, channel, pixel], with fewer pixels that have each channel's mean and variance.
+
+    A group is a few channels of every pixel. This reads whole pixels instead, and only once.
+    """
+    images, channels, pixels = x.shape
+    if varies(*x.shape) or not x.size or x.order[-1] != 1 or channels % 4:
+        return x
+    length = channels // groups * pixels
+    longest = 64 if length > 8 * LONGEST_GROUP else 16
+    run = next((n for n in range(longest, 6, -1) if pixels % n == 0), 0)
+    if length <= LONGEST_GROUP or not run:
+        return x
+    sizes = {"IMAGES": images, "RUNS": pixels // run, "RUN": run, "VECTORS": channels // 4}
+    kernel = Kernel("runs", "condense.wgsl", ceil_div(x.size // (4 * run), 64), 64, sizes, run)
+    inputs, shape = {"x": x.move_axis(1, 2)}, (images, 2 * pixels // run, channels)
+    fewer = graph.launch("condense", [kernel], inputs, shape, flops=4 * x.size)
+    return _condensed(graph, fewer.move_axis(2, 1), groups)
+
+
 @operator(
     "aten.native_group_norm.default",
     "Tensor input, Tensor? weight, Tensor? bias, int N, int C, int HxW, int group, float eps",
@@ -217,9 +239,11 @@ def group_norm(
             parameter is None or parameter.shape == (channels,), f"weights must be [{channels}]"
         )
     grouped = x.reshape((images, groups, channels // groups, pixels))
+    rows = _condensed(graph, x.reshape((images, channels, pixels)), groups)
+    rows = rows.reshape((images, groups, channels // groups, rows.shape[2]))
     # Within a group the order does not matter, so it is read as it lies.
-    rows = grouped.permute((0, 1, *(axis for axis in grouped.order if axis > 1)))
-    rows = rows.reshape((images * groups, channels // groups * pixels))
+    rows = rows.permute((0, 1, *(axis for axis in rows.order if axis > 1)))
+    rows = rows.reshape((images * groups, math.prod(rows.shape[2:])))
     mean, scale = (m.reshape((images, groups, 1, 1)) for m in _moments(graph, rows, float(eps)))
     result = _standardised(graph, grouped, mean, scale).reshape((images, channels, pixels))
     weight, bias = (p and p.reshape((channels, 1)) for p in (weight, bias))

@@ -64,6 +64,8 @@ EVERY_LENGTH_IS_FIXED = {
     "aten.layer_norm.default(T[1,140000],[140000],None,None,1e-05)",
     "aten.native_group_norm.default(T[2,12,5,7],C[12],C[12],2,12,35,3,1e-05)",
     "aten.native_group_norm.default(T[3,6,7],None,T[6],3,6,7,6,0.1)",
+    "aten.native_group_norm.default(T[2,12,38,39],None,None,2,12,1482,2,0.1)",
+    "aten.native_group_norm.default(T[1,8,210,196],None,None,1,8,41160,1,1e-05)",
     "aten.cat.default([T[2,3,3,5],T[2,0,3,5],C[2,2,3,5],T[0]],-3)",
 }
 PLACED = ("wgtorch.write_cache", "wgtorch.cached_attention")

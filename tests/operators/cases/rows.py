@@ -58,6 +58,22 @@ CASES = [
         1e-5,
     ),
     Case("native_group_norm", floats(3, 6, 7, mean=1), None, floats(6), 3, 6, 7, 6, 0.1, **ONCE),
+    # Long groups are condensed first: once, and twice.
+    Case(
+        "native_group_norm", image(2, 12, 38, 39, mean=9), None, None, 2, 12, 1482, 2, 0.1, **ONCE
+    ),
+    Case(
+        "native_group_norm",
+        image(1, 8, 210, 196, mean=1),
+        None,
+        None,
+        1,
+        8,
+        41_160,
+        1,
+        1e-5,
+        **ONCE,
+    ),
     Case(ATTENTION, floats(2, 3, 37, 16), floats(2, 3, 41, 16), floats(2, 3, 41, 72)),
     Case(ATTENTION, floats(19, 7), floats(1103, 7), floats(1103, 5), floats(1, 1103), **ONCE),
     Case(ATTENTION, floats(1, 531, 4), floats(1, 523, 4), floats(1, 523, 4), None, 0, True, **ONCE),
