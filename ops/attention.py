@@ -1,4 +1,4 @@
-"""Attention that never stores the scores."""
+"""Flash attention, which never stores the scores. Only very wide heads do."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ from wgtorch.ops.core.graph import Graph, Kernel, each
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, varies
 from wgtorch.ops.core.value import Value, broadcast_shape
-from wgtorch.ops.matmul import require_floats
+from wgtorch.ops.matmul import matmul, require_floats
+from wgtorch.ops.normalisation import softmax
 
 MAX_HEAD_SIZE = 2048
 """One query must fit in workgroup memory, with room left for scores."""
+WIDE = 256
+"""Past this many features, queries and keys, the scores are cheap beside the products."""
+MOST_SCORES = 2**24
 
 
 @operator(
@@ -85,6 +89,9 @@ def attend(
     """Operands are [batch, heads, length, features]. A query with no key gives `hidden_row`."""
     k, v = _unrepeated(k), _unrepeated(v)
     (batch, heads, queries, features), (keys, width) = q.shape, v.shape[2:]
+    plain = not (mask or causal or varies(*q.shape, keys)) and k.shape[1] == v.shape[1] == heads
+    if plain and min(features, queries, keys) > WIDE and batch * heads * keys * WIDE <= MOST_SCORES:
+        return _as_products(graph, q, k, v, scale)
     problem = Problem(batch * heads, queries, keys, ceil_div(features, 4), ceil_div(width, 4))
     span = problem.span(graph.target, causal)
     splits = ceil_div(keys, span) if span else 1
@@ -121,6 +128,22 @@ def attend(
         return parts.permute((0, 2, 1, 3))
     joining = each("spans", "attention_join.wgsl", shape, splits, vector=True, **constants)
     return graph.launch("join", [joining], {"parts": parts}, shape).permute((0, 2, 1, 3))
+
+
+def _as_products(graph: Graph, q: Value, k: Value, v: Value, scale: float) -> Value:
+    """A head that fits no tile's registers, such as a VAE's, for a run of queries at a time."""
+    shape = (*q.shape[:3], v.shape[3])
+    q, k, v = (each.reshape((-1, *each.shape[2:])) for each in (q, k, v))
+    graph.calibration = None  # It says nothing of the scores.
+    turned, parts = graph.copy(k.move_axis(1, 2)), []
+    most = MOST_SCORES // (k.shape[0] * k.shape[1])
+    for first in range(0, shape[2], most):
+        scores = matmul(graph, q.narrow(1, first, min(most, shape[2] - first)), turned)
+        shares = softmax(graph, graph.pointwise("mul", "a * b", [scores, scale]), 2)
+        # Matrix units round them to float16, where a share of many keys would be subnormal.
+        lifted = matmul(graph, graph.pointwise("mul", "a * b", [shares, 2.0**15]), v)
+        parts.append(graph.pointwise("mul", "a * b", [lifted, 2.0**-15]))
+    return graph.concatenate(parts, 1).reshape(shape)
 
 
 def _unrepeated(value: Value) -> Value:
