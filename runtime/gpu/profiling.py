@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, shape_at
 from wgtorch.program import generation, steps
+from wgtorch.program.capacity import SNAPSHOTS
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes
@@ -231,6 +232,34 @@ def profile(runner: Runner, runs: int) -> list[DispatchTime]:
         )
         rows.append(row)
     return rows
+
+
+def profile_step(
+    program: Program,
+    device: DeviceChoice = None,
+    *,
+    rows: int = 1,
+    tokens: int = 1,
+    past: int = DECODING_PLACE,
+    runs: int = 5,
+) -> list[DispatchTime]:
+    """A generator's step with its sampler: `rows` replies each read `tokens` after `past` others.
+
+    The defaults are decode. Prefill has many tokens, up to the program's chunk.
+    """
+    require(steps.is_packed(program), "only a step that packs its rows can be profiled alone")
+    context = max(generation.Generation.of(program).context, past + tokens)
+    # Each row has its own copies of a recurrent state.
+    table = [steps.Row(n, past, tokens, n * SNAPSHOTS, n * SNAPSHOTS + 1) for n in range(rows)]
+    ids = np.random.default_rng(0).integers(generation.vocabulary_of(program), size=rows * tokens)
+    names, width = program.input_names, steps.width_of(program)
+    arrays = steps.step_inputs(names, ids, table, context, width=width)
+    with Runner(generation.with_sampler(program, context, rows), device) as runner:
+        for port in runner.plan.inputs[len(arrays) :]:  # All zeros are greedy decoding.
+            arrays.append(np.zeros((rows, port.shape[1]), port.dtype))
+        warm_up(lambda: runner.run(*arrays), 0 if runner.device.software else WARM_UP_SECONDS)
+        runner.run(*arrays)
+        return profile(runner, runs)
 
 
 def chrome_trace(dispatches: Sequence[DispatchTime]) -> dict[str, Any]:

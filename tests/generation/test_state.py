@@ -13,6 +13,7 @@ from tests.generation.models import decoder, greedy, hybrid
 from wgtorch import WgtorchError
 from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.runtime.gpu import native, pacing
+from wgtorch.runtime.gpu.profiling import profile_step
 from wgtorch.runtime.gpu.stepper import IN_FLIGHT
 
 TEXT = [2 + 7 * n % 250 for n in range(90)]
@@ -160,3 +161,10 @@ def test_attention_is_the_operator(family, own, caches, device):
     with wgtorch.Generator(program, device, context=8192) as generator:
         tokens = list(generator.generate(TEXT, max_new_tokens=6))
     assert tokens == greedy(model, TEXT, max_new_tokens=6)
+
+
+def test_a_step_is_profiled_by_kernel_with_its_sampler(pair, device):
+    times = profile_step(pair[1].program, device, rows=2, tokens=3, past=40, runs=1)
+    families = [each.kernel.split()[0] for each in times]
+    assert {"cached_attention", "choose"} <= {*families}
+    assert all(each.microseconds > 0 for each in times)
