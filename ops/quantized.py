@@ -34,9 +34,10 @@ def unpack(torch: Any, words: Any, scales: Any, bits: int) -> Any:
     """The weights that rows of words and scales stand for, in the dtype of the scales."""
     levels = words.contiguous().view(torch.uint8)
     if bits == 4:
-        levels = torch.stack((levels & 15, levels >> 4), -1).flatten(-2)
-    groups = levels.unflatten(-1, (scales.shape[-1], -1)).to(scales.dtype) - 2 ** (bits - 1)
-    return (groups * scales[..., None]).flatten(-2)
+        pairs = levels.to(torch.int16)
+        levels = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    signed = (levels - 2 ** (bits - 1)).view(torch.int8).unflatten(-1, (scales.shape[-1], -1))
+    return signed.to(scales.dtype).mul_(scales[..., None]).flatten(-2)
 
 
 def linear_in_torch(torch: Any, x: Any, words: Any, scales: Any, bias: Any, bits: int) -> Any:
@@ -47,7 +48,7 @@ def linear_in_torch(torch: Any, x: Any, words: Any, scales: Any, bias: Any, bits
     if x.requires_grad or scales.requires_grad:
         recompute = torch.utils.checkpoint.checkpoint
         product = functools.partial(recompute, product, use_reentrant=False)
-    rows = max(_UNPACKED_AT_ONCE // x.shape[-1], 1)
+    rows = max(_UNPACKED_AT_ONCE * min(torch.get_num_threads(), 4) // x.shape[-1], 1)
     pieces = zip(words.split(rows), scales.split(rows), strict=True)
     result = torch.cat([product(x, *piece) for piece in pieces], -1)
     return result if bias is None else result + bias

@@ -18,7 +18,7 @@ from wgtorch.environment import utf8_name
 from wgtorch.errors import refusing, require
 from wgtorch.exporter.fx.constant_folding import is_static
 from wgtorch.exporter.fx.evaluation import eager_copy, evaluate
-from wgtorch.exporter.fx.patches import quietly
+from wgtorch.exporter.fx.patches import quietly, with_deep_stack
 from wgtorch.exporter.fx.pytrees import name_inputs, substitute, user_inputs, with_tensors
 from wgtorch.exporter.rewrite.aten_graph import Capture, decompose, describe
 from wgtorch.exporter.shapes.declaring import Declared, Settled, declare, declared_by
@@ -34,6 +34,7 @@ from wgtorch.extras import explain_missing
 Evaluate = Callable[[Node, Callable[[Node], Any]], Any]
 
 
+@with_deep_stack
 def capture(
     model: Any,
     args: Sequence[Any] | None = None,

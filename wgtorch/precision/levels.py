@@ -19,7 +19,7 @@ NEAREST = 0.5
 _REACHES = {4: (1.0, 0.875, 0.925, 0.9625, 1.0375, 1.075, 1.125), 8: (1.0, 0.992)}
 """Where a group's largest weight may fall, as a share of the lowest level. Past 1 it is clipped."""
 _CACHED = 2**17
-"""The weights rounded at once, which stay in the processor's cache."""
+"""The weights that each thread rounds at once, which stay in its processor's cache."""
 _COMPENSATED = 2**24
 _BLOCK = 64
 _DAMPING = 0.01
@@ -79,8 +79,8 @@ def grouped(rows: torch.Tensor) -> torch.Tensor:
 
 def peaks(matrix: Array) -> torch.Tensor:
     """The largest magnitude in each group."""
-    runs = _runs(matrix, _CACHED)
-    return torch.cat([grouped(to_torch(matrix[run])).abs().amax(-1) for run in runs])
+    groups = (grouped(to_torch(matrix[run])) for run in _runs(matrix))
+    return torch.cat([torch.maximum(each.amax(-1), -each.amin(-1)) for each in groups])
 
 
 def blank(shape: tuple[int, ...], bits: int, scales: str = "float16") -> Packed:
@@ -96,25 +96,29 @@ def pack(matrix: Array, bits: int, inputs: Inputs | None = None) -> Packed:
     packed = blank(matrix.shape, bits, "float16" if fits else "float32")
     width, squares = matrix.shape[1], torch.zeros(matrix.shape[1])
     power = grouped(inputs.power) if inputs else None
-    for run in _runs(matrix, _COMPENSATED if inputs else _CACHED):
+    for run in _runs(matrix, _COMPENSATED if inputs else None):
         rows = to_torch(matrix[run])
-        parts = (grouped(rows[part]) for part in _runs(rows, _CACHED))
-        scales = torch.cat([_scales(part, bits, power, fits) for part in parts])
-        each = scales.repeat_interleave(GROUP, 1)[:, :width]
-        exact = rows / each
-        levels = _compensated(rows, each, half, inputs) if inputs else _nearest(exact, half)
-        squares += (levels - exact).square().sum(0)
-        packed.words[run] = words_of(grouped(levels).flatten(1), bits)
-        packed.scales[run] = scales.numpy()
+        scales = torch.cat([_scales(grouped(rows[at]), bits, power, fits) for at in _runs(rows)])
+        exact = grouped(rows) / scales[..., None]
+        if inputs:
+            each = scales.repeat_interleave(GROUP, 1)[:, :width]
+            levels = grouped(_compensated(rows, each, half, inputs))
+        else:
+            levels = _nearest(exact, half)
+        squares += exact.sub_(levels).square_().flatten(1).sum(0)[:width]
+        packed.words[run] = words_of(levels.flatten(1), bits)
+        packed.scales[run] = scales.to(torch.float16 if fits else torch.float32).numpy()
     packed.words.flags.writeable = packed.scales.flags.writeable = False
     return Packed(packed.words, packed.scales, bits, float(squares.max() / len(matrix)) ** 0.5)
 
 
 def words_of(levels: torch.Tensor, bits: int) -> Array:
     """From rows of signed levels that fill whole words."""
-    stored = (levels + 2 ** (bits - 1)).to(torch.uint8)
-    stored = stored[:, ::2] | stored[:, 1::2] << 4 if bits == 4 else stored
-    return np.asarray(stored.contiguous()).view("<i4")
+    stored = levels.to(torch.int8).contiguous().view(torch.uint8) + 2 ** (bits - 1)
+    if bits == 4:
+        pairs = stored.view(torch.int16)
+        stored = (pairs | pairs >> 4).to(torch.uint8)
+    return np.asarray(stored).view("<i4")
 
 
 def _fit_float16(steps: torch.Tensor) -> bool:
@@ -127,8 +131,8 @@ def _fit_float16(steps: torch.Tensor) -> bool:
     return bool(2 * steps.max() < HALF_MAX and rows.all() and (raised <= 8 * steps).all())
 
 
-def _runs(matrix: Array | torch.Tensor, elements: int) -> list[slice]:
-    rows = max(elements // matrix.shape[1], 1)
+def _runs(matrix: Array | torch.Tensor, elements: int | None = None) -> list[slice]:
+    rows = max((elements or _CACHED * torch.get_num_threads()) // matrix.shape[1], 1)
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
@@ -141,18 +145,23 @@ def _scales(
 ) -> torch.Tensor:
     """The scale of least squared error, of a few tried. Its sign gives the peak the extra level."""
     half = 2 ** (bits - 1)
-    low, high = groups.amin(-1), groups.amax(-1)
+    # With groups side by side, a sum over each is a sum of whole vectors.
+    unit = groups.mT.clone(memory_format=torch.contiguous_format)
+    low, high = unit.amin(1), unit.amax(1)
     peak = torch.where(high > -low, high, low)
-    unit = groups / torch.where(peak == 0, 1, -peak)[..., None]
-    best, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
-    for reach in _REACHES[bits]:
-        levels = _nearest(unit * (reach * half), half)
-        weighted = levels if power is None else levels * power
-        step = (weighted * unit).sum(-1) / (weighted * levels).sum(-1).clamp(min=SINGLE_NORMAL)
-        misses = torch.addcmul(unit, levels, step[..., None], value=-1).square_()
-        error = (misses if power is None else misses.mul_(power)).sum(-1)
-        best, least = torch.where(error < least, step, best), torch.minimum(error, least)
-    scales = best * -peak
+    unit /= torch.where(peak == 0, 1, -peak)[:, None]
+    weighted = unit if power is None else unit * power.T
+    levels, products = torch.empty_like(unit), torch.empty_like(unit)
+    along, norms = unit.new_empty(2, len(_REACHES[bits]), *peak.shape)
+    for n, reach in enumerate(_REACHES[bits]):
+        torch.mul(unit, reach * half, out=levels).round_().clamp_(-half, half - 1)
+        torch.sum(torch.mul(levels, weighted, out=products), 1, out=along[n])
+        levels.square_()
+        torch.sum(levels if power is None else levels.mul_(power.T), 1, out=norms[n])
+    # The best step for some levels leaves, of the group's own square, all but step * along.
+    steps = along / norms.clamp_(min=SINGLE_NORMAL)
+    best = along.mul_(steps).max(0, keepdim=True).indices
+    scales = steps.gather(0, best)[0] * -peak
     # A GPU may read a subnormal number as zero.
     scales = scales.abs().clamp(min=HALF_NORMAL if narrow else SINGLE_NORMAL).copysign(scales)
     return scales.half().float() if narrow else scales

@@ -18,7 +18,7 @@ from wgtorch.precision.calibrating import calibrated, costs
 from wgtorch.precision.conversion import Quantization
 from wgtorch.precision.float16 import pinned
 from wgtorch.precision.layers import Matrix, find_matrices, rewritten, routers, still_read
-from wgtorch.precision.levels import pack, peaks
+from wgtorch.precision.levels import pack
 from wgtorch.precision.networks import pins_by_program, samples_by_program
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, run
 from wgtorch.program.model import Program
@@ -26,7 +26,7 @@ from wgtorch.program.networks import Model, Whole
 from wgtorch.program.passes import remove_dead_code
 from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
-from wgtorch.reference.evaluation import without_autocast
+from wgtorch.reference.evaluation import to_torch, without_autocast
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.samples import flatten_inputs, synthetic_inputs
 from wgtorch.stages import report_stage
@@ -186,7 +186,7 @@ def _unfit(
             reasons[matrix] = "as floats: they choose among experts"
         elif ceil_div(width, quantized.GROUP) * (quantized.GROUP * bits + 16) >= 16 * width:
             reasons[matrix] = "as floats: rows so short are no larger in float16"
-        elif not peaks(matrix.data).isfinite().all():
+        elif not torch.stack(to_torch(matrix.data).aminmax()).isfinite().all():
             reasons[matrix] = "as floats: some weights are infinite or NaN"
     needed = still_read(program, (matrix for matrix in matrices if matrix not in reasons))
     for matrix in matrices:
