@@ -9,6 +9,7 @@ import pytest
 import wgtorch
 from tests.program.samples import edit, network
 from wgtorch import Builder, WgtorchError
+from wgtorch.program import digests, loading
 
 # The calls of `network`.
 CONVOLUTION, CLAMP, SPLIT, CAT, MEAN, MM = range(6)
@@ -141,6 +142,29 @@ def test_bad_weights(tmp_path, damage, has_digest, message):
     if data is not None:
         weights.write_bytes(data)
     with pytest.raises(WgtorchError, match=f"weights.bin: .*{message}"):
+        wgtorch.load(path)
+
+
+def test_a_large_file_is_checked_by_its_pieces_unless_they_differ(tmp_path, monkeypatch):
+    for module in (digests, loading):
+        monkeypatch.setattr(module, "PIECE_BYTES", 50)
+    monkeypatch.setenv("WGTORCH_CACHE_MB", "0")
+    path, weights = network().save(tmp_path), tmp_path / "weights.bin"
+    data, sha256, hashed = weights.read_bytes(), hashlib.sha256, []
+    pieces = b"".join(sha256(data[start:][:50]).digest() for start in range(0, len(data), 50))
+    tree = sha256(sha256(data).hexdigest().encode() + pieces).hexdigest()
+    assert f'"weightsTreeSha256": "{tree}"' in path.read_text()
+    monkeypatch.setattr(hashlib, "sha256", lambda x: hashed.append(bytes(x)) or sha256(x))
+    wgtorch.load(path)
+    assert data not in hashed
+
+    weights.write_bytes(changed := bytes(4) + data[4:])
+    with pytest.raises(WgtorchError, match="SHA-256"):
+        wgtorch.load(path)
+    edit(path, lambda document: document.update(weightsSha256=sha256(changed).hexdigest()))
+    wgtorch.load(path)
+    weights.write_bytes(data)
+    with pytest.raises(WgtorchError, match="SHA-256"):
         wgtorch.load(path)
 
 

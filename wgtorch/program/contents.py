@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -189,11 +189,11 @@ class Contents:
 
     def reads(self, call: Call) -> tuple[int, ...]:
         """Indices of the tensors that a call reads, those in tensorlists included."""
-        return tuple(index for argument in call.args[:-1] for index in self._tensors(argument))
+        return self._tensors(call.args[:-1])
 
     def writes(self, call: Call) -> tuple[int, ...]:
         """Indices of the tensors that a call defines."""
-        return tuple(self._tensors(call.args[-1]))
+        return self._tensors(call.args[-1:])
 
     def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
         """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
@@ -215,9 +215,14 @@ class Contents:
                 return value
         return None
 
-    def _tensors(self, index: int) -> Iterator[int]:
-        items = with_items(self.values, index)
-        return (item for item in items if isinstance(self.values[item], Tensor))
+    def _tensors(self, arguments: Sequence[int]) -> tuple[int, ...]:
+        found: list[int] = []
+        for index in arguments:
+            if isinstance(entry := self.values[index], Tensor):
+                found.append(index)
+            elif isinstance(entry, TensorList):
+                found += [item for item in entry.items if isinstance(self.values[item], Tensor)]
+        return tuple(found)
 
 
 AnyProgram = TypeVar("AnyProgram", bound=Contents)

@@ -6,10 +6,9 @@ import hashlib
 import json
 import os
 import weakref
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from wgtorch import cache
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.registry import BUILT_IN, OPERATORS
 from wgtorch.program import limits
+from wgtorch.program.digests import PIECE_BYTES, tree_of
 from wgtorch.program.files import ProgramFiles, as_path, file_errors
 from wgtorch.program.limits import check_limit
 from wgtorch.program.messages import located
@@ -30,11 +30,14 @@ from wgtorch.writing import locked
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_ADVICE = "this is a Git LFS pointer, not the file itself: run `git lfs pull`"
 _PADDING = 4096
-_PIECE_BYTES = 2**22
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 _IDENTITIES: weakref.WeakKeyDictionary[Program, bytes] = weakref.WeakKeyDictionary()
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
+
+
+class _Weights(NamedTuple):
+    array: NDArray[np.uint8]
+    digests: bytes
+    """Of each piece."""
 
 
 def load(path: str | os.PathLike[str]) -> Program | Model:
@@ -51,11 +54,11 @@ def load(path: str | os.PathLike[str]) -> Program | Model:
                 document = read_document(text := _read_text(files.json))
             with located(files.weights):
                 weights = _read_weights(files, document)
-        programs = {name: outline.fill(weights) for name, outline in document.outlines.items()}
+        programs = {name: each.fill(weights.array) for name, each in document.outlines.items()}
         # A user's operator can change without notice, so nothing is remembered of its programs.
         if not all(_is_built_in(call.name) for each in programs.values() for call in each.chain):
             return _checked(programs, files, document, weights)
-        known = _fingerprint(text, weights)
+        known = hashlib.sha256(text).digest() + weights.digests
         for name, program in programs.items():
             _IDENTITIES[program] = known + json.dumps(name).encode()
         if cache.read(entry := cache.key(known)) is None:
@@ -90,12 +93,6 @@ def _is_built_in(name: str) -> bool:
     return name in BUILT_IN and OPERATORS.get(name) is BUILT_IN[name]
 
 
-def _fingerprint(text: bytes, weights: NDArray[np.uint8]) -> bytes:
-    """Unlike the digest in the file, this one is taken on every core."""
-    pieces = [memoryview(text), *(weights[piece].data for piece in _pieces(len(weights)))]
-    return b"".join(_on_threads(lambda piece: hashlib.sha256(piece).digest(), pieces))
-
-
 def _whole(programs: dict[str, Program], document: Document) -> Program | Model:
     if document.model is not None:
         return Model(programs, **document.model)
@@ -104,12 +101,14 @@ def _whole(programs: dict[str, Program], document: Document) -> Program | Model:
 
 
 def _checked(
-    programs: dict[str, Program], files: ProgramFiles, document: Document, weights: NDArray[Any]
+    programs: dict[str, Program], files: ProgramFiles, document: Document, weights: _Weights
 ) -> Program | Model:
-    """Hashing takes longer than validating, so it goes on beside it."""
+    """Hashing the whole takes longer than validating, so it goes on beside it."""
     expected = document.sha256
+    if expected is not None and document.tree_sha256 == tree_of(expected, weights.digests):
+        expected = None
     with ThreadPoolExecutor(1) as beside:
-        digest = beside.submit(hashlib.sha256, weights.data if expected is not None else b"")
+        digest = beside.submit(hashlib.sha256, weights.array.data if expected is not None else b"")
         try:
             with located(files.json):
                 return _whole(programs, document)
@@ -121,15 +120,6 @@ def _checked(
             )
 
 
-def _pieces(size: int) -> list[slice]:
-    return [slice(start, start + _PIECE_BYTES) for start in range(0, size, _PIECE_BYTES)]
-
-
-def _on_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
-        return list(threads.map(function, items))
-
-
 def _read_text(path: Path) -> bytes:
     require(path.is_file(), "this is not a file")
     check_limit(path.stat().st_size, limits.JSON_BYTES, "the file's byte size")
@@ -138,12 +128,12 @@ def _read_text(path: Path) -> bytes:
     return text
 
 
-def _read_weights(files: ProgramFiles, document: Document) -> NDArray[np.uint8]:
+def _read_weights(files: ProgramFiles, document: Document) -> _Weights:
     path, program = files.current_weights(), files.json.name
     ranges = [item for each in document.outlines.values() for item in each.ranges.items()]
     end = max((span.stop for _, span in ranges), default=0)
     if not end and not path.exists():
-        return np.empty(0, np.uint8)
+        return _Weights(np.empty(0, np.uint8), b"")
     require(path.is_file(), f"no such file, and {program} needs {end:,} bytes of weights from it")
     with path.open("rb") as file:
         size = (status := os.fstat(file.fileno())).st_size
@@ -165,13 +155,16 @@ def _read_weights(files: ProgramFiles, document: Document) -> NDArray[np.uint8]:
         )
     weights = np.empty(size, np.uint8)
 
-    def read(piece: slice) -> None:
+    def read(start: int) -> bytes:
+        piece = weights[start : start + PIECE_BYTES].data
         with path.open("rb") as file:
-            file.seek(piece.start)
-            whole = file.readinto(weights[piece].data) == len(weights[piece])
+            file.seek(start)
+            whole = file.readinto(piece) == len(piece)
             same = os.path.samestat(status, os.fstat(file.fileno()))
         require(whole and same, "the file changed while it was being read")
+        return hashlib.sha256(piece).digest()
 
-    _on_threads(read, _pieces(size))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+        digests = b"".join(threads.map(read, range(0, size, PIECE_BYTES)))
     weights.flags.writeable = False
-    return weights
+    return _Weights(weights, digests)

@@ -64,6 +64,7 @@ class Document:
 
     outlines: dict[str, Outline]
     sha256: str | None
+    tree_sha256: str | None
     model: dict[str, Any] | None
 
 
@@ -75,16 +76,16 @@ def read_document(text: bytes) -> Document:
     if (version := document["version"]) not in VERSIONS:
         known = ", ".join(map(json.dumps, VERSIONS))
         raise WgtorchError(f"version {brief(version)} is unknown: this wgtorch reads {known}")
-    sha256 = _optional(document, "weightsSha256", str)
+    sha256, tree = (_optional(document, key, str) for key in ("weightsSha256", "weightsTreeSha256"))
     if version != "3" or "programs" not in document:
-        return Document({"": _outline(document, version)}, sha256, None)
+        return Document({"": _outline(document, version)}, sha256, tree, None)
     programs, outlines = _field(document, "programs", dict), {}
     check_limit(len(programs), limits.PROGRAMS, "the number of programs")
     for name, node in programs.items():
         with located(f"program {brief(name)}"):
             outlines[name] = _outline(_typed(node, dict, "a program"), version)
     model = {key: _optional(document, key, dict) or {} for key in ("connections", "metadata")}
-    return Document(outlines, sha256, model)
+    return Document(outlines, sha256, tree, model)
 
 
 def _outline(document: dict[str, Any], version: str) -> Outline:

@@ -23,6 +23,7 @@ from wgtorch.program.contents import (
     Tensor,
     TensorList,
 )
+from wgtorch.program.digests import Digests
 from wgtorch.program.metadata import ImageSettings
 
 
@@ -32,7 +33,7 @@ class _Weights:
     def __init__(self, file: BinaryIO, *, once: bool) -> None:
         self._file, self._once, self._end = file, once, 0
         self._offsets: dict[tuple[int, bytes], int] = {}
-        self.digest = hashlib.sha256()
+        self.digests = Digests()
 
     def add(self, array: NDArray[Any]) -> int:
         """Where the array starts."""
@@ -43,7 +44,7 @@ class _Weights:
             padding = bytes(-self._end % max(4, data.itemsize))
             for piece in (padding, content):
                 self._file.write(piece)
-                self.digest.update(piece)
+                self.digests.update(piece)
             self._offsets[key] = self._end + len(padding)
             self._end += len(padding) + data.nbytes
         return self._offsets[key]
@@ -83,7 +84,7 @@ def version_of(program: Contents) -> str:
 
 
 def _text(version: str, weights: _Weights, members: Mapping[str, Any]) -> bytes:
-    document = _Lines(version=version, weightsSha256=weights.digest.hexdigest(), **members)
+    document = _Lines(version=version, **weights.digests.members(), **members)
     return (_lines(document, "") + "\n").encode()
 
 
