@@ -36,13 +36,25 @@ def initial_weights(program: Program, state: State, storage: Storage) -> tuple[W
 
 def pack(weight: Weight, program: Program) -> NDArray[Any]:
     """A weight's elements, as a contiguous array."""
-    if isinstance(weight.source, bytes):
-        source = np.frombuffer(weight.source, weight.storage)
-    elif isinstance(weight.source, tuple):
-        source = np.concatenate([np.asarray(program.tensor(each).data) for each in weight.source])
-    else:
-        source = np.asarray(program.tensor(weight.source).data)
+    first, *rest = _sources(weight, program)
+    source = np.concatenate([first, *rest]) if rest else first
     return narrow(pad(gather(source, weight.layout), weight.shape), weight.storage, "a constant")
+
+
+def pack_in_parts(weight: Weight, program: Program) -> list[NDArray[np.uint8]]:
+    """The same bytes, end to end. Rows that are only joined stay where they are."""
+    parts, (level, *inner) = _sources(weight, program), weight.layout
+    whole = level.is_dense and level.size == sum(part.size for part in parts)
+    if inner or not whole or level.shape != weight.shape:
+        parts = [pack(weight, program)]
+    return [narrow(part, weight.storage, "a constant").reshape(-1).view(np.uint8) for part in parts]
+
+
+def _sources(weight: Weight, program: Program) -> list[NDArray[Any]]:
+    if isinstance(weight.source, bytes):
+        return [np.frombuffer(weight.source, weight.storage)]
+    indices = weight.source if isinstance(weight.source, tuple) else [weight.source]
+    return [np.asarray(program.tensor(index).data) for index in indices]
 
 
 def narrow(array: NDArray[Any], storage: Storage, what: str) -> NDArray[Any]:

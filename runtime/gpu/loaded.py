@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
-from wgtorch.runtime.compiler.plan import Dispatch, Observation, Plan, Weight
-from wgtorch.runtime.compiler.weights import pack
-from wgtorch.runtime.gpu import backends, native, patches, workers
+from wgtorch.runtime.compiler.plan import Dispatch, Observation, Plan
+from wgtorch.runtime.gpu import backends, native, patches
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.fitting import Fit, Fitter
+from wgtorch.runtime.gpu.uploading import upload
 
 Range = tuple[wgpu.GPUBuffer, int, int]
 """A buffer, an offset in it, and a size."""
@@ -82,27 +82,8 @@ class LoadedPlan:
         return self._owned[-1]
 
     def _upload_weights(self, indices: Iterable[int]) -> None:
-        """Pack each buffer's weights on every core, into one reused staging buffer."""
         pairs = ((self.plan.buffers[index], self.buffers[index]) for index in indices)
-        targets = [(buffer, destination) for buffer, destination in pairs if buffer.weights]
-        if not targets:
-            return
-        size = max(buffer.size for buffer, _ in targets)
-        staging = native.Staging(self.device.gpu, size, upload=True)
-
-        def place(weight: Weight, memory: NDArray[np.uint8], owner: native.Staging) -> None:
-            """`owner` keeps the memory mapped, even if loading is abandoned meanwhile."""
-            packed = pack(weight, self.program).reshape(-1).view(np.uint8)
-            memory[weight.offset :][: weight.size] = packed
-
-        for buffer, destination in targets:
-            staging.request()
-            memory = staging.memory()
-            for job in [workers.start(place, weight, memory, staging) for weight in buffer.weights]:
-                job.result()
-            staging.unmap()
-            self.execute(before=[(staging.buffer, 0, destination, 0, buffer.size)])
-        staging.destroy()
+        upload(self.device.gpu, self.program, [pair for pair in pairs if pair[0].weights])
 
     def reset_state(self) -> None:
         gpu, indices = self.device.gpu, [port.buffer for port in self.plan.state]

@@ -8,6 +8,7 @@ import pytest
 from tests.runtime.programs import Net, eager, noise
 from wgtorch import Runner, WgtorchError
 from wgtorch.program.model import Tensor
+from wgtorch.runtime.gpu import uploading
 
 
 def recurrent(net):
@@ -69,3 +70,15 @@ def test_a_tied_table_past_the_binding_limit_is_cut_once(device, monkeypatch):
         assert max(b.size for d in runner.plan.dispatches for b in d.bindings) <= 8192
         with pytest.raises(WgtorchError, match="out of range for a dimension of size 301"):
             runner.run(np.array([0, 1, 301, 2, 3]))
+
+
+def joined_rows(net):
+    x = net.op("embedding", net.weight(301, 24), net.input("x", (5,), "int64"))
+    return net.op("cat", [net.op("linear", x, net.weight(rows, 24)) for rows in (64, 32, 96)], 1)
+
+
+@pytest.mark.parametrize("model", [joined_rows, whole_and_in_slices])
+def test_weights_larger_than_a_staging_buffer_go_in_turns(model, device, monkeypatch):
+    monkeypatch.setattr(uploading, "STAGING_BYTES", 4000)
+    monkeypatch.setattr(uploading, "_SHARE_BYTES", 1500)
+    check(model, device)
