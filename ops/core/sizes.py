@@ -24,6 +24,7 @@ from wgtorch.ops.core.polynomials import Symbol, Terms, collect
 MAX_TERMS = 256
 _remembered = functools.lru_cache(maxsize=8192)
 """Every layer of a model works out the same sizes."""
+_text = _remembered(polynomials.text)
 
 Point = Mapping[str, int]
 """A value for each symbol, by its name."""
@@ -54,7 +55,7 @@ class Size(_Number):
         return polynomials.symbols(self.terms)
 
     def __repr__(self) -> str:
-        return polynomials.text(self.terms)
+        return _text(self.terms)
 
     def __str__(self) -> str:
         """Quoted, so that in WGSL it can be found and replaced by a uniform."""
@@ -220,7 +221,7 @@ def maximum(a: int, b: int) -> int:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+    return (a + (b - 1)) // b
 
 
 def exact_quotient(a: int, b: int) -> int | None:
@@ -253,7 +254,8 @@ def describe(point: Point) -> str:
 def _terms(length: Any) -> Terms:
     if isinstance(length, Size):
         return length.terms
-    require(length % 1 == 0, f"a size that varies cannot be combined with {length!r} here")
+    if length % 1 != 0:
+        raise WgtorchError(f"a size that varies cannot be combined with {length!r} here")
     return (((), int(length)),) if length else ()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from wgtorch.errors import WgtorchError, require
@@ -21,6 +21,7 @@ from wgtorch.runtime.compiler.arrangement import arrange
 from wgtorch.runtime.compiler.attribution import work_of
 from wgtorch.runtime.compiler.faults import Faults
 from wgtorch.runtime.compiler.fusion import Group
+from wgtorch.runtime.compiler.likeness import Likenesses
 from wgtorch.runtime.compiler.plan import (
     Binding,
     Buffer,
@@ -32,6 +33,8 @@ from wgtorch.runtime.compiler.plan import (
 )
 from wgtorch.runtime.compiler.shader_reuse import Blanks, usual
 from wgtorch.runtime.compiler.tiers import load_of, single_step, tiers_of
+
+_Written = tuple[Kernel | None, list[Block], shader.Shader]
 
 
 def compile_program(
@@ -63,7 +66,9 @@ class Compilation:
         self._shaders: dict[str, int] = {}
         self._faults = Faults(program, arranged)
         self._features: set[str] = set()
-        self._written: dict[Group, list[tuple[Kernel | None, shader.Shader]]] = defaultdict(list)
+        self._likenesses = Likenesses(self._regions, arranged.guarded)
+        self._written: dict[Hashable, list[_Written]] = defaultdict(list)
+        self._traffics: dict[int, int] = {}
         self._render = templates.Renderer()
         self._read_size = size_text.reader(program.sizes.values())
         self.tiers = tiers_of(program, target)
@@ -159,14 +164,19 @@ class Compilation:
         )
 
     def _write(self, group: Group, kernel: Kernel | None) -> shader.Shader:
-        """Most kernels are the same in every tier."""
-        for earlier, written in self._written[group]:
+        """Most kernels are the same in every layer, and in every tier."""
+        own = self._likenesses[group]
+        # A user's own constants need not be comparable, nor tell themselves apart.
+        key = (own.kind, repr(kernel)) if not kernel or templates.is_ours(kernel) else group
+        for earlier, blocks, written in self._written[key]:
             if earlier == kernel:
-                return written
+                twins: dict[Block | None, Block] = dict(zip(blocks, own.blocks, strict=True))
+                bindings = [(block and twins[block], writes) for block, writes in written.bindings]
+                return replace(written, bindings=bindings)
         written = self._shader(group, kernel)
         count, limit = len(written.bindings), self._target.storage_buffers
         require(count <= limit, f"needs {count} buffers at once, and this device binds {limit}")
-        self._written[group].append((kernel, written))
+        self._written[key].append((kernel, own.blocks, written))
         self._on_shader(written.source)
         self._features |= written.features
         return written
@@ -209,11 +219,13 @@ class Compilation:
 
     def _traffic(self, group: Group) -> int:
         """The bytes that a dispatch must move, if it touches each element once."""
+        if (kind := self._likenesses[group].kind) in self._traffics:
+            return self._traffics[kind]
         total = 0
         for value in {*group.reads, *(block.whole for block in group.stored)}:
             half = self._regions[value.located().block].storage == "float16"
             total += min(value.size, value.block.size, key=example) * (2 if half else 4)
-        return total
+        return self._traffics.setdefault(kind, total)
 
     def _describe(self, block: Block) -> str:
         schedule = self._lowered.schedules[0]

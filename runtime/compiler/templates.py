@@ -74,6 +74,11 @@ def render(kernel: Kernel) -> tuple[str, dict[str, str]]:
     return text, definitions
 
 
+def is_ours(kernel: Kernel) -> bool:
+    """Whether its WGSL is a file of this package."""
+    return bool((kernel.constants.get("body") or kernel.template).endswith(".wgsl"))
+
+
 class Renderer:
     """`render` for one program, whose layers mostly have the same kernels."""
 
@@ -81,8 +86,7 @@ class Renderer:
         self._done: dict[str, tuple[Kernel, tuple[str, dict[str, str]]]] = {}
 
     def __call__(self, kernel: Kernel) -> tuple[str, dict[str, str]]:
-        source = kernel.constants.get("body") or kernel.template
-        if not source.endswith(".wgsl"):  # A user's own constants need not be comparable.
+        if not is_ours(kernel):  # A user's own constants need not be comparable.
             return render(kernel)
         # The text tells 1 from 1.0 and True, and equality tells apart what prints alike.
         key = repr(kernel)

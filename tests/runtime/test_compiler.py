@@ -11,7 +11,7 @@ from wgtorch import Runner, WgtorchError
 from wgtorch.ops import gemm
 from wgtorch.ops.core.target import Target
 from wgtorch.ops.recurrent import RECURRENT
-from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.compiler.compilation import Compilation, compile_program
 from wgtorch.runtime.gpu.device import open_device
 
 GRAPHS = {}
@@ -407,3 +407,17 @@ def test_a_transposing_copy(device, monkeypatch):
     with Runner(program, device) as runner:
         assert [dispatch.family for dispatch in runner.plan.dispatches] == ["transpose"]
         np.testing.assert_array_equal(runner.run(x)[0], x.transpose(0, 3, 2, 1))
+
+
+def test_like_layers_are_written_once_and_no_others_are_taken_for_them(monkeypatch):
+    net = Net()
+    x = first = net.input("x", (4, 8))
+    for number in (2, 2, 2, 2.0, 0.0, -0.0):
+        x = net.op("mul.Tensor", net.op("linear", x, net.weight(8, 8)), number)
+    for residual in (first, None, first):  # An operand may be the product's own input, or not.
+        x = net.op("add.Tensor", net.op("linear", x, net.weight(8, 8)), residual or x)
+    program, written = net.build([x]), []
+    plan = compile_program(program, on_shader=written.append)
+    assert len(written) <= len(plan.dispatches) - 2
+    monkeypatch.setattr(Compilation, "_write", Compilation._shader)
+    assert compile_program(program) == plan
