@@ -161,7 +161,7 @@ def _scales(
     # The best step for some levels leaves, of the group's own square, all but step * along.
     steps = along / norms.clamp_(min=SINGLE_NORMAL)
     best = along.mul_(steps).max(0, keepdim=True).indices
-    scales = steps.gather(0, best)[0] * -peak
+    scales: torch.Tensor = steps.gather(0, best)[0] * -peak
     # A GPU may read a subnormal number as zero.
     scales = scales.abs().clamp(min=HALF_NORMAL if narrow else SINGLE_NORMAL).copysign(scales)
     return scales.half().float() if narrow else scales
