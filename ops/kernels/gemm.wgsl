@@ -1,40 +1,40 @@
 {#
-The matrix-product core; gemm_fragments.wgsl is its form for matrix units. A template that extends
-either says where the operands come from:
+The matrix-product core in f32. gemm_frame.wgsl explains the terms that its forms share.
 
-  locate(batch, m) -> vec4<i32>   whatever fetch_a needs to know about a row of A
-  fetch_a(batch, row, k) -> QuadA starts loading A[m, k..k+4], which is zero past K or if not inside
-  finish(batch, m, n, value)      stores C[m, n..n+4]
-
-Each invocation keeps tile.rows x tile.vectors vec4 sums in registers, and takes K four at a time
-(a "quad"). SLICES invocations share each sum and split K between them, which is what fills a GPU
-when the result is small. A staged tile passes its operands through workgroup memory, fetching the
-next step's while it multiplies this one's; a direct tile leaves reuse to the cache.
-
-B is [K, N], read by load4_b. With tile.b_rows it is a weight of [N, K] for each batch, perhaps
-quantised, which weight_rows.wgsl reads: it is staged as A is, and turned round in registers.
+Each invocation keeps tile.rows x tile.vectors vec4 sums in registers. SLICES invocations share each
+sum and split K between them, which is what fills a GPU when the result is small. A staged tile
+passes its operands through workgroup memory, fetching the next step's while it multiplies this
+one's; a direct tile leaves reuse to the cache. A B in rows is staged as A is, and turned round in
+registers.
 #}
+{% extends "gemm_frame.wgsl" %}
 {% set rows, vectors = range(tile.rows), range(tile.vectors) %}
 {% set team = tile.across * tile.down %}
 {% set step_quads = tile.slices * tile.depth %}
 {% set steps = (QUADS + step_quads - 1) // step_quads %}
+{% set a_count, b_count = tile.height * step_quads, 4 * step_quads * tile.width %}
+{% set a_loads = range((a_count + THREADS - 1) // THREADS) %}
+{% set b_loads = range((b_count + THREADS - 1) // THREADS) %}
+
+{% block declarations %}
 const ACROSS = {{ tile.across }};
 const DOWN = {{ tile.down }};
 const SLICES = {{ tile.slices }};
-const TILE_ROWS = {{ tile.height }};
-const TILE_VECTORS = {{ tile.width }};
 {% if tile.scratch %}
-
 var<workgroup> scratch: array<vec4<f32>, {{ tile.scratch }}>;
 {% endif %}
-
-{% include "gemm_quads.wgsl" %}
-
-
-{% block operands %}{% endblock %}
+{% if tile.staged %}
+const STEP_QUADS = {{ step_quads }};
+const A_PITCH = {{ tile.pitch }};  // Odd, so that neighbouring rows fall in different banks.
+const B_START = TILE_ROWS * A_PITCH;
+{% endif %}
 
 {% if tile.b_rows %}
-{% include "weight_rows.wgsl" %}
+// Staged rows run over the vectors and then their four lanes, which keeps readers in different banks.
+fn staged_column(first_vector: i32, slot: u32) -> i32 {
+  let row = slot / u32(STEP_QUADS);
+  return 4 * (first_vector + i32(row % u32(TILE_VECTORS))) + i32(row / u32(TILE_VECTORS));
+}
 {% elif not tile.staged %}
 fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% if K % 4 %}
@@ -44,10 +44,7 @@ fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
 {% endif %}
 }
 {% endif %}
-
-{# Rows and columns past the edge repeat the last one, and are never stored. #}
-{% macro row(m) %}locate(batch, {{ "min(%s, M - 1)" % m if M % tile.height else m }}){% endmacro %}
-{% macro column(v) %}4 * {{ "min(%s, VECTORS - 1)" % v if VECTORS % tile.width else "(%s)" % v }}{% endmacro %}
+{% endblock %}
 
 {% macro multiply(tag) %}
 {% for k in range(4) %}{% for r in rows %}{% for v in vectors %}
@@ -63,23 +60,6 @@ fn fetch_b(batch: i32, k: i32, n: i32) -> vec4<f32> {
     let b{{ tag }}_{{ k }}_{{ v }} = fetch_b(batch, 4 * ({{ quad }}) + {{ k }}, column{{ v }});
 {% endfor %}{% endfor %}
 {% endmacro %}
-
-{% if tile.staged %}
-{% set a_count, b_count = tile.height * step_quads, 4 * step_quads * tile.width %}
-{% set a_loads = range((a_count + THREADS - 1) // THREADS) %}
-{% set b_loads = range((b_count + THREADS - 1) // THREADS) %}
-const STEP_QUADS = {{ step_quads }};
-const A_PITCH = {{ tile.pitch }};  // Odd, so that neighbouring rows fall in different banks.
-const B_START = TILE_ROWS * A_PITCH;
-
-{% if tile.b_rows %}
-// Staged rows run over the vectors and then their four lanes, which keeps readers in different banks.
-fn staged_column(first_vector: i32, slot: u32) -> i32 {
-  let row = slot / u32(STEP_QUADS);
-  return min(4 * (first_vector + i32(row % u32(TILE_VECTORS))) + i32(row / u32(TILE_VECTORS)), N - 1);
-}
-{% endif %}
-{% endif %}
 
 {# Operands are held as they are stored, for a whole step. Past K they repeat, and are kept as zeros. #}
 {% macro fetch_step(step, a_loads, b_loads, declare="") %}
@@ -111,14 +91,7 @@ fn staged_column(first_vector: i32, slot: u32) -> i32 {
 {% endfor %}
 {% endmacro %}
 
-{% set tiles_across = (VECTORS + tile.width - 1) // tile.width %}
-{% set tiles_down = (M + tile.height - 1) // tile.height %}
-fn kernel(group: i32, lane: i32) {
-{% block rows_of_group %}
-  let batch = i32(u32(group) / {{ tiles_across * tiles_down }}u);
-  let first_row = i32(u32(group) / {{ tiles_across }}u % {{ tiles_down }}u) * TILE_ROWS;
-{% endblock %}
-  let first_vector = i32(u32(group) % {{ tiles_across }}u) * TILE_VECTORS;
+{% block product %}
 {# Workgroup memory serves a vec4 sooner when neighbouring lanes want the same one, so they pair up. #}
 {% set pair = 2 if tile.staged and tile.down % 2 == 0 else 1 %}
   let x = i32(u32(lane) / {{ pair }}u % {{ tile.across }}u);
@@ -134,12 +107,12 @@ fn kernel(group: i32, lane: i32) {
 {% for i in a_loads %}
   let slot_a{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, a_count - 1) if (i + 1) * THREADS > a_count else "lane + %d" % (i * THREADS) }});
   let quad_a{{ i }} = i32(slot_a{{ i }} % STEP_QUADS_U);
-  let row{{ i }} = {{ row("first_row + i32(slot_a%d / STEP_QUADS_U)" % i) }};
+  let row{{ i }} = row_of(batch, first_row + i32(slot_a{{ i }} / STEP_QUADS_U));
 {% endfor %}
 {% for i in b_loads %}
   let slot_b{{ i }} = u32({{ "min(lane + %d, %d)" % (i * THREADS, b_count - 1) if (i + 1) * THREADS > b_count else "lane + %d" % (i * THREADS) }});
   let {{ "quad_b%d = i32(slot_b%d %% STEP_QUADS_U)" % (i, i) if tile.b_rows else "k_b%d = i32(slot_b%d / TILE_VECTORS_U)" % (i, i) }};
-  let column{{ i }} = {{ "batch * N + staged_column(first_vector, slot_b%d)" % i if tile.b_rows else column("first_vector + i32(slot_b%d %% TILE_VECTORS_U)" % i) }};
+  let column{{ i }} = {{ "weight_row(batch, staged_column(first_vector, slot_b%d))" % i if tile.b_rows else "column_of(first_vector + i32(slot_b%d %% TILE_VECTORS_U))" % i }};
 {% endfor %}
 {{ fetch_step(0, a_loads, b_loads, "var ") }}
   for (var step = 0; step < {{ steps }}; step++) {
@@ -169,10 +142,10 @@ fn kernel(group: i32, lane: i32) {
   }
 {% else %}
 {% for r in rows %}
-  let row{{ r }} = {{ row("first_row + y + %d * DOWN" % r) }};
+  let row{{ r }} = row_of(batch, first_row + y + {{ r }} * DOWN);
 {% endfor %}
 {% for v in vectors %}
-  let column{{ v }} = {{ column("first_vector + x + %d * ACROSS" % v) }};
+  let column{{ v }} = column_of(first_vector + x + {{ v }} * ACROSS);
 {% endfor %}
 {% set whole_steps = QUADS // step_quads %}
 {% if whole_steps %}
@@ -220,6 +193,4 @@ fn kernel(group: i32, lane: i32) {
   }
 {% endfor %}
 {% endif %}
-}
-
-{% include "gemm_emit.wgsl" %}
+{% endblock %}

@@ -1,5 +1,5 @@
 {#
-The matrix-product core on matrix units, between the same loaders and epilogue as in gemm.wgsl.
+The matrix-product core on matrix units. gemm_frame.wgsl explains the terms that its forms share.
 
 A step stages its operands in workgroup memory, and fetches the next step's while the subgroups
 multiply fragments of them. A fragment's elements cannot be read, so the sums leave through the same
@@ -8,7 +8,9 @@ memory, a row of fragments at a time.
 An operand that arrives as f32 is rounded. If one is too large for f16, the workgroup discards its
 sums and works out its tile in f32.
 #}
+{% extends "gemm_frame.wgsl" %}
 {% import "fragments.wgsl" as fragments %}
+{% set works_in_half = true %}
 {% set unit = tile.fragment %}
 {% set rows, columns = range(tile.rows), range(tile.columns) %}
 {% set steps = (QUADS + tile.quads - 1) // tile.quads %}
@@ -20,8 +22,8 @@ sums and works out its tile in f32.
 {% set b_loads = range((b_count + run * THREADS - 1) // (run * THREADS) * run) %}
 {% set b_across = tile.quads if tile.b_rows else tile.width %}
 {% set exact = "true" if unit.operand == "f32" else "false" if problem.is_quantized else "is_half_a && is_half_b" %}
-const TILE_ROWS = {{ tile.height }};
-const TILE_VECTORS = {{ tile.width }};
+
+{% block declarations %}
 const STEP_QUADS = {{ tile.quads }};
 const A_PITCH = {{ tile.a_pitch }}u;
 const B_PITCH = {{ tile.b_pitch }}u;
@@ -33,43 +35,7 @@ const ROUNDS = !({{ exact }});
 {{ fragments.declarations(unit) }}
 var<workgroup> scratch: array<Bits, {{ tile.scratch }}u * WIDE>;
 const TOO_LARGE = {{ tile.scratch - 1 }}u * WIDE;
-
-{% include "gemm_quads.wgsl" %}
-
-{% block operands %}{% endblock %}
-
-{% if tile.b_rows %}
-{% include "weight_rows.wgsl" %}
-{% endif %}
-
-// Rows and columns past the edge repeat the last one, and are never stored.
-fn row_of(batch: i32, m: i32) -> vec4<i32> {
-  return locate(batch, {{ "min(m, M - 1)" if M % tile.height else "m" }});
-}
-
-fn column_of(batch: i32, first_vector: i32, offset: i32) -> i32 {
-{% if tile.b_rows %}
-  return batch * N + min(4 * first_vector + offset, N - 1);
-{% else %}
-  return 4 * {{ "min(first_vector + offset, VECTORS - 1)" if VECTORS % tile.width else "(first_vector + offset)" }};
-{% endif %}
-}
-
-fn in_f32(batch: i32, m: i32, first_vector: i32, vector: i32) -> vec4<f32> {
-  let row = row_of(batch, m);
-  var sum = vec4(0.0);
-  for (var quad = 0; quad < QUADS; quad++) {
-    let a = floats_of(fetch_a(batch, row, 4 * quad));
-    for (var i = 0; i < 4; i++) {
-{% if tile.b_rows %}
-      sum[i] += dot(a, unpack_quad(fetch_quad(column_of(batch, first_vector, 4 * vector + i), quad), quad));
-{% else %}
-      if (4 * quad + i < K) { sum += a[i] * load4_b(batch, 4 * quad + i, column_of(batch, first_vector, vector)); }
-{% endif %}
-    }
-  }
-  return sum;
-}
+{% endblock %}
 
 {# Past K the operands repeat, and are kept as zeros. #}
 {% macro fetch_step(step, declare="") %}
@@ -86,14 +52,7 @@ fn in_f32(batch: i32, m: i32, first_vector: i32, vector: i32) -> vec4<f32> {
 {% endfor %}
 {% endmacro %}
 
-{% set tiles_across = (VECTORS + tile.width - 1) // tile.width %}
-{% set tiles_down = (M + tile.height - 1) // tile.height %}
-fn kernel(group: i32, lane: i32) {
-{% block rows_of_group %}
-  let batch = i32(u32(group) / {{ tiles_across * tiles_down }}u);
-  let first_row = i32(u32(group) / {{ tiles_across }}u % {{ tiles_down }}u) * TILE_ROWS;
-{% endblock %}
-  let first_vector = i32(u32(group) % {{ tiles_across }}u) * TILE_VECTORS;
+{% block product %}
   // A driver that makes narrower subgroups makes more, and the surplus ones only load and store.
   let multiplies = subgroup_index < {{ tile.subgroups }}u;
   let x = subgroup_index % {{ tile.across }}u;
@@ -116,7 +75,7 @@ fn kernel(group: i32, lane: i32) {
   let slot_b{{ i }} = ((u32(lane) + {{ i // run * THREADS }}u) * {{ run }}u + {{ i % run }}u){{ " %% %du" % b_count if (i // run + 1) * run * THREADS > b_count }};
   let line_b{{ i }} = i32(slot_b{{ i }} / {{ b_across }}u);
   let within_b{{ i }} = i32(slot_b{{ i }} % {{ b_across }}u);
-  let column{{ i }} = column_of(batch, first_vector, {{ "line" if tile.b_rows else "within" }}_b{{ i }});
+  let column{{ i }} = {{ "weight_row(batch, 4 * first_vector + line_b%d)" % i if tile.b_rows else "column_of(first_vector + within_b%d)" % i }};
 {% endfor %}
   var excess = 0xffffffffu;
 {{ fetch_step(0, "var ") }}
@@ -189,9 +148,8 @@ fn kernel(group: i32, lane: i32) {
   if (discarded) {
     for (var item = lane; item < TILE_ROWS * TILE_VECTORS; item += THREADS) {
       let m = first_row + item / TILE_VECTORS;
-      emit(batch, m, first_vector + item % TILE_VECTORS, in_f32(batch, m, first_vector, item % TILE_VECTORS));
+      let vector = first_vector + item % TILE_VECTORS;
+      emit(batch, m, vector, in_f32(batch, m, vector));
     }
   }
-}
-
-{% include "gemm_emit.wgsl" %}
+{% endblock %}

@@ -54,7 +54,7 @@ def _template(source: str) -> jinja2.Template:
 
 def preload() -> None:
     """Parse the templates that nearly every model needs, which takes a tenth of a second."""
-    for name in ("gemm", "convolution", "each", "matmul", "team", "depthwise"):
+    for name in ("gemm_frame", "gemm", "convolution", "each", "matmul", "team", "depthwise"):
         _template(f"{name}.wgsl")
 
 
