@@ -11,7 +11,7 @@ from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import Fragment
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.matrix_units import MEASURED, MOST_THREADS, PREFIX, pitch, quad_bytes
+from wgtorch.ops.matrix_units import MOST_THREADS, PREFIX, pitch, quad_bytes
 
 SHAPES = ((8, 2, 32), (4, 2, 32), (4, 2, 64), (4, 1, 32), (2, 2, 32), (2, 2, 64))
 """Subgroups, members and chunk, in order of preference."""
@@ -98,5 +98,5 @@ def with_fragments(
             kernels.append(Kernel(name, template, groups, tile.threads, settings, trips))
     queries, keys = map(graph.typical, (problem.queries, problem.keys))
     large = queries >= FEWEST_QUERIES and keys >= FEWEST_KEYS
-    first = large and unit == MEASURED and not graph.target.software
+    first = large and not graph.target.software
     return kernels + others if first else others + kernels

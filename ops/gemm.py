@@ -13,7 +13,7 @@ from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm_problem import Problem as Problem
-from wgtorch.ops.matrix_units import MEASURED, MatrixTile
+from wgtorch.ops.matrix_units import MatrixTile
 
 MOST_MEMORY = 32_768
 """Bytes for a workgroup. More would leave a laptop's GPU one workgroup to a core."""
@@ -196,7 +196,7 @@ def _software_cost(tile: Tile, problem: Problem) -> float:
 
 def cost(tile: AnyTile, problem: Problem, software: bool, cores: int) -> float:
     if isinstance(tile, MatrixTile):  # A CPU only imitates matrix units, and slowly.
-        return tile.cost(problem, cores) if tile.fragment == MEASURED and not software else math.inf
+        return math.inf if software else tile.cost(problem, cores)
     return _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
 
 

@@ -12,8 +12,15 @@ from wgtorch.ops.gemm_problem import Problem
 PREFIX = "matrix-"
 """Starts the name of every kernel that may round its operands to f16."""
 MOST_THREADS = 256
-MEASURED = Fragment(16, 16, 16, 32)
-"""NVIDIA's. No other has been run on hardware, so only tuning, which checks answers, takes one."""
+NVIDIA = Fragment(16, 16, 16, 32)
+"""The only kind that has been run on hardware."""
+APPLE = Fragment(8, 8, 8, 32, "f32")
+INTEL = Fragment(8, 16, 16, 32)
+_RATES = {"f16": 233, "f32": 64}
+"""A subgroup's multiply-adds in a cycle, where plain arithmetic does 32.
+
+The first is NVIDIA's. The second is Apple's, on which llama.cpp reports a gain of about two.
+"""
 
 
 def quad_bytes(fragment: Fragment) -> int:
@@ -39,7 +46,7 @@ class MatrixTile:
     across: int
     slices: int = 1
     step: int = 32
-    fragment: Fragment = MEASURED
+    fragment: Fragment = NVIDIA
     b_rows: bool = False
     core = "gemm_fragments.wgsl"
 
@@ -120,7 +127,8 @@ class MatrixTile:
         a_loads = ceil_div(self.height * self.quads, self.threads)
         b_loads = ceil_div(4 * self.width * self.quads, self.threads)
         loading = a_loads * (61 + 4 * problem.gathers) + b_loads * (61 + 22 * problem.is_quantized)
-        multiplying, reading = 17.6 * sums * depth, 0.236 * (self.rows + self.columns) * depth
+        multiplying = sums * self.step * unit.m * unit.n / _RATES[unit.operand]
+        reading = 0.236 * (self.rows + self.columns) * depth
         storing = 85 * self.height * self.width / self.threads * (1 + 0.3 * self.slices)
 
         groups = self.groups(problem)
@@ -139,12 +147,13 @@ def _evened(most: int, count: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
+USUAL = MatrixTile(2, 2, 2, 2)
 TILES = (
     MatrixTile(4, 4, 2, 2),
     MatrixTile(4, 2, 2, 4),
     MatrixTile(4, 2, 2, 4, step=64),
     MatrixTile(2, 4, 2, 2, step=64),
-    MatrixTile(2, 2, 2, 2),
+    USUAL,
     MatrixTile(2, 2, 2, 2, step=64),
     MatrixTile(2, 2, 2, 2, slices=2, step=64),
     MatrixTile(2, 2, 1, 2, slices=4),

@@ -33,6 +33,7 @@ from wgtorch.runtime.gpu.model_runner import ModelRunner
 from wgtorch.runtime.gpu.pacing import Pacer
 from wgtorch.runtime.gpu.resident import GpuTensor
 from wgtorch.runtime.gpu.transfer import RoundTrip
+from wgtorch.runtime.gpu.trial import target_of
 from wgtorch.runtime.inputs import (
     as_array,
     as_numbers,
@@ -86,7 +87,7 @@ class Runner:
         self.program = program
         self.device = open_device(device)
         choices = tuning_file.load(self.device.info) if choices is None else choices
-        target = dataclasses.replace(self.device.target, choices=choices)
+        target = dataclasses.replace(target_of(self.device), choices=choices)
         self.plan = plan_for(program, target, fuse=fuse, on_shader=self.device.prepare)
         with contextlib.suppress(queue.Empty):
             while True:

@@ -20,6 +20,7 @@ from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 from wgtorch.runtime.gpu.profiling import placed, sample_inputs
 from wgtorch.runtime.gpu.timing import time_passes
+from wgtorch.runtime.gpu.trial import target_of
 from wgtorch.runtime.inputs import check_inputs, sizes_of_inputs
 
 MARGIN = 0.97
@@ -52,7 +53,7 @@ def tune(
     Where sizes vary there is a run for each tier, and the arrays serve the one that they fall in.
     With `sizes` there is only one, at those or the arrays'.
     """
-    compilation = Compilation(program, device.target, fuse=True, on_shader=device.prepare)
+    compilation = Compilation(program, target_of(device), fuse=True, on_shader=device.prepare)
     plan = compilation.plan()
     runs: list[tuple[Point, Sequence[Any] | None]] = [
         (point, None) for _, point in compilation.tiers

@@ -3,8 +3,10 @@
 Without such a GPU they run on lavapipe 26, in a process of their own: scripts/check.py installs it.
 """
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import re
 import subprocess
@@ -23,9 +25,10 @@ from tests.operators.variable import poison, results_in_torch, size
 from wgtorch import Builder, Runner, WgtorchError
 from wgtorch.ops.cached_attention import CACHED_ATTENTION
 from wgtorch.ops.core.target import MATRIX_FEATURE, Fragment, Target
-from wgtorch.ops.matrix_units import PREFIX
+from wgtorch.ops.matrix_units import APPLE, INTEL, PREFIX
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu.device import list_adapters, open_device
+from wgtorch.runtime.gpu.trial import target_of
 
 NVIDIA = Target(True, True, cores=128, workgroup_bytes=49_152, fragment=Fragment(16, 16, 16, 32))
 SMALL = {"matrix-2x2-2x2x1-k32", "matrix-4x1-k32", "matrix-4x2-k32"}
@@ -269,6 +272,28 @@ def test_only_float16_calls_are_offered_matrix_units():
     half, single = (compile_program(two_layers(4096, t), NVIDIA) for t in ("float16", "float32"))
     assert MATRIX_FEATURE in half.features
     assert not any(name.startswith(PREFIX) for d in single.dispatches for name in d.candidates)
+
+
+@pytest.mark.parametrize("unit", [APPLE, INTEL], ids=str)
+def test_other_vendors_fragments_are_taken_by_default(unit):
+    target = dataclasses.replace(NVIDIA, cores=16, workgroup_bytes=32_768, fragment=unit)
+    for program in (two_layers(4096), attention(300, 300, 64, 64).build("float16")[0]):
+        assert compile_program(program, target).dispatches[0].kernel.startswith(PREFIX)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [("= sums_at(", None), ("= 2.0 * sums_at(", "came out wrong"), ("= no(", "'no'")],
+)
+def test_an_untried_kind_of_unit_is_used_only_if_it_passes_a_trial(edit, fault, units):
+    if units.target.fragment == NVIDIA.fragment:
+        pytest.skip("these need no trial")
+    device = copy.copy(units)
+    device.software = False
+    device._compiling = functools.cache(lambda s: units._compiling(s.replace("= sums_at(", edit)))
+    with pytest.warns(match=fault) if fault else contextlib.nullcontext():
+        assert target_of(device).fragment == (None if fault else units.target.fragment)
 
 
 def test_fragments_lie_at_a_multiple_of_16_bytes():

@@ -11,6 +11,7 @@ from tests.web.test_player import script
 from wgtorch import Builder
 from wgtorch.ops import quantized
 from wgtorch.ops.core.target import MATRIX_FEATURE
+from wgtorch.ops.matrix_units import APPLE
 from wgtorch.web import variants
 
 
@@ -186,28 +187,34 @@ def test_kernels_for_matrix_units_that_do_not_compile_give_way_and_say_so(page, 
         x = b.call("aten.mm.default", x, b.constant(weight))
     monkeypatch.setattr(variants, "_FEATURE_SETS", ({"shader-f16"}, set()))
     url = site.publish("units", b.build([x]))
-    assert listed(site, "units")[-1]["features"][0] == MATRIX_FEATURE
-    # The device claims NVIDIA's units, and refuses their shaders. Its ordinary plan has no f16.
+    units = [each for each in listed(site, "units") if MATRIX_FEATURE in each["features"]]
+    assert len(units) == 3
+    # The device claims some units, and refuses their shaders. Its ordinary plan has no f16.
     manifest = site.root / "units" / "bundle.json"
     document = json.loads(manifest.read_text())
     (edition,) = document["editions"]
     edition["variants"] = [v for v in edition["variants"] if v["features"] != ["shader-f16"]]
     manifest.write_text(json.dumps(document))
     body = """
-        const loaded = async (M) => {
+        const loaded = async (M, N, K, componentType) => {
             const adapter = await navigator.gpu.requestAdapter();
             const requiredLimits = { maxComputeWorkgroupStorageSize: 32768 };
             const device = await adapter.requestDevice({ requiredLimits });
-            const config = { M, N: 16, K: 16, componentType: "f16", resultComponentType: "f32" };
+            const config = { M, N, K, componentType, resultComponentType: "f32" };
             const info = { subgroupMatrixConfigs: [config], subgroupMaxSize: 32 };
             Object.defineProperty(device, "features", { value: { has: () => true } });
             Object.defineProperty(device, "adapterInfo", { value: info });
             return load(url, { device, software: false, cores: 16 });
         };
-        const [refused, unlike] = [await loaded(16), await loaded(32)];
+        const fetched = [], { fetch } = window;
+        window.fetch = (from, ...rest) => (fetched.push(`${from}`), fetch(from, ...rest));
+        const refused = await loaded(8, 8, 8, "f32");
+        const unlike = await loaded(32, 16, 16, "f16");
         const [result] = await refused.run([new Float32Array(2048 * 256).fill(3)]);
-        return [refused.fallback, refused.features, result.at(-1), unlike.fallback];
+        return [refused.fallback, refused.features, result.at(-1), unlike.fallback, fetched];
     """
-    reason, *rest = script(page, url, body)
+    reason, *rest, fetched = script(page, url, body)
+    taken = [each["fragment"] for each in units if each["plan"]["path"] in " ".join(fetched)]
+    assert taken == [vars(APPLE)]
     assert "cannot compile the kernels for matrix units" in reason
     assert rest == [[], 3, None]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.target import MATRIX_FEATURE, Target
-from wgtorch.ops.matrix_units import MEASURED
+from wgtorch.ops.matrix_units import APPLE, INTEL, NVIDIA
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import Compilation
 from wgtorch.runtime.compiler.memory import TooLargeError
@@ -22,7 +22,10 @@ _FEATURE_SETS = ({"shader-f16", "subgroups"}, {"shader-f16"}, {"subgroups"}, set
 _DEFAULT = Target()
 _WIDE = Target(cores=128, workgroup_bytes=2**15)
 """A GPU of that many cores offers that much memory in every browser."""
-_MATRIX_UNITS = replace(_WIDE, f16=True, subgroups=True, fragment=MEASURED)
+_MATRIX_UNITS = tuple(
+    replace(_WIDE, f16=True, subgroups=True, fragment=fragment, cores=cores)
+    for fragment, cores in ((NVIDIA, _WIDE.cores), (APPLE, _DEFAULT.cores), (INTEL, _DEFAULT.cores))
+)
 _MOST_BINDING_BYTES = 2**31 - 16
 """Shaders compute addresses in i32."""
 _QUICK_START_SAVES = 50_000
@@ -61,7 +64,7 @@ def compile_variants(program: Program) -> list[Variant]:
     """Of those for its number of cores, a device takes the first that it can run.
 
     The wide ones come later, where a player that knows nothing of cores never looks, and last
-    the one for matrix units.
+    those for matrix units.
     """
     narrow = list(_for_each_feature_set(program, _DEFAULT))
     try:
@@ -71,7 +74,8 @@ def compile_variants(program: Program) -> list[Variant]:
         software = Variant(narrow[-1].plan, replace(narrow[-1].target, software=True))
     wide = list(_for_each_feature_set(program, _WIDE))
     differs = [variant.plan for variant in wide] != [variant.plan for variant in narrow]
-    matrix = [_variant(program, _MATRIX_UNITS)] if "shader-f16" in wide[0].plan.features else []
+    in_half = "shader-f16" in wide[0].plan.features
+    matrix = [_variant(program, target) for target in _MATRIX_UNITS if in_half]
     matrix = [variant for variant in matrix if MATRIX_FEATURE in variant.plan.features]
     return [*narrow, software, *wide * differs, *matrix]
 
