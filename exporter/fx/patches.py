@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import _meta_registrations
 from torch._export import utils as export_utils
 from torch.fx.experimental import _config as shape_settings
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+from wgtorch.interpreter import collecting_rarely
 
 
 @contextlib.contextmanager
@@ -40,22 +39,13 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def with_deep_stack(function: _Function) -> _Function:
-    """Its frame is so large that the memory which Python maps for it holds all deeper ones too.
-
-    Otherwise frames come in pieces of 16 KB, each unmapped as soon as it is empty. A trace is
-    hundreds of calls deep and crosses their edges all the time, for a sixth of its time or more.
-    """
-    function.__code__ = function.__code__.replace(co_stacksize=2**16)
-    return function
-
-
 @contextlib.contextmanager
 def for_export() -> Iterator[None]:
     # torch lists its C++ operators again for each namespace, in a fifth of a small export's time.
     list_once = functools.cache(export_utils._materialize_cpp_cia_ops)
     with (
         quietly(),
+        collecting_rarely(),
         patched(export_utils, "_materialize_cpp_cia_ops", list_once),
         # Like any other assertion, a distribution's check of its arguments is dropped.
         patched(torch.distributions.Distribution, "_validate_args", False),
@@ -63,9 +53,6 @@ def for_export() -> Iterator[None]:
     ):
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)  # Or an LSTM decomposes to an opaque CPU kernel.
-        # Most of what a trace makes stays, so frequent collections only walk the same objects.
-        stack.callback(gc.set_threshold, *(usual := gc.get_threshold()))
-        gc.set_threshold(usual[0] and max(usual[0], 50_000))
         yield
 
 

@@ -18,7 +18,7 @@ from wgtorch.environment import utf8_name
 from wgtorch.errors import refusing, require
 from wgtorch.exporter.fx.constant_folding import is_static
 from wgtorch.exporter.fx.evaluation import eager_copy, evaluate
-from wgtorch.exporter.fx.patches import quietly, with_deep_stack
+from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.fx.pytrees import name_inputs, substitute, user_inputs, with_tensors
 from wgtorch.exporter.rewrite.aten_graph import Capture, decompose, describe
 from wgtorch.exporter.shapes.declaring import Declared, Settled, declare, declared_by
@@ -30,6 +30,7 @@ from wgtorch.exporter.trace.gradients import is_joint, returning_gradients
 from wgtorch.exporter.trace.tracing import TRACING, Trace, export_with, trace_call
 from wgtorch.exporter.trace.user_warnings import merged_inputs
 from wgtorch.extras import explain_missing
+from wgtorch.interpreter import with_deep_stack
 
 Evaluate = Callable[[Node, Callable[[Node], Any]], Any]
 

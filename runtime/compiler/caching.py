@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from wgtorch import cache
+from wgtorch.interpreter import collecting_rarely, with_deep_stack
 from wgtorch.ops.core.target import Target
 from wgtorch.program.loading import identity
 from wgtorch.program.model import Program
@@ -15,6 +16,8 @@ from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.compiler.plan import Plan
 
 
+@collecting_rarely()
+@with_deep_stack
 def plan_for(
     program: Program, target: Target, *, fuse: bool, on_shader: Callable[[str], None]
 ) -> Plan:

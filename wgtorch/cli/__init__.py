@@ -10,12 +10,14 @@ from wgtorch.cli.streams import tolerant_streams
 from wgtorch.environment import variable
 from wgtorch.errors import WgtorchError
 from wgtorch.extras import explain_missing
+from wgtorch.interpreter import with_deep_stack
 
 _BAD_INPUT = 2
 _INTERNAL_ERROR = 70
 """A fault of ours must not pass for a failed check, or for the user's mistake."""
 
 
+@with_deep_stack
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     with tolerant_streams():
