@@ -20,6 +20,7 @@ import transformers
 
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.fx.refusals import RangeError
+from wgtorch.exporter.generation.alignment import sized_step
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import (
     made_up_tokens,
@@ -35,7 +36,6 @@ from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import (
     PackedStep,
     RecurrentError,
-    SizedStep,
     Step,
     eager_attention,
     positions_argument,
@@ -333,7 +333,7 @@ class _Export:
             source, axes = _encoder_input(model)
         axes[TOKENS, 1], axes[START, 0] = Axis(LENGTH, 1, chunk), Axis(START, 1, limit)
         with self._stepping():
-            step = SizedStep(model, limit, chunk, source).eval()
+            step = sized_step(model, self.facts, limit, chunk, source)
             if self.check:
                 require_masked_windows(step, source)
                 self._compare(step, source, context)

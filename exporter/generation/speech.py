@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,11 @@ from wgtorch.program.speech import Speech
 _FOLLOWED = {
     *("forced_decoder_ids", "language", "task", "lang_to_id", "task_to_id", "is_multilingual"),
     *("return_timestamps", "no_timestamps_token_id", "max_initial_timestamp_index"),
-    *("condition_on_prev_tokens", "prev_sot_token_id"),
+    *("condition_on_prev_tokens", "prev_sot_token_id", "alignment_heads"),
 }
 _WITHOUT_EFFECT = {
-    # They serve the times of words.
-    *("alignment_heads", "return_token_timestamps", "num_frames"),
+    # Each call says whether it wants the times of words.
+    *("return_token_timestamps", "num_frames"),
     # They ask for another try at the next temperature, and a config cannot list temperatures.
     *("compression_ratio_threshold", "logprob_threshold"),
     # generate() overwrites it with its own argument.
@@ -56,6 +57,7 @@ def with_speech(facts: Generation, model: Any) -> Generation:
         task=stated.get("task"),
         latest_start=stated.get("max_initial_timestamp_index"),
         conditioned=bool(stated.get("condition_on_prev_tokens")),
+        **_alignment(stated.get("alignment_heads", ()), model.config),
     )
     opening = speech.opening(facts.opening, languages, speech.language, speech.task)
     if speech.language is None and speech.task is None:
@@ -74,6 +76,20 @@ def with_speech(facts: Generation, model: Any) -> Generation:
     return replace(
         facts, opening=tuple(opening), languages=languages, settings=settings, speech=speech
     )
+
+
+def _alignment(listed: Any, config: Any) -> dict[str, Any]:
+    """A distilled model often keeps its teacher's heads, and still transcribes well."""
+    own = set(
+        itertools.product(range(config.decoder_layers), range(config.decoder_attention_heads))
+    )
+    heads, width = tuple(map(tuple, listed)), config.median_filter_width
+    if not heads or (own.issuperset(heads) and width in range(1, 256, 2)):
+        return {"alignment_heads": heads, "smoothing": width} if heads else {}
+    cause = "alignment_heads are not all in its decoder"
+    cause = f"median_filter_width is {width!r}" if own.issuperset(heads) else cause
+    warnings.warn(f"words will have no timestamps, because the model's {cause}", stacklevel=5)
+    return {}
 
 
 def _code(language: Any, languages: dict[str, int]) -> str | None:

@@ -12,6 +12,7 @@ import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,11 @@ from wgtorch.program.generation import Generation, bans_of, vocabulary_of
 from wgtorch.program.model import Program
 from wgtorch.program.steps import SOURCE
 from wgtorch.reference.evaluation import evaluate
+from wgtorch.reference.networks import in_torch
 from wgtorch.tasks.generation.decoding import Outcome
 from wgtorch.tasks.inputs.lengths import lengths_of
 from wgtorch.tasks.session import Session
+from wgtorch.tasks.subtitles import Segment, trimmed
 from wgtorch.tasks.task import KEY, Task
 
 _NEW_TOKENS = 7
@@ -69,6 +72,38 @@ def library_transcript(samples: Any, model: Any, extractor: Any, tokenizer: Any)
     last = getattr(model.generation_config, "no_timestamps_token_id", None) or len(tokenizer)
     words = [token for token in tokens.tolist() if token <= last]
     return str(tokenizer.decode(words, skip_special_tokens=True)).strip()
+
+
+def library_words(
+    samples: Any, model: Any, extractor: Any, tokenizer: Any, **asked: Any
+) -> list[Segment]:
+    """From that pipeline itself."""
+    parts = {"model": model, "feature_extractor": extractor, "tokenizer": tokenizer}
+    listen = transformers.AutomaticSpeechRecognitionPipeline(**parts, device=model.device)
+    found: Any = listen(
+        samples, return_timestamps="word", generate_kwargs={"num_beams": 1, **asked}
+    )
+    return list(trimmed(Segment(*each["timestamp"], each["text"]) for each in found["chunks"]))
+
+
+def mistimed(ours: Sequence[Segment], theirs: Sequence[Segment], seconds: float) -> str | None:
+    """The first word that differs. One of theirs may be several of ours.
+
+    The pipeline can join the end of a segment to the start of the next, and it splits only at
+    spaces unless its tokenizer names a language that has none.
+    """
+    rest = iter(ours)
+    for word in theirs:
+        wanted, text, parts = "".join(word.text.split()), "", []
+        while len(text) < len(wanted) and (part := next(rest, None)):
+            text, parts = text + "".join(part.text.split()), [*parts, part]
+        if text != wanted:
+            return f"has the word {text!r}, where transformers' has {word.text!r}"
+        start, end = parts[0].start, parts[-1].end
+        if round(max(abs(start - word.start), abs(end - word.end)), 3) > seconds:
+            own, other = f"{start:.2f} to {end:.2f} s", f"{word.start:.2f} to {word.end:.2f} s"
+            return f"has {word.text!r} from {own}, where transformers' has {other}"
+    return next((f"has {word.text!r} after transformers' last word" for word in rest), None)
 
 
 class _Scripted:
@@ -114,11 +149,16 @@ class _Scripted:
         return int(evaluate(NEXT_TOKEN, [*given, self._rules])[0].item())
 
 
+class _InTorch(Session):
+    def beside(self, program: Program) -> Any:
+        return SimpleNamespace(run=lambda *inputs: in_torch(program, inputs))
+
+
 class _Whisper(Reference):
     def __init__(self, program: Program, model: Any, tokenizer: Any) -> None:
         self._tokenizer, self._script = tokenizer, _Scripted(program, tokenizer)
         checkpoint = Checkpoint("transformers", model.name_or_path, "audio", program.metadata)
-        super().__init__(LoadedModel(model, checkpoint=checkpoint), Session(program, self._script))
+        super().__init__(LoadedModel(model, checkpoint=checkpoint), _InTorch(program, self._script))
         self._extractor = transformers.AutoFeatureExtractor.from_pretrained(model.name_or_path)
 
     def samples(self) -> Iterator[Sample]:

@@ -33,6 +33,8 @@ export interface Options extends Partial<Settings> {
   stop?: string | readonly string[];
   /** Gives each token's log-probability, with those of so many of the likeliest: up to 20. */
   logprobs?: number | boolean;
+  /** For each of Whisper's tokens: its alignment heads' scores over the frames, in the step that chose it. */
+  onAlignment?: (scores: Float32Array) => void;
   /** What to add to the logits of some tokens, by id. */
   logitBias?: Record<number, number> | Map<number, number>;
   /** Is taken from the logit of a token that is already in the reply. */

@@ -128,8 +128,8 @@ export interface CallOptions {
    * puts it before each text, in place of its default prompt.
    */
   prompt?: string;
-  /** Makes Whisper's answer a list of segments. */
-  timestamps?: "segment";
+  /** Makes Whisper's answer a list of segments, or of words. */
+  timestamps?: "segment" | "word";
   /** A full context cut off the text of the window at `start` seconds. The default is a warning. */
   onCut?: (window: { start: number }) => void;
   /** For a mask or a depth map: leave the model's outputs in these buffers, and give no answer. */
@@ -150,7 +150,7 @@ export interface CallOptions {
 
 /** Calls take turns. An array of inputs gives an array of answers. */
 export interface Pipeline<Answer = any> {
-  (given: Recording, options: CallOptions & { timestamps: "segment" }): Promise<Segment[]>;
+  (given: Recording, options: CallOptions & { timestamps: "segment" | "word" }): Promise<Segment[]>;
   (given: string | Picture, options: CallOptions & { embed: string }): Promise<Float32Array>;
   (given: string | Pair | Question | Picture | Recording, options?: CallOptions): Promise<Answer>;
   (

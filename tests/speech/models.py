@@ -31,6 +31,7 @@ USUAL = {
     "begin_suppress_tokens": [END],
     "max_initial_timestamp_index": 5,
     "max_new_tokens": 10,
+    "alignment_heads": [[0, 1]],
 }
 
 
@@ -44,12 +45,11 @@ def sound(seconds):
 def tokenizer():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     letters = ["Ġ", *alphabet[:94], *(f"Ġ{letter}" for letter in alphabet[32:65])]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: n for n, t in enumerate(letters)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens([f"<|{name}|>" for name in NAMES])
-    backend.add_tokens([f"<|{step / 50:.2f}|>" for step in range(51)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    special = [f"<|{name}|>" for name in NAMES]
+    vocabulary = {token: at for at, token in enumerate(letters + special)}
+    made = transformers.WhisperTokenizer(vocabulary, [], extra_special_tokens=special[1:])
+    made.add_tokens([f"<|{step / 50:.2f}|>" for step in range(51)])
+    return made
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def expected(model, samples, prompt=None, timestamps=None, **options):
     whole = {"truncation": False, "padding": "longest"} if long else {}
     features = EXTRACTOR(samples, sampling_rate=RATE, return_tensors="pt", **whole).input_features
     if prompt:
-        options["prompt_ids"] = torch.tensor(tokenizer().encode(f"<|startofprev|> {prompt}"))
+        options["prompt_ids"] = tokenizer().get_prompt_ids(prompt, return_tensors="pt")
     options |= {"return_timestamps": True} if long or timestamps else {}
     (segments,) = model.generate(features, return_segments=True, **options)["segments"]
     texts = [tokenizer().decode([t for t in each["tokens"] if t < END]) for each in segments]

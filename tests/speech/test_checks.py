@@ -64,7 +64,10 @@ def test_verify_compares_a_recordings_transcript(command):
         part.save_pretrained("checkpoint")
     transcriber().save("p")
     done = command("verify", "p", "--model", "hf:checkpoint", "-i", "a.flac")
-    assert (done.status, "is transformers'" in done.out) == (0, True), done
+    assert (done.status, "words' times" in done.out) == (0, True), done
+    whisper(alignment_heads=[[0, 0]]).save_pretrained("checkpoint")
+    done = command("verify", "p", "--model", "hf:checkpoint", "-i", "a.flac")
+    assert (done.status, "where transformers' has" in done.out) == (1, True), done
     whisper(language="fr", task="translate").save_pretrained("checkpoint")
     done = command("verify", "p", "--model", "hf:checkpoint", "-i", "a.flac")
     assert (done.status, "FAILED: its transcript" in done.out) == (1, True), done

@@ -37,12 +37,20 @@ def transcribe(device):
         yield pipeline
 
 
+@pytest.fixture(scope="module")
+def filters(device):
+    with wgtorch.Runner(
+        Task.of(transcriber()).beside(transcriber())["spectrogram"], device
+    ) as runner:
+        yield runner
+
+
 @pytest.mark.parametrize("count", [5003, 16000, 16100, 16160, 40111])
-def test_the_spectrogram_is_that_of_the_whole_recording(count):
+def test_the_spectrogram_is_that_of_the_whole_recording(filters, count):
     samples, task = sound(3)[:count] ** 5, Task.of(transcriber())
     whole = {"truncation": False, "padding": "longest"} if count > RATE else {}
     (features,) = EXTRACTOR(samples, sampling_rate=RATE, **whole).input_features
-    spectrogram = Spectrogram(samples, task.mel, task.hop, 100)
+    spectrogram = Spectrogram(samples, filters.run, task.mel.window, task.hop, 100)
     assert spectrogram.frames == features.shape[1]
     for start in range(0, spectrogram.frames, 74):
         window = np.pad(features, ((0, 0), (0, 100)))[:, start : start + 100]
@@ -104,7 +112,6 @@ def test_segments_have_transformers_times(transcribe):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"timestamps": "word"}, "words have no timestamps"),
         ({"timestamps": True}, "must be 'segment'"),
         ({"language": "xx"}, "language must be one of en, de, fr"),
         ({"prompt": "<|en|>"}, "control tokens"),
@@ -163,7 +170,9 @@ def test_a_program_of_version_2_transcribes_by_timestamps(device):
 
 
 def test_only_what_version_2_would_misread_is_newer():
-    newer = {name for name, c in CONFIGS.items() if version_of(transcriber(**c)) == "3"}
+    assert version_of(transcriber(forced_decoder_ids=None)) == "3"
+    unaligned = {name: transcriber(**c, alignment_heads=None) for name, c in CONFIGS.items()}
+    newer = {name for name, program in unaligned.items() if version_of(program) == "3"}
     assert CONFIGS.keys() - newer == {"nothing forced", "English only"}
 
 

@@ -25,6 +25,7 @@ def test_options_and_subtitles_are_pythons(page, site, device):
         assert "transcribed in" in page.text_content("#sound-note")
         asked = {"language": "de", "task": "translate", "prompt": "Hi", "timestamps": "segment"}
         expected = subtitles(transcribe(recording, **asked), ".srt")
+        words = subtitles(transcribe(recording, **asked | {"timestamps": "word"}), ".vtt")
     page.select_option("#language", label="German")
     page.check("#translate")
     page.fill("#sound-prompt", "Hi")
@@ -33,6 +34,11 @@ def test_options_and_subtitles_are_pythons(page, site, device):
     with page.expect_download() as download:
         page.click("#save-srt")
     assert download.value.path().read_text("utf-8") == expected
+    page.check("#by-word")
+    settle(page)
+    with page.expect_download() as download:
+        page.click("#save-vtt")
+    assert download.value.path().read_text("utf-8") == words
 
 
 def test_a_full_context_is_no_transcript(page, site):

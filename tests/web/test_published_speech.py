@@ -74,6 +74,20 @@ def test_whisper_from_the_command_line(whisper, files):
     assert json.loads(output_of(*given, files / "short.m4a"))["text"] == short
 
 
+@pytest.mark.parametrize("flags", [(), ("--fp16",)], ids=["fp32", "fp16"])
+def test_whispers_words_are_within_a_tenth_of_a_second(whisper, files, flags):
+    program, _, listen = whisper
+    recording = files / ("both.wav" if flags else "pause.wav")
+    if flags:
+        output_of("export", f"hf:{WHISPER}", "--generate", *flags, "-o", program := files / "half")
+    expected = listen(load_audio(recording, RATE), return_timestamps="word", **GREEDY)["chunks"]
+    given = ["generate", program, "-i", recording, "--timestamps", "word", "--json"]
+    found = json.loads(output_of(*given))["words"]
+    assert [each["text"] for each in found] == [each["text"].strip() for each in expected]
+    times = [(each["start"], each["end"]) for each in found]
+    np.testing.assert_allclose(times, [each["timestamp"] for each in expected], 0, 0.1)
+
+
 def test_wav2vec2_from_the_command_line(wav2vec2, files):
     program, listen = wav2vec2
     expected = listen(load_audio(files / "both.wav", RATE), chunk_length_s=6)["text"]

@@ -147,11 +147,18 @@ ANSWERS = {
         Case((programs.spoken("A_B|b", 44100), 44100)),
     ),
     "dictation": (
-        lambda: speech.transcriber(condition_on_prev_tokens=True),
+        lambda: speech.transcriber(
+            condition_on_prev_tokens=True,
+            lang_to_id={"<|de|>": speech.TOKEN["de"], "<|zh|>": speech.TOKEN["fr"]},
+        ),
         Case((speech.sound(1.73), 16000)),
         Case((speech.sound(1.73), 16000), {"timestamps": "segment", "prompt": "A cat."}),
         Case((speech.sound(0.6), 16000), {"language": "de", "task": "translate"}),
-        Case((TONE, 16000), {"timestamps": "word"}, refused="have no timestamps yet"),
+        Case(
+            (speech.sound(1.73), 16000), {"timestamps": "word", "task": "translate", "prompt": "Hi"}
+        ),
+        Case((speech.sound(0.6), 16000), {"timestamps": "word", "language": "zh"}),
+        Case((TONE, 16000), {"timestamps": "letter"}, refused="timestamps must be"),
         Case((TONE, 16000), {"prompt": "<|en|>"}, refused="control tokens"),
     ),
     "labels of pictures": (networks.classifier, Case(CAT, {"top": 2}, tolerance=2e-3)),

@@ -38,13 +38,14 @@ def show_reply(reply: Reply[str], as_json: bool, *, stoppable: bool = False) -> 
     _end({"text": reply.text} | {k: v for k, v in more.items() if v}, reply.outcome, as_json)
 
 
-def show_text(dictation: Dictation, pieces: Iterator[str], as_json: bool) -> None:
+def show_text(dictation: Dictation, pieces: Iterator[str], as_json: bool, **more: Any) -> None:
+    """`more` goes into the JSON, as it is once the pieces have ended."""
     text = ""
     for piece in pieces:
         text += piece
         if not as_json:
             _write(piece)
-    _end({"text": text}, dictation.outcome, as_json)
+    _end({"text": text.strip(), **more}, dictation.outcome, as_json)
 
 
 def _write(text: str) -> None:

@@ -26,6 +26,7 @@ from wgtorch.program.networks import Model
 from wgtorch.program.sizing import specialised
 from wgtorch.program.speech import Speech, from_version_2
 from wgtorch.program.steps import (
+    ALIGNMENT,
     FEATURES,
     KEY,
     LENGTH,
@@ -181,7 +182,7 @@ class Generation:
         rest: list[tuple[str, ...]] = [(TOTAL,)] if facts.rope_switch else [(), further]
         require(
             program.input_names[2:] in [(ROWS,) * packed + names for names in rest]
-            and program.output_names == (LOGITS,)
+            and program.output_names in ((LOGITS,), (LOGITS, ALIGNMENT))
             and [len(shape) for shape in shapes[:2]] == [2, 2]
             and LENGTH in program.sizes
             and 1 < facts.context <= ((facts.limit if packed else start and start.max) or 0),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import msgspec
 
@@ -19,6 +20,8 @@ class Speech:
 
     `language` and `task` are the generation config's. A text's first timestamp is one of the first
     `latest_start` + 1. If it is `conditioned`, each window is shown the text before it.
+    `alignment_heads` are pairs of a layer and a head, for the times of words. Their weights pass
+    through a median filter of `smoothing` frames.
     """
 
     no_timestamps: int | None = None
@@ -28,6 +31,8 @@ class Speech:
     task: str | None = None
     latest_start: int | None = None
     conditioned: bool = False
+    alignment_heads: tuple[tuple[int, int], ...] = ()
+    smoothing: Annotated[int, msgspec.Meta(ge=1, le=255)] = 7
 
     def has_timestamps(self, vocabulary: int) -> bool:
         return self.no_timestamps is not None and self.no_timestamps + 1 < vocabulary
@@ -35,7 +40,8 @@ class Speech:
     def is_newer(self, opening: Sequence[int | None], languages: Mapping[str, int]) -> bool:
         """A reader of version 2 has no timestamps, and puts a language only where there is none."""
         timed = self.no_timestamps not in (None, opening[-1])
-        return self.conditioned or timed or (bool(languages) and None not in opening)
+        forced = languages and None not in opening
+        return bool(self.conditioned or self.alignment_heads or timed or forced)
 
     def rules(self, vocabulary: int, ends: Sequence[int]) -> list[int]:
         """The sampler's `timestamps`."""

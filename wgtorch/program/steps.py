@@ -15,6 +15,9 @@ A model with a RoPE switch also takes `total`, the length of the text that is be
 
 A model that chats about pictures also takes `features`, [length, width], and `pictured`, [length].
 A token whose flag is not 0 is read as its row of features.
+
+Whisper's step may also give `alignment`, [1, heads, frames]: its last token's scores in the
+cross-attention heads that follow the speech, before their softmax.
 """
 
 from __future__ import annotations
@@ -28,7 +31,7 @@ from numpy.typing import NDArray
 from wgtorch.program.contents import Contents
 
 TOKENS, PLACES, ROWS, START, SOURCE, TOTAL = "tokens", "places", "rows", "start", "source", "total"
-LOGITS, LENGTH, KEY = "logits", "length", "generation"
+LOGITS, ALIGNMENT, LENGTH, KEY = "logits", "alignment", "length", "generation"
 FEATURES, PICTURED = "features", "pictured"
 
 

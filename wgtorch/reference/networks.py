@@ -76,9 +76,12 @@ def inputs_by_program(
 
 
 def _in_torch(model: Model, name: str, inputs: list[Array]) -> list[Array]:
+    return in_torch(model.programs[name], inputs)
+
+
+def in_torch(program: Program, inputs: Sequence[Array]) -> list[Array]:
     from wgtorch.reference.evaluation import evaluate_call
 
-    program = model.programs[name]
     flow = Flow(opened(program)).at(given := [*inputs, *initial_state(program).values()])
     values = flow.start(given)
     for position, call in enumerate(flow.program.chain):

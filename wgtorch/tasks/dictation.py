@@ -8,24 +8,27 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wgtorch.errors import require
 from wgtorch.program.generation import Generation, vocabulary_of
+from wgtorch.program.messages import brief
 from wgtorch.program.speech import Speech
-from wgtorch.program.steps import SOURCE
+from wgtorch.program.steps import ALIGNMENT, SOURCE
 from wgtorch.tasks.inputs.audio import Recording, Samples
 from wgtorch.tasks.inputs.lengths import lengths_of
-from wgtorch.tasks.inputs.spectrogram import Mel, Spectrogram
+from wgtorch.tasks.inputs.spectrogram import Spectrogram
 from wgtorch.tasks.subtitles import Segment, clock
+from wgtorch.tasks.words import UNSPACED, token_ends, words_of
 
 if TYPE_CHECKING:
     from wgtorch.tasks.generation.generator import Generator
 
 _STRIDE = 2
-"""Frames from one timestamp to the next."""
+"""Frames from one timestamp to the next, and to each of the encoder's."""
+_TIMESTAMPS = ("segment", "word")
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Request:
 
     opening: list[int | None]
     prompt: list[int]
-    timed: bool
+    timestamps: str | None
     settings: dict[str, Any]
 
 
@@ -44,15 +47,23 @@ class _Span(NamedTuple):
     start: int
     end: int
     tokens: list[int]
+    edges: Sequence[int] = ()
+    """Where words are timed: the frame at which the first token starts, and each one ends."""
+    spaced: bool = True
 
 
 class Dictation:
-    """`outcome` sums those of the last recording's windows. Its `stop` is `end` if none was cut."""
+    """`outcome` sums those of the last recording's windows. Its `stop` is `end` if none was cut.
 
-    def __init__(self, generator: Generator, mel: Mel, hop: int) -> None:
+    `filters` runs the spectrogram's program, whose frames have `size` samples and are `hop` apart.
+    """
+
+    def __init__(
+        self, generator: Generator, filters: Callable[..., Any], size: int, hop: int
+    ) -> None:
         from wgtorch.tasks.generation.codec import Codec
 
-        self._generator, self._mel, self._hop = generator, mel, hop
+        self._generator, self._filters, self._size, self._hop = generator, filters, size, hop
         self._facts = facts = Generation.of(generator.program)
         assert facts.tokenizer is not None
         self._speech, self._codec = facts.speech or Speech(), Codec(facts.tokenizer, facts.context)
@@ -69,34 +80,48 @@ class Dictation:
         language: str | None = None,
         task: str | None = None,
         prompt: str | None = None,
-        *,
-        timed: bool = False,
+        timestamps: str | None = None,
         **settings: Any,
     ) -> Request:
         """Checked before a recording is read. `settings` are the generator's, for each window."""
         facts = self._facts
         opening = self._speech.opening(facts.opening, facts.languages, language, task)
-        require(self._tells_time or not timed, "this model has no tokens for timestamps")
+        known = timestamps is None or (isinstance(timestamps, str) and timestamps in _TIMESTAMPS)
+        require(known, f"timestamps must be 'segment' or 'word', not {brief(timestamps)}")
+        require(self._tells_time or not timestamps, "this model has no tokens for timestamps")
+        require(
+            timestamps != "word" or ALIGNMENT in self._generator.program.outputs,
+            "this program cannot time words: export it again, from a checkpoint whose "
+            "generation_config has alignment_heads. Its segments do have timestamps",
+        )
         require(
             isinstance(prompt, str | None), f"the prompt is a text, not {type(prompt).__name__}"
         )
         earlier = self._earlier(prompt.strip()) if prompt and prompt.strip() else []
-        return Request(opening, earlier, timed, settings)
+        return Request(opening, earlier, timestamps, settings)
 
     def text(self, recording: Recording, request: Request) -> Iterator[str]:
         """In pieces, as the windows are done, with no space at either end."""
         spans, space = self._spans(recording, request), None
-        for piece in self._codec.decode(t for span in spans for t in self._words(span)):
+        for piece in self._codec.decode(t for span in spans for t in span.tokens if t < self._zero):
             piece = piece.lstrip() if space is None else space + piece
             if piece:
                 space = piece[len(piece.rstrip()) :]
                 yield piece.rstrip()
 
     def segments(self, recording: Recording, request: Request) -> Iterator[Segment]:
+        """Or words, if the request is for those. They keep the spaces between them."""
         for span in self._spans(recording, request):
-            if text := "".join(self._codec.decode(self._words(span))).strip():
-                start, end = (frame * self._hop / recording.rate for frame in span[:2])
-                yield Segment(start, end, text)
+            if request.timestamps == "word":
+                words = words_of(span.tokens, self._decode, spaced=span.spaced)
+                timed = [(span.edges[w.first], span.edges[w.last + 1], w.text) for w in words]
+            else:
+                said = self._codec.decode(t for t in span.tokens if t < self._zero)
+                timed = [(span.start, span.end, "".join(said))]
+            for start, end, text in timed:
+                yield Segment(
+                    start * self._hop / recording.rate, end * self._hop / recording.rate, text
+                )
 
     def _earlier(self, prompt: str) -> list[int]:
         require(self._speech.previous is not None, "this model has no token to open a prompt with")
@@ -112,8 +137,14 @@ class Dictation:
         )
         return tokens
 
-    def _words(self, span: _Span) -> list[int]:
-        return [token for token in span.tokens if token < self._zero]
+    def _decode(self, tokens: Sequence[int]) -> str:
+        """An unfinished character shows as U+FFFD."""
+        return str(self._codec.tokenizer.backend.decode([t for t in tokens if t < self._zero]))
+
+    def _is_spaced(self, opening: Sequence[int | None]) -> bool:
+        """Whether the text's language is written with spaces. A translation is in English."""
+        unspaced = {self._facts.languages.get(code, -1) for code in UNSPACED}
+        return unspaced.isdisjoint(opening) or self._speech.tasks.get("translate") in opening
 
     def _spans(self, recording: Recording, request: Request) -> Iterator[_Span]:
         facts, speech, width = self._facts, self._speech, self._width
@@ -124,9 +155,10 @@ class Dictation:
             f"{width * self._hop / recording.rate:.1f} s this model needs tokens for timestamps, "
             "and it has none: split the recording",
         )
-        spectrogram = Spectrogram(recording, self._mel, self._hop, width)
+        spectrogram = Spectrogram(recording, self._filters, self._size, self._hop, width)
+        begun = min(-(-len(recording) // self._hop), spectrogram.frames)
         opening, earlier, seek = request.opening, request.prompt, 0
-        if (long or request.timed) and opening[-1] == speech.no_timestamps:
+        if (long or request.timestamps) and opening[-1] == speech.no_timestamps:
             opening = opening[:-1]
         # transformers adds each window's prompt to max_length. The facts have the usual one in it.
         longest = facts.settings.max_length and facts.settings.max_length - len(facts.opening)
@@ -134,6 +166,8 @@ class Dictation:
             shown = [*([speech.previous, *earlier] if earlier else []), *opening]
             longest = longest and longest + min(len(shown), self._memory)
             settings = request.settings | {"opening": shown, "max_length": longest}
+            scores: list[Any] = []
+            settings |= {"on_alignment": scores.append} if request.timestamps == "word" else {}
             tokens = self._heard(spectrogram.window(seek), settings, first=not seek)
             outcome, room = self._generator.outcome, min(spectrogram.frames - seek, width)
             opening = [facts.languages[outcome.language or ""] if t is None else t for t in opening]
@@ -141,8 +175,11 @@ class Dictation:
             spans, finished = self._split(tokens, sounding)
             if not finished and outcome.stop != "end":
                 self._report_cut(seek * self._hop / recording.rate)
+            ends = token_ends(scores, (begun - seek) // _STRIDE, speech.smoothing)
+            edges, spaced = [seek + _STRIDE * at for at in (0, *ends)], self._is_spaced(opening)
             for span in spans:
-                yield _Span(seek + span.start, seek + span.end, span.tokens)
+                yield _Span(seek + span.start, seek + span.end, span.tokens, edges, spaced)
+                edges = edges[len(span.tokens) :]
                 if speech.conditioned and speech.previous is not None:
                     earlier = (earlier + span.tokens)[-self._memory :]
             seek += finished or room

@@ -77,7 +77,7 @@ class AudioTask(Task):
         zeros = np.zeros_like(values)
         return session.run(*(rows.get(role, zeros).astype(port.dtype) for role, port in ports))[0]
 
-    def first_window(self, path: os.PathLike[str], shape: Shape) -> Samples:
+    def first_window(self, path: os.PathLike[str], shape: Shape, device: Any = None) -> Samples:
         """A recording as one input of this shape, for the commands that run a model just once."""
         lengths = lengths_of(shape)[-1]
         return self._padded(self.opening(path, lengths[-1]), lengths)[None]

@@ -54,8 +54,8 @@ class Pipeline:
         and `seed` or `latents`. It calls `progress` and `preview` after each step. A voice gives
         `(samples, rate)`, with `seed`, `speaker` and `speed`.
 
-        Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` for
-        a list of segments, each with `start`, `end` and `text`.
+        Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` or
+        `"word"` for a list of those, each with `start`, `end` and `text`.
         """
         top: Any = options.get("top", 0)
         threshold = options.get("threshold", 0)

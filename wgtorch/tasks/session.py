@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,6 +37,7 @@ class Session:
         """How many texts have been cut to the model's length."""
         self.tokens_read = 0
         self._kept: dict[Callable[..., Any], Any] = {}
+        self._beside = contextlib.ExitStack()
         self._tensors: dict[str, Any] = {}
         """Of a Model: the latest inputs and outputs of its programs, where they lie."""
 
@@ -69,6 +71,12 @@ class Session:
 
         engine: Any = Generator if generation.generates(program) else Runner
         return Session(program, engine(program, device))
+
+    def beside(self, program: Program) -> Any:
+        """A Runner on the same device, until this closes, for a program of `Task.beside`."""
+        from wgtorch.runtime.gpu.runner import Runner
+
+        return self._beside.enter_context(Runner(program, self.engine.device))
 
     def kept(self, make: Callable[..., Any], *args: Any) -> Any:
         """What `make` gave the first time, such as a tokenizer."""
@@ -106,6 +114,7 @@ class Session:
                 yield len(rows), [np.stack(each) for each in zip(*filled, strict=True)]
 
     def close(self) -> None:
+        self._beside.close()
         self.engine.close()
 
 

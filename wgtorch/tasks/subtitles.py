@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import html
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 SUFFIXES = (".srt", ".vtt")
 
@@ -17,6 +17,11 @@ class Segment:
     start: float
     end: float
     text: str
+
+
+def trimmed(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """Those that say something, with no space at either end."""
+    return (replace(each, text=each.text.strip()) for each in segments if each.text.strip())
 
 
 def clock(seconds: float, point: str = ".") -> str:

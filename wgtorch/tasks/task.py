@@ -88,6 +88,10 @@ class Task:
         assert isinstance(whole, Model)
         return whole.programs
 
+    def beside(self, whole: Program | Model) -> Mapping[str, Program]:
+        """Programs that follow from the settings, and so are not stored. A bundle compiles them."""
+        return {}
+
     def gather(self, answers: list[Any]) -> Any:
         """What a list of inputs gives."""
         return answers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from wgtorch.errors import require
 from wgtorch.program import generation, steps
-from wgtorch.program.messages import brief
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.dictation import Dictation
@@ -21,7 +20,7 @@ from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.inputs.spectrogram import Mel, Spectrogram
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.session import Session
-from wgtorch.tasks.subtitles import Segment, clock
+from wgtorch.tasks.subtitles import Segment, clock, trimmed
 from wgtorch.tasks.task import Count, Index, Shape
 
 
@@ -66,14 +65,11 @@ class Transcript(AudioTask):
             with Recording(given, self.rate or 0) as recording:
                 letters = (each.argmax(-1).tolist() for each in self.scored(session, recording))
                 return self.spelled(session.labels, itertools.chain.from_iterable(letters))
-        require(timestamps != "word", "words have no timestamps yet: use timestamps='segment'")
-        problem = f"timestamps must be 'segment', not {brief(timestamps)}"
-        require(timestamps in (None, "segment"), problem)
-        dictation = session.kept(self.dictation, session.engine)
-        asked = dictation.request(language, task, prompt, timed=timestamps is not None)
+        dictation = session.kept(self.dictation, session)
+        asked = dictation.request(language, task, prompt, timestamps)
         with Recording(given, self.rate or 0) as recording:
             if timestamps:
-                return list(dictation.segments(recording, asked))
+                return list(trimmed(dictation.segments(recording, asked)))
             return "".join(dictation.text(recording, asked))
 
     def vet(self, session: Session, given: Any) -> None:
@@ -87,15 +83,26 @@ class Transcript(AudioTask):
             return [(answer,)]
         return [(clock(each.start), each.text) for each in answer]
 
-    def first_window(self, path: os.PathLike[str], shape: Shape) -> Samples:
+    def first_window(self, path: os.PathLike[str], shape: Shape, device: Any = None) -> Samples:
+        from wgtorch.runtime.gpu.runner import Runner
+
         if self.mel is None:
             return super().first_window(path, shape)
         frames, hop = lengths_of(shape)[-1][-1], self.hop or 1
-        return Spectrogram(self.opening(path, frames * hop), self.mel, hop, frames).window()[None]
+        sound = self.opening(path, frames * hop)
+        with Runner(self.mel.program(hop, frames), device) as runner:
+            return Spectrogram(sound, runner.run, self.mel.window, hop, frames).window()[None]
 
-    def dictation(self, generator: Any) -> Dictation:
+    def beside(self, whole: Program | Model) -> Mapping[str, Program]:
+        if self.mel is None:
+            return {}
+        frames = lengths_of(whole.input_shapes[steps.SOURCE])[2][-1]
+        return {"spectrogram": self.mel.program(self.hop or 1, frames)}
+
+    def dictation(self, session: Session) -> Dictation:
         assert self.mel is not None
-        return Dictation(generator, self.mel, self.hop or 1)
+        filters = session.beside(self.beside(session.program)["spectrogram"])
+        return Dictation(session.engine, filters.run, self.mel.window, self.hop or 1)
 
     def hop_in(self, program: Program | Model) -> int:
         """Samples from one frame to the next."""

@@ -68,8 +68,9 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         "a generator is compared with the transformers model that it was exported from, and "
         f"{type(model).__name__} has no generate()",
     )
+    from wgtorch.exporter.generation.alignment import sized_step
     from wgtorch.exporter.generation.picture_step import PictureStep
-    from wgtorch.exporter.generation.step import PackedStep, SizedStep, eager_attention
+    from wgtorch.exporter.generation.step import PackedStep, eager_attention
 
     sources, _ = with_tensors(
         (tuple(inputs[2:]) * (SOURCE in program.input_names), {}), model.dtype
@@ -84,7 +85,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
             kind = PictureStep if FEATURES in program.inputs else PackedStep
             yield kind(model, limit, chunk, Generation.of(program).context).eval()
         else:
-            yield SizedStep(model, limit, chunk, source).eval()
+            yield sized_step(model, Generation.of(program), limit, chunk, source)
 
 
 class SourceModel:

@@ -18,6 +18,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.vision import sees
 from wgtorch.runtime.compiler.plan import Plan
+from wgtorch.tasks.task import Task
 from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
 from wgtorch.web.folder import write_folder
@@ -96,6 +97,10 @@ def bundle(
     interfaces = [_interface(*pair) for pair in zip(programs, editions, strict=True)]
     problem = f"the programs are not the same model: {' against '.join(interfaces)}"
     require(len(set(interfaces)) == 1, problem)
+    own = Task.of(programs[0]) if task else None
+    beside = (
+        _compiled(store, Model(more), None) if own and (more := own.beside(programs[0])) else {}
+    )
     store.pack()
 
     first = programs[0]
@@ -115,6 +120,7 @@ def bundle(
         "task": task,
         "demo": page,
         **({"connections": first.connections} if isinstance(first, Model) else {}),
+        **({"beside": _edition_json(store, beside)["programs"]} if beside else {}),
         **({"generation": generator} if generator else {}),
     }
     tokenises = any(record and record.get("tokenizer") for record in (generator, task))
@@ -124,6 +130,7 @@ def bundle(
 
     common = files_in([task, generator, page and page["sample"]])
     overhead = written + script_bytes(scripts, manifest) + sum(common.values())
+    overhead += _most_bytes(store, beside, _edition_json(store, beside))
     downloads = {
         entry["precision"]: overhead + _most_bytes(store, edition, entry)
         for edition, entry in zip(editions, listed, strict=True)

@@ -59,6 +59,7 @@ def _settings(store: Store, program: Program | Model, task: Task) -> Json:
     task.check(program)
     record = dataclasses.asdict(task, dict_factory=in_camel_case)
     record |= {"answer": task.answer, "reads": task.reads}
+    record.pop("mel", None)  # The page gets its program.
     if record.get("tokenizer"):
         record["tokenizer"] = store.add_file(record["tokenizer"].encode(), ".json")
     if others := record.get("moreTokenizers"):

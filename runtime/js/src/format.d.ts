@@ -31,6 +31,8 @@ export interface Manifest {
   name: string;
   labels: string[];
   editions: Edition[];
+  /** Programs that the task's settings define, for every edition. Only a pipeline loads them. */
+  beside?: Edition["programs"];
   /** Older bundles lack it. */
   task?: Task | null;
   demo: unknown;
@@ -72,6 +74,7 @@ export interface Generation {
     language: string | null;
     task: string | null;
     conditioned: boolean;
+    smoothing: number;
   } | null;
   forcedFirst: number | null;
   forcedLast: number | null;

@@ -2,12 +2,13 @@
 
 /** @import * as Api from "../wgtorch.js" */
 /** @import { Bundle, Download } from "./download.js" */
-/** @import { File, Port, Transfer } from "./format.js" */
+/** @import { Edition, File, Port, Transfer } from "./format.js" */
 
 /**
  * What a generator or a pipeline needs besides the weights. It arrives with them, and is counted.
  * @typedef {object} Extras
  * @property {unknown} [records] Parts of the manifest. Every file that they name is downloaded.
+ * @property {Edition["programs"]} [beside] Programs to load that are no part of the model.
  * @property {Promise<unknown>} [code] Modules that are on their way.
  * @property {(engine: Engine) => void} [adjust] Changes the plan before its buffers are made.
  */
@@ -117,7 +118,7 @@ async function loadOnGpu(bundle, options, extras) {
 }
 
 /** @param {Gpu} gpu @param {Bundle} bundle @param {Api.LoadOptions} options @param {Extras} extras */
-async function prepare(gpu, bundle, options, { records, code, adjust }) {
+async function prepare(gpu, bundle, options, { records, code, adjust, beside = [] }) {
   const { quickStart = true, onProgress } = options;
   const { signal } = gpu.closed;
   const { edition, precisions } = editionOf(bundle, options);
@@ -127,7 +128,8 @@ async function prepare(gpu, bundle, options, { records, code, adjust }) {
   const download = (file) => bundle.download(file, { signal });
   /** @type {Map<string, Engine>} */
   const programs = new Map();
-  const listed = edition.programs ?? [{ name: "", variants: edition.variants }];
+  const own = edition.programs ?? [{ name: "", variants: edition.variants }];
+  const listed = [...own, ...beside];
   const { chosen, fallback } = await choosePlans(gpu, listed, download, options);
   for (const [index, { variant, plan }] of chosen.entries()) {
     programs.set(listed[index].name, new Engine(gpu, variant, plan, unkept));
@@ -174,12 +176,18 @@ async function prepare(gpu, bundle, options, { records, code, adjust }) {
     fallback,
   };
   const each = [...programs].map(([name, engine]) => [name, modelOf({ ...facts, name }, [engine])]);
-  const model = edition.programs
-    ? modelOf(facts, all, new Networks(programs, manifest.connections), Object.fromEntries(each))
-    : modelOf(facts, all);
+  const further = Object.fromEntries(each.splice(own.length));
+  for (const { name } of beside) programs.delete(name);
+  const networks = edition.programs && new Networks(programs, manifest.connections);
+  const model = modelOf(
+    facts,
+    [...programs.values()],
+    networks,
+    networks && Object.fromEntries(each),
+  );
   /** The contents of a file that the extras' records name. @param {File} file */
   const read = (file) => contents[others.findIndex(({ path }) => path === file.path)];
-  return { model, read };
+  return { model, read, beside: further };
 }
 
 /** Each file, with the programs that need it. @param {Engine[]} all */

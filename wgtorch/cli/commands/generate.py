@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import sys
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from wgtorch.cli.array_files import holds_arrays
-from wgtorch.cli.commands.transcribe import check_subtitles, subtitled
+from wgtorch.cli.commands.transcribe import check_subtitles, transcribe
 from wgtorch.cli.console import messages, plain
 from wgtorch.cli.input_files import input_ports, read_inputs
 from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
 from wgtorch.cli.progress import step
-from wgtorch.cli.replies import show_reply, show_text
+from wgtorch.cli.replies import show_reply
 from wgtorch.cli.text_files import read_json
 from wgtorch.errors import WgtorchError, require
 from wgtorch.program.generation import Generation
@@ -25,9 +26,7 @@ from wgtorch.program.vision import sees, step_of
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
-    from wgtorch.tasks.dictation import Dictation, Request
     from wgtorch.tasks.generation.generator import Generator
-    from wgtorch.tasks.inputs.audio import Recording
 
 
 _BOM = "\ufeff"
@@ -76,6 +75,10 @@ def generate(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Subtitles to write: .srt or .vtt."),
     ] = None,
+    timestamps: Annotated[
+        str | None,
+        typer.Option(metavar="UNIT", help="Of speech: segment (as with -o), or word."),
+    ] = None,
     max_new_tokens: Annotated[int | None, _setting("The longest reply.", "N")] = None,
     temperature: Annotated[float | None, _setting("0 is greedy.", "T")] = None,
     top_k: Annotated[int | None, _setting("Draw from this many tokens.", "N")] = None,
@@ -106,6 +109,7 @@ def generate(
     from wgtorch.tasks.generation.generator import Generator
     from wgtorch.tasks.inputs.audio import Recording
     from wgtorch.tasks.pipeline import task_of
+    from wgtorch.tasks.session import Session
     from wgtorch.tasks.transcript import Transcript
 
     with step("Loading"):
@@ -124,6 +128,7 @@ def generate(
     recorded = file is not None and not looks and not holds_arrays(file)
     require(recorded or prompt is None or file is None, "give --prompt or -i, not both")
     require(recorded or output is None, "-o writes the subtitles of a recording: give one with -i")
+    require(recorded or not timestamps, "--timestamps is for a recording: give one with -i")
     if output is not None:
         check_subtitles(output)
     require(chats or system is None, "--system needs a chat model, without --raw")
@@ -177,11 +182,12 @@ def generate(
             recording = Recording(file, transcript.rate or 0)
         with recording:
             with step("Compiling"):
-                generator = Generator(loaded, device, context=context)
-            with generator:
-                dictation = transcript.dictation(generator)
-                request = dictation.request(prompt=given, timed=output is not None, **settings)
-                _transcribe(dictation, recording, request, output, as_json)
+                session = Session(loaded, Generator(loaded, device, context=context))
+            with contextlib.closing(session):
+                dictation = transcript.dictation(session)
+                timestamps = "segment" if output and timestamps is None else timestamps
+                request = dictation.request(prompt=given, timestamps=timestamps, **settings)
+                transcribe(dictation, recording, request, output, as_json)
         return
     with step("Compiling"):
         generator = Generator(whole, device, context=context)
@@ -195,17 +201,6 @@ def generate(
         else:
             said.append(_asked(_message(prompt), pictures))
             show_reply(generator.chat(said, **settings), as_json)
-
-
-def _transcribe(
-    dictation: Dictation, recording: Recording, request: Request, output: Path | None, as_json: bool
-) -> None:
-    if output is None:
-        show_text(dictation, dictation.text(recording, request), as_json)
-        return
-    show_text(
-        dictation, subtitled(dictation.segments(recording, request), output, as_json), as_json
-    )
 
 
 def _chat(

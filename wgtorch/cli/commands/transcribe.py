@@ -1,13 +1,20 @@
-"""`wgtorch generate -i RECORDING -o SUBTITLES`."""
+"""`wgtorch generate -i RECORDING`, with its timestamps and subtitles."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from wgtorch.cli.replies import show_text
 from wgtorch.errors import require
-from wgtorch.tasks.subtitles import SUFFIXES, Segment, clock, subtitles
+from wgtorch.tasks.subtitles import SUFFIXES, Segment, clock, subtitles, trimmed
 from wgtorch.writing import write_file
+
+if TYPE_CHECKING:
+    from wgtorch.tasks.dictation import Dictation, Request
+    from wgtorch.tasks.inputs.audio import Recording
 
 
 def check_subtitles(output: Path) -> None:
@@ -17,11 +24,23 @@ def check_subtitles(output: Path) -> None:
     require(not output.is_dir(), f"{output} is a folder")
 
 
-def subtitled(segments: Iterable[Segment], output: Path, bare: bool) -> Iterator[str]:
-    """Their text as it comes, with their times unless it is `bare`. The file is written last."""
-    seen: list[Segment] = []
-    for each in segments:
-        gap, text = (" ", each.text) if bare else ("\n", f"{clock(each.start)}  {each.text}")
-        yield gap * bool(seen) + text
-        seen.append(each)
-    write_file(output, subtitles(seen, output.suffix.lower()).encode())
+def transcribe(
+    dictation: Dictation, recording: Recording, request: Request, output: Path | None, as_json: bool
+) -> None:
+    """The text is shown as it comes, with any times. The file is written last."""
+    if request.timestamps is None:
+        show_text(dictation, dictation.text(recording, request), as_json)
+        return
+    timed: list[dict[str, Any]] = []
+
+    def pieces() -> Iterator[str]:
+        for heard in dictation.segments(recording, request):
+            yield heard.text if as_json else ""
+            for each in trimmed([heard]):
+                yield "" if as_json else "\n" * bool(timed) + f"{clock(each.start)}  {each.text}"
+                timed.append(asdict(each))
+        if output:
+            cues = subtitles((Segment(**each) for each in timed), output.suffix.lower())
+            write_file(output, cues.encode())
+
+    show_text(dictation, pieces(), as_json, **{f"{request.timestamps}s": timed})

@@ -145,7 +145,7 @@ def verify(
         if generation.generates(loaded):
             require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
-            heard = _recording(loaded, inputs) if prompt is None else None
+            heard = _recording(loaded, inputs, device) if prompt is None else None
             source = heard[1] if heard else _prompt(prompt, inputs)
             given, made_up = {"inputs": source, "module": module}, False
         elif sees(loaded):
@@ -222,12 +222,14 @@ def _question(text: str | None, files: Sequence[Path] | None) -> Any:
     return asking(files or (), text or QUESTION) if text or files else None
 
 
-def _recording(program: Program, files: Sequence[Path] | None) -> tuple[Path, Any] | None:
+def _recording(
+    program: Program, files: Sequence[Path] | None, device: str | None
+) -> tuple[Path, Any] | None:
     """The file and its first window, if a generator that listens is given a recording."""
     task = Task.of(program)
     if not (isinstance(task, AudioTask) and files and len(files) == 1 and is_image(files[0])):
         return None
-    return files[0], task.first_window(files[0], program.input_shapes[SOURCE])
+    return files[0], task.first_window(files[0], program.input_shapes[SOURCE], device)
 
 
 def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
@@ -26,7 +26,7 @@ from wgtorch.program.generation import (
     with_sampler,
 )
 from wgtorch.program.model import Program
-from wgtorch.program.steps import LENGTH, LOGITS, is_packed
+from wgtorch.program.steps import ALIGNMENT, LENGTH, LOGITS, is_packed
 from wgtorch.runtime.compiler.memory import TooLargeError
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.gpu.stepper import Stepper
@@ -78,6 +78,7 @@ class Steering:
     masks: Generator[NDArray[np.uint32], Any, None] | None = None
     forced_first: int | None = None
     checkpoint: int | None = None
+    on_alignment: Callable[[NDArray[Any]], object] | None = None
     scores: list[list[list[float]]] = field(default_factory=list)
     _inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     _masked: int = 0
@@ -106,6 +107,8 @@ class Steering:
 
     def score(self, token: int, results: Sequence[Arrays]) -> None:
         """With no result, the token was forced, and so certain."""
+        if self.on_alignment and results:
+            self.on_alignment(results[0][ALIGNMENT])
         if self.logprobs is not None:
             pairs = results[0][LOGPROBS].tolist() if results else [[token, 0.0]] * 2
             self.scores.append(pairs[: self.logprobs + 1])
@@ -210,7 +213,8 @@ class Decoder:
                 facts.end_tokens,
                 source,
                 steering.checkpoint,
-                reads=[LOGPROBS] if choice.logprobs else [],
+                reads=[LOGPROBS] * bool(choice.logprobs)
+                + [ALIGNMENT] * bool(steering.on_alignment),
                 inputs=steering.inputs if choice.biases or choice.masked else None,
             )
         with self._submitted(job):

@@ -22,7 +22,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import Sizing
 from wgtorch.program.speech import Speech
-from wgtorch.program.steps import FEATURES, SOURCE, encodes_pictures
+from wgtorch.program.steps import ALIGNMENT, FEATURES, SOURCE, encodes_pictures
 from wgtorch.program.vision import Vision, step_of
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
@@ -81,7 +81,7 @@ class Generator:
         alone = FEATURES in program.inputs and whole is program
         require(not alone, "this is the text program alone: load its whole model")
         self._decoder = Decoder(program, device, context, batch)
-        opened = self._decoder.stepper.device
+        self.device = opened = self._decoder.stepper.device
         self._pictures = Encoder(whole, opened) if isinstance(whole, Model) else None
         self.context, self.batch = self._decoder.context, self._decoder.batch
         self.settings, self._vocabulary = self._facts.settings, generation.vocabulary_of(program)
@@ -154,6 +154,8 @@ class Generator:
         seed = options.pop("seed", None)
         seed = secrets.randbits(48) if seed is None else seed
         require(isinstance(seed, Integral), f"the seed must be a whole number, not {seed!r}")
+        on_alignment = options.pop("on_alignment", None)
+        require(not on_alignment or ALIGNMENT in self.program.outputs, "this model aligns nothing")
         request = Request.taken_from(options, self._vocabulary)
         tokens, source, target = self._prepared(prompt, options)
         tools = chat.tools if chat else {}
@@ -182,6 +184,7 @@ class Generator:
             request.logit_bias,
             request.logprobs,
             forced_first=target,
+            on_alignment=on_alignment,
             checkpoint=chat.checkpoint if chat else None,
         )
         if request.is_constrained:

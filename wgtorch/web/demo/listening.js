@@ -17,7 +17,7 @@ export function open() {
   const { task } = session.pipeline;
   const player = /** @type {HTMLAudioElement} */ (byId("playback"));
   const language = /** @type {HTMLSelectElement} */ (byId("language"));
-  const [translate, timed, prompt] = ["translate", "timed", "sound-prompt"].map(
+  const [translate, timed, byWord, prompt] = ["translate", "timed", "by-word", "sound-prompt"].map(
     (id) => /** @type {HTMLInputElement} */ (byId(id)),
   );
   /** @type {Float32Array | undefined} */
@@ -43,10 +43,12 @@ export function open() {
     };
     /** @type {string[]} */
     const cuts = [];
+    /** @type {"word" | "segment"} */
+    const unit = byWord.checked ? "word" : "segment";
     const options = session.generator && {
       language: language.value || undefined,
       task: translate.checked ? /** @type {const} */ ("translate") : undefined,
-      timestamps: timed.checked ? /** @type {const} */ ("segment") : undefined,
+      timestamps: byWord.checked || timed.checked ? unit : undefined,
       prompt: prompt.value,
       onCut: (/** @type {{start: number}} */ window) => cuts.push(minutes(window.start)),
     };
@@ -118,7 +120,10 @@ export function open() {
   language.hidden = !choices.length;
   byId("dictation").hidden = !session.generator;
   byId("translating").hidden = !choices.length;
-  for (const control of [language, translate, timed, prompt]) {
+  byId("aligning").hidden = !session.pipeline.model.outputs.some(
+    ({ name }) => name === "alignment",
+  );
+  for (const control of [language, translate, timed, byWord, prompt]) {
     control.onchange = () => {
       turn.abort();
       act(refresh);

@@ -38,17 +38,18 @@ export async function loadGeneratorWith(bundle, options, extras = {}) {
   const { tokenizer } = facts;
   const room = roomFor(facts, options);
   const seeing = facts.vision && imported(import("./pictures.js"));
-  const { model, read } = await loadWith(bundle, options, {
+  const { model, ...loaded } = await loadWith(bundle, options, {
+    ...extras,
     adjust: (engine) => engine.plan.inputs[0].name === "tokens" && room.adjust(engine),
     records: [facts, extras.records],
     code: Promise.all([tokenizer && librariesFor(tokenizer), seeing, extras.code]),
   });
   try {
-    const text = tokenizer && (await loadText(tokenizer, read));
+    const text = tokenizer && (await loadText(tokenizer, loaded.read));
     const [library, { vision }] = [await seeing, facts];
     const pictures = library && vision && new library.Pictures(model.programs.vision, vision);
     options.signal?.throwIfAborted();
-    return { model, read, generator: new Generator(model, facts, text, room, pictures) };
+    return { ...loaded, model, generator: new Generator(model, facts, text, room, pictures) };
   } catch (error) {
     model.destroy();
     throw error;
@@ -170,6 +171,8 @@ class Generator {
     const seeding = halvesOf(seed ?? Math.floor(Math.random() * 2 ** 48));
     const usual = (!constrained && facts.tokenizer?.stopStrings) || [];
     const stops = chat?.required ? [] : (request.stops ?? usual);
+    const aligns = this.model.outputs.some(({ name }) => name === "alignment");
+    need(aligns || !request.onAlignment, "This model aligns nothing.");
     const steering = new Steering(request);
     Object.assign(steering, { forcedFirst: target, checkpoint: chat?.checkpoint });
     need(

@@ -14,8 +14,9 @@ const HUGE = 1e30;
 
 /** The request, and the options that are left. @param {Api.Options} options @param {number} vocabulary */
 export function requestOf(options, vocabulary) {
+  const { onAlignment, ...others } = options;
   const { stop, logprobs, logitBias, presencePenalty, frequencyPenalty, schema, regex, ...rest } =
-    options;
+    others;
   const stops = typeof stop === "string" ? [stop] : (stop ?? null);
   /** @param {unknown} each */
   const isStop = (each) => typeof each === "string" && each && each.length <= LONGEST_STOP;
@@ -52,7 +53,7 @@ export function requestOf(options, vocabulary) {
     JSON.parse(JSON.stringify(given.schema)),
   );
   const request = { stops, logprobs: count, biases, penalties, schema: copy, regex: given.regex };
-  return { request, rest };
+  return { request: { ...request, onAlignment }, rest };
 }
 
 /**
@@ -80,6 +81,7 @@ export class Steering {
   /** For each token, pairs of an id and its log-probability: its own, then the likeliest. @type {number[][][]} */
   scores = [];
   #logprobs;
+  #onAlignment;
   /** @type {Arrays} */
   #inputs = {};
   /** @type {Masks | undefined} */
@@ -87,7 +89,8 @@ export class Steering {
   #masked = 0;
 
   /** @param {ReturnType<typeof requestOf>["request"]} request */
-  constructor({ biases, logprobs, penalties, schema, regex }) {
+  constructor({ biases, logprobs, penalties, schema, regex, onAlignment }) {
+    this.#onAlignment = onAlignment;
     this.#logprobs = logprobs;
     /** The fields of the sampler's settings. */
     this.choice = {
@@ -111,7 +114,10 @@ export class Steering {
     const inputs = (/** @type {Job} */ job) => this.#inputsOf(job);
     return {
       ...(checkpoint !== undefined && { checkpoint }),
-      reads: choice.logprobs ? ["logprobs"] : [],
+      reads: [
+        ...(choice.logprobs ? ["logprobs"] : []),
+        ...(this.#onAlignment ? ["alignment"] : []),
+      ],
       inputs: choice.biases || choice.masked ? inputs : null,
     };
   }
@@ -126,6 +132,7 @@ export class Steering {
 
   /** With no result, the token was forced, and so certain. @param {number} token @param {Arrays | false} [result] */
   score(token, result) {
+    if (result) this.#onAlignment?.(/** @type {Float32Array} */ (result.alignment));
     if (this.#logprobs === null) return;
     const flat = result ? result.logprobs : [token, 0, token, 0];
     const count = Math.min(this.#logprobs + 1, flat.length / 2);

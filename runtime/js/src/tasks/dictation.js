@@ -3,32 +3,41 @@
 /** @import { Generator } from "../../generate.js" */
 /** @import { CallOptions, Segment } from "../../pipeline.js" */
 /** @import { Generation } from "../format.js" */
-/** @import { Mel } from "./inputs/spectrogram.js" */
+/** @import { Session } from "./session.js" */
 /** @typedef {{start: number, end: number, tokens: number[]}} Span From one frame to another. */
 
 import { need } from "../errors.js";
 import { openingFor } from "../generation/speech.js";
 import { spectrogram } from "./inputs/spectrogram.js";
+import { rowsOf } from "./scores.js";
 import { clock } from "./subtitles.js";
+import { tokenEnds, UNSPACED, wordsOf } from "./words.js";
 
-/** Frames from one timestamp to the next. */
+/** Frames from one timestamp to the next, and to each of the encoder's. */
 const STRIDE = 2;
 
 /**
  * Checks a request, and gives the function that carries it out.
- * @param {Generator} generator @param {{rate: number, hop: number, mel: Mel, generation: Generation}} task
+ * @param {Generator} generator @param {Session<{rate: number, hop: number, generation: Generation}>} session
  * @param {CallOptions} options @returns {(samples: Float32Array) => Promise<string | Segment[]>}
  */
-export function dictation(generator, { rate, hop, mel, generation: facts }, options) {
+export function dictation(generator, { task, beside }, options) {
+  const { rate, hop, generation: facts } = task;
   const { timestamps, signal, onText, onProgress, onCut = warnOfCut } = options;
   const { speech, endTokens, languages, settings } = facts;
   const { shape } = generator.model.inputs[2];
   const [width, memory] = [shape[2], Math.floor(facts.context / 2) - 1];
   const zero = (speech?.noTimestamps ?? facts.vocabulary) + 1;
   const tellsTime = zero < facts.vocabulary;
-  need(String(timestamps) !== "word", 'Words have no timestamps yet: use timestamps: "segment".');
-  need(!timestamps || timestamps === "segment", `timestamps must be "segment", not ${timestamps}.`);
+  const known = timestamps === undefined || ["segment", "word"].includes(timestamps);
+  need(known, `timestamps must be "segment" or "word", not ${timestamps}.`);
   need(tellsTime || !timestamps, "This model has no tokens for timestamps.");
+  const aligned = generator.model.outputs.find(({ name }) => name === "alignment");
+  need(
+    timestamps !== "word" || aligned,
+    "This program cannot time words: export it again, from a checkpoint whose generation_config " +
+      "has alignment_heads. Its segments do have timestamps.",
+  );
   let opening = openingFor(facts, options);
   let earlier = promptOf(generator, facts, options.prompt ?? "", memory);
   const textOf = (/** @type {number[]} */ ids) => generator.decode(ids.filter((id) => id < zero));
@@ -41,7 +50,8 @@ export function dictation(generator, { rate, hop, mel, generation: facts }, opti
       `The recording lasts ${seconds} s. Past ${most} s this model needs tokens for timestamps, ` +
         "and it has none: split the recording.",
     );
-    const { frames, window } = await spectrogram(samples, mel, hop, width, signal);
+    const { frames, window } = await spectrogram(samples, beside.spectrogram, hop, signal);
+    const begun = Math.min(Math.ceil(samples.length / hop), frames);
     const timed = sounding > width || timestamps;
     if (timed && opening.at(-1) === speech?.noTimestamps) opening = opening.slice(0, -1);
     // transformers adds each window's prompt to max_length. The facts have the usual one in it.
@@ -52,10 +62,21 @@ export function dictation(generator, { rate, hop, mel, generation: facts }, opti
     for (let seek = 0; seek < frames; ) {
       const shown = [...(earlier.length ? [speech?.previous ?? 0, ...earlier] : []), ...opening];
       maxLength &&= maxLength + Math.min(shown.length, memory);
-      const request = { opening: shown, maxLength, signal };
+      /** @type {Float32Array[][]} */
+      const scores = [];
+      /** @param {Float32Array} data */
+      const onAlignment = (data) =>
+        scores.push(rowsOf(Object.assign(data, { shape: aligned?.shape ?? [] })));
+      const request = {
+        opening: shown,
+        maxLength,
+        signal,
+        ...(timestamps === "word" && { onAlignment }),
+      };
+      const source = { data: await window(seek), shape };
       /** @type {number[]} */
       const tokens = [];
-      for await (const token of generator.generate({ data: window(seek), shape }, request)) {
+      for await (const token of generator.generate(source, request)) {
         if (!endTokens.includes(token)) tokens.push(token);
         onText?.((text + textOf(tokens)).trim());
       }
@@ -64,10 +85,20 @@ export function dictation(generator, { rate, hop, mel, generation: facts }, opti
       const room = Math.min(frames - seek, width);
       const [spans, finished] = split(tokens, zero, Math.min(room, Math.max(sounding - seek, 0)));
       if (!finished && stop === "context") onCut({ start: (seek * hop) / rate });
+      const ends = tokenEnds(scores, Math.floor((begun - seek) / STRIDE), speech?.smoothing ?? 1);
+      const edges = [0, ...ends].map((frame) => STRIDE * frame);
       for (const span of spans) {
-        const [start, end] = [span.start, span.end].map((frame) => ((seek + frame) * hop) / rate);
-        const said = textOf(span.tokens).trim();
-        if (said) segments.push({ start, end, text: said });
+        const pieces =
+          timestamps === "word"
+            ? wordsOf(span.tokens, textOf, isSpaced(facts, opening)).map(
+                ({ text, first, last }) => ({ text, start: edges[first], end: edges[last + 1] }),
+              )
+            : [{ ...span, text: textOf(span.tokens) }];
+        for (const piece of pieces.filter(({ text }) => text.trim())) {
+          const [start, end] = [piece.start, piece.end].map((at) => ((seek + at) * hop) / rate);
+          segments.push({ start, end, text: piece.text.trim() });
+        }
+        edges.splice(0, span.tokens.length);
       }
       const kept = spans.flatMap((span) => span.tokens);
       if (speech?.conditioned && speech.previous !== null) {
@@ -81,6 +112,11 @@ export function dictation(generator, { rate, hop, mel, generation: facts }, opti
     return timestamps ? segments : text.trim();
   };
 }
+
+/** A translation is in English. @param {Generation} facts @param {(number | null)[]} opening */
+const isSpaced = ({ languages, speech }, opening) =>
+  opening.includes(speech?.tasks.translate ?? -1) ||
+  !UNSPACED.some((code) => opening.includes(languages[code]));
 
 /** @param {Generator} generator @param {Generation} facts @param {string} prompt @param {number} most */
 function promptOf(generator, { speech, endTokens }, prompt, most) {

@@ -40,7 +40,7 @@ const FOR_ANY_TASK = ["top", "threshold", "signal", "onProgress", "onRun", "onPi
 /** @type {typeof Api.pipeline} */
 export const pipeline = async (source, options = {}) => {
   const bundle = await bundleFor(source, options);
-  const { task, generation, wgtorch } = bundle.manifest;
+  const { task, generation, beside, wgtorch } = bundle.manifest;
   const again =
     "This bundle is from before pipelines: bundle it again with this version, or use load.";
   need(task !== undefined, again, "format");
@@ -50,14 +50,16 @@ export const pipeline = async (source, options = {}) => {
   need(Object.hasOwn(TWINS, task.answer), newer, "format");
 
   const twin = imported(TWINS[task.answer]());
-  const preloaded = twin.then(({ preload }) => preload && imported(preload(task)));
+  const preloaded = twin.then(
+    ({ preload }) => preload && imported(preload({ ...task, generation })),
+  );
   const code = Promise.all([preloaded, task.tokenizer && tokenizerLibrary()]);
   code.catch(() => {}); // It is heard while the model loads.
   const generating = generation && (await imported(import("../generation/generator.js")));
   const loadModel = generating ? generating.loadGeneratorWith : loadWith;
   const session = new Session(
     { ...task, generation },
-    await loadModel(bundle, options, { records: task, code }),
+    await loadModel(bundle, options, { records: task, code, beside }),
   );
   try {
     if (task.tokenizer) session.tokenizer = await loadTokenizer(session.read(task.tokenizer));

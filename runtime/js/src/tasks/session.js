@@ -27,12 +27,14 @@ export class Session {
   /**
    * `read` gives the contents of a file that the task names.
    * @param {Task & Settings} task
-   * @param {{model: Model, generator?: Generator, read: (file: File) => Uint8Array}} loaded
+   * @param {{model: Model, generator?: Generator, beside?: Model["programs"], read: (file: File) => Uint8Array}} loaded
    */
-  constructor(task, { model, generator, read }) {
+  constructor(task, { model, generator, beside = {}, read }) {
     this.task = task;
     this.model = model;
     this.generator = generator;
+    /** The programs that the task's settings define, such as Whisper's spectrogram. */
+    this.beside = beside;
     this.read = read;
   }
 

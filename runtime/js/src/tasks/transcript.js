@@ -2,10 +2,9 @@
 
 /** @import { CallOptions, Recording } from "../../pipeline.js" */
 /** @import { Generation } from "../format.js" */
-/** @import { Mel } from "./inputs/spectrogram.js" */
 /** @import { Session } from "./session.js" */
 /** @typedef {{blank: number, separator: string, cleanUpSpaces: boolean}} Spelling */
-/** @typedef {{rate: number, hop: number, mel: Mel, generation: Generation} & Spelling} Settings */
+/** @typedef {{rate: number, hop: number, generation: Generation} & Spelling} Settings */
 
 import { imported, need } from "../errors.js";
 import { clean } from "../generation/detokenising.js";
@@ -17,14 +16,14 @@ const FOR_WHISPER = ["language", "task", "prompt", "timestamps"];
 export const OPTIONS = [...FOR_WHISPER, "onText", "onCut"];
 
 /** @param {Settings} task */
-export const preload = async (task) => task.mel && import("./dictation.js");
+export const preload = async (task) => task.generation && import("./dictation.js");
 
 /** @param {Session<Settings>} session @param {Recording} given @param {CallOptions} options */
 export async function run(session, given, options) {
   const { task, generator } = session;
   if (generator) {
     const { dictation } = await imported(import("./dictation.js"));
-    return dictation(generator, task, options)(await loadAudio(given, task.rate));
+    return dictation(generator, session, options)(await loadAudio(given, task.rate));
   }
   for (const name of FOR_WHISPER) {
     need(!(name in options), `This model takes no ${name}: that is for Whisper.`);
