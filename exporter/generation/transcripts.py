@@ -83,7 +83,12 @@ def library_words(
     found: Any = listen(
         samples, return_timestamps="word", generate_kwargs={"num_beams": 1, **asked}
     )
-    return list(trimmed(Segment(*each["timestamp"], each["text"]) for each in found["chunks"]))
+    return list(
+        trimmed(
+            Segment(each["timestamp"][0], each["timestamp"][1], each["text"])
+            for each in found["chunks"]
+        )
+    )
 
 
 def mistimed(ours: Sequence[Segment], theirs: Sequence[Segment], seconds: float) -> str | None:
@@ -94,7 +99,7 @@ def mistimed(ours: Sequence[Segment], theirs: Sequence[Segment], seconds: float)
     """
     rest = iter(ours)
     for word in theirs:
-        wanted, text, parts = "".join(word.text.split()), "", []
+        wanted, text, parts = "".join(word.text.split()), "", list[Segment]()
         while len(text) < len(wanted) and (part := next(rest, None)):
             text, parts = text + "".join(part.text.split()), [*parts, part]
         if text != wanted:
