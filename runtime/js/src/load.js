@@ -13,6 +13,8 @@
  * @property {(engine: Engine) => void} [adjust] Changes the plan before its buffers are made.
  */
 
+/** @typedef {{model: Api.Model, read: (file: File) => Uint8Array, beside?: Api.Model["programs"]}} Loaded */
+
 import { Gpu, needWebGpu, requestDevice } from "./device.js";
 import { inLanes, openBundle } from "./download.js";
 import { Engine } from "./engine.js";
@@ -187,7 +189,7 @@ async function prepare(gpu, bundle, options, { records, code, adjust, beside = [
   );
   /** The contents of a file that the extras' records name. @param {File} file */
   const read = (file) => contents[others.findIndex(({ path }) => path === file.path)];
-  return { model, read, beside: further };
+  return /** @type {Loaded} */ ({ model, read, beside: further });
 }
 
 /** Each file, with the programs that need it. @param {Engine[]} all */

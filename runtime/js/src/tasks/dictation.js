@@ -9,7 +9,6 @@
 import { need } from "../errors.js";
 import { openingFor } from "../generation/speech.js";
 import { spectrogram } from "./inputs/spectrogram.js";
-import { rowsOf } from "./scores.js";
 import { clock } from "./subtitles.js";
 import { tokenEnds, UNSPACED, wordsOf } from "./words.js";
 
@@ -38,6 +37,7 @@ export function dictation(generator, { task, beside }, options) {
     "This program cannot time words: export it again, from a checkpoint whose generation_config " +
       "has alignment_heads. Its segments do have timestamps.",
   );
+  const [, heads, row] = aligned?.shape ?? [];
   let opening = openingFor(facts, options);
   let earlier = promptOf(generator, facts, options.prompt ?? "", memory);
   const textOf = (/** @type {number[]} */ ids) => generator.decode(ids.filter((id) => id < zero));
@@ -66,7 +66,9 @@ export function dictation(generator, { task, beside }, options) {
       const scores = [];
       /** @param {Float32Array} data */
       const onAlignment = (data) =>
-        scores.push(rowsOf(Object.assign(data, { shape: aligned?.shape ?? [] })));
+        scores.push(
+          Array.from({ length: heads }, (_, at) => data.subarray(at * row, (at + 1) * row)),
+        );
       const request = {
         opening: shown,
         maxLength,
