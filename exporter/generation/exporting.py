@@ -30,7 +30,7 @@ from wgtorch.exporter.generation.fidelity import (
     unmasked_window,
 )
 from wgtorch.exporter.generation.picture_chat import PictureChat
-from wgtorch.exporter.generation.picture_step import FAMILIES, PictureStep, TileEncoder
+from wgtorch.exporter.generation.picture_step import PictureStep, reads_pictures
 from wgtorch.exporter.generation.pictures import Framed, framed
 from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import (
@@ -42,7 +42,7 @@ from wgtorch.exporter.generation.step import (
 )
 from wgtorch.exporter.generation.texts import require_same_text
 from wgtorch.exporter.generation.transcripts import with_checked_transcript
-from wgtorch.exporter.pipeline import export, lowered, owning, require_sound_narrowing
+from wgtorch.exporter.pipeline import lowered, owning, require_sound_narrowing
 from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.shapes.defaults import TOKENS as USUAL_CONTEXT
 from wgtorch.exporter.shapes.defaults import (
@@ -65,9 +65,7 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.passes import optimise
 from wgtorch.program.steps import (
-    FEATURES,
     LENGTH,
-    PICTURED,
     PLACES,
     ROWS,
     SOURCE,
@@ -104,6 +102,7 @@ def export_generator(
     context: int | None = None,
     tokenizer: Any = None,
     processor: Any = None,
+    max_pixels: int | None = None,
     precision: str = "fp32",
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
@@ -123,6 +122,8 @@ def export_generator(
             By default the model's own limit, up to 2,048, or 4,096 for a chat about pictures.
         tokenizer: Kept in the program, with its chat template. Without one, it takes only ids.
         processor: For a model that reads pictures. By default, that of its checkpoint.
+        max_pixels: For Qwen-VL, the area to which larger pictures are shrunk, in place of the
+            processor's own.
         precision: `"fp32"` or `"fp16"`.
         quantize: `"int8"` or `"int4"`, for the weights of linear layers and embeddings.
         calibration: Prompts, as texts or lists of ids, or an encoder's inputs.
@@ -144,15 +145,17 @@ def export_generator(
     require(not model.training, "the model is in training mode: call model.eval() first")
     if hasattr(tokenizer, "image_processor"):
         processor, tokenizer = tokenizer, None
-    chat = _picture_chat(model, processor)
+    for what, number, least in (("context", context, 8), ("chunk", chunk, 2)):
+        sound = number is None or (isinstance(number, Integral) and number >= least)
+        require(sound, f"{what} must be a whole number from {least} up, not {number!r}")
+    chat = _picture_chat(model, processor, context or PICTURES_CONTEXT, max_pixels)
+    shrinks = chat and chat.codec.vision.patching
+    require(shrinks or max_pixels is None, f"max_pixels is for Qwen-VL's pictures, not for {name}")
     if tokenizer is None or chat:
         tokenizer = getattr(chat.processor if chat else processor, "tokenizer", None)
     if chat:  # Its conversations are written by the processor's template, which is checked.
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = None
-    for what, number, least in (("context", context, 8), ("chunk", chunk, 2)):
-        sound = number is None or (isinstance(number, Integral) and number >= least)
-        require(sound, f"{what} must be a whole number from {least} up, not {number!r}")
     limit = stated_token_limit(model)
     facts = facts_of(model, _context(context, limit), tokenizer)
     if check and facts.tokenizer:
@@ -171,7 +174,7 @@ def export_generator(
         program = optimise(borrowing)
         narrows = quantize is not None or precision == "fp16"
         samples = list(samples_of(step, program, calibration)) if narrows else []
-        seen = chat.steps(step.chunk, len(chat.sample[0])) if chat and narrows else ()
+        seen = chat.steps(step, len(chat.sample[0])) if chat and narrows else ()
         pictured = [[*each.values()] for each in itertools.islice(seen, 1)]
         samples += pictured
     if samples and is_packed(program):  # No sample needs more of a cache than its own tokens.
@@ -194,21 +197,13 @@ def export_generator(
     if not chat:
         return owning(program, borrowing)
     progress("Exporting the vision encoder")
-    # Errors in a picture's features reach every token of the reply, so 4 bits are too few there.
-    vision: Any = export(
-        TileEncoder(model).eval(),
-        torch.tensor(chat.sample[1], device=model.device),
-        precision=precision,
-        quantize=quantize and "int8",
-        metadata=chat.settings.as_metadata(),
-        check=check,
-    )
+    vision = chat.vision_program(precision, quantize, check=check)
     return Model({VISION: vision, TEXT: owning(program, borrowing)})
 
 
-def _picture_chat(model: Any, processor: Any) -> PictureChat | None:
+def _picture_chat(model: Any, processor: Any, *limits: Any) -> PictureChat | None:
     """None for a model of one medium. Any other that cannot be followed is refused."""
-    if model.config.model_type not in FAMILIES:
+    if not reads_pictures(model):
         _require_one_medium(model)
         return None
     if processor is None and model.name_or_path:
@@ -218,7 +213,7 @@ def _picture_chat(model: Any, processor: Any) -> PictureChat | None:
         f"{type(model).__name__} is a vision-language model, and its processor is not at hand: "
         "give processor=. For text alone, export its language model by itself.",
     )
-    return PictureChat.of(model, processor)
+    return PictureChat.of(model, processor, *limits)
 
 
 def _require_one_medium(model: Any) -> None:
@@ -230,7 +225,7 @@ def _require_one_medium(model: Any) -> None:
         kind, lacking = ("a vision", "pictures") if sees else ("an audio", "sound")
         raise WgtorchError(
             f"{type(model).__name__} is {kind}-language model, and a generator cannot give it "
-            f"{lacking} ({unread[0]}). Only Idefics3, SmolVLM, LLaVA and Gemma 3 chat about "
+            f"{lacking} ({unread[0]}). Only Idefics3, LLaVA, Gemma 3 and Qwen-VL chat about "
             "pictures. For text alone, export its language model by itself."
         )
 
@@ -285,7 +280,7 @@ class _Export:
             kind = PictureStep if self.chat else PackedStep
             step = kind(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
         length = min(chunk, 3)
-        along = [(TOKENS, 1), (PLACES, 0), *[(FEATURES, 0), (PICTURED, 0)] * bool(self.chat)]
+        along = [(TOKENS, 1), (PLACES, 0), *((name, 0) for name in getattr(step, "further", ()))]
         axes = Declared(dict.fromkeys(along, Axis(LENGTH, 1, chunk)))
         rows = [Row.alone(0, length)]
         if packs:

@@ -16,17 +16,27 @@ from PIL import Image
 from transformers import GenerationConfig, GenerationMixin
 
 from wgtorch.errors import refusing, require
-from wgtorch.exporter.generation.picture_step import TILED, PictureStep, TileEncoder
+from wgtorch.exporter.generation.patch_encoder import (
+    has_patches,
+    patch_axes,
+    patching_of,
+    shrinking_to,
+)
+from wgtorch.exporter.generation.picture_step import TILED, PictureStep, encoder_of
 from wgtorch.exporter.generation.texts import tokenizing
+from wgtorch.exporter.pipeline import export
 from wgtorch.exporter.sources.processors import CLOSE, EXACT, FILTERS, follow, gap, sharp_picture
 from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.program.metadata import ImageSettings
+from wgtorch.program.steps import Row
 from wgtorch.program.vision import Tiling, Vision
 from wgtorch.tasks.generation.pictures import PictureCodec, opaque, tiles_of
 from wgtorch.tasks.generation.rehearsal import asking, rehearsed_prompt, steps_of
 
 _SIZES = (333, 250), (131, 700), (77, 77)
 _LIMIT = 2**20
+_LEAST_ROOM = 1024
+"""Tokens of one picture, however short the context: another may be chosen at load."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +50,12 @@ class PictureChat:
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(model: Any, processor: Any) -> PictureChat:
+    def of(model: Any, processor: Any, context: int, max_pixels: int | None) -> PictureChat:
         """Raises unless conversations give the processor's own ids and pixels."""
         name = type(processor).__name__
         require(processor.chat_template, f"{name} has no chat template, to say where pictures go")
+        if max_pixels is not None and has_patches(model):
+            processor = shrinking_to(processor, max_pixels)
         tokenizer = copy.copy(processor.tokenizer)
         tokenizer.chat_template = processor.chat_template
         pictures = [sharp_picture(*size) for size in _SIZES]
@@ -52,8 +64,9 @@ class PictureChat:
         messages = [asking(pictures[:2]), reply, asking(pictures[2:], "And this, Zoë?")]
         with refusing(lambda error: f"{name} fails on a conversation about pictures: {error}"):
             theirs = _processed(processor, messages)
-            pixels = theirs["pixel_values"].flatten(0, -4).float().numpy()
-            vision = _vision(model, processor, theirs["input_ids"], len(pixels))
+            pixels = theirs["pixel_values"].float()
+            pixels = pixels if has_patches(model) else pixels.flatten(0, -4)
+            vision = _vision(model, processor, theirs["input_ids"], len(pixels), context)
         codec = PictureCodec(tokenizing(tokenizer), _LIMIT, vision)
         ours, expected = codec.encode_chat(messages, {}), theirs["input_ids"][0].tolist()
         require(ours == expected, f"{name} writes pictures into a prompt in an unknown way")
@@ -70,37 +83,60 @@ class PictureChat:
         assert best is not None
         return best
 
-    def tiles(self, picture: Image.Image) -> Iterator[NDArray[Any]]:
+    def tiles(self, picture: Image.Image) -> Iterator[list[torch.Tensor]]:
         vision = self.codec.vision
-        return tiles_of(opaque(picture, vision), vision, self.shape, self.settings)
+        for arrays in tiles_of(opaque(picture, vision), vision, self.shape, self.settings):
+            yield [torch.tensor(array, device=self.model.device) for array in arrays]
 
     @functools.cached_property
-    def sample(self) -> tuple[list[int], NDArray[Any]]:
-        """A prompt about a picture of one tile, with the model's own features, and that tile."""
-        codec, picture = copy.copy(self.codec), sharp_picture(*_SIZES[0])
-        codec.vision = replace(codec.vision, tiling=None)
-        *_, pixels = self.tiles(picture)
-        encoder = TileEncoder(self.model)
-        with undisturbed(self.model):
-            given = torch.tensor(pixels, device=self.model.device)
-            (features,) = encoder(given).values()
-        rows = [features.cpu().numpy()]
-        problem = f"the model makes {len(features)} tokens of a tile, and its processor expects"
-        require(len(features) == codec.vision.count, f"{problem} {codec.vision.count}")
-        return rehearsed_prompt(codec, asking([picture]), lambda _: rows), pixels
+    def sample(self) -> tuple[list[int], list[list[torch.Tensor]]]:
+        """A prompt with the model's own features, and its pictures, which are one tile each.
 
-    def steps(self, chunk: int, context: int) -> Iterator[dict[str, NDArray[Any]]]:
-        width = self.model.get_input_embeddings().weight.shape[1]
-        return steps_of(self.sample[0], chunk, context, width)
+        Under M-RoPE there are two, since the first moves the positions of the second.
+        """
+        codec = copy.copy(self.codec)
+        codec.vision = vision = replace(codec.vision, tiling=None)
+        pictures = [sharp_picture(*size) for size in _SIZES[: 2 if vision.patching else 1]]
+        encoder, tiles = encoder_of(self.model), []
+
+        def encode(picture: Image.Image) -> list[NDArray[Any]]:
+            *_, tile = self.tiles(picture)
+            tiles.append(tile)
+            with undisturbed(self.model):
+                (features,) = encoder(*tile).values()
+            (count,) = vision.counts(picture.size)
+            problem = f"the model makes {len(features)} tokens of a tile, and its processor expects"
+            require(len(features) == count, f"{problem} {count}")
+            return [features.cpu().numpy()]
+
+        with refusing(lambda error: f"{type(self.model).__name__} cannot encode pictures: {error}"):
+            return rehearsed_prompt(codec, asking(pictures), encode), tiles
+
+    def steps(self, step: Any, context: int) -> Iterator[dict[str, NDArray[Any]]]:
+        names = [*step.inputs([0], [Row.alone(0, 1)])]
+        return steps_of(self.sample[0], names, step.chunk, context, step.width)
+
+    def vision_program(self, precision: str, quantize: str | None, *, check: bool) -> Any:
+        vision, (pixels, *rest) = self.codec.vision, self.sample[1][0]
+        if rest[1:]:  # A length of 1 would be traced as fixed. A spare window does no harm.
+            rest[1] = rest[1].new_empty(len(rest[1]) + 1, 0)
+        # Errors in a picture's features reach every token of the reply, so 4 bits are too few.
+        return export(
+            encoder_of(self.model),
+            (pixels, *rest),
+            dynamic_shapes=patch_axes(vision) if vision.patching else None,
+            precision=precision,
+            quantize=quantize and "int8",
+            metadata=self.settings.as_metadata(),
+            check=check,
+        )
 
     def require_same_logits(self, limit: int, chunk: int) -> None:
-        """The model's own generate() encodes the tile itself, and makes its own masks."""
-        model, (prompt, pixels) = self.model, self.sample
+        """The model's own generate() encodes the tiles itself, and makes masks and positions."""
+        model, (prompt, tiles) = self.model, self.sample
         ids = torch.tensor([[*map(int, prompt)]], device=model.device)
-        given = torch.tensor(pixels, device=model.device).to(model.dtype)
-        inputs = {"pixel_values": given[None] if self.codec.vision.tiling else given}
-        if self.codec.vision.both_ways:
-            inputs["token_type_ids"] = (ids == self.codec.vision.token).long()
+        inputs = encoder_of(model).library_inputs(tiles, (ids == self.codec.vision.token).long())
+        inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
         name = type(model).__name__
         with undisturbed(model), refusing(lambda e: f"{name} fails in its own generate(): {e}"):
             model.generation_config = GenerationConfig(
@@ -110,7 +146,7 @@ class PictureChat:
             expected = GenerationMixin.generate(model, **inputs).logits[0].float()
         step = PictureStep(model, limit, chunk, len(prompt)).eval()
         with undisturbed(step):
-            for arrays in self.steps(chunk, len(prompt)):
+            for arrays in self.steps(step, len(prompt)):
                 tensors = {k: torch.tensor(v, device=model.device) for k, v in arrays.items()}
                 actual = step(**tensors)["logits"]
         error = float((actual - expected).norm() / expected.norm())
@@ -120,12 +156,15 @@ class PictureChat:
             "generate(), so it reads pictures in a way that a generator does not follow",
         )
 
-    def _gap(self, pictures: Sequence[Image.Image], expected: NDArray[Any], limit: float) -> float:
+    def _gap(self, pictures: Sequence[Image.Image], expected: torch.Tensor, limit: float) -> float:
         """In levels of 255. It stops at the first tile that is past the limit."""
-        most = 0.0
-        tiles = itertools.chain.from_iterable(map(self.tiles, pictures))
-        for ours, theirs in zip(tiles, expected, strict=True):
-            if (most := max(most, gap(ours[0], theirs, self.settings))) > limit:
+        most, encoder = 0.0, encoder_of(self.model)
+        for tile in itertools.chain.from_iterable(map(self.tiles, pictures)):
+            ours = encoder.library_inputs([tile], tile[0])["pixel_values"].cpu()
+            ours = ours.flatten(0, -4) if ours.dim() > 2 else ours
+            theirs, expected = expected[: len(ours)], expected[len(ours) :]
+            found, wanted = (each.reshape(len(each), 3, 1, -1).numpy() for each in (ours, theirs))
+            if (most := max(most, gap(found, wanted, self.settings))) > limit:
                 break
         return most
 
@@ -141,12 +180,16 @@ def _processed(processor: Any, messages: Sequence[Any]) -> Mapping[str, Any]:
     )
 
 
-def _vision(model: Any, processor: Any, ids: torch.Tensor, tiles: int) -> Vision:
+def _vision(model: Any, processor: Any, ids: torch.Tensor, tiles: int, context: int) -> Vision:
     family, token = model.config.model_type, model.config.image_token_id
+    placeholder = str(processor.image_token)
+    if has_patches(model):
+        patching, most = patching_of(model, processor.image_processor, max(context, _LEAST_ROOM))
+        return Vision(placeholder, placeholder, token, most, patching=patching)
     count = int((ids == token).sum()) // tiles
     require(count, f"it does not write the model's image token, {token}")
     run = processor.tokenizer.convert_ids_to_tokens(token) * count
-    vision = Vision(str(processor.image_token), run, token, count)
+    vision = Vision(placeholder, run, token, count)
     if family == "gemma3":
         return replace(vision, whole=processor.full_image_sequence, both_ways=True)
     if family not in TILED:
@@ -162,7 +205,7 @@ def _vision(model: Any, processor: Any, ids: torch.Tensor, tiles: int) -> Vision
 def _ways(processor: Any, vision: Vision) -> Iterator[ImageSettings]:
     """Those in which it may prepare a tile. The likelier come first."""
     images = processor.image_processor
-    if not vision.tiling:
+    if not (vision.tiling or vision.patching):
         settings = follow(images).settings
         require(not settings.refused, str(settings.refused))
         yield settings

@@ -108,6 +108,53 @@ def gemma3():
     return model, processor
 
 
+def _qwen(family, text, vision, kind=T.Qwen3VLProcessor):
+    """Small squares, of 8 pixels, so that the pictures have several windows and few pixels."""
+    rope = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [2, 3, 3]}
+    rope |= {"partial_rotary_factor": 1.0}
+    tower = {"depth": 2, "hidden_size": 32, "num_heads": 2, "patch_size": 4}
+    tower |= {"intermediate_size": 32, "out_hidden_size": 32, "initializer_range": 0.2}
+    config = T.AutoConfig.for_model(
+        family,
+        text_config=_TEXT | {"rope_parameters": rope, "head_dim": 16} | text,
+        vision_config=tower | vision,
+        **{"image_token_id": 3, "vision_start_token_id": 4, "vision_end_token_id": 5},
+        video_token_id=6,
+    )
+    named = {"image_token": "<image>", "video_token": "<global-img>"}
+    processor = kind(
+        T.Qwen2VLImageProcessor(patch_size=4, min_pixels=4 * 64, max_pixels=40 * 64),
+        _tokenizer(extra_special_tokens=named),
+        T.Qwen2VLVideoProcessor() if kind is not T.Qwen3VLProcessor else T.Qwen3VLVideoProcessor(),
+        chat_template=_TEMPLATE.replace("PICTURE", "<boi><image><eoi>"),
+    )
+    return T.AutoModelForImageTextToText.from_config(config), processor
+
+
+def qwen2_vl():
+    return _qwen("qwen2_vl", {}, {"embed_dim": 32}, T.Qwen2VLProcessor)
+
+
+def qwen2_5_vl():
+    windows = {"window_size": 24, "fullatt_block_indexes": [1]}
+    return _qwen("qwen2_5_vl", {}, windows, T.Qwen2_5_VLProcessor)
+
+
+def qwen3_vl():
+    deep = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+    return _qwen("qwen3_vl", {"num_hidden_layers": 3}, deep)
+
+
+def qwen3_5():
+    linear = {"layer_types": ["linear_attention", "full_attention"]}
+    linear |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    linear |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return _qwen("qwen3_5", linear, {"num_position_embeddings": 25})
+
+
+QWENS = [qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_5]
+
+
 @functools.cache
 def checkpoint(make):
     torch.manual_seed(0)

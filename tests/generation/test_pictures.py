@@ -1,19 +1,40 @@
 """Picture to text, and chats about pictures, against transformers' own generate()."""
 
+import base64
+import io
 import json
 
+import openai
 import pytest
 import torch
+from PIL import Image
 
 import wgtorch
-from tests.generation.seeing import CAT, CUP, checkpoint, exported, gemma3, idefics3, llava, trocr
+from tests.generation.seeing import (
+    CAT,
+    CUP,
+    QWENS,
+    checkpoint,
+    exported,
+    gemma3,
+    idefics3,
+    llava,
+    qwen2_5_vl,
+    qwen3_5,
+    qwen3_vl,
+    trocr,
+)
+from tests.generation.test_requests import serving
 from wgtorch import WgtorchError
 from wgtorch.cli import main
 from wgtorch.tasks.generation.features import PictureToken, Tile, readable
 from wgtorch.tasks.generation.rehearsal import asking
 
 NEW = 6
-CHATS = [idefics3, *(pytest.param(make, marks=pytest.mark.slow) for make in (llava, gemma3))]
+CHATS = [
+    idefics3,
+    *(pytest.param(make, marks=pytest.mark.slow) for make in (llava, gemma3, *QWENS)),
+]
 
 
 def their_caption(picture):
@@ -28,13 +49,16 @@ def their_reply(make, messages):
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     with torch.no_grad():
-        ids = model.generate(**given, max_new_tokens=NEW, do_sample=False)
-    return ids[0, given["input_ids"].shape[1] :].tolist()
+        made = model.generate(
+            **given, max_new_tokens=NEW, output_logits=True, return_dict_in_generate=True
+        )
+    chances, ids = torch.cat(made.logits).log_softmax(1).max(1)
+    return [(int(a), pytest.approx(float(b), abs=2e-3)) for a, b in zip(ids, chances, strict=True)]
 
 
 def tokens_of(reply):
     "".join(reply)
-    return [each.token for each in reply.logprobs]
+    return [(each.token, each.logprob) for each in reply.logprobs]
 
 
 def ask(generator, messages):
@@ -68,7 +92,6 @@ def test_a_conversation_gives_generates_tokens(make, device):
     first = [asking([CAT], "Who?")]
     later = [*first, said("A cat."), asking([CUP, CAT], "And?")]
     other = [asking([CAT.rotate(180)], "Who?")]
-    assert their_reply(make, first) != their_reply(make, other)
     with wgtorch.Generator(exported(make, chunk=24), device) as generator:
         runner = generator._pictures.runner
         assert tokens_of(ask(generator, first)) == their_reply(make, first)
@@ -78,7 +101,8 @@ def test_a_conversation_gives_generates_tokens(make, device):
         assert runner._runs - once == (3 if make is idefics3 else 1)  # Only the cup's tiles.
         tokens_of(ask(generator, first))
         # Its ids are the first's.
-        assert tokens_of(ask(generator, other)) == their_reply(make, other)
+        found = tokens_of(ask(generator, other))
+        assert their_reply(make, other) == found != their_reply(make, first)
         plain = [{"role": "user", "content": "Who?"}]
         assert tokens_of(ask(generator, plain)) == their_reply(make, [asking([], "Who?")])
         assert tokens_of(ask(generator, [asking([CAT], "<image><boi>")]))
@@ -89,7 +113,7 @@ def test_a_conversation_gives_generates_tokens(make, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [idefics3, gemma3])
+@pytest.mark.parametrize("make", [idefics3, gemma3, qwen2_5_vl, qwen3_5])
 def test_replies_about_pictures_share_steps(make, device):
     chats = [[asking([picture] * 2, "Who?")] for picture in (CAT, CUP, CAT.rotate(180))]
     with wgtorch.Generator(exported(make, chunk=24), device, batch=3) as generator:
@@ -99,7 +123,12 @@ def test_replies_about_pictures_share_steps(make, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "flags"), [(trocr, ["--fp16"]), (llava, ["--fp16", "--quantize", "int4"])]
+    ("make", "flags"),
+    [
+        (trocr, ["--fp16"]),
+        (llava, ["--fp16", "--quantize", "int4"]),
+        (qwen2_5_vl, ["--fp16", "--quantize", "int4", "--max-pixels", 1500]),
+    ],
 )
 def test_the_commands(make, flags, device, tmp_path, capsys):
     def run(*words):
@@ -121,8 +150,53 @@ def test_the_commands(make, flags, device, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_verify_compares_both_programs_with_the_model(device):
-    model = exported(gemma3, chunk=24)
-    report = wgtorch.verify(model, CAT, module=checkpoint(gemma3)[0], device=device)
+@pytest.mark.parametrize("make", [gemma3, qwen3_vl])
+def test_verify_compares_both_programs_with_the_model(make, device):
+    model = exported(make, chunk=24)
+    report = wgtorch.verify(model, CAT, module=checkpoint(make)[0], device=device)
     assert report.ok, report.verdict
     assert list(report.programs) == ["vision", "text"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [idefics3, qwen2_5_vl])
+def test_saved_references(make, device, tmp_path):
+    model, path = exported(make, chunk=24), tmp_path / "references.safetensors"
+    references = wgtorch.record_references(model, CAT, module=checkpoint(make)[0])
+    first = references.programs["text"]
+    assert any(step.inputs[4].any() and step.inputs[3].any() for step in (first, *first.later))
+    report = wgtorch.verify(model, references=references.save(path), device=device)
+    assert report.ok, report.verdict
+    assert list(report.programs) == ["vision", "text"]
+
+
+def as_part(picture):
+    picture.save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
+
+
+def test_the_server_takes_pictures_only_from_the_request(device, tmp_path):
+    CAT.save(path := tmp_path / "cat.png")
+    generator = wgtorch.Generator(exported(idefics3, chunk=24), device, batch=2)
+    with generator, serving(generator) as client:
+
+        def answers(*parts):
+            messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Who?"}]}]
+            return client.chat.completions.create(
+                model="tiny", messages=messages, max_tokens=NEW, temperature=0, n=2
+            ).choices
+
+        expected = "".join(ask(generator, [asking([CAT, CUP], "Who?")]))
+        found = answers(as_part(CAT), as_part(CUP))
+        assert [each.message.content for each in found] == [expected] * 2
+        for parts, cause in [
+            ([{"type": "image_url", "image_url": {"url": f"{client.base_url}models"}}], "no URL"),
+            ([{"type": "image_url", "image_url": {"url": str(path)}}], "no URL"),
+            ([{"type": "image", "path": str(path)}], "text or image_url"),
+            ([{"type": "image_url", "image_url": "data:;base64,A"}], "not in base64"),
+            ([{"type": "image_url", "image_url": "data:;base64,AAAA"}], "image"),
+            ([as_part(Image.new("1", (4096, 4096)))] * 9, "pixels together"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=f"message 0: .*{cause}"):
+                answers(*parts)

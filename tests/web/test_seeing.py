@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import wgtorch
-from tests.generation.seeing import CAT, CUP, exported, gemma3, idefics3, llava, trocr
+from tests.generation.seeing import (
+    CAT,
+    CUP,
+    exported,
+    gemma3,
+    idefics3,
+    llava,
+    qwen2_5_vl,
+    qwen3_5,
+    qwen3_vl,
+    trocr,
+)
 from tests.web.test_player import script
 from tests.web.visiting import choose, png, settle, visit
 from wgtorch.tasks.generation.rehearsal import asking
@@ -40,7 +51,7 @@ ASK = """
 """
 
 
-@pytest.mark.parametrize("make", [idefics3, llava, gemma3])
+@pytest.mark.parametrize("make", [idefics3, llava, gemma3, qwen2_5_vl, qwen3_vl, qwen3_5])
 def test_chats_about_pictures(page, site, device, make):
     model = exported(make, chunk=24)
     url = site.publish(make.__name__, model, demo=False)
@@ -57,14 +68,30 @@ def test_chats_about_pictures(page, site, device, make):
     assert together == [tokens for tokens, *_ in replies]
 
 
-def test_the_page_chats_about_a_picture(page, site, device):
-    model = exported(idefics3, chunk=24)
+@pytest.mark.parametrize("make", [idefics3, qwen2_5_vl])
+def test_a_page_verifies_both_programs(page, site, make):
+    model = exported(make, chunk=24)
+    url = site.publish(
+        f"checked-{make.__name__}", model, references=[wgtorch.record_references(model)], demo=False
+    )
+    body = """
+        const { loadGenerator } = await import(`${url}generate.js`);
+        const { verify } = await import(`${url}verify.js`);
+        const { ok, checks } = await verify((await loadGenerator(url)).model);
+        return [ok, [...new Set(checks.map(({ program }) => program))]];
+    """
+    assert script(page, url, body) == [True, ["vision", "text"]]
+
+
+@pytest.mark.parametrize("make", [idefics3, qwen2_5_vl])
+def test_the_page_chats_about_a_picture(page, site, device, make):
+    model = exported(make, chunk=24)
     step = model.programs["text"]
     facts = step.metadata["generation"]
     facts = facts | {"settings": facts["settings"] | {"max_new_tokens": 6}}
     step = dataclasses.replace(step, metadata=step.metadata | {"generation": facts})
     model = wgtorch.Model(model.programs | {"text": step})
-    visit(page, site.publish("seeing", model))
+    visit(page, site.publish(f"seeing-{make.__name__}", model))
     choose(page, png(np.asarray(CAT)), "#attach-file")
     page.wait_for_selector("#attach-choose:has-text('(1)')")
     page.fill("#message", "Who?")

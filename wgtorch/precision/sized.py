@@ -10,7 +10,7 @@ import numpy as np
 from wgtorch.ops.core.sizes import shape_at, symbols_of
 from wgtorch.precision.simulation import Sample
 from wgtorch.program.model import Scalar
-from wgtorch.program.steps import PLACES, TOTAL, is_packed
+from wgtorch.program.steps import GRID, PLACES, SHIFTS, SQUARES, TOTAL, is_packed
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.traits import aten_name, traits
 
@@ -26,10 +26,11 @@ def computed_from_sizes(flow: Flow) -> set[int]:
     """
     program, counted, found = flow.program, set(flow.sized), set[int]()
     fixed = set(flow.fixed)
-    if is_packed(program):  # A generator's positions are data.
+    # A generator's positions are data, and so are those of its pictures' patches.
+    if is_packed(program) or program.input_names[:2] == (SQUARES, GRID):
         ports = dict(zip(program.input_names, program.input_ids, strict=True))
-        counted.add(ports[PLACES])
-        fixed.update(ports[name] for name in (PLACES, TOTAL) if name in ports)
+        counted.add(program.input_ids[1])
+        fixed.update(ports[name] for name in (PLACES, SHIFTS, TOTAL, GRID) if name in ports)
     for call in program.chain:  # A specialised program has no sizes left, but still counts.
         if fixed.issuperset(program.reads(call)):
             fixed.update(program.writes(call))

@@ -14,7 +14,9 @@ from 1. Version 2 has only such steps.
 A model with a RoPE switch also takes `total`, the length of the text that is being read.
 
 A model that chats about pictures also takes `features`, [length, width], and `pictured`, [length].
-A token whose flag is not 0 is read as its row of features.
+A token whose flag is not 0 is read as its row of features. With M-RoPE it takes `shifts` too,
+[length, 3]: what is added to a token's position along time, down and across. They stay the same
+from one step of decode to the next.
 
 Whisper's step may also give `alignment`, [1, heads, frames]: its last token's scores in the
 cross-attention heads that follow the speech, before their softmax.
@@ -32,7 +34,9 @@ from wgtorch.program.contents import Contents
 
 TOKENS, PLACES, ROWS, START, SOURCE, TOTAL = "tokens", "places", "rows", "start", "source", "total"
 LOGITS, ALIGNMENT, LENGTH, KEY = "logits", "alignment", "length", "generation"
-FEATURES, PICTURED = "features", "pictured"
+FEATURES, PICTURED, SHIFTS = "features", "pictured", "shifts"
+SQUARES, GRID, WINDOWS = "squares", "grid", "windows"
+"""The inputs of a vision program that takes a picture of any shape: see vision.py."""
 
 
 class Row(NamedTuple):
@@ -81,6 +85,7 @@ def step_inputs(
     arrays[TOKENS] = np.asarray(tokens).reshape(1, -1)
     arrays[FEATURES] = np.zeros((arrays[TOKENS].size, width), np.float32)
     arrays[PICTURED] = np.zeros(arrays[TOKENS].size, np.int64)
+    arrays[SHIFTS] = np.zeros((arrays[TOKENS].size, 3), np.int64)
     arrays[START] = np.empty((rows[0].past + 1, 0), np.float32)
     arrays[TOTAL] = np.array([max(total, *(row.past + row.count for row in rows))])
     return [source if name == SOURCE else arrays[name] for name in names]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -60,20 +60,57 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Patching:
+    """Qwen-VL's. A picture is one tile, of `least` to `most` pixels, in whole squares of `side`.
+
+    Each square becomes a token, whose position under M-RoPE is its row and column. The vision
+    program takes `squares`, [count, 3, side, side], and `grid`, their rows and columns. If it
+    attends within a `window` of so many squares each way, the first axis of `windows`, which is
+    empty, counts those.
+    """
+
+    side: _Count
+    least: Annotated[int, msgspec.Meta(ge=1)]
+    most: Annotated[int, msgspec.Meta(ge=1)]
+    window: Annotated[int, msgspec.Meta(ge=0)] = 0
+    THINNEST: ClassVar[int] = 200
+
+    def grid(self, sides: Sides) -> Sides:
+        """The columns and rows of squares, by transformers' `smart_resize`."""
+        side, area = self.side, math.prod(sides)
+        require(
+            max(sides) <= self.THINNEST * min(sides),
+            f"the picture is {sides[0]} x {sides[1]}, and the model's processor takes none that is "
+            f"over {self.THINNEST} times as long as it is wide",
+        )
+        columns, rows = (round(n / side) for n in sides)
+        if columns * rows * side**2 > self.most:
+            columns, rows = (max(int(n / math.sqrt(area / self.most) / side), 1) for n in sides)
+        elif columns * rows * side**2 < self.least:
+            columns, rows = (math.ceil(n * math.sqrt(self.least / area) / side) for n in sides)
+        return columns, rows
+
+    def windows(self, grid: Sides) -> int:
+        return math.prod(math.ceil(n / self.window) for n in grid)
+
+
+@dataclass(frozen=True)
 class Vision:
     """A chat template writes a `placeholder` for a picture, and `whole` takes its place.
 
-    That text has `count` of `token`. They attend to each other `both_ways`, or else causally.
+    That text has `count` of `token`. With `patching` it has one, and is repeated for each square,
+    of which there are up to `count`. The tokens attend to each other `both_ways`, or else causally.
     Transparent pixels are laid `on_white`, or else keep their colour.
     """
 
     placeholder: str
     whole: str
     token: int
-    count: _Count
+    count: Annotated[int, msgspec.Meta(ge=1)]
     tiling: Tiling | None = None
     both_ways: bool = False
     on_white: bool = False
+    patching: Patching | None = None
 
     @staticmethod
     def of(step: Program) -> Vision:
@@ -85,8 +122,23 @@ class Vision:
     def as_metadata(self) -> dict[str, Any]:
         return {KEY: msgspec.json.decode(msgspec.json.encode(self))}
 
+    def counts(self, sides: Sides) -> list[int]:
+        """The tokens of each tile, for a picture of these sides."""
+        if not self.patching:
+            return [self.count] * (1 + (math.prod(self.tiling.grid(sides)) if self.tiling else 0))
+        count, pixels = math.prod(self.patching.grid(sides)), self.count * self.patching.side**2
+        require(
+            count <= self.count,
+            f"a picture of {sides[0]} x {sides[1]} makes {count:,} tokens, and this export takes "
+            f"{self.count:,}. Shrink it, or export with a larger --context, or with --max-pixels "
+            f"under {pixels:,}, to which the processor then shrinks every picture",
+        )
+        return [count]
+
     def text(self, sides: Sides) -> str:
         """What stands in a prompt for a picture of these sides."""
+        if self.patching:
+            return self.whole * sum(self.counts(sides))
         columns, rows = self.tiling.grid(sides) if self.tiling else (0, 0)
         tile = self.tiling.tile if self.tiling else ""
         lines = [

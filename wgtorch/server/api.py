@@ -28,6 +28,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.server import answers, bodies
 from wgtorch.server.answers import Json, Progress
 from wgtorch.server.guards import Access, Guard, RefusalError
+from wgtorch.server.pictures import with_pictures
 from wgtorch.tasks.generation.generator import Generator
 from wgtorch.tasks.pipeline import Pipeline
 
@@ -110,7 +111,9 @@ class _Api:
         def choice(index: int) -> Iterator[Progress]:
             seed = None if body.seed is None else body.seed + index % (body.n or 1)
             start: Any = generator.chat if chats else generator.complete
-            with closing(start(prompts[index], seed=seed, **settings)) as reply:
+            sees = chats and generator.reads_pictures
+            prompt = with_pictures(prompts[index]) if sees else prompts[index]
+            with closing(start(prompt, seed=seed, **settings)) as reply:
                 yield from answers.progress_of(index, reply, one_call)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.state import opened
 from wgtorch.program.validation import validate
-from wgtorch.program.vision import sees
+from wgtorch.program.vision import VISION, sees
 from wgtorch.reference.flow import Array, Flow
-from wgtorch.reference.networks import inputs_by_program, model_inputs
+from wgtorch.reference.networks import in_torch, inputs_by_program, model_inputs
 from wgtorch.verification.isolation import save_tensors
+from wgtorch.verification.picture_chat import modules_of, question_runs
 from wgtorch.verification.runs import (
     Steps,
     as_state,
@@ -98,8 +100,16 @@ def record_references(
 
     if isinstance(program, Model):
         require(steps is None, "a Model is checked on one run: leave out steps")
-        require(not sees(program), "a chat about pictures has no saved references yet")
-        return _record_model(program, model_inputs(program, inputs, kwargs, sizes), module)
+        if sees(program):
+            require(not (kwargs or sizes), "a chat about pictures takes a message, and no sizes")
+            asked = question_runs(program, inputs, partial(in_torch, program.programs[VISION]))
+            return _record_model(program, asked, modules_of(module))
+        given = inputs_by_program(program, model_inputs(program, inputs, kwargs, sizes))
+        each_run = (
+            (name, {"steps": [arrays]} if program.programs[name].state else {"inputs": arrays})
+            for name, arrays in given.items()
+        )
+        return _record_model(program, each_run, module)
     validate(program)
     whole, state, recorded = Flow(opened(program)), as_state(program), []
     arguments = chosen_arguments(program, inputs, kwargs, sizes, steps, every_size=False)
@@ -120,10 +130,9 @@ def record_references(
     return replace(recorded[0], later=tuple(recorded[1:]))
 
 
-def _record_model(model: Model, inputs: Sequence[Any], module: Any) -> References:
+def _record_model(model: Model, runs: Iterable[tuple[str, Any]], module: Any) -> References:
     modules, programs = modules_by_program(model, module), {}
-    for name, arrays in inputs_by_program(model, inputs).items():
-        given: Any = {"steps": [arrays]} if model.programs[name].state else {"inputs": arrays}
+    for name, given in runs:
         programs[name] = record_references(model.programs[name], module=modules.get(name), **given)
     return References(fingerprint(model), [], {}, {}, programs=programs)
 

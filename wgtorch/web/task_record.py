@@ -80,8 +80,8 @@ def _programs_json(model: Program | Model, task: Task) -> Json:
 
 
 def preparation_json(program: Program) -> Json:
-    """How a picture fills its one input."""
-    return _prepared(_image_json(program), program, None)
+    """How a picture fills its first input."""
+    return _prepared(_image_json(program, 1), program, None)
 
 
 def _row_json(program: Program | Model) -> Json:
@@ -93,9 +93,9 @@ def _lengths(lengths: range) -> Json:
     return {"min": lengths[0], "max": lengths[-1], "step": lengths.step}
 
 
-def _image_json(program: Program | Model) -> Json | None:
+def _image_json(program: Program | Model, inputs: int | None = None) -> Json | None:
     """A picture fills the first item of the batch."""
-    shapes = list(program.input_shapes.items())
+    shapes = list(program.input_shapes.items())[:inputs]
     if generation.generates(program):
         shapes = [(name, shape) for name, shape in shapes if name == SOURCE]
     if not takes_a_picture(dict(shapes)) or not program.outputs:

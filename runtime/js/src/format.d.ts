@@ -39,10 +39,6 @@ export interface Manifest {
   generation?: Generation;
 }
 
-/**
- * The plans take tokens, their start, an encoder's source if there is one, and a choice. They give
- * the next token. wgtorch/program/generation.py explains the fields.
- */
 /** See wgtorch/program/vision.py. */
 export interface Vision {
   placeholder: string;
@@ -50,6 +46,7 @@ export interface Vision {
   token: number;
   count: number;
   tiling: { side: number; longest: number; split: boolean; tile: string } | null;
+  patching: { side: number; least: number; most: number; window: number } | null;
   bothWays: boolean;
   onWhite: boolean;
   /** The ids that go round a conversation whose template does not begin it. */
@@ -58,6 +55,10 @@ export interface Vision {
   image: Image;
 }
 
+/**
+ * The plans take tokens, their start, an encoder's source if there is one, and a choice. They give
+ * the next token. wgtorch/program/generation.py explains the fields.
+ */
 export interface Generation {
   vision?: Vision;
   context: number;

@@ -104,6 +104,12 @@ def export(
             min=8, metavar="TOKENS", help="With --generate, the most in prompt and reply."
         ),
     ] = None,
+    max_pixels: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="With --generate, the area to which Qwen-VL shrinks pictures."
+        ),
+    ] = None,
     task: TaskOption = None,
     tokenizer: TokenizerOption = None,
     labels: LabelsOption = None,
@@ -120,6 +126,7 @@ def export(
     )
     require_sound_precision(fp16, quantize, opset, budget)
     require(generate or context is None, "--context needs --generate")
+    require(generate or max_pixels is None, "--max-pixels needs --generate")
     require(
         not generate or not (shapes or sizes or files or method or budget or opset is Opset.base),
         "--generate takes none of --input, --size, -i, --method, --budget and --opset base",
@@ -148,6 +155,7 @@ def export(
                 loaded,
                 prompts,
                 context=context,
+                max_pixels=max_pixels,
                 precision="fp16" if fp16 else "fp32",
                 quantize=quantize and quantize.value,
                 keep_float32=keep_float32 or (),

@@ -20,9 +20,10 @@ from wgtorch.program.generation import Generation, generates
 from wgtorch.program.loading import load
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.program.vision import sees, step_of
 from wgtorch.tasks.task import Task
 
-_BATCH, _QUEUE, _BODY_MIB = 4, 64, 4
+_BATCH, _QUEUE, _BODY_MIB, _PICTURES_MIB = 4, 64, 4, 16
 
 
 def _of_api(help: str, metavar: str, **more: Any) -> Any:
@@ -51,7 +52,12 @@ def serve(
         int | None, _of_api(f"Requests that may wait. Default: {_QUEUE}.", "N", min=0)
     ] = None,
     max_body: Annotated[
-        int | None, _of_api(f"The largest request. Default: {_BODY_MIB}.", "MIB", min=1)
+        int | None,
+        _of_api(
+            f"The largest request. Default: {_BODY_MIB}, or {_PICTURES_MIB} for a model that sees.",
+            "MIB",
+            min=1,
+        ),
     ] = None,
     allow_host: Annotated[
         list[str] | None, _of_api("A name that clients call this machine by.", "NAME")
@@ -87,11 +93,12 @@ def serve(
     from wgtorch.tasks.pipeline import Pipeline
 
     folder = (source if source.is_dir() else source.parent).resolve()
-    require(generates(program) or not (batch or context), "--batch and --context need a generator")
+    writes = sees(program) or generates(program)
+    require(writes or not (batch or context), "--batch and --context need a generator")
     with closing(Server(host, port)) as server:
         with step("Compiling"):
             model: Generator | Pipeline
-            if generates(program):
+            if writes:
                 model = Generator(program, device, context=context, batch=batch or _BATCH)
             else:
                 model = Pipeline(program, device)
@@ -99,7 +106,7 @@ def serve(
         access = Access(
             hosts=tuple(allow_host or ()),
             origins=tuple(origin.rstrip("/") for origin in allow_origin or ()),
-            body_bytes=(max_body or _BODY_MIB) * 2**20,
+            body_bytes=(max_body or (_PICTURES_MIB if sees(program) else _BODY_MIB)) * 2**20,
             requests=running + (_QUEUE if max_queue is None else max_queue),
         )
         with model, suppress(KeyboardInterrupt):
@@ -113,8 +120,9 @@ def serve(
 def _has_an_api(program: Program | Model) -> bool:
     from wgtorch.tasks.embedding import Embedding
 
-    if generates(program):
-        require(Generation.of(program).tokenizer, "this program has no tokenizer: export with one")
+    if sees(program) or generates(program):
+        facts = Generation.of(step_of(program))
+        require(facts.tokenizer, "this program has no tokenizer: export with one")
         return Task.of(program) is None
     return isinstance(Task.of(program), Embedding)
 

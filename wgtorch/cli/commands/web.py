@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -135,10 +135,14 @@ def _programs_in(source: Path) -> list[Path]:
 
 def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
     from wgtorch.cli.input_files import sample_inputs
+    from wgtorch.program.vision import sees
+    from wgtorch.tasks.generation.rehearsal import asking
     from wgtorch.verification.recorded import record_references
 
     first = programs[0]
-    inputs = sample_inputs(first, paths, first.metadata) if paths else None
+    inputs: Any = None
+    if paths:
+        inputs = asking(paths) if sees(first) else sample_inputs(first, paths, first.metadata)
     report_stage("Running PyTorch for the references")
     return [record_references(program, inputs) for program in programs]
 

@@ -13,12 +13,16 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """`key` is its picture's digest and its own number. `features` has `count` rows."""
+    """`key` is its picture's digest and its own number. `features` has `count` rows.
+
+    Under M-RoPE, its tokens lie in a grid that has so many `columns`.
+    """
 
     key: tuple[bytes, int]
     features: Any
     count: int
     both_ways: bool
+    columns: int = 0
 
 
 class PictureToken(int):
@@ -65,6 +69,19 @@ def pictured(tokens: Sequence[int], places: NDArray[Any]) -> NDArray[np.int32]:
         if tile.both_ways:
             places[at : at + count, 2] = places[at + count - 1, 2]
     return flags
+
+
+def shifts_of(prompt: Sequence[int]) -> NDArray[np.int32]:
+    """M-RoPE's positions less the tokens' own, with one row more for all that follows the prompt.
+
+    A picture takes up only as many positions as its longer side has tokens.
+    """
+    shifts = np.zeros((len(prompt) + 1, 3), np.int32)
+    for tile, _, at, count in runs(prompt):
+        own = np.arange(count)
+        shifts[at : at + count] += (np.stack([0 * own, *divmod(own, tile.columns)]) - own).T
+        shifts[at + count :] += max(count // tile.columns, tile.columns) - count
+    return shifts
 
 
 def runs(tokens: Sequence[int]) -> Iterator[tuple[Tile, int, int, int]]:

@@ -83,6 +83,7 @@ class Generator:
         self._decoder = Decoder(program, device, context, batch)
         self.device = opened = self._decoder.stepper.device
         self._pictures = Encoder(whole, opened) if isinstance(whole, Model) else None
+        self.reads_pictures = self._pictures is not None
         self.context, self.batch = self._decoder.context, self._decoder.batch
         self.settings, self._vocabulary = self._facts.settings, generation.vocabulary_of(program)
         self.outcome = Outcome()

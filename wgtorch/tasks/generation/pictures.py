@@ -116,8 +116,17 @@ def digest_of(picture: Image.Image) -> bytes:
 
 def tiles_of(
     picture: Image.Image, vision: Vision, shape: Sequence[int], settings: ImageSettings
-) -> Iterator[NDArray[Any]]:
-    """The inputs of the vision program, which has this `shape`, in the order of their tokens."""
+) -> Iterator[list[NDArray[Any]]]:
+    """The vision program's inputs for each tile, in their tokens' order. The first has `shape`."""
+    if patching := vision.patching:
+        (columns, rows), side = patching.grid(picture.size), patching.side
+        pixels = prepare(picture, (3, rows * side, columns * side), settings).pixels
+        squares = pixels.reshape(3, rows, side, columns, side).transpose(1, 3, 0, 2, 4)
+        inputs = [squares.reshape(-1, 3, side, side), np.array([rows, columns], np.int64)]
+        if patching.window:
+            inputs.append(np.empty((patching.windows((columns, rows)), 0), np.float32))
+        yield inputs
+        return
     if tiling := vision.tiling:
         (columns, rows), side = tiling.grid(picture.size), tiling.side
         for width, height in tiling.sizes(picture.size):
@@ -125,10 +134,17 @@ def tiles_of(
             levels = prepare(picture, (3, height, width), plain, "uint8").pixels
             picture = Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
         for top, left in itertools.product(*(range(0, n * side, side) for n in (rows, columns))):
-            yield prepare(
-                picture.crop((left, top, left + side, top + side)), shape, settings
-            ).pixels
-    yield prepare(picture, shape, settings).pixels
+            tile = picture.crop((left, top, left + side, top + side))
+            yield [prepare(tile, shape, settings).pixels]
+    yield [prepare(picture, shape, settings).pixels]
+
+
+def as_tiles(
+    picture: Image.Image, digest: bytes, vision: Vision, features: Iterable[Any]
+) -> list[Tile]:
+    columns = vision.patching.grid(picture.size)[0] if vision.patching else 0
+    pairs = enumerate(zip(features, vision.counts(picture.size), strict=True))
+    return [Tile((digest, at), own, count, vision.both_ways, columns) for at, (own, count) in pairs]
 
 
 def with_features(
@@ -139,7 +155,7 @@ def with_features(
         PictureToken(vision.token, tile, row)
         for picture in prompt.pictures
         for tile in encode(picture)
-        for row in range(vision.count)
+        for row in range(tile.count)
     ]
     places = [at for at, token in enumerate(prompt) if token == vision.token]
     require(

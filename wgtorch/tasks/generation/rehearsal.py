@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from wgtorch.program.steps import FEATURES, PICTURED, PLACES, ROWS, TOKENS, Row, step_inputs
-from wgtorch.tasks.generation.features import Tile, pictured, readable, runs
-from wgtorch.tasks.generation.pictures import PictureCodec, digest_of, with_features
+from wgtorch.program.steps import FEATURES, PICTURED, PLACES, SHIFTS, Row, step_inputs
+from wgtorch.tasks.generation.features import Tile, pictured, readable, runs, shifts_of
+from wgtorch.tasks.generation.pictures import PictureCodec, as_tiles, digest_of, with_features
 
 QUESTION = "What is in this picture?"
 
@@ -28,25 +27,26 @@ def rehearsed_prompt(
     """`encode` gives the features of each tile of a picture."""
     vision = codec.vision
 
-    def tiles(picture: Image.Image) -> Iterator[Tile]:
-        for number, features in enumerate(encode(picture)):
-            yield Tile((digest_of(picture), number), features, vision.count, vision.both_ways)
+    def tiles(picture: Image.Image) -> list[Tile]:
+        return as_tiles(picture, digest_of(picture), vision, encode(picture))
 
     return with_features(codec.encode_chat([message], {}), vision, tiles)
 
 
 def steps_of(
-    prompt: Sequence[int], chunk: int, context: int, width: int
+    prompt: Sequence[int], names: Sequence[str], chunk: int, context: int, width: int
 ) -> Iterator[dict[str, NDArray[Any]]]:
     """The inputs of the steps that read it, in chunks, with the last token alone as in decode."""
     ends, last = [0], len(prompt) - 1
     while (past := ends[-1]) < last:
         ends.append(past + (readable(prompt, past, min(chunk, last - past)) or chunk))
     for past, end in itertools.pairwise([*ends, len(prompt)]):
-        names, tokens = (TOKENS, PLACES, ROWS), prompt[past:end]
-        arrays = step_inputs(names, [*map(int, tokens)], [Row.alone(past, end - past)], context)
+        tokens, rows = prompt[past:end], [Row.alone(past, end - past)]
+        arrays = step_inputs(names, [*map(int, tokens)], rows, context, width=width)
         given = dict(zip(names, arrays, strict=True))
-        given[FEATURES] = np.zeros((len(tokens), width), np.float32)
         for tile, row, at, count in runs(tokens):
             given[FEATURES][at : at + count] = tile.features[row : row + count]
-        yield given | {PICTURED: pictured(tokens, given[PLACES]).astype(np.int64)}
+        given[PICTURED][:] = pictured(tokens, given[PLACES])
+        if SHIFTS in given:
+            given[SHIFTS][:] = shifts_of(prompt)[past:end]
+        yield given

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from wgtorch.program.steps import (
     PICTURED,
     PLACES,
     ROWS,
+    SHIFTS,
     SOURCE,
     START,
     TOKENS,
@@ -29,7 +31,7 @@ from wgtorch.program.steps import (
 )
 from wgtorch.runtime.gpu.stepper import Stepper
 from wgtorch.tasks.generation.cache import Memory, Slot
-from wgtorch.tasks.generation.features import pictured, readable, runs
+from wgtorch.tasks.generation.features import pictured, readable, runs, shifts_of
 
 Arrays = Mapping[str, NDArray[Any]]
 Source = tuple[NDArray[Any], dict[str, int]]
@@ -69,6 +71,10 @@ class Job:
         if self.checkpoint is None:
             # The same prompt again must run something. Two tokens, as Mamba-2 tells one from many.
             self.checkpoint = self.length - 2
+
+    @functools.cached_property
+    def shifts(self) -> NDArray[np.int32]:
+        return shifts_of(self.tokens[: self.length])
 
     @property
     def made(self) -> int:
@@ -235,6 +241,9 @@ class Scheduler:
             arrays[PICTURED] = pictured(tokens, arrays[PLACES])
             pieces = [(tile.features, row, at, count) for tile, row, at, count in runs(tokens)]
             self._stepper.fill(FEATURES, pieces)
+        if SHIFTS in self._shapes:
+            own = (j.shifts.take(range(r.past, r.past + r.count), 0, mode="clip") for j, r in step)
+            arrays[SHIFTS] = np.concatenate([*own])
         if switch := self._memory.switch:
             arrays[TOTAL] = np.array([switch.length + 1 if long else 1], np.int32)
         point = {LENGTH: sum(counts.values()), ROWS: len(step)}

@@ -8,12 +8,12 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.program.networks import Model
-from wgtorch.program.vision import sees
+from wgtorch.program.vision import VISION, sees
 from wgtorch.reference.flow import Array
 from wgtorch.reference.networks import inputs_by_program, model_inputs
 from wgtorch.reference.samples import MADE_UP
 from wgtorch.runtime.gpu.runner import Runner
-from wgtorch.verification.checks.picture_chat import check_question, modules_of
+from wgtorch.verification.picture_chat import modules_of, question_runs
 from wgtorch.verification.recorded import References, load_references
 from wgtorch.verification.report import Report
 from wgtorch.verification.runs import modules_by_program
@@ -87,7 +87,9 @@ def verify_model(
     try:
         if references is None and sees(model):
             require(not (kwargs or sizes), "a chat about pictures takes a message, and no sizes")
-            check_question(model, inputs, check_with_module, options["device"])
+            with Runner(model.programs[VISION], options["device"]) as encoder:
+                for name, given in question_runs(model, inputs, lambda tile: encoder.run(*tile)):
+                    check_with_module(name, **given)
         elif references is None:
             inputs_by_program(model, model_inputs(model, inputs, kwargs, sizes), run)
         else:

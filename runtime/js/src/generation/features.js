@@ -1,6 +1,9 @@
 // Tokens that stand for rows of a picture's features. It is the twin of features.py.
 
-/** @typedef {{features: GPUBuffer, bothWays: boolean, picture: object}} Tile */
+/**
+ * Under M-RoPE, its `count` tokens lie in a grid that has so many `columns`.
+ * @typedef {{features: GPUBuffer, count: number, columns: number, bothWays: boolean, picture: object}} Tile
+ */
 
 /** Each row of a picture has one, so a prefix that is compared by `===` has the same pictures. */
 export class PictureToken extends Number {
@@ -20,6 +23,22 @@ export function readable(tokens, past, count) {
   const following = tokens[past + count];
   const cuts = following instanceof PictureToken && following.tile.bothWays;
   return cuts ? Math.max(count - following.row, 0) : count;
+}
+
+/**
+ * M-RoPE's positions less the tokens' own, with one row more for all that follows the prompt.
+ * A picture takes up only as many positions as its longer side has tokens.
+ * @param {unknown[]} prompt
+ */
+export function shiftsOf(prompt) {
+  let shift = 0;
+  return [...prompt, null].map((token) => {
+    if (!(token instanceof PictureToken)) return [shift, shift, shift];
+    const [{ row }, { count, columns }] = [token, token.tile];
+    const own = [0, Math.floor(row / columns), row % columns].map((at) => shift + at - row);
+    if (row === count - 1) shift += Math.max(count / columns, columns) - count;
+    return own;
+  });
 }
 
 /**

@@ -110,18 +110,19 @@ class Generator {
     const [text, listed] = [this.#needText(), tools ?? variables?.tools ?? null];
     const chat = offered(parametersOf(listed), toolChoice);
     const given = { ...variables, tools: toolChoice === "none" ? null : listed };
-    if (this.#pictures) {
-      const { ids, encoded } = this.#pictures.prompt(text, messages, given, this.#longestPrompt);
+    /** @param {Record<string, unknown>} inputs @returns {{ids: number[], encoded?: Encoding}} */
+    const written = (inputs) =>
+      this.#pictures?.prompt(text, messages, inputs, this.#longestPrompt) ?? {
+        ids: text.encodeChat(messages, inputs, this.#longestPrompt),
+      };
+    const { ids, encoded } = written(given);
+    if (!Object.values(this.#facts.extents ?? {}).some(({ snapshots }) => snapshots)) {
       return this.#reply(ids, options, true, { ...chat, encoded });
     }
-    const prompt = text.encodeChat(messages, given, this.#longestPrompt);
-    if (!Object.values(this.#facts.extents ?? {}).some(({ snapshots }) => snapshots)) {
-      return this.#reply(prompt, options, true, chat);
-    }
     // The next turn may rewrite the opening of this reply, and a recurrent state cannot go back.
-    const turns = text.encodeChat(messages, { ...given, add_generation_prompt: false });
-    const parting = prompt.findIndex((token, at) => token !== turns[at] || at >= prompt.length - 2);
-    return this.#reply(prompt, options, true, { ...chat, checkpoint: parting });
+    const turns = written({ ...given, add_generation_prompt: false }).ids;
+    const parting = ids.findIndex((token, at) => token !== turns[at] || at >= ids.length - 2);
+    return this.#reply(ids, options, true, { ...chat, encoded, checkpoint: parting });
   }
 
   /** @type {Api.Generator["encode"]} */
@@ -205,6 +206,7 @@ class Generator {
       const current = this.batch > 1 || this.outcome === outcome;
       need(current, "This generation was ended by a later use of the model.");
       outcome.promptTokens = real.length;
+      if (steering.checkpoint) steering.checkpoint += real.length - tokens.length;
       return this.#decoder.steps({ ...asked, prompt: real });
     };
     const steps = chat?.encoded

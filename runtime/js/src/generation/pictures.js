@@ -1,9 +1,8 @@
-// Pictures in a conversation: their text, their tiles and their features.
-// It is the twin of wgtorch/program/vision.py, and of pictures.py and encoder.py.
+// Pictures in a conversation, and their features. It is the twin of pictures.py and encoder.py.
 
 /** @import { Picture } from "../../pipeline.js" */
-/** @import { Model } from "../../wgtorch.js" */
-/** @import { Image, Vision } from "../format.js" */
+/** @import { Input, Model } from "../../wgtorch.js" */
+/** @import { Vision } from "../format.js" */
 /** @import { Inputs } from "./templates.js" */
 /** @import { Text } from "./text.js" */
 /** @typedef {{tokens: PictureToken[]}} Encoded */
@@ -13,8 +12,8 @@ import { engineOf } from "../load.js";
 import { Frame } from "../tasks/inputs/frame.js";
 import { loadPicture } from "../tasks/inputs/image_files.js";
 import { pixelsOf } from "../tasks/inputs/pixels.js";
-import { fixedPoint, resize, taps } from "../tasks/inputs/resampling.js";
 import { PictureToken } from "./features.js";
+import { squaresOf, textOf, tilesOf } from "./tiles.js";
 
 /** Of features that are kept although no KV cache holds their tokens. */
 const RECENT_BYTES = 2 ** 26;
@@ -102,24 +101,33 @@ export class Pictures {
     const key = `${picture.width} ${digest}`;
     const kept = this.#known.get(key)?.deref();
     if (kept) return kept;
-    const { token, count, bothWays } = this.#vision;
+    const { token, bothWays } = this.#vision;
     /** @type {Encoded} */
     const encoded = { tokens: [] };
-    for await (const bitmap of tilesOf(picture, this.#vision)) {
-      await this.#frame.take(bitmap);
+    for await (const { inputs, count, columns } of this.#tiles(picture)) {
       signal?.throwIfAborted();
-      const [features] = await this.#model.run(this.#frame.inputs, { outputs: "gpu" });
-      const tile = { features, bothWays, picture: encoded };
+      const [features] = await this.#model.run(inputs, { outputs: "gpu" });
+      const tile = { features, count, columns, bothWays, picture: encoded };
       for (let row = 0; row < count; row++) encoded.tokens.push(new PictureToken(token, tile, row));
     }
     for (const [other, held] of this.#known) if (!held.deref()) this.#known.delete(other);
     this.#known.set(key, new WeakRef(encoded));
-    let room = (RECENT_BYTES * count) / (4 * this.#model.outputs[0].length);
+    let room = RECENT_BYTES / (4 * this.#model.outputs[0].shape[1]);
     this.#recent = [encoded, ...this.#recent].filter(({ tokens }) => {
       room -= tokens.length;
       return room >= 0;
     });
     return encoded;
+  }
+
+  /** @param {ImageData} picture @returns {AsyncGenerator<{inputs: Input[], count: number, columns: number}>} */
+  async *#tiles(picture) {
+    const vision = this.#vision;
+    if (vision.patching) return yield squaresOf(picture, vision, vision.patching);
+    for await (const bitmap of tilesOf(picture, vision)) {
+      await this.#frame.take(bitmap);
+      yield { inputs: this.#frame.inputs, count: vision.count, columns: 0 };
+    }
   }
 }
 
@@ -147,67 +155,4 @@ function takenOut(given) {
     return Array.isArray(content) ? { ...each, content: content.map(bare) } : each;
   });
   return { messages, sources };
-}
-
-/**
- * What a picture is resized to, in turn, and the columns and rows of tiles that it is then cut into.
- * @param {Vision["tiling"]} tiling @param {{width: number, height: number}} picture
- */
-export function layoutOf(tiling, { width, height }) {
-  if (!tiling) return { sizes: [], columns: 0, rows: 0 };
-  const { side, longest, split } = tiling;
-  /** @param {number[]} sides @param {number} long @param {(short: number) => number} round */
-  const scaled = ([wide, tall], long, round) =>
-    wide >= tall
-      ? [long, round(Math.floor(long / (wide / tall)))]
-      : [round(Math.floor(long * (wide / tall))), long];
-  const first = scaled([width, height], longest, (short) => Math.max(short + (short % 2), 1));
-  const whole = (/** @type {number} */ length) => Math.max(Math.ceil(length / side), 1) * side;
-  const last = scaled(first, whole(Math.max(...first)), whole);
-  const [columns, rows] = split && Math.max(...last) > side ? last.map((n) => n / side) : [0, 0];
-  return { sizes: split ? [first, last] : [first], columns, rows };
-}
-
-/** What stands in a prompt for a picture. @param {Vision} vision @param {ImageData} picture */
-function textOf({ tiling, whole }, picture) {
-  const { columns, rows } = layoutOf(tiling, picture);
-  const lines = Array.from({ length: rows }, (_, row) =>
-    Array.from({ length: columns }, (_, column) =>
-      tiling?.tile.replaceAll("{row}", `${row + 1}`).replaceAll("{column}", `${column + 1}`),
-    ).join(""),
-  );
-  return rows ? [...lines, "", whole].join("\n") : whole;
-}
-
-/** In the order of their tokens. @param {ImageData} given @param {Vision} vision */
-async function* tilesOf(given, { tiling, image }) {
-  const [{ sizes, columns, rows }, side] = [layoutOf(tiling, given), tiling?.side ?? 0];
-  const picture = sizes.reduce((last, sides) => resized(last, sides, image), given);
-  /** @type {ImageBitmapOptions} */
-  const asStored = { colorSpaceConversion: "none" };
-  for (let at = 0; at < rows * columns; at++) {
-    const [left, top] = [(at % columns) * side, Math.floor(at / columns) * side];
-    yield createImageBitmap(picture, left, top, side, side, asStored);
-  }
-  yield createImageBitmap(picture, asStored);
-}
-
-/** On 8 bits, in the library's own arithmetic. @param {ImageData} picture @param {number[]} sides @param {Image} filter */
-function resized({ data, width, height }, [wide, tall], filter) {
-  const [across, down] = [taps(width, wide, filter), taps(height, tall, filter)].map((exact) => {
-    const { bits, whole } = fixedPoint(exact, filter);
-    return whole.map(
-      ([first, weights]) =>
-        /** @type {[number, number[]]} */ ([first, weights.map((each) => each / 2 ** bits)]),
-    );
-  });
-  const level = (/** @type {number} */ sum) => Math.min(Math.max(Math.round(sum), 0), 255);
-  const [result, plane] = [new ImageData(wide, tall), new Uint8Array(width * height)];
-  result.data.fill(255);
-  for (let channel = 0; channel < 3; channel++) {
-    for (let at = 0; at < plane.length; at++) plane[at] = data[4 * at + channel];
-    const made = resize(plane, width, across, down, level);
-    for (let at = 0; at < made.length; at++) result.data[4 * at + channel] = made[at];
-  }
-  return result;
 }

@@ -10,7 +10,7 @@
 
 import { WgtorchError } from "../errors.js";
 import { memoryOf, Slot } from "./cache.js";
-import { pictured, readable } from "./features.js";
+import { pictured, readable, shiftsOf } from "./features.js";
 
 /** Each step feeds the next on the GPU, which so stays busy while the page reads the oldest. */
 const IN_FLIGHT = 3;
@@ -38,6 +38,8 @@ export class Job {
   closed = false;
   /** It shared a step that failed, and now has its own, to find whose fault that was. */
   alone = false;
+  /** @type {number[][] | undefined} */
+  #shifts;
 
   /**
    * @param {number[]} tokens @param {number} count @param {Record<string, unknown>} choice
@@ -51,6 +53,12 @@ export class Job {
     /** A recurrent model keeps its state at so many tokens, for a later prompt to start from. */
     this.checkpoint = tokens.length - 2;
     Object.assign(this, options);
+  }
+
+  /** What M-RoPE adds to a position. @param {number} position */
+  shiftsAt(position) {
+    this.#shifts ??= shiftsOf(this.tokens.slice(0, this.length));
+    return this.#shifts[Math.min(position, this.length)];
   }
 
   get made() {
@@ -275,18 +283,22 @@ export class Scheduler {
   /** wgtorch/program/steps.py describes them. @param {[Job, Row][]} rows @returns {Arrays} */
   #inputs(rows) {
     /** @type {number[][]} */
-    const [places, table, tokens, settings] = [[], [], [], []];
+    const [places, table, tokens, settings, shifts] = [[], [], [], [], []];
     for (const [job, { slot, past, count, source, target }] of rows) {
       table.push(source, target, count, places.length / 4, places.length / 4 + count - 1);
       for (let position = past; position < past + count; position++) {
         places.push(slot, position, position + 1, this.#context);
         if (position < job.tokens.length) tokens.push(job.tokens[position]);
+        if (this.#facts.vision?.patching) shifts.push(...job.shiftsAt(position));
       }
       for (const [name, idle] of Object.entries(this.#facts.choice)) {
         settings.push(Number(job.choice[name] ?? idle));
       }
     }
-    const seen = this.#facts.vision && { pictured: this.#fillFeatures(tokens, places) };
+    const seen = this.#facts.vision && {
+      pictured: this.#fillFeatures(tokens, places),
+      shifts: Int32Array.from(shifts),
+    };
     const [ids, ...tables] = [tokens, places, table].map((each) => Int32Array.from(each));
     const known = { places: tables[0], rows: tables[1], settings: Float32Array.from(settings) };
     return { ...known, ...seen, ...(ids.length && { tokens: ids }) };
