@@ -12,7 +12,7 @@ from wgtorch.ops.core.target import Target
 from wgtorch.ops.core.value import Block, Value
 from wgtorch.runtime.compiler.fusion import Group, seen_through
 
-CHEAP = frozenset({"add", "sub", "mul", "neg", "relu", "clamp", "batch_norm"})
+CHEAP = frozenset({"add", "sub", "mul", "neg", "relu", "clamp", "batch_norm", "rotate"})
 """A kernel has many loads, and each gets its own copy of the code."""
 STEPS_FOR_A_STORE = 32
 """Storing an element and loading it again takes about as long as this many cheap steps."""

@@ -12,7 +12,7 @@ from wgtorch.runtime.compiler.passes.concatenation import extend_concatenation
 from wgtorch.runtime.compiler.passes.gating import fuse_gate, fuse_output_gate
 from wgtorch.runtime.compiler.passes.normalisation import fuse_rms_norm
 from wgtorch.runtime.compiler.passes.padding import absorb_padding
-from wgtorch.runtime.compiler.passes.rotation import view_rotated_halves
+from wgtorch.runtime.compiler.passes.rotation import fuse_partial_rotation, view_rotated_halves
 from wgtorch.runtime.compiler.passes.siblings import join_siblings
 
 PASSES: tuple[Pass, ...] = (
@@ -21,6 +21,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_gate,
     fuse_output_gate,
     view_rotated_halves,
+    fuse_partial_rotation,
     extend_concatenation,
     absorb_padding,
     join_siblings,
