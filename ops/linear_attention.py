@@ -15,6 +15,7 @@ from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, largest, varies
 from wgtorch.ops.core.value import Value
+from wgtorch.ops.gemm import MOST_MEMORY
 from wgtorch.ops.matmul import require_floats
 
 GATED_DELTA_RULE = "wgtorch.gated_delta_rule.default"
@@ -23,7 +24,7 @@ MAX_KEY = 512
 """The longest key, which Mamba calls its state size. A workgroup holds a token's key and query."""
 
 _EPSILON = 1e-6
-_THREADS, _CHUNKS = 128, (8, 4, 2, 1)
+_THREADS, _CHUNKS, _AT_ONCE = 128, (16, 8, 4, 2, 1), 4
 _RECOMPUTED = 32
 """Gradients keep one state for this many tokens. One for each would be gigabytes for a prompt."""
 
@@ -192,22 +193,35 @@ def _scan(
     constants = {**sizes, "SHARING": heads // groups, "EPSILON": _EPSILON}
     vectors, tables = ceil_div(length, 4), 2 + (settings["delta"] and settings["per_key"])
 
-    def kernel(team: int) -> Kernel:
+    def kernel(team: int, at_once: int) -> Kernel | None:
         own, teams = ceil_div(vectors, team), min(_THREADS // team, max(_power(columns), 8))
         threads, tiles = team * teams, ceil_div(columns, teams)
-        token_bytes = 16 * tables * own * team + 4 * threads + 8 * teams + 8
-        room = (graph.target.workgroup_bytes - 8 * threads) // token_bytes
-        chunk = next(n for n in _CHUNKS if n <= min(room, teams, largest(tokens)))
+        token_bytes = 16 * tables * own * team + 4 * threads + 8 * teams + 32
+        room = min(graph.target.workgroup_bytes, MOST_MEMORY) - 16 * team
+        room = (room - 8 * at_once * (threads + teams)) // token_bytes
+        # Room for more tokens than a row has would cost occupancy.
+        chunk = next(n for n in _CHUNKS if n <= min(room, teams, largest(tokens), max(usual(), 4)))
+        if chunk < at_once:
+            return None
         layout = {"TEAM": team, "TEAMS": teams, "OWN": own, "TILES": tiles, "CHUNK": chunk}
-        trips = ceil_div(tokens, chunk) * (3 * chunk + 4)
-        given = {**constants, **layout, **settings}
+        trips = ceil_div(tokens, chunk) * (4 * chunk + 4)
+        given = {**constants, **layout, **settings, "AT_ONCE": at_once}
         count = rows.shape[0] * heads * tiles
-        return Kernel(f"team-{team}", "linear_attention.wgsl", count, threads, given, trips)
+        name = f"{'chunked' if at_once > 1 else 'team'}-{team}"
+        return Kernel(name, "linear_attention.wgsl", count, threads, given, trips)
 
-    sizes_of_team = dict.fromkeys(min(_power(ceil_div(vectors, own)), 32) for own in (4, 2))
+    def usual() -> int:
+        return ceil_div(graph.typical(tokens), graph.typical(rows.shape[0]))
+
+    def kernels() -> list[Kernel]:
+        teams = dict.fromkeys(min(_power(ceil_div(vectors, own)), 32) for own in (4, 2))
+        counts = [1, _AT_ONCE] if settings["delta"] and not settings["per_key"] else [1]
+        counts.sort(reverse=usual() >= _AT_ONCE)
+        return [each for n in counts for team in teams if (each := kernel(team, n))]
+
     return graph.launch_with_state(
         family,
-        [kernel(team) for team in sizes_of_team],
+        kernels,
         {**inputs, "query": query, "key": key, "rows": rows},
         state,
         value.shape,

@@ -4,8 +4,12 @@ invocations keeps one column in registers from the first token to the last, OWN 
 
 Tokens come a CHUNK at a time. The workgroup stages their keys, queries, values and gates, applies
 them in order, and then adds up the members' shares of the outputs.
+
+A delta rule must ask the whole team what a key recalls before it can write, and that wait is most
+of its time. So it asks for AT_ONCE keys together, and corrects each answer for the writes in
+between, through the keys' products with each other. This is the rule's chunked form.
 #}
-{% set own = range(OWN) %}
+{% set own, steps = range(OWN), range(AT_ONCE) %}
 {% set tables = ["key", "query"] + (["decay"] if delta and per_key else []) %}
 {# Four elements of a vector of length KEY. Those past its end are zero. #}
 {% macro part(name, indices, n) -%}
@@ -15,6 +19,18 @@ load4_{{ name }}({{ indices }}, place({{ n }}, member))
 select(vec4(0.0), load4_{{ name }}({{ indices }}, min(place({{ n }}, member), {{ (KEY - 1) // 4 * 4 }})), place({{ n }}, member) < KEY)
 {%- endif %}
 {%- endmacro %}
+{# Pairs first, so that few additions wait for each other. #}
+{% macro total(term, start, count) -%}
+{% if count == 1 -%}
+{{ term % start }}
+{%- else -%}
+({{ total(term, start, count // 2) }} + {{ total(term, start + count // 2, count // 2) }})
+{%- endif %}
+{%- endmacro %}
+{% macro product(left, right) -%}
+sum_of({% for n in own %}{{ left % n }} * {{ right % n }}{{ " + " if not loop.last }}{% endfor %})
+{%- endmacro %}
+const SHARE_PITCH = CHUNK * TEAMS + 4;
 {% for name in tables %}
 var<workgroup> {{ name }}_chunk: array<array<vec4<f32>, OWN * TEAM>, CHUNK>;
 {% endfor %}
@@ -27,33 +43,42 @@ var<workgroup> decay_chunk: array<f32, CHUNK>;
 {% else %}
 var<workgroup> dt_chunk: array<f32, CHUNK * TEAMS>;
 {% endif %}
-var<workgroup> shares: array<f32, CHUNK * THREADS>;
+{% if AT_ONCE > 1 %}
+// Each key's products with those that are asked together with it.
+var<workgroup> overlaps: array<Terms, CHUNK>;
+{% endif %}
+var<workgroup> shares: array<f32, TEAM * SHARE_PITCH>;
+
+fn sum_of(four: vec4<f32>) -> f32 {
+  return (four.x + four.y) + (four.z + four.w);
+}
 
 fn place(vector: i32, member: i32) -> i32 {
   return 4 * (vector * TEAM + member);
 }
 
 {% if delta %}
+alias Terms = {{ "vec%d<f32>" % AT_ONCE if AT_ONCE > 1 else "f32" }};
 {% if TEAM > 1 %}
 // Sums take turns at the two halves, so each needs only one barrier.
-var<workgroup> terms: array<f32, 2 * THREADS>;
+var<workgroup> terms: array<Terms, 2 * (THREADS + TEAMS)>;
 var<private> turn: i32;
-
 {% endif %}
-fn team_sum(term: f32, team: i32, member: i32) -> f32 {
+
+fn team_sum(term: Terms, team: i32, member: i32) -> Terms {
 {% if TEAM > 1 %}
   turn = 1 - turn;
-  let first = (turn & 1) * THREADS + team * TEAM;
+  let first = ((turn & 1) * TEAMS + team) * (TEAM + 1);
   terms[first + member] = term;
   workgroupBarrier();
-  return {% for m in range(TEAM) %}terms[first + {{ m }}]{{ " + " if not loop.last }}{% endfor %};
+  return {{ total("terms[first + %d]", 0, TEAM) }};
 {% else %}
   return term;
 {% endif %}
 }
 
 {% endif %}
-// Team n stages the vectors of the chunk's token n.
+// Team n stages the vectors of the chunk's token n. Past the last, they change nothing.
 fn stage_vectors(head: i32, first: i32, count: i32, team: i32, member: i32) {
   let time = first + team;
 {% for name in tables %}{% for n in own %}
@@ -77,10 +102,10 @@ fn stage_vectors(head: i32, first: i32, count: i32, team: i32, member: i32) {
 {% endif %}
   }
 {% for name in ("key", "query") if delta %}
-  let {{ name }}_squares = {% for n in own %}dot({{ name }}{{ n }}, {{ name }}{{ n }}){{ " + " if not loop.last }}{% endfor %};
-  let {{ name }}_scale = inverseSqrt(team_sum({{ name }}_squares, team, member) + EPSILON);
+  let {{ name }}_squares = team_sum(Terms({{ product(name ~ "%d", name ~ "%d") }}), team, member);
+  let {{ name }}_scale = inverseSqrt({{ name }}_squares{{ ".x" if AT_ONCE > 1 }} + EPSILON);
 {% endfor %}
-  if (team < count) {
+  if (team < CHUNK) {
 {% for n in own %}
     key_chunk[team][{{ n }} * TEAM + member] = key{{ n }}{{ " * key_scale" if delta }};
     query_chunk[team][{{ n }} * TEAM + member] = query{{ n }}{{ " * (query_scale * SCALE)" if delta }};
@@ -97,14 +122,26 @@ fn stage_vectors(head: i32, first: i32, count: i32, team: i32, member: i32) {
     }
 {% endif %}
   }
+{% if AT_ONCE > 1 %}
+  workgroupBarrier();
+  var products = Terms();
+{% for step in steps[:-1] %}
+  products[{{ step }}] = {{ product("key%d", "key_chunk[team %% CHUNK / AT_ONCE * AT_ONCE + " ~ step ~ "][%d * TEAM + member]") }};
+{% endfor %}
+  products = team_sum(products, team, member);
+  if (team < CHUNK && member == 0) {
+    overlaps[team] = products * key_scale;
+  }
+{% endif %}
 }
 
 fn kernel(group: i32, lane: i32) {
   let row = group / (HEADS * TILES);
   let head = group / TILES % HEADS;
   let left = group % TILES * TEAMS;
-  let team = lane / TEAM;
-  let member = lane % TEAM;
+  // Neighbouring lanes pair up, as in gemm.wgsl.
+  let team = i32(u32(lane) / u32(2 * TEAM) * 2u + u32(lane) % 2u);
+  let member = i32(u32(lane) / 2u % u32(TEAM));
   let column = min(left + team, COLUMNS - 1);
   let source = load_rows(row, 0);
   let destination = load_rows(row, 1);
@@ -128,39 +165,62 @@ fn kernel(group: i32, lane: i32) {
 
   for (var first = start; first < end; first += CHUNK) {
     let count = min(end - first, CHUNK);
-    for (var cell = lane; cell < count * TEAMS; cell += THREADS) {
-      let time = first + cell / TEAMS;
-      let at = min(left + cell % TEAMS, COLUMNS - 1);
-      value_chunk[cell] = load_value(time, head, at);
-{% if not delta %}
-      dt_chunk[cell] = load_dt(time, (head * COLUMNS + at) / WIDTH);
-{% endif %}
+{% set turns = (CHUNK + TEAM - 1) // TEAM %}
+    var values: array<vec2<f32>, {{ turns }}>;
+    for (var n = 0; n < {{ turns }}; n++) {
+      let time = first + min(lane / TEAMS + n * TEAM, count - 1);
+      let at = min(left + lane % TEAMS, COLUMNS - 1);
+      values[n] = vec2(load_value(time, head, at), {{ "0.0" if delta else "load_dt(time, (head * COLUMNS + at) / WIDTH)" }});
     }
     stage_vectors(head, first, count, team, member);
+    for (var n = 0; n < {{ turns }}; n++) {
+      if (lane + n * THREADS < CHUNK * TEAMS) {
+        value_chunk[lane + n * THREADS] = values[n].x;
+{% if not delta %}
+        dt_chunk[lane + n * THREADS] = values[n].y;
+{% endif %}
+      }
+    }
     workgroupBarrier();
 
-    for (var token = 0; token < count; token++) {
+    for (var token = 0; token < count; token += AT_ONCE) {
+      // These are read before the team's sum, since no load can be moved across its barrier.
       let cell = token * TEAMS + team;
+{% for step in steps %}
+      var written{{ step }} = value_chunk[cell + {{ step }} * TEAMS];
 {% for n in own %}
-      let key{{ n }} = key_chunk[token][{{ n }} * TEAM + member];
-{% if delta %}
-      state{{ n }} *= decay_chunk[token]{{ "[%d * TEAM + member]" % n if per_key }};
-{% else %}
-      state{{ n }} *= exp(dt_chunk[cell] * rate{{ n if per_key else 0 }});
-{% endif %}
+      let key{{ step }}_{{ n }} = key_chunk[token + {{ step }}][{{ n }} * TEAM + member];
 {% endfor %}
 {% if delta %}
-      let recalled = team_sum({% for n in own %}dot(state{{ n }}, key{{ n }}){{ " + " if not loop.last }}{% endfor %}, team, member);
-      let written = beta_chunk[token] * (value_chunk[cell] - recalled);
-{% else %}
-      let written = value_chunk[cell];
+      let beta{{ step }} = beta_chunk[token + {{ step }}];
 {% endif %}
-      var share = vec4(0.0);
-{% for n in own %}
-      state{{ n }} += written * key{{ n }};
-      share += state{{ n }} * query_chunk[token][{{ n }} * TEAM + member];
+{% if delta and not per_key %}
+      let decay{{ step }} = decay_chunk[token + {{ step }}];
+{% endif %}
+{% if step %}
+      let overlap{{ step }} = overlaps[token + {{ step }}];
+{% endif %}
 {% endfor %}
-      shares[token * THREADS + lane] = (share.x + share.y) + (share.z + share.w);
+{% for n in own if per_key or not delta %}
+      state{{ n }} *= {{ "decay_chunk[token][%d * TEAM + member]" % n if delta else "exp(dt_chunk[cell] * rate%d)" % (n if per_key else 0) }};
+{% endfor %}
+{% if delta %}
+      let asked = Terms({% for step in steps %}{{ product("state%d", "key" ~ step ~ "_%d") }}{{ ", " if not loop.last }}{% endfor %});
+      let answers = team_sum(asked, team, member);
+{% for step in steps %}
+      var recalled{{ step }} = answers{{ "[%d]" % step if AT_ONCE > 1 }};
+{% for earlier in range(step) %}
+      recalled{{ step }} = recalled{{ step }} * decay{{ earlier }} + written{{ earlier }} * overlap{{ step }}[{{ earlier }}];
+{% endfor %}
+      written{{ step }} = beta{{ step }} * (written{{ step }} - recalled{{ step }}{{ " * decay%d" % step if not per_key }});
+{% endfor %}
+{% endif %}
+{% for step in steps %}
+{% for n in own %}
+      state{{ n }} = state{{ n }}{{ " * decay%d" % step if delta and not per_key }} + written{{ step }} * key{{ step }}_{{ n }};
+{% endfor %}
+      shares[member * SHARE_PITCH + cell + {{ step }} * TEAMS] = {{ product("state%d", "query_chunk[token + " ~ step ~ "][%d * TEAM + member]") }};
+{% endfor %}
     }
     workgroupBarrier();
 
@@ -168,7 +228,7 @@ fn kernel(group: i32, lane: i32) {
       let time = first + cell / TEAMS;
       let at = left + cell % TEAMS;
       if (at < COLUMNS) {
-        store(time, head, at, {% for m in range(TEAM) %}shares[cell * TEAM + {{ m }}]{{ " + " if not loop.last }}{% endfor %});
+        store(time, head, at, {{ total("shares[%d * SHARE_PITCH + cell]", 0, TEAM) }});
       }
     }
   }

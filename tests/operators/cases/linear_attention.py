@@ -48,6 +48,7 @@ CASES = [
     scan(GATED_DELTA_RULE, 5, 17, 2, 6, 13, 37, False),
     scan(GATED_DELTA_RULE, 1, 1, 1, 2, 19, 128, False, **SINGLE),
     scan(GATED_DELTA_RULE, 2, 3, 3, 3, 5, 256, True, **SINGLE),
+    scan(GATED_DELTA_RULE, 1, 37, 1, 1, 19, 128, False, **SINGLE),
     scan(SELECTIVE_SCAN, 5, 17, 2, 6, 13, 37, False),
     scan(SELECTIVE_SCAN, 2, 19, 1, 131, 1, 16, True, **SINGLE),
     scan(SELECTIVE_SCAN, 2, 3, 1, 5, 1, 1, False, **SINGLE),
