@@ -24,6 +24,8 @@ NO_TOKEN = -1
 """The result when the best score is not a finite number."""
 THREADS = 256
 BLOCK = 4 * THREADS
+_FEW_BLOCKS = 8
+"""One workgroup reads so many sooner than another dispatch could find their peaks."""
 
 
 class Ban(enum.IntFlag):
@@ -183,6 +185,12 @@ def next_token(
     if timestamps:
         require(len(timestamps) == len(Timestamps._fields), "timestamps must be three tokens")
         inputs = inputs | {"scores": Timestamps(*timestamps).applied(graph, inputs, constants)}
+    constants = constants | {"has_peaks": blocks > _FEW_BLOCKS}
+    if constants["has_peaks"]:
+        kernel = Kernel("blocks", "block_peaks.wgsl", rows * blocks, THREADS, constants, 40)
+        scores = {"scores": inputs["scores"]}
+        peaks = graph.launch("peaks", [kernel], scores, (rows, blocks), "int32")
+        inputs = inputs | {"peaks": peaks}
     kernel = Kernel("radix", "choose_token.wgsl", rows, THREADS, constants, 55 * blocks + 2500)
     return graph.launch("choose", [kernel], inputs, (rows, 1), "int64")
 

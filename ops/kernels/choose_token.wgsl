@@ -5,8 +5,8 @@ what is left and takes the best, so it depends on no order of summing.
 
 Inside `each_token`, `token` is one that is not ruled out, with its `score` and `rank`.
 #}
-{% macro each_token() %}
-  for (var start = 4 * lane; start < TOKENS; start += BLOCK) {
+{% macro each_token(first="0", end="TOKENS") %}
+  for (var start = {{ first }} + 4 * lane; start < {{ end }}; start += BLOCK) {
     let four = load4_scores(row, start);
     for (var n = 0; n < 4; n++) {
       let token = start + n;
@@ -114,7 +114,14 @@ fn kernel(group: i32, lane: i32) {
   temperature = load_settings(row, TEMPERATURE);
   lowest = rank_of(-infinity()) + 1u;
   var own = vec2(0u);
-{% call each_token() %}
+{% if has_peaks %}
+  for (var block = lane; block < BLOCKS; block += THREADS) {
+    own = better(own, vec2(bitcast<u32>(load_peaks(row, block)) ^ 0x80000000u, u32(block)));
+  }
+  let first = BLOCK * i32(all_better(own, lane).y);
+  own = vec2(0u);
+{% endif %}
+{% call each_token(*("first", "min(first + BLOCK, TOKENS)") if has_peaks else ()) %}
     own = better(own, vec2(rank, u32(token)));
 {%- endcall %}
   var best = all_better(own, lane);

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import wgtorch
-from wgtorch.ops.sampling import NEXT_TOKEN, Choice
+from wgtorch.ops.sampling import NEXT_TOKEN, NO_TOKEN, Choice
 from wgtorch.reference.evaluation import evaluate
 
 TOKENS, DRAWS = 1100, 500
@@ -53,3 +53,20 @@ def test_the_kernels_draw_what_the_definition_does(device):
         for choice, _ in CHOICES:
             for given in (arguments(choice, seed) for seed in range(25)):
                 assert runner.run(*given)[0] == evaluate(NEXT_TOKEN, given)[0], choice
+
+
+def test_the_best_token_is_found_in_any_block(device):
+    """The last block is ragged, every score is below its padding, and the first of equals wins."""
+    builder, rest = wgtorch.Builder(), [HISTORY, np.zeros(9221, np.uint8), np.float32(Choice())]
+    logits = builder.input("logits", (1, 9221))
+    token = builder.call(NEXT_TOKEN, logits, *map(builder.constant, rest))
+    with wgtorch.Runner(builder.build(token), device) as runner:
+        for places, score, wanted in [
+            ([9220], -1, 9220),
+            ([1024, 1500, 2048], -1, 1024),
+            ([1023, 9220], -1, 1023),
+            ([9218], np.nan, NO_TOKEN),
+        ]:
+            scores = np.full((1, 9221), -2, np.float32)
+            scores[0, places] = score
+            assert runner.run(scores)[0] == wanted

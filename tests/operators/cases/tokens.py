@@ -13,7 +13,7 @@ def case(logits, **choice):
 
 
 CASES = [
-    case(floats(1, 2053), repetition_penalty=1.5),
+    case(floats(1, 8197), repetition_penalty=1.5),
     case(floats(1, 1031, scale=3), temperature=0.7, top_k=50, top_p=0.9, seed_low=5),
     case(given(np.full(41, np.nan))),
     case(floats(1, 43), presence_penalty=0.5, frequency_penalty=-0.3, first=250),
