@@ -48,20 +48,30 @@ def in_torch(
     scale: float,
     cap: float = 0.0,
     sinks: Any = None,
+    bias: Any = None,
+    chunked: bool = False,
 ) -> Any:
     counts = places[:, 0].unique_consecutive(return_counts=True)[1].tolist()
-    rows = zip(query.split(counts), places.split(counts), strict=True)
+    tables = query[..., :0] if bias is None else bias
+    rows = zip(*(each.split(counts) for each in (query, places, tables)), strict=True)
     pieces = (zip(*(t.split(_QUERIES_AT_ONCE) for t in row), strict=True) for row in rows)
     results = []
-    for own, place in (piece for row in pieces for piece in row):
+    for own, place, table in (piece for row in pieces for piece in row):
         ends = place[:, 2].minimum(place[:, 3]).clamp(min=0)
-        starts = (place[:, 1] - window + 1).clamp(min=0).minimum(ends) * bool(window)
+        behind = place[:, 1] % window if chunked else window - 1
+        starts = (place[:, 1] - behind).clamp(min=0).minimum(ends) * bool(window)
         first, last = int(starts.min()), int(ends.max())
         positions = torch.arange(first, max(last, first + 1), device=query.device)
         entries = entries_in_torch(place[0], positions, ring, len(keys))
         grouped = own.unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys[entries]) * scale
         scores = (scores / cap).tanh() * cap if cap else scores
+        if bias is not None:
+            distances = (place[:, 1, None, None] - positions).clamp(min=0)
+            listed = distances.clamp(max=table.shape[2] - 1)
+            added = table.gather(2, listed.long().expand(-1, table.shape[1], -1))
+            added = added + (distances - listed) * (table[..., -1:] - table[..., -2:-1])
+            scores = scores + added.transpose(0, 1).reshape(scores.shape)
         hidden = (positions < starts[:, None]) | (positions >= ends[:, None])
         scores = scores.masked_fill(hidden, -math.inf)
         sink = scores.new_full((1,), -math.inf) if sinks is None else sinks.view(len(scores), -1, 1)
@@ -74,7 +84,7 @@ def in_torch(
 @operator(
     CACHED_ATTENTION,
     "Tensor query, Tensor keys, Tensor values, Tensor places, int ring, int window, float scale, "
-    "float cap=0.0, Tensor? sinks=None",
+    "float cap=0.0, Tensor? sinks=None, Tensor? bias=None, bool chunked=False",
     traits="relative",
     terms=lambda query, keys, *others: query.shape[-1] + keys.shape[0],
     reference=in_torch,
@@ -90,13 +100,19 @@ def cached_attention(
     scale: float,
     cap: float,
     sinks: Value | None,
+    bias: Value | None,
+    chunked: bool,
 ) -> Value:
     """`query` and the result are [tokens, heads, features]. ops/cache.py explains the caches.
 
-    With a `window`, a token sees only that many positions, up to its own. A `cap` bounds scores
-    softly, and `sinks` are a score for each head that takes weight and has no value.
+    With a `window`, a token sees only that many positions, up to its own. If it is `chunked`, it
+    does not slide, but starts again at each multiple of its length. A `cap` bounds scores softly,
+    and `sinks` are a score for each head that takes weight and has no value.
+
+    `bias` is [tokens, heads, distances], and is added to the score of a key that far back. Past
+    its end it goes on in a straight line, so ALiBi's has two numbers.
     """
-    require_floats(query, keys, values, sinks)
+    require_floats(query, keys, values, sinks, bias)
     require_places(places, ring, query, keys, values)
     (tokens, heads, features), (entries, kept, width) = query.shape, values.shape
     require(features == keys.shape[2], "queries and keys must have the same features")
@@ -106,6 +122,10 @@ def cached_attention(
     require(not varies(window) and window >= 0, "the window must be a number, and 0 for none")
     require(not ring or 0 < window <= ring, "a ring must hold a window")
     require(not sinks or sinks.shape == (heads,), "there must be a sink for each head")
+    require(window or not chunked, "only a window can be chunked")
+    distances = bias.shape[-1] if bias else 0
+    fits = not bias or (bias.shape[:-1] == (tokens, heads) and not varies(distances))
+    require(fits and distances != 1, "a bias must be [tokens, heads, 2 or more distances]")
 
     seen = min(entries, ring or entries)
     most = _MOST_SPLITS * (2 if seen > _LONG_CACHE else 1)
@@ -122,6 +142,8 @@ def cached_attention(
         "SPAN": True,
         "RING": ring,
         "WINDOW": window,
+        "DISTANCES": distances,
+        "chunked": chunked,
         "scale": float(scale),
         "cap": float(cap),
         "mask": None,
@@ -129,6 +151,7 @@ def cached_attention(
         "hidden_row": 0.0,
     }
     inputs = {"query": query, "keys": keys, "values": values, "places": places}
+    inputs |= {"by_distance": bias} if bias else {}
     unit = graph.fragment
 
     def kernels() -> list[Kernel]:

@@ -35,8 +35,10 @@ def cached_attention(
     scale: float,
     cap: float,
     sinks: Tensor | None,
+    bias: Tensor | None,
+    chunked: bool,
 ) -> Tensor:
-    given = query, keys, values, places, ring, window, scale, cap, sinks
+    given = query, keys, values, places, ring, window, scale, cap, sinks, bias, chunked
     result: Tensor = attention.in_torch(torch, *given)
     return result.contiguous()
 

@@ -3,7 +3,7 @@
 import torch.utils._pytree as pytree
 from torch import _check as assume
 from torch import _grouped_mm as grouped_mm
-from torch._C import DisableTorchFunction, TensorBase
+from torch._C import DisableTorchFunction, DisableTorchFunctionSubclass, TensorBase
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher

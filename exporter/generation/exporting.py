@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import itertools
 import logging
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -29,6 +27,7 @@ from wgtorch.exporter.generation.fidelity import (
     try_packing,
     unmasked_window,
 )
+from wgtorch.exporter.generation.media import account_for_other_media
 from wgtorch.exporter.generation.picture_chat import PictureChat
 from wgtorch.exporter.generation.picture_step import PictureStep, reads_pictures
 from wgtorch.exporter.generation.pictures import Framed, framed
@@ -50,10 +49,10 @@ from wgtorch.exporter.shapes.defaults import (
     transformers_axes,
     varying_what_can,
 )
-from wgtorch.exporter.sources.hugging_face.adapters import merged
 from wgtorch.exporter.sources.hugging_face.audio import speech_metadata
 from wgtorch.exporter.sources.hugging_face.checkpoints import stored
 from wgtorch.exporter.sources.hugging_face.loading import transformers_inputs
+from wgtorch.exporter.sources.merging import merged
 from wgtorch.exporter.trace.error_messages import advice
 from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.ops.core.sizes import ceil_div
@@ -87,10 +86,6 @@ PICTURES_CONTEXT = 4096
 NO_LIMIT = 2**20
 """The longest context of a model that states none."""
 _EXAMPLE_SOURCE, _EXAMPLE_CONTEXT = 12, 16
-_OTHER_MEDIA = re.compile(
-    r"(image_)?pixel_values|image_patches|input_features|input_values|audio_(input|values)"
-)
-"""How the arguments begin by which a model takes pictures or sound."""
 _log = logging.getLogger("wgtorch")
 _RANGE_SAMPLES = 2
 """fp16 holds a whole cache for each of its samples."""
@@ -202,32 +197,14 @@ def export_generator(
 
 
 def _picture_chat(model: Any, processor: Any, *limits: Any) -> PictureChat | None:
-    """None for a model of one medium. Any other that cannot be followed is refused."""
-    if not reads_pictures(model):
-        _require_one_medium(model)
-        return None
-    if processor is None and model.name_or_path:
+    """None for a model that will take one medium."""
+    followed, wanted = reads_pictures(model), processor is not None
+    if followed and not wanted and model.name_or_path:
         processor = stored(transformers.AutoProcessor, model.name_or_path)
-    require(
-        hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"),
-        f"{type(model).__name__} is a vision-language model, and its processor is not at hand: "
-        "give processor=. For text alone, export its language model by itself.",
-    )
-    return PictureChat.of(model, processor, *limits)
-
-
-def _require_one_medium(model: Any) -> None:
-    read = model.main_input_name if model.config.is_encoder_decoder else None
-    names = inspect.signature(model.forward).parameters
-    unread = [name for name in names if _OTHER_MEDIA.match(name) and name != read]
-    if unread:
-        sees = any("pixel" in name or "image" in name for name in unread)
-        kind, lacking = ("a vision", "pictures") if sees else ("an audio", "sound")
-        raise WgtorchError(
-            f"{type(model).__name__} is {kind}-language model, and a generator cannot give it "
-            f"{lacking} ({unread[0]}). Only Idefics3, LLaVA, Gemma 3 and Qwen-VL chat about "
-            "pictures. For text alone, export its language model by itself."
-        )
+    if followed and hasattr(processor, "image_processor") and hasattr(processor, "tokenizer"):
+        return PictureChat.of(model, processor, *limits)
+    account_for_other_media(model, followed=followed, wanted=wanted)
+    return None
 
 
 def _context(given: int | None, limit: int | None) -> int:
@@ -252,7 +229,7 @@ class _Export:
 
     def step(self) -> tuple[Step, Program]:
         """A packed one if the model allows. No list could say which do, so that is tried."""
-        if self.model.config.is_encoder_decoder:
+        if self.model.config.is_encoder_decoder and self.model.main_input_name != "input_ids":
             return self._sized()
         if self.chat:
             return self._packed()
@@ -267,26 +244,29 @@ class _Export:
 
     def _packed(self) -> tuple[Step, Program]:
         model, stated = self.model, stated_token_limit(self.model) or NO_LIMIT
+        has_encoder = model.config.is_encoder_decoder
+        source, axes = _encoder_input(model) if has_encoder else (None, Declared())
         with self._stepping():
-            limit, packs = try_packing(model, stated)
+            limit, packs = try_packing(model, stated, source)
             unmasked = limit < stated and (self.context or 0) > limit
             require(not unmasked, unmasked_window(type(model).__name__, limit))
             context = _context(self.context, limit)
-            chunk = int(min(self.chunk or CHUNK, context))
+            chunk = int(min(self.chunk or (DECODER_CHUNK if has_encoder else CHUNK), context))
             if self.check:
-                self._compare(PackedStep(model, limit, chunk, min(context, USUAL_CONTEXT)), None)
+                room = min(context, USUAL_CONTEXT)
+                self._compare(PackedStep(model, limit, chunk, room, source=source), source)
             if self.chat:
                 self._require_pictures(self.chat, limit, chunk)
             kind = PictureStep if self.chat else PackedStep
-            step = kind(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
+            step = kind(model, limit, chunk, _EXAMPLE_CONTEXT, source=source).eval()
         length = min(chunk, 3)
         along = [(TOKENS, 1), (PLACES, 0), *((name, 0) for name in getattr(step, "further", ()))]
-        axes = Declared(dict.fromkeys(along, Axis(LENGTH, 1, chunk)))
+        axes.update(dict.fromkeys(along, Axis(LENGTH, 1, chunk)))
         rows = [Row.alone(0, length)]
         if packs:
             axes[ROWS, 0] = Axis(ROWS, 1, min(MOST_ROWS, chunk))
             rows = [Row(0, 0, 1, -1, 0), Row(0, 1, length - 1, -1, 1)]
-        examples = step.inputs(made_up_tokens(model, length).cpu(), rows)
+        examples = step.inputs(made_up_tokens(model, length).cpu(), rows, 0, source)
         return step, self._lowered(step, examples, axes, context=context, limit=limit)
 
     def _require_pictures(self, chat: PictureChat, limit: int, chunk: int) -> None:
@@ -335,8 +315,7 @@ class _Export:
         # Lengths that differ from each other, and from a count of heads, are not mistaken for them.
         tokens = made_up_tokens(model, min(chunk, 3)).cpu()
         examples = step.inputs(tokens, [Row.alone(5, tokens.shape[1])], 8, source)
-        program = self._lowered(step, examples, axes, context=context)
-        return step, replace(program, held_ids=program.input_ids[2:] if has_encoder else ())
+        return step, self._lowered(step, examples, axes, context=context)
 
     def _stepping(self) -> AbstractContextManager[None]:
         name = type(self.model).__name__
@@ -362,7 +341,8 @@ class _Export:
             raise
         for warning in captured.warnings:
             warnings.warn(warning, stacklevel=5)
-        return replace(program, structure=None)
+        held = program.input_ids[-1:] if SOURCE in examples else ()
+        return replace(program, structure=None, held_ids=held)
 
 
 def _encoder_input(model: Any) -> tuple[torch.Tensor, Declared]:

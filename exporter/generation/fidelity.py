@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +39,7 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
-def try_packing(model: Any, limit: int) -> tuple[int, bool]:
+def try_packing(model: Any, limit: int, source: torch.Tensor | None = None) -> tuple[int, bool]:
     """The limit of a packed step, and whether it can take several rows. Raises if there is none."""
     tolerance, ids = _TOLERANCE.get(model.dtype, _HALF_TOLERANCE), made_up_tokens(model, 12)
     texts, wanted = (ids[:, :_SHORT], ids[:, _SHORT:]), []
@@ -47,14 +48,16 @@ def try_packing(model: Any, limit: int) -> tuple[int, bool]:
         places = torch.arange(text.shape[1], device=text.device)[None]
         given = {name: places} if (name := positions_argument(model)) else {}
         with undisturbed(model):
-            wanted.append(model(input_ids=text, **given, use_cache=False).logits[:, -1].float())
-    step = PackedStep(model, limit, 16, 16, slots=2).eval()
+            result = model(**_inputs(model, text, source), **given, use_cache=False)
+        wanted.append(result.logits[:, -1].float())
+    step = PackedStep(model, limit, 16, 16, slots=2, source=source).eval()
+    read = functools.partial(step.read, source=source)
 
     def in_pieces(claimed: int) -> torch.Tensor:
         with undisturbed(step):
             step.claimed = claimed
-            step.read(first[:4], [Row.alone(0, 4)])
-            return step.read(first[4:], [Row.alone(4, 3)])
+            read(first[:4], [Row.alone(0, 4)])
+            return read(first[4:], [Row.alone(4, 3)])
 
     logits, name = in_pieces(0), type(model).__name__
     error = _error(logits, wanted[0])
@@ -62,9 +65,14 @@ def try_packing(model: Any, limit: int) -> tuple[int, bool]:
     unmoved = torch.equal(logits, in_pieces(min(limit - _SHORT, _FAR)))
     require(unmoved, f"{name} counts positions from the length of its cache")
     with contextlib.suppress(WgtorchError), refusing(str), undisturbed(step):
-        step.read(first[:6] + second[:4], [Row(0, 0, 6, -1, 0), Row(1, 0, 4, -1, 1)])
-        both = step.read(second[4:] + first[6:], [Row(1, 4, 1, 1, 2), Row(0, 6, 1, 0, 3)])
-        return step.cache.limit, _error(both, torch.cat(wanted[::-1])) <= tolerance
+        read(first[:6] + second[:4], [Row(0, 0, 6, -1, 0), Row(1, 0, 4, -1, 1)])
+        both = read(second[4:] + first[6:], [Row(1, 4, 1, 1, 2), Row(0, 6, 1, 0, 3)])
+        # A model that counts the tokens that are not padding would count another row's.
+        padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+        padding = padding if padding in range(len(model.get_input_embeddings().weight)) else 0
+        after = read([padding, *second], [Row(0, 0, 1, -1, 0), Row(1, 0, 5, -1, 1)])[1:]
+        expected = torch.cat([*wanted[::-1], wanted[1]])
+        return step.cache.limit, _error(torch.cat([both, after]), expected) <= tolerance
     return step.cache.limit, False
 
 
@@ -131,10 +139,15 @@ def unmasked_window(name: str, window: int) -> str:
     )
 
 
+def _inputs(model: Any, tokens: torch.Tensor, source: Any) -> dict[str, torch.Tensor]:
+    if source is None:
+        return {"input_ids": tokens}
+    return {model.main_input_name: source, "decoder_input_ids": tokens}
+
+
 def _generated(model: Any, prompt: torch.Tensor, source: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-    if source is not None:
-        inputs = {model.main_input_name: source, "decoder_input_ids": prompt}
+    inputs = _inputs(model, prompt, source)
+    inputs |= {"attention_mask": torch.ones_like(prompt)} if source is None else {}
     # Its own settings could end the text early. The caller puts them back.
     model.generation_config = GenerationConfig(
         max_new_tokens=_NEW_TOKENS,

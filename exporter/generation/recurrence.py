@@ -30,7 +30,7 @@ class Recurrence(torch.nn.Module):
         self._slots = slots
         files = {type(module).__module__ for module in model.modules()}
         own = (name for name in files if name.startswith("transformers.models."))
-        self._files = ("transformers.cache_utils", *sorted(own))
+        self._files = ("transformers.cache_utils", "transformers.masking_utils", *sorted(own))
 
     @property
     def used(self) -> bool:

@@ -68,7 +68,7 @@ def _made_up(program: Program, facts: Generation) -> Any:
     if encodes_pictures(program) and not ImageSettings.from_metadata(program.metadata).refused:
         return made_up_picture(0)
     if SOURCE in program.input_shapes:
-        source = program.tensor(program.input_ids[2])
+        source = program.inputs[SOURCE]
         if "float" in source.dtype:
             problem = "ranges are measured on made-up features. Calibration samples are safer."
             warnings.warn(problem, stacklevel=4)

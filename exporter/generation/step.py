@@ -85,19 +85,26 @@ class Step(torch.nn.Module):
 
 
 class PackedStep(Step):
-    """The model takes the rows for one text. Only our operators mix its tokens."""
+    """The model takes the rows for one text. Only our operators mix its tokens.
 
-    def __init__(self, model: Any, limit: int, chunk: int, context: int, slots: int = 1) -> None:
+    With an encoder, all the rows attend to one `source`, of which this is an example.
+    """
+
+    def __init__(
+        self, model: Any, limit: int, chunk: int, context: int, slots: int = 1, source: Any = None
+    ) -> None:
         super().__init__(model, limit, chunk, context, slots)
         kinds = {type(layer).__name__ for layer in PassingCache(model.config).layers}
         _require_known(type(model).__name__, kinds - _PLAIN_LAYERS - _RECURRENT_LAYERS)
-        self.cache = KeptAttention(limit, chunk, context, slots)
+        dense = min(limit, indexer_budget(model) or limit)
+        self.cache = KeptAttention(dense, chunk, context, slots)
         self.claimed = 0
         """The length that the model is told its cache has, which must make no difference."""
         self.rope_switch = self._switch(lambda length: PassingCache(model.config, length))
-        self.names = (TOKENS, PLACES, ROWS, *[TOTAL] * bool(self.rope_switch))
+        self.names = (TOKENS, PLACES, ROWS, *[SOURCE] * (source is not None))
+        self.names += (TOTAL,) * bool(self.rope_switch)
         with torch.no_grad():
-            self.read([0, 0], [Row(0, 0, 2, -1, -1)])
+            self.read([0, 0], [Row(0, 0, 2, -1, -1)], 0, source)
         self.cache.settle()
         keeps = len(self.cache) or self.recurrence.used
         require(keeps, f"{type(model).__name__} keeps nothing between tokens")
@@ -107,10 +114,15 @@ class PackedStep(Step):
         tokens: torch.Tensor,
         places: torch.Tensor,
         rows: torch.Tensor,
+        source: torch.Tensor | None = None,
         total: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        cache = PassingCache(self.model.config, self.claimed)
-        given: dict[str, Any] = {self._cache: cache}
+        cache: Any = PassingCache(self.model.config, self.claimed)
+        given: dict[str, Any] = {}
+        if source is not None:
+            cache = EncoderDecoderCache(cache, PassingCache(self.model.config))
+            given["encoder_outputs"] = self.model.get_encoder()(source, return_dict=True)
+        given[self._cache] = cache
         if self._positions:
             given[self._positions] = places[None, :, 1]
         lasts = rows[:, 4].clamp(max=tokens.shape[1] - 1)

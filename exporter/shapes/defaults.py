@@ -56,7 +56,7 @@ def token_limit(module: Any) -> int:
 def stated_token_limit(module: Any) -> int | None:
     """A table of positions is indexed by data, so no trace shows its end."""
     config = module.config.get_text_config()
-    names = ("max_target_positions", "max_position_embeddings", "n_positions")
+    names = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
     stated = (getattr(config, name, None) or 0 for name in names)
     limits: list[int] = [count for count in stated if count > 0][:1]
     for path, table in module.named_modules():

@@ -85,7 +85,8 @@ fn kernel(group: i32, lane: i32) {
     if (lane < GROUP * CHUNK) {
       let whole = {% for n in range(sharers) %}products[lane * PITCH + {{ n }}]{{ ";" if loop.last else " + " }}{% endfor %}
 
-      scores[lane] = select(-infinity(), scaled(whole), start + lane % CHUNK < end);
+{% set added = " + bias_at(token, first_head + lane / CHUNK, place.y - start - lane % CHUNK)" %}
+      scores[lane] = select(-infinity(), scaled(whole){{ added if DISTANCES }}, start + lane % CHUNK < end);
     }
     workgroupBarrier();
 

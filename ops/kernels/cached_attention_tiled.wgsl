@@ -4,6 +4,10 @@
 // For each of a team's queries.
 var<private> earliest: vec4<i32>;
 var<private> ends: vec4<i32>;
+{% if DISTANCES %}
+var<private> own_tokens: vec4<i32>;
+var<private> own_positions: vec4<i32>;
+{% endif %}
 
 fn look_from(query: i32, past_last: i32) {
 {% for r in range(4) %}
@@ -11,14 +15,19 @@ fn look_from(query: i32, past_last: i32) {
 {% endfor %}
   earliest = vec4(seen0.x, seen1.x, seen2.x, seen3.x);
   ends = vec4(seen0.y, seen1.y, seen2.y, seen3.y);
+{% if DISTANCES %}
+  own_tokens = min(query + vec4(0, 1, 2, 3), vec4(past_last - 1));
+  own_positions = vec4({% for r in range(4) %}load_places(own_tokens[{{ r }}], 1){{ ", " if not loop.last }}{% endfor %});
+{% endif %}
 }
 
 fn biases(batch: i32, head: i32, query: i32, key: i32) -> vec4<f32> {
-  return select(vec4(-infinity()), vec4(0.0), (vec4(key) >= earliest) & (vec4(key) < ends));
+  let added = vec4({% for r in range(4) %}{{ "bias_at(own_tokens[%d], head, own_positions[%d] - key)" % (r, r) if DISTANCES else "0.0" }}{{ ", " if not loop.last }}{% endfor %});
+  return select(vec4(-infinity()), added, (vec4(key) >= earliest) & (vec4(key) < ends));
 }
 
 fn masked(product: f32, added: f32) -> f32 {
-  return select(scaled(product), added, is_minus_infinity(added));
+  return select(scaled(product){{ " + added" if DISTANCES }}, added, is_minus_infinity(added));
 }
 
 fn load4_q(batch: i32, head: i32, query: i32, column: i32) -> vec4<f32> {

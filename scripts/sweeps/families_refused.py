@@ -22,12 +22,8 @@ _FAMILIES: dict[str, dict[Reason, str]] = {
     },
     "generators": {
         Reason("It keeps compressed keys.", "a step at a time"): "deepseek_v4",
-        Reason("It is recurrent, and its attention has a bias.", "a bias for each"): "inkling_text",
         Reason("It returns no key-value cache.", "no key-value cache"): """
             openai-gpt reformer xlm xlnet
-        """,
-        Reason("It also takes pictures or sound.", "-language model"): """
-            fuyu gemma3 gemma4 gemma4_unified git got_ocr2 moss_transcribe_diarize phi4_multimodal
         """,
         Reason("It cannot read a prompt in pieces.", "in pieces|a step at a time"): """
             cpmant prophetnet

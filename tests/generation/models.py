@@ -104,7 +104,7 @@ def with_longrope(kind):
     return with_rope(kind, rope_type="longrope", original_max_position_embeddings=16, **factors)
 
 
-def encoder_decoder():
+def encoder_decoder(**own):
     torch.manual_seed(0)
     config = transformers.T5Config(
         vocab_size=258,
@@ -115,6 +115,7 @@ def encoder_decoder():
         num_heads=2,
         initializer_factor=3.0,
         decoder_start_token_id=0,
+        **own,
     )
     return transformers.T5ForConditionalGeneration(config).eval()
 

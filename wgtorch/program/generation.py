@@ -179,8 +179,8 @@ class Generation:
         facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
         shapes = list(program.input_shapes.values())
         packed, start = is_packed(program), program.sizes.get(START)
-        further = [(FEATURES, PICTURED), (FEATURES, PICTURED, SHIFTS)] if packed else [(SOURCE,)]
-        rest: list[tuple[str, ...]] = [(TOTAL,)] if facts.rope_switch else [(), *further]
+        seeing = [(FEATURES, PICTURED), (FEATURES, PICTURED, SHIFTS)] if packed else []
+        rest: list[tuple[str, ...]] = [(TOTAL,)] if facts.rope_switch else [(), (SOURCE,), *seeing]
         require(
             program.input_names[2:] in [(ROWS,) * packed + names for names in rest]
             and program.output_names in ((LOGITS,), (LOGITS, ALIGNMENT))

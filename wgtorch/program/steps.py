@@ -7,9 +7,10 @@ A packed step takes several rows side by side. `places` says where each token be
 ops/cache.py), and `rows` is [rows, 5]: the slots of recurrent state that a row starts from and
 leaves its own in, its count of tokens, and the first and last of them.
 
-Where a model's attention cannot be our operator, or it has an encoder (which reads `source`), a
-step takes one row, and its position is a size: the first axis of `start`, which is empty, counted
-from 1. Version 2 has only such steps.
+Where a model's attention is not our operator, a step takes one row, and its position is a size:
+the first axis of `start`, which is empty, counted from 1. Version 2 has only such steps.
+
+An encoder reads `source`, the last input, and all the rows of a step attend to that one.
 
 A model with a RoPE switch also takes `total`, the length of the text that is being read.
 

@@ -21,6 +21,7 @@ from wgtorch.exporter.fx.pytrees import flatten_result, name_inputs, substitute,
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.shapes.declaring import Settled
 from wgtorch.exporter.sources.capture import capture, final_outputs, is_graph
+from wgtorch.exporter.sources.merging import merged, merged_if_it_can_be
 from wgtorch.exporter.trace.flat_call import flat_call, function_of, owner_of, weight_dtype
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
 from wgtorch.exporter.trace.hidden_state import Writes, attributes_restored
@@ -63,6 +64,7 @@ def method_of(program: Program, module: Any) -> str | None:
 @contextlib.contextmanager
 def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[Any]:
     """A language model as the module that `export_generator` made of it."""
+    model = merged(model)
     require(
         isinstance(model, torch.nn.Module) and getattr(model, "can_generate", bool)(),
         "a generator is compared with the transformers model that it was exported from, and "
@@ -73,7 +75,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
     from wgtorch.exporter.generation.step import PackedStep, eager_attention
 
     sources, _ = with_tensors(
-        (tuple(inputs[2:]) * (SOURCE in program.input_names), {}), model.dtype
+        (tuple(inputs[-1:]) * (SOURCE in program.input_names), {}), model.dtype
     )
     source = sources[0].to(model.device) if sources else None
     problem = f"{type(model).__name__} and the program must both have an encoder, or neither"
@@ -83,7 +85,7 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         limit, chunk = limit_of(program), program.sizes["length"].max
         if is_packed(program):
             kind = PictureStep if FEATURES in program.inputs else PackedStep
-            yield kind(model, limit, chunk, Generation.of(program).context).eval()
+            yield kind(model, limit, chunk, Generation.of(program).context, source=source).eval()
         else:
             yield sized_step(model, Generation.of(program), limit, chunk, source)
 
@@ -95,7 +97,10 @@ class SourceModel:
     """
 
     def __init__(self, flow: Flow, module: Any) -> None:
-        self.module, self._flow = module, flow
+        apart = any(
+            ".base_layer" in call.source.module for call in flow.program.chain if call.source
+        )
+        self.module, self._flow = module if apart else merged_if_it_can_be(module), flow
         self.has_sizes = bool(flow.program.sizes)
         self._method = method_of(flow.program, module)
         self._captured: Capture | None = None

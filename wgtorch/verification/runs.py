@@ -137,7 +137,7 @@ def _reading(
     require(sizes.get(ROWS, 1) == 1, "a generator is verified on one text, and so in one row")
     point = chosen_sizes(program, odd | {name: n for name, n in sizes.items() if name != START})
     past, longest = start - 1, sizes.get("length", program.sizes["length"].max)
-    source = synthetic_inputs(program, sizes=point)[2:] if SOURCE in program.input_names else []
+    source = synthetic_inputs(program, sizes=point)[-1:] if SOURCE in program.input_names else []
     if prompt is not None and not source:
         require(steps is None, "a prompt is read in as many steps as it needs: leave out steps")
         (tokens,) = _prompt(facts, prompt, 2)

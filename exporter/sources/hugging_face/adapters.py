@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import re
-import sys
 import warnings
 from typing import Any
 
@@ -13,6 +11,7 @@ import transformers
 
 from wgtorch.errors import refusing, require
 from wgtorch.exporter.sources.hugging_face.checkpoints import stored_json
+from wgtorch.exporter.sources.merging import merged
 from wgtorch.extras import explain_missing
 
 _LOADERS = {
@@ -67,30 +66,3 @@ def _head(name: str, config: Any) -> dict[str, Any]:
     if heads and heads[-1] != config.num_labels:
         return {"num_labels": heads[-1]}
     return {"id2label": config.id2label, "problem_type": config.problem_type}
-
-
-def merged(model: Any) -> Any:
-    """A `PeftModel` as a plain float32 one, which shares the weights that no adapter changes.
-
-    Any other model is returned as it is.
-    """
-    peft = sys.modules.get("peft")
-    if peft is None or not isinstance(model, peft.PeftModel | peft.PeftMixedModel):
-        return model
-    kinds = [each for each in model.peft_config.values() if each.is_prompt_learning]
-    require(
-        not kinds,
-        f"{kinds and type(kinds[0]).__name__} adds learned tokens to the prompt, which cannot be "
-        "merged into the weights: only adapters such as LoRA can",
-    )
-    shared = {id(each): torch.nn.Parameter(each.data, False) for each in model.parameters()}
-    twin, tuned = copy.deepcopy(model, shared), peft.tuners.tuners_utils.BaseTunerLayer
-    layers = [layer for layer in twin.modules() if isinstance(layer, tuned)]
-    for part in (part for layer in layers for part in layer.modules()):
-        # This also parts an adapted embedding from the output layer that is tied to it.
-        for name, weight in list(part.named_parameters(recurse=False)):
-            setattr(part, name, torch.nn.Parameter(weight.data.clone(), False))
-    with refusing(lambda error: f"the adapter cannot be merged into the weights: {error}"):
-        if layers and all(layer.disable_adapters for layer in layers):
-            return twin.float().unload()
-        return twin.float().merge_and_unload(safe_merge=True)

@@ -19,10 +19,12 @@ def written(rows, ring, heads, features, width):
     return Case(WRITE_CACHE, table, ring, *pairs)
 
 
-def attention(rows, heads, kept, features, width, window=0, cap=0.0, sinks=False, **options):
+def attention(
+    rows, heads, kept, features, width, window=0, cap=0.0, sinks=False, more=(), **options
+):
     (table, tokens), ring = places(*rows), window and window + 41
     caches = [floats(SLOTS * (ring or CONTEXT), kept, size) for size in (features, width)]
-    rest = ring, window, features**-0.5, cap, weights(heads) if sinks else None
+    rest = ring, window, features**-0.5, cap, weights(heads) if sinks else None, *more
     return Case(CACHED_ATTENTION, floats(tokens, heads, features), *caches, table, *rest, **options)
 
 
@@ -35,6 +37,7 @@ CASES = [
     attention([(1, 200, 1)], 6, 2, 64, 64),
     attention(MIXED, 4, 2, 13, 19, window=37, cap=1.5, sinks=True),
     attention(MIXED, 2, 2, 8, 8, **SINGLE),
+    attention(MIXED, 4, 2, 8, 8, window=30, more=(floats(45, 4, 19), True)),
     attention([(0, 5, 1), (2, 60, 9)], 4, 1, 256, 256, window=50, **SINGLE),
     attention([(1, 70, 2)], 2, 1, 512, 512, **SINGLE),
 ]

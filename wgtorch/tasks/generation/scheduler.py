@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import DeviceError, WgtorchError
 from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.sampling import NO_TOKEN, Choice
 from wgtorch.program.generation import SETTINGS, TOKEN
@@ -172,20 +172,28 @@ class Scheduler:
             self._free.append(self._running.pop(job))
         for job in [job for job in self._waiting if job.is_done or job in self._running]:
             self._waiting.remove(job)
-        while self._waiting and self._free:
-            pairs = ((job, slot) for job in self._waiting[: len(self._free)] for slot in self._free)
+        while jobs := self._admissible()[: len(self._free)]:
+            pairs = ((job, slot) for job in jobs for slot in self._free)
             job, slot = max(pairs, key=lambda pair: _worth(*pair))
-            if job.source is None or job.source is self._source or self._encode(job, slot):
+            if job.source is None or job.source is self._source or self._encode(job):
                 job.reused, self._running[job] = slot.begin(job.tokens), slot
                 self._free.remove(slot)
             self._waiting.remove(job)
 
-    def _encode(self, job: Job, slot: Slot) -> bool:
-        """A model with an encoder has one slot, so no other job needs what the last source left."""
+    def _admissible(self) -> list[Job]:
+        """Jobs that run together have one source, as the beams of a search do."""
+        waiting = list(self._waiting)
+        source = waiting[0].source if waiting and not self._running else self._source
+        return [job for job in waiting if job.source is source]
+
+    def _encode(self, job: Job) -> bool:
+        """No job is running, and what the slots hold followed from the last source."""
         assert job.source is not None
-        self._source, slot.tokens = None, []
+        self._source, point = None, {**job.source[1], START: 1, LENGTH: 1, ROWS: 1}
+        for slot in self._slots:
+            slot.tokens = []
         try:
-            self._stepper.hold({SOURCE: job.source[0]}, {**job.source[1], START: 1, LENGTH: 1})
+            self._stepper.hold({SOURCE: job.source[0]}, point)
         except WgtorchError as error:
             job.error = error
             return False
@@ -196,7 +204,7 @@ class Scheduler:
         """How many tokens of each job it reads. None, if it must wait for the steps in flight."""
         running = self._running
         going = [job for job in running if not job.is_done]
-        if self._pending and self._waiting and len(going) < len(self._slots):
+        if self._pending and len(going) < len(self._slots) and self._admissible():
             return {}
         ready = [job for job in going if running[job].past < job.length + job.count - 1]
         for job in () if self._pending else (job for job in ready if running[job].must_reread):
@@ -247,8 +255,9 @@ class Scheduler:
         if switch := self._memory.switch:
             arrays[TOTAL] = np.array([switch.length + 1 if long else 1], np.int32)
         point = {LENGTH: sum(counts.values()), ROWS: len(step)}
+        point |= self._source[1] if self._source else {}
         if START in self._shapes:
-            point |= {START: step[0][1].past + 1, **(self._source[1] if self._source else {})}
+            point[START] = step[0][1].past + 1
         keys = max(row.past + row.count for _, row in step)
         self._pending.append(step)
         self._paused = any(j.inputs and row.past >= len(j.tokens) for j, row in step)
@@ -283,7 +292,7 @@ class Scheduler:
             if job.is_done or row.past + row.count < len(job.tokens):
                 continue
             if (token := int(outputs[TOKEN][number, 0])) == NO_TOKEN:
-                job.error = WgtorchError(NO_CHOICE)
+                job.error = DeviceError(NO_CHOICE)
                 continue
             if job.reads:
                 job.results[job.made :] = [{name: outputs[name][number] for name in job.reads}]

@@ -91,7 +91,7 @@ class Generator {
     /** @type {Api.Generator["encoder"]} */
     this.encoder = source ? (source.dtype.includes("int") ? "ids" : "features") : null;
     this.#longestPrompt = source
-      ? (this.#engine.plan.inputs[2].maxLength ?? source.length)
+      ? (this.#engine.plan.inputs[this.model.inputs.indexOf(source)].maxLength ?? source.length)
       : room.context;
   }
 
@@ -286,7 +286,7 @@ class Generator {
 
   /** The encoder's input, checked. @param {any} prompt */
   #source(prompt) {
-    const port = this.model.inputs[2];
+    const [port] = this.model.inputs.filter(({ name }) => name === "source");
     const ids = this.encoder === "ids" && idsOf(prompt);
     const [count, most] = [ids ? ids.length : 0, this.#longestPrompt];
     const takes = `this model's encoder takes ${most}: shorten or split it.`;

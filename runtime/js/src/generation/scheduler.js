@@ -158,26 +158,34 @@ export class Scheduler {
       if (job.isDone && this.#running.delete(job)) this.#free.push(slot);
     }
     this.#waiting = this.#waiting.filter((job) => !job.isDone);
-    while (this.#waiting.length && this.#free.length) {
-      const jobs = this.#waiting.slice(0, this.#free.length);
+    for (;;) {
+      const jobs = this.#admissible().slice(0, this.#free.length);
+      if (!jobs.length) return;
       const { job, slot } = jobs
         .flatMap((job) => this.#free.map((slot) => ({ job, slot, worth: worth(job, slot) })))
         .reduce((best, each) => (each.worth > best.worth ? each : best));
       this.#waiting = this.#waiting.filter((other) => other !== job);
       this.#free = this.#free.filter((other) => other !== slot);
       this.#running.set(job, slot);
-      if (job.source && job.source !== this.#source) await this.#encode(job, job.source, slot);
+      if (job.source && job.source !== this.#source) await this.#encode(job, job.source);
       job.reused = slot.begin(job.tokens);
     }
   }
 
+  /** Jobs that run together have one source, as the beams of a search do. */
+  #admissible() {
+    const source = this.#running.size ? this.#source : this.#waiting[0]?.source;
+    return this.#waiting.filter((job) => job.source === source);
+  }
+
   /**
-   * A model with an encoder has one slot, so no other job needs what the last source left.
-   * @param {Job} job @param {Source} source @param {Slot} slot
+   * No other job is running, and what the slots hold followed from the last source.
+   * @param {Job} job @param {Source} source
    */
-  async #encode(job, source, slot) {
+  async #encode(job, source) {
     const engine = this.#engine;
-    [this.#source, slot.tokens] = [null, []];
+    this.#source = null;
+    for (const slot of [...this.#free, ...this.#running.values()]) slot.tokens = [];
     this.#written.clear();
     try {
       await engine.submit((encoder) => {
@@ -197,7 +205,7 @@ export class Scheduler {
   #nextStep(wanted) {
     const last = this.#pending.at(-1);
     const going = [...this.#running].filter(([job]) => !job.isDone);
-    if (last && this.#waiting.length && going.length < this.#slots) return [];
+    if (last && going.length < this.#slots && this.#admissible().length) return [];
     let ready = going.filter(([job, slot]) => slot.past < job.length + job.count - 1);
     for (const [job, slot] of ready.filter(([, slot]) => slot.mustReread)) {
       if (last) return [];
