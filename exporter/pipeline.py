@@ -32,6 +32,7 @@ from wgtorch.exporter.shapes.defaults import varying_what_can
 from wgtorch.exporter.sources.capture import capture, is_graph
 from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.exporter.sources.loading import HUBS, load_model
+from wgtorch.exporter.sources.merging import merged_if_it_can_be
 from wgtorch.exporter.trace.flat_call import flat_call
 from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.precision import quantization
@@ -135,6 +136,7 @@ def export(
             dynamic_shapes = named.axes(method) or None
         model, args, kwargs = named.module, named.args, named.kwargs
 
+    model = merged_if_it_can_be(model)
     attempt = partial(lowered, model, args, kwargs, method, opset, metadata, check)
     try:
         borrowing, captured = varying_what_can(dynamic_shapes, attempt)

@@ -30,6 +30,19 @@ def test_an_adapter_is_merged_and_left_as_it_was(device):
     with wgtorch.Generator(program, device) as generator:
         tokens = generator.generate(PROMPT, max_new_tokens=6).tokens
     assert tokens == greedy(model, PROMPT, max_new_tokens=6) != untuned
+    assert wgtorch.verify(program, PROMPT, module=model, device=device).ok
+
+
+def test_export_merges_an_adapter_too(device):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Tanh(), torch.nn.Linear(6, 3))
+    model, x = tuned(layers, None, ["0"]), torch.randn(2, 8)
+    expected, program = model(x), wgtorch.export(model, x)
+    assert len(program.chain) == 3
+    with wgtorch.Runner(program, device) as runner:
+        torch.testing.assert_close(runner(x), expected)
+    assert torch.equal(model(x), expected)
+    assert wgtorch.verify(program, x, module=model, device=device).ok
 
 
 def test_learned_prompts_are_refused_by_name():
