@@ -15,6 +15,10 @@ class WgtorchError(Exception):
     """Something that the user can put right. The message names the cause."""
 
 
+class DeviceError(WgtorchError):
+    """The driver failed, or a kernel met a fault as it ran."""
+
+
 class SoftwareAdapterWarning(UserWarning):
     """The chosen adapter runs on the CPU."""
 

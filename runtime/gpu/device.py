@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import wgpu
 
 from wgtorch.environment import variable
-from wgtorch.errors import SoftwareAdapterWarning, WgtorchError, require
+from wgtorch.errors import DeviceError, SoftwareAdapterWarning, WgtorchError, require
 from wgtorch.ops.core.target import Target
 from wgtorch.runtime.compiler import templates
 from wgtorch.runtime.gpu import backends, native, patches, workers
@@ -127,7 +127,7 @@ class Device:
 
     @contextlib.contextmanager
     def reporting(self, action: str) -> Iterator[None]:
-        """Turn what the driver reports into a `WgtorchError`."""
+        """Turn what the driver reports into a `DeviceError`."""
         errors: tuple[type[Exception], ...] = (*backends.errors(), MemoryError)
         try:
             yield
@@ -135,7 +135,7 @@ class Device:
             # Python 3.11 crashes if it collects the memoryview that a failed write left there.
             traceback.clear_frames(error.__traceback__)
             reason = str(error).strip() or "out of memory"
-            raise WgtorchError(f"could not {action} on {self.name}: {reason}") from error
+            raise DeviceError(f"could not {action} on {self.name}: {reason}") from error
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"

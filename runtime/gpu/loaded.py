@@ -11,7 +11,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import DeviceError
 from wgtorch.ops.core.layout import gather
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.plan import Dispatch, Observation, Plan
@@ -146,7 +146,7 @@ class LoadedPlan:
         if code is None:
             code = int(self.read(-1, "uint32")[0]) if self.status else 0
         if code > ignored:
-            raise WgtorchError(self.plan.faults[code - 1])
+            raise DeviceError(self.plan.faults[code - 1])
 
     def close(self) -> None:
         # Pending writes name these buffers, and a later submit would abort on a destroyed one.

@@ -29,7 +29,7 @@ def codec_of(tokenizer):
 
 def reply_of(codec, ids, format, stops=()):
     reader = Reader(codec, format, stops, (), lambda token: token == END)
-    return Reply((token for token in ids), Outcome(), reader, None, True)
+    return Reply((token for token in ids), Outcome(), reader, None, True, lambda: None)
 
 
 def called(reply):

@@ -241,6 +241,28 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_stops_its_work(generator,
     assert 0 < len(steps) < 400
 
 
+def test_a_client_that_leaves_during_its_prompt_stops_it_there(generator, monkeypatch):
+    scheduler, steps = generator._decoder._scheduler, []
+    advance = scheduler.advance
+
+    def until_it_has_left(job):
+        deadline = time.monotonic() + 20
+        while not job.closed and time.monotonic() < deadline and not steps:
+            time.sleep(0.01)
+        steps.append(advance(job))
+
+    monkeypatch.setattr(scheduler, "advance", until_it_has_left)
+    with serving(generator) as client:
+        client.completions.create(model="tiny", prompt="z" * 400, stream=True).close()
+    assert len(steps) <= 1
+
+
+def test_a_fault_on_the_device_is_not_the_clients(generator, client, monkeypatch):
+    monkeypatch.setattr(generator, "_ids", lambda prompt, vocabulary: [999])
+    with pytest.raises(openai.InternalServerError, match="out of range"):
+        client.completions.create(model="tiny", prompt="a")
+
+
 @pytest.mark.slow
 def test_the_command_serves_an_embedder(tmp_path):
     folder, texts = tmp_path / "embedder", ["A cat.", "A longer text, about a dog."]

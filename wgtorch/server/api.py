@@ -24,12 +24,13 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import DeviceError, WgtorchError, require
 from wgtorch.server import answers, bodies
 from wgtorch.server.answers import Json, Progress
 from wgtorch.server.guards import Access, Guard, RefusalError
 from wgtorch.server.pictures import with_pictures
 from wgtorch.tasks.generation.generator import Generator
+from wgtorch.tasks.generation.reply import Reply
 from wgtorch.tasks.pipeline import Pipeline
 
 Body = TypeVar("Body")
@@ -108,20 +109,27 @@ class _Api:
         settings = {"temperature": generator.settings.temperature} | given
         one_call = isinstance(body, bodies.Chat) and body.parallel_tool_calls is False
 
+        replies = list[Reply[str]]()
+
         def choice(index: int) -> Iterator[Progress]:
             seed = None if body.seed is None else body.seed + index % (body.n or 1)
             start: Any = generator.chat if chats else generator.complete
             sees = chats and generator.reads_pictures
             prompt = with_pictures(prompts[index]) if sees else prompts[index]
             with closing(start(prompt, seed=seed, **settings)) as reply:
+                replies.append(reply)
                 yield from answers.progress_of(index, reply, one_call)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._running([partial(choice, at) for at in range(len(prompts))]) as events:
-                # A request that is refused gets its status, since no stream has begun.
-                answer = _Answer(body, self._name, await anext(events), events)
-                response = answer.stream() if body.stream else await answer.whole()
-                await response(scope, receive, send)
+            try:
+                with self._running([partial(choice, at) for at in range(len(prompts))]) as events:
+                    # A request that is refused gets its status, since no stream has begun.
+                    answer = _Answer(body, self._name, await anext(events), events)
+                    response = answer.stream() if body.stream else await answer.whole()
+                    await response(scope, receive, send)
+            finally:  # A long prompt, or a wait for a slot, is far from its next yield.
+                for reply in replies:
+                    reply.cancel()
 
         return respond
 
@@ -215,6 +223,8 @@ async def _body(request: Request, kind: type[Body]) -> Body:
 def _refusal(error: Exception) -> RefusalError:
     if isinstance(error, HTTPException):
         return RefusalError(error.status_code, error.detail)
+    if isinstance(error, DeviceError):
+        return RefusalError(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
     if isinstance(error, WgtorchError | msgspec.MsgspecError | RecursionError):
         return RefusalError(HTTPStatus.BAD_REQUEST, str(error))
     return RefusalError(HTTPStatus.INTERNAL_SERVER_ERROR, "wgtorch failed: see the server's log")

@@ -80,8 +80,16 @@ class Steering:
     checkpoint: int | None = None
     on_alignment: Callable[[NDArray[Any]], object] | None = None
     scores: list[list[list[float]]] = field(default_factory=list)
+    jobs: Sequence[Job] = ()
+    """Those that are working on it."""
+    cancelled: bool = False
     _inputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     _masked: int = 0
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for job in self.jobs:
+            job.close()
 
     def choice(self) -> dict[str, Any]:
         """The fields of a `Choice`."""
@@ -195,11 +203,11 @@ class Decoder:
         if detects:
             at = prompt.index(NO_TOKEN)
             job = Job(prompt[at - 1 : at], 1, Choice(banned=Ban.AS_A_LANGUAGE), source=source)
-            with self._submitted(job):
-                prompt[at] = self._token(outcome, job, 1)
+            with self._submitted(steering, job):
+                prompt[at] = self._token(outcome, steering, job, 1)
             outcome.language = next(k for k, v in facts.languages.items() if v == prompt[at])
         if searches:
-            logits = functools.partial(self._logits, outcome, source)
+            logits = functools.partial(self._logits, outcome, steering, source)
             found = beams.search(logits, prompt, count, settings, facts, last)
             job = Job(prompt + found, 0, Choice())
         else:
@@ -217,11 +225,11 @@ class Decoder:
                 + [ALIGNMENT] * bool(steering.on_alignment),
                 inputs=steering.inputs if choice.biases or choice.masked else None,
             )
-        with self._submitted(job):
+        with self._submitted(steering, job):
             if not waits:
                 yield NO_TOKEN
             for made in range(1, count + 1):
-                token = self._token(outcome, job, length + made - 1)
+                token = self._token(outcome, steering, job, length + made - 1)
                 outcome.reused = min(job.reused, length - 1)
                 if made == count and last is not None:
                     token, outcome.stop = last, "length"
@@ -237,7 +245,8 @@ class Decoder:
                     return
 
     @contextlib.contextmanager
-    def _submitted(self, *jobs: Job) -> Iterator[None]:
+    def _submitted(self, steering: Steering, *jobs: Job) -> Iterator[None]:
+        steering.jobs = jobs
         try:
             for job in jobs:
                 self._scheduler.submit(job)
@@ -246,11 +255,12 @@ class Decoder:
             for job in jobs:
                 job.close()
 
-    def _token(self, outcome: Outcome, job: Job, position: int) -> int:
+    def _token(self, outcome: Outcome, steering: Steering, job: Job, position: int) -> int:
         """Wait for a job to have one there."""
         while True:
             current = self.batch > 1 or self._latest is outcome
             require(current, "this generation was ended by a later one")
+            require(not steering.cancelled, "this reply was cancelled")
             if position < len(job.tokens):
                 return job.tokens[position]
             if job.error:
@@ -260,14 +270,14 @@ class Decoder:
                     self._scheduler.advance(job)
 
     def _logits(
-        self, outcome: Outcome, source: Source | None, texts: list[list[int]]
+        self, outcome: Outcome, steering: Steering, source: Source | None, texts: list[list[int]]
     ) -> list[NDArray[Any]]:
         jobs = [Job(list(text), 1, Choice(), source=source, reads=[LOGITS]) for text in texts]
         for job in jobs:  # Beams part anywhere after the prompt.
             job.checkpoint = outcome.prompt_tokens - 1
-        with self._submitted(*jobs):
+        with self._submitted(steering, *jobs):
             for job in jobs:
-                self._token(outcome, job, job.length)
+                self._token(outcome, steering, job, job.length)
         return [job.results[0][LOGITS] for job in jobs]
 
 

@@ -198,7 +198,7 @@ class Generator:
         steps = self._decoder.steps(outcome, tokens, source, settings, int(seed), steering)
         self.outcome = outcome
         scored = None if request.logprobs is None else functools.partial(self._logprob, steering)
-        return Reply(steps, outcome, first or reader, scored, gives_text)
+        return Reply(steps, outcome, first or reader, scored, gives_text, steering.cancel)
 
     def _prepared(self, prompt: Any, options: dict[str, Any]) -> tuple[list[int], Any, int | None]:
         """What the decoder reads, the encoder's input, and the token of a language to write in."""

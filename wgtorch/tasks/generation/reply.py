@@ -84,8 +84,9 @@ class Reply(Generic[Item]):
         reader: Reader | Callable[[], Reader],
         logprob: Callable[[int, int], Logprob] | None,
         gives_text: bool,
+        cancel: Callable[[], None],
     ) -> None:
-        self.outcome = outcome
+        self.outcome, self._cancel = outcome, cancel
         self._source, self._new_reader, self._logprob = source, reader, logprob
         self._tokens, self._texts = list[int](), list[str]()
         self._pieces, self._logprobs = list[Piece](), list[Logprob]()
@@ -131,6 +132,10 @@ class Reply(Generic[Item]):
         if not self._ended:
             self._ended = True
             self._keep(None)
+
+    def cancel(self) -> None:
+        """Stop its work from any thread, even within its prompt. Its reader gets an error."""
+        self._cancel()
 
     @property
     def tokens(self) -> list[int]:
