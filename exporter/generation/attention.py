@@ -188,7 +188,8 @@ def attend(
     bias = None if bias is None else _by_token(bias).to(values.dtype).expand(query.shape[2], -1, -1)
     operands = (t.to(values.dtype) for t in (_by_token(query), keys, values))
     options = layer.ring, layer.window, scale, float(cap or 0), sinks, bias, layer.chunked
-    return cached_attention(*operands, run.places, *options)[None]
+    result: Tensor = cached_attention(*operands, run.places, *options)
+    return result[None]
 
 
 def _mask(*, mask_function: Callable[..., Tensor], device: Any = None, **given: Any) -> Tensor:
@@ -224,15 +225,16 @@ def _attend(
         if not run.kept.settled:
             biased = position_bias is not None and position_bias.any()
             require(not (biased or softcap) and s_aux is None, "its cross-attention is not plain")
-        options = {"scale": scaling, "enable_gqa": query.shape[1] != key.shape[1]}
-        return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2), None
+        grouped = query.shape[1] != key.shape[1]
+        result = scaled_dot_product_attention(query, key, value, scale=scaling, enable_gqa=grouped)
+        return result.transpose(1, 2), None
     if not run.kept.settled:
         listed = position_bias is None or run.is_by_distance
         require(listed, "its attention has a bias for each pair of positions")
         found = next((each for token, each in run.masks if token is attention_mask), None)
         require(found is not None, "its attention has a mask of its own")
         window = found or window
-    options = {"scale": scaling, "cap": softcap, "sinks": s_aux, "bias": position_bias}
+    options: Any = {"scale": scaling, "cap": softcap, "sinks": s_aux, "bias": position_bias}
     return attend(query, key, value, window, **options), None
 
 

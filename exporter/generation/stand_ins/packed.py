@@ -5,7 +5,7 @@ That is attention which a family spells out, a bias for each pair of positions, 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ def _bloom(_: Any, layer: Any, hidden_states: Tensor, residual: Tensor, **k: Any
 def _mpt(_: Any, layer: Any, hidden_states: Tensor, position_bias: Tensor, **k: Any) -> Any:
     mixed, bias = layer.Wqkv(hidden_states), position_bias[None, ..., -2:].flip(-1)
     mixed = mixed.clamp(-layer.clip_qkv, layer.clip_qkv) if layer.clip_qkv else mixed
-    heads = (_in_heads(part, layer.head_dim) for part in mixed.chunk(3, 2))
+    heads = _in_heads(mixed.chunk(3, 2), layer.head_dim)
     result = attention.attend(*heads, scale=layer.softmax_scale, bias=bias)
     return layer.out_proj(result.flatten(2)), None
 
@@ -75,8 +75,7 @@ def _gpt_neo(_: Any, layer: Any, query: Tensor, key: Tensor, value: Tensor, *arg
 def _like_bert(_: Any, layer: Any, hidden_states: Tensor, *args: Any, **k: Any) -> Any:
     require(k.get("encoder_hidden_states") is None, "it spells out its cross-attention")
     parts = (each(hidden_states) for each in (layer.query, layer.key, layer.value))
-    heads = (_in_heads(part, layer.attention_head_size) for part in parts)
-    return attention.attend(*heads).flatten(2), None
+    return attention.attend(*_in_heads(parts, layer.attention_head_size)).flatten(2), None
 
 
 @_if_packed("M2M100SinusoidalPositionalEmbedding.forward")
@@ -94,5 +93,6 @@ def _no_blocks(*args: Any) -> Any:
     return lambda batch, head, query, key: query < 0
 
 
-def _in_heads(features: Tensor, size: int) -> Tensor:
-    return features.unflatten(2, (-1, size)).transpose(1, 2)
+def _in_heads(parts: Iterable[Any], size: int) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = (part.unflatten(2, (-1, size)).transpose(1, 2) for part in parts)
+    return query, key, value
