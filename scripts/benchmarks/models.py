@@ -130,7 +130,7 @@ BUILDERS: dict[str, Callable[[], Subject]] = {
         name: partial(_timm, name, 1)
         for name in (
             *("convnext_tiny", "swin_tiny_patch4_window7_224", "efficientnet_b0", "mobilevit_s"),
-            *("densenet121", "mixer_s16_224"),
+            *("densenet121", "mixer_s16_224", "resnet18", "convnext_atto", "vit_tiny_patch16_224"),
         )
     },
     "whisper-encoder": _whisper_encoder,
