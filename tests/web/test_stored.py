@@ -116,6 +116,20 @@ def test_a_store_that_is_unwanted_full_or_forbidden_costs_only_time(page, publis
     assert script(page, publish(3), HOST + body) == [3, [], 3, 3, [], False]
 
 
+def test_an_update_that_does_not_fit_leaves_the_old_version_to_work_offline(page, publish):
+    assert script(page, publish(1), f"{HOST} return answer();") == 1
+    body = """
+        const { put } = Cache.prototype;
+        Cache.prototype.put = async function (key, response) {
+            const size = response.headers.get("Content-Length");
+            if (size !== "1024") return put.call(this, key, response);
+            throw new DOMException("", "QuotaExceededError");
+        };
+        return [await answer(), await answer({ fetch: () => Promise.reject(new TypeError()) })];
+    """
+    assert script(page, publish(2), HOST + body) == [2, 1]
+
+
 def test_progress_and_the_stated_download_count_every_file(page, site):
     stated = bundle(sentiment(), site.root / "counted").downloads["fp32"]
     held, url = [], f"{site.url}counted/"

@@ -20,6 +20,8 @@ export function folderOf(source) {
 /** Nothing here rejects: a store that is full or forbidden costs only time. */
 export class Store {
   #folder;
+  /** The files that it could not keep. @type {Set<string>} */
+  #refused = new Set();
 
   /** @param {string} folder @param {boolean} enabled */
   constructor(folder, enabled) {
@@ -37,25 +39,35 @@ export class Store {
   }
 
   /** @param {string} key @param {Uint8Array<ArrayBuffer>} bytes */
-  put(key, bytes) {
+  async put(key, bytes) {
     const headers = { "Content-Length": `${bytes.length}` };
-    return this.#change((cache) => cache.put(this.#folder + key, new Response(bytes, { headers })));
+    const kept = await this.#change(async (cache) => {
+      await cache.put(this.#folder + key, new Response(bytes, { headers }));
+      return true;
+    });
+    this.#refused[kept ? "delete" : "add"](key);
   }
 
-  /** Keep this manifest, and drop the files that it does not list. @param {Manifest} manifest */
+  /**
+   * Keep this manifest, and drop the files that it does not list. If its own did not all fit, the
+   * earlier version stays, since that one works offline.
+   * @param {Manifest} manifest
+   */
   async adopt(manifest) {
+    if (this.#refused.size) return;
+    await this.put(MANIFEST, new TextEncoder().encode(JSON.stringify(manifest)));
+    if (this.#refused.size) return;
     await this.#change(async (cache) => {
       const keys = [MANIFEST, ...Object.values(manifest.files)];
       const listed = new Set(keys.map((key) => this.#folder + key));
       const old = (await cache.keys()).filter(({ url }) => !listed.has(url));
       await Promise.all(old.map((request) => cache.delete(request)));
     });
-    await this.put(MANIFEST, new TextEncoder().encode(JSON.stringify(manifest)));
   }
 
-  /** @param {(cache: Cache) => Promise<void>} work */
+  /** @param {(cache: Cache) => Promise<unknown>} work */
   async #change(work) {
-    if (this.enabled) await quietly(async () => work(await caches.open(PREFIX + this.#folder)));
+    return this.enabled && quietly(async () => work(await caches.open(PREFIX + this.#folder)));
   }
 }
 
