@@ -93,6 +93,11 @@ export interface LoadOptions {
   accelerated?: boolean;
   /** For WebNN's context, in browsers that follow an earlier draft of the specification. */
   deviceType?: "cpu" | "gpu" | "npu";
+  /**
+   * Whether WebNN computes an fp16 program's short products in float16, as an NPU needs. The default
+   * is to do so for "low-power" or "npu". `features` then has "float16".
+   */
+  float16?: boolean;
   /** Run on this device, with whatever features it has. The model never destroys it. */
   device?: GPUDevice;
   /** The default is the first that was bundled. */

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skimage.data
 from PIL import Image
 
 import wgtorch
 from tests.operators.harness import all_cases
+from tests.tasks import looking
 from tests.web import programs, webnn
 from tests.web.tools import node_tool
+from tests.web.visiting import choose, png, settle
 from wgtorch.ops.core.registry import BUILT_IN
 from wgtorch.runtime.compiler.webnn.lowering import LOWERINGS
 from wgtorch.web.scripts import PACKAGE
@@ -140,6 +143,39 @@ def test_the_limits_name_the_call(visit):
     assert all(words in second for words in ("aten.add.Tensor", "add takes no float32"))
 
 
+def two_layers(width):
+    """A sum of `width` terms, a norm, and a short sum."""
+    b = wgtorch.Builder()
+    weights = np.ones((2, width), "f2") * np.array([[1], [2]], "f2"), np.eye(2, dtype="f2")
+    y = b.call("aten._to_copy.default", b.input("x", (1, width)), dtype="float16")
+    y = b.call("aten.relu.default", b.call("aten.linear.default", y, b.constant(weights[0])))
+    y = b.call("aten.rms_norm.default", y, [2], None, 1e-6)
+    return b.build([b.call("aten.linear.default", y, b.constant(weights[1]))])
+
+
+@pytest.mark.parametrize(("width", "first"), [(2048, "float16"), (2049, "float32")])
+def test_for_an_npu_only_short_sums_are_float16(visit, width, first):
+    body = """const types = [], builder = MLGraphBuilder.prototype;
+        for (const [op, own] of ["gemm", "reduceMean"].map((op) => [op, builder[op]]))
+            builder[op] = function (x, ...rest) {
+                types.push(x.dataType);
+                return own.call(this, x, ...rest);
+            };
+        const models = [await open(), await open({ powerPreference: "low-power" })];
+        const run = (model, value) => model.run([new Float32Array(argument).fill(value)]);
+        const all = (work) => Promise.all(models.map(work));
+        return [types, await all(async (model) => lists(await run(model, 1))[0]),
+            await all((model) => refusal(run(model, 20))), models[1].features];"""
+    types, results, (wide, narrow), features = visit(two_layers(width), body, width)
+    assert (types, features) == (["float32"] * 3 + [first, "float32", "float16"], ["float16"])
+    np.testing.assert_allclose(results, [np.array([1, 2]) / 2.5**0.5] * 2, 1e-3)
+    assert wide is None
+    if first == "float16":
+        assert all(words in narrow for words in ("aten.relu", "not finite in float16"))
+    else:
+        assert narrow is None
+
+
 def test_state_outlasts_a_bad_index_and_is_reset(visit):
     body = """const model = await open();
         const runs = [model.run([[1]]), refusal(model.run([[3]])), model.run([[2]])];
@@ -224,3 +260,28 @@ def test_the_demo_page_labels_benchmarks_and_verifies(webnn_tab, site, tmp_path)
     webnn_tab.wait_for_selector("#verdict:has-text('match PyTorch')")
     webnn_tab.click("#backends button:has-text('Benchmark each')")
     webnn_tab.wait_for_selector("#backends :text('Median')")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "channels"), [("mask", 3), ("depth", 1)])
+def test_the_switch_shows_the_same_picture_on_both_backends(browser, site, task, channels):
+    url = site.publish(f"switch-{task}", looking.mapper(task, channels), webnn=True)
+    flags = ["--enable-unsafe-webgpu", "--use-vulkan=swiftshader", "--use-angle=swiftshader"]
+    shown = []
+    with webnn.open_tab(browser.browser_type, flags) as tab:
+        tab.goto(f"{url}?backend=webnn")
+        for backend, other in (("WebNN", "WebGPU"), ("WebGPU", "WebNN")):
+            settle(tab)
+            assert tab.inner_text("#backends [aria-pressed=true]") == backend
+            choose(tab, png(skimage.data.chelsea()[::4, ::4]))
+            settle(tab)
+            shown.append(
+                np.asarray(Image.open(io.BytesIO(tab.locator("#canvas").screenshot())), int)
+            )
+            with tab.expect_navigation():
+                tab.click(f"#backends button:text-is('{other}')")
+        settle(tab)
+        tab.click("#backends button:has-text('Benchmark each')")
+        settle(tab)
+        assert tab.inner_text("#backends").count("Median") == 2
+    assert np.abs(shown[0] - shown[1]).mean() < 8

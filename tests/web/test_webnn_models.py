@@ -18,7 +18,8 @@ from wgtorch.cli import main
 pytestmark = pytest.mark.slow
 
 VERIFY = """const { verify } = await import(url + "verify.js"), reports = [];
-    for (const precision of ["fp32", "fp16"]) reports.push(await verify(await open({ precision })));
+    for (const [precision, float16] of [["fp32"], ["fp16"], ["fp16", true]])
+        reports.push(await verify(await open({ precision, float16 })));
     return reports.map(({ ok, firstFailure }) => [ok, firstFailure]);"""
 ASK = """const { pipeline } = await import(url + "pipeline.js");
     const answer = await pipeline(url, { backend: "webnn" });
@@ -29,7 +30,7 @@ ASK = """const { pipeline } = await import(url + "pipeline.js");
 @pytest.mark.parametrize("name", models.NETWORKS)
 def test_a_right_device_verifies(visit, name):  # noqa: F811
     model = models.export(name)
-    assert visit(model.programs, VERIFY, references=model.references) == [[True, None]] * 2
+    assert visit(model.programs, VERIFY, references=model.references) == [[True, None]] * 3
 
 
 @pytest.mark.parametrize(
@@ -48,8 +49,9 @@ def test_a_classifier_matches_torch(webnn_tab, code, name):  # noqa: F811
         module(x)
         expected = module.eval()(x).numpy()
     single = wgtorch.export(module, (x,))
-    for program, limit in ((single, 1e-4), (wgtorch.to_float16(single, [(x.numpy(),)]), 2e-2)):
-        [found] = webnn.replay(webnn_tab, code, program, [x.numpy()])
+    half = wgtorch.to_float16(single, [(x.numpy(),)])
+    for program, float16, limit in ((single, False, 1e-4), (half, False, 2e-2), (half, True, 2e-2)):
+        [found] = webnn.replay(webnn_tab, code, program, [x.numpy()], float16)
         print(name, error := models.relative_error(found.ravel(), expected))
         assert error < limit
 

@@ -13,7 +13,10 @@ from wgtorch.errors import WgtorchError
 from wgtorch.web.store import Store
 from wgtorch.web.webnn import add_graph
 
-FLAGS = ["--enable-features=WebMachineLearningNeuralNetwork", "--disable-background-networking"]
+FLAGS = [
+    "--enable-features=WebMachineLearningNeuralNetwork,Vulkan",
+    "--disable-background-networking",
+]
 REPLAY = """async ([url, graph, files, inputs, shapes]) => {
     const { Engine } = await import(url + "player/webnn/engine.js");
     const { checkLimits } = await import(url + "player/webnn/replay.js");
@@ -42,11 +45,12 @@ REPLAY = """async ([url, graph, files, inputs, shapes]) => {
 
 
 @contextlib.contextmanager
-def open_tab(browser_type):
+def open_tab(browser_type, more=()):
     path = os.environ.get("WGTORCH_WEBNN_BROWSER")
     if not path:
         pytest.skip("WGTORCH_WEBNN_BROWSER names no browser that offers WebNN")
-    with contextlib.closing(browser_type.launch(executable_path=path, args=FLAGS)) as browser:
+    browser = browser_type.launch(executable_path=path, args=[*FLAGS, *more])
+    with contextlib.closing(browser):
         yield browser.new_page()
 
 
@@ -54,12 +58,13 @@ def _words(dtype):
     return np.float32 if np.dtype(dtype).kind == "f" else np.int32
 
 
-def replay(tab, url, program, inputs):
+def replay(tab, url, program, inputs, float16=False):
     """The outputs, with no WebGPU plan made. `url` is that of any bundle with WebNN's code."""
     store = Store()
     record = add_graph(store, program, None)
     store.pack()
-    graph = store.files.pop(record()["graph"]["path"]).decode()
+    form = (float16 and record()["float16"]) or record()
+    graph = store.files.pop(form["graph"]["path"]).decode()
     files = {path: base64.b64encode(content).decode() for path, content in store.files.items()}
     given = [base64.b64encode(x.astype(_words(x.dtype)).tobytes()).decode() for x in inputs]
     results = tab.evaluate(REPLAY, [url, graph, files, given, [x.shape for x in inputs]])

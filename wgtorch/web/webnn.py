@@ -16,8 +16,9 @@ from wgtorch.program.sizing import Sizing
 from wgtorch.program.state import initial_state
 from wgtorch.runtime.compiler.plan import Port
 from wgtorch.runtime.compiler.size_table import SizeTable
-from wgtorch.runtime.compiler.webnn.graph import Node
-from wgtorch.runtime.compiler.webnn.lowering import Lowered, lone, lower, port_type
+from wgtorch.runtime.compiler.webnn.graph import Node, concat
+from wgtorch.runtime.compiler.webnn.halves import narrowed
+from wgtorch.runtime.compiler.webnn.lowering import Lowered, add_node, lone, lower, port_type
 from wgtorch.web.checks import call_json, element_rule
 from wgtorch.web.sizing import port_json, shapes_json
 from wgtorch.web.store import Json, Store, files_in
@@ -49,6 +50,14 @@ def add_graph(
     """Add its arrays. The function gives the manifest's record, once the store is packed."""
     program = lone(program)
     lowered = lower(program)
+    wide, halves = _add_form(store, program, lowered, references), narrowed(program, lowered)
+    narrow = halves and _add_form(store, program, halves, references)
+    return lambda: wide() | {"float16": narrow and narrow()}
+
+
+def _add_form(
+    store: Store, program: Program, lowered: Lowered, references: References | None
+) -> Callable[[], Json]:
     weights, expected = _Arrays(store), _Arrays(store)
     graph = _graph_json(program, lowered, weights)
     checks = references and _checks_json(program, lowered, references, expected)
@@ -74,7 +83,12 @@ def _graph_json(program: Program, lowered: Lowered, weights: _Arrays) -> Json:
     )
     measures = Sizing(program.input_shapes).measures
     table = SizeTable(measure.symbol for measure in measures)
-    numbers = {node: number for number, node in enumerate(lowered.nodes)}
+    nodes = dict(lowered.nodes)
+    # One tensor, since each costs a run a read-back.
+    flags = concat([flag for _, flag in lowered.faults], 0) if lowered.faults else None
+    if flags:
+        add_node(nodes, flags, None)
+    numbers = {node: number for number, node in enumerate(nodes)}
 
     def plain(argument: Any) -> Any:
         match argument:
@@ -116,11 +130,12 @@ def _graph_json(program: Program, lowered: Lowered, weights: _Arrays) -> Json:
     return {
         "inputs": list(map(port_json, inputs)),
         "outputs": list(map(port_json, outputs)),
-        "nodes": [node_json(*each) for each in lowered.nodes.items()],
+        "nodes": [node_json(*each) for each in nodes.items()],
         "calls": [describe_call(program, position) for position in range(len(program.chain))],
         "results": [numbers[lowered.values[index]] for index in program.output_ids],
         "states": [state_json(each.write, starts[each.name]) for each in program.state],
-        "flags": [{"node": numbers[node], "message": text} for text, node in lowered.faults],
+        "flags": [numbers[flags]] if flags else [],
+        "faults": [message for message, _ in lowered.faults],
         **({"sizing": sizing | {"work": 0, "tiers": []}} if measures else {}),
         "rows": table.rows,
     }

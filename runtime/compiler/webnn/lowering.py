@@ -48,10 +48,14 @@ def lone(program: Program | Model) -> Program:
     return program
 
 
+def kept_values(program: Program) -> set[int]:
+    return {*program.output_ids, *(each.write for each in program.state)}
+
+
 def lower(program: Program) -> Lowered:
     require(not generates(program), "WebNN cannot generate text: its shapes are fixed")
     values = _sources(program)
-    kept = {*program.output_ids, *(each.write for each in program.state)}
+    kept = kept_values(program)
     read = kept.union(*map(program.reads, program.chain))
     lowered = Lowered({}, {}, [])
     refusals = []
@@ -74,18 +78,18 @@ def lower(program: Program) -> Lowered:
                     if index in kept or node.size != 0:
                         require_elements(node)
                         lowered.values[index] = values[index].to(port_type(dtype))
-                        _add(lowered.nodes, lowered.values[index], position)
+                        add_node(lowered.nodes, lowered.values[index], position)
         except WgtorchError as error:
             refusals.append(f"{where}: {error}")
             values |= {index: _input(program, index) for index in results}
         for message, node in site.faults:
             lowered.faults.append((f"{where}: {message}", node))
-            _add(lowered.nodes, node, position)
+            add_node(lowered.nodes, node, position)
     require(not refusals, "\n  ".join(["WebNN cannot run these calls:", *refusals]))
     for index in sorted(kept - lowered.values.keys()):
         require_elements(values[index])
         lowered.values[index] = values[index].to(port_type(program.tensor(index).dtype))
-        _add(lowered.nodes, lowered.values[index], None)
+        add_node(lowered.nodes, lowered.values[index], None)
     return lowered
 
 
@@ -108,8 +112,8 @@ def _sources(program: Program) -> dict[int, Node]:
     return values
 
 
-def _add(nodes: dict[Node, int | None], node: Node, position: int | None) -> None:
+def add_node(nodes: dict[Node, int | None], node: Node, position: int | None) -> None:
     if node not in nodes:
         for operand in nodes_in(node.args):
-            _add(nodes, operand, position)
+            add_node(nodes, operand, position)
         nodes[node] = position

@@ -119,7 +119,15 @@ export interface Edition {
   /** A lone program has these. A model has `programs` in their place, in the order that they run. */
   variants: Variant[];
   programs?: { name: string; variants: Variant[] }[];
-  webnn?: { graph: File; checks: File | null; weightBytes: number; referenceBytes: number };
+  /** An fp16 program may have a second form, which computes in float16 where that is safe. */
+  webnn?: WebnnForm & { float16: WebnnForm | null };
+}
+
+export interface WebnnForm {
+  graph: File;
+  checks: File | null;
+  weightBytes: number;
+  referenceBytes: number;
 }
 
 export interface Variant {

@@ -29,7 +29,9 @@ async function fetchArrays({ sizes, transfers }, download) {
 webnn.load = async (bundle, options, { records, code }) => {
   const { signal, onProgress, powerPreference, accelerated, deviceType } = options;
   const { edition, precisions } = editionOf(bundle, options);
-  const record = /** @type {NonNullable<typeof edition.webnn>} */ (edition.webnn);
+  const { float16 = deviceType === "npu" || powerPreference === "low-power" } = options;
+  const wide = /** @type {NonNullable<typeof edition.webnn>} */ (edition.webnn);
+  const record = (float16 && wide.float16) || wide;
   const { ml } = /** @type {any} */ (globalThis.navigator ?? {});
   need(ml, "WebNN is not available: this browser does not offer it.", "unsupported");
   /** @type {Graph} */
@@ -92,7 +94,7 @@ webnn.load = async (bundle, options, { records, code }) => {
     device: /** @type {any} */ (undefined),
     inputs: describe(graph.inputs),
     outputs: describe(graph.outputs),
-    features: [],
+    features: record === wide ? [] : ["float16"],
     fallback: null,
     cores: 0,
     software: context.accelerated === false,

@@ -39,8 +39,7 @@ export class Engine {
     this.graph = graph;
     this.download = download;
     this.checks = checks;
-    const others = [...graph.states, ...graph.flags];
-    this.wanted = [...graph.results, ...others.map(({ node }) => node)];
+    this.wanted = [...graph.results, ...graph.states.map(({ node }) => node), ...graph.flags];
     context.lost.then((/** @type {{message: string}} */ { message }) => {
       this.closed.abort(new WgtorchError("lost", `WebNN's context was lost (${message}).`));
     });
@@ -177,8 +176,8 @@ export class Engine {
       context.dispatch(built, bound, named(targets));
       const flags = targets.slice(count + this.#state.length);
       const [raised, arrays] = await Promise.all([this.read(flags), stay ? own : this.read(own)]);
-      const fault = graph.flags.find((_, at) => raised[at][0]);
-      need(!fault, `${fault?.message}`);
+      const fault = graph.faults.find((_, at) => raised[0][at]);
+      need(!fault, `${fault}`);
       this.#state = this.#state.map(([now, next, initial]) => [next, now, initial]);
       return arrays;
     } catch (error) {

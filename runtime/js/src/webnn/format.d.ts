@@ -31,8 +31,9 @@ export interface Graph extends Plan {
   nodes: Node[];
   calls: string[];
   results: number[];
-  /** Each is not zero after a fault. */
-  flags: { node: number; message: string }[];
+  /** A node, if a run can fail. Each of its elements is not zero after that one of the `faults`. */
+  flags: number[];
+  faults: string[];
   states: { node: number; type: string; shape: number[]; initial: number | null }[];
   arrays: Arrays;
 }

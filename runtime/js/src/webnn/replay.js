@@ -10,7 +10,11 @@ const OPERANDS =
     " ",
   );
 /** @type {Record<string, any>} */
-export const ARRAYS = { float32: Float32Array, int32: Int32Array };
+export const ARRAYS = {
+  float32: Float32Array,
+  float16: /** @type {any} */ (globalThis).Float16Array,
+  int32: Int32Array,
+};
 
 /** @param {Graph} graph @param {Node} node */
 const blame = ({ calls }, { call, op }) =>
@@ -89,12 +93,9 @@ export async function build(context, graph, wanted, arrays, sizes) {
     const descriptor = { dataType: type, shape: real(shape) };
     if (op === "constant") {
       const bytes = arrays[args[0]];
-      const { Float16Array } = /** @type {any} */ (globalThis);
-      const half = args[1] === "float16";
-      return builder.constant(
-        descriptor,
-        half ? new Float32Array(new Float16Array(bytes.buffer)) : bytes,
-      );
+      const widens = args[1] === "float16" && type === "float32";
+      const data = widens ? new Float32Array(new ARRAYS.float16(bytes.buffer)) : bytes;
+      return builder.constant(descriptor, data);
     }
     if (op === "scalar")
       return builder.constant(descriptor, (ARRAYS[type] ?? Uint8Array).of(real(args[0])));
