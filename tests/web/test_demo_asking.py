@@ -76,7 +76,7 @@ def test_clicks_on_a_picture(page, site, device):
     visit(page, url)
     choose(page, png(cat))
     stage = page.locator("#picture").bounding_box()
-    page.mouse.click(stage["x"] + stage["width"] / 2, stage["y"] + stage["height"] / 2)
+    page.mouse.dblclick(stage["x"] + stage["width"] / 2, stage["y"] + stage["height"] / 2)
     settle(page)
     drawn = page.evaluate("[...canvas.getContext('2d').getImageData(0, 0, 113, 75).data]")
     tinted = (np.reshape(drawn, (75, 113, 4))[..., :3] != cat).any(-1)

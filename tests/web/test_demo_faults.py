@@ -93,6 +93,9 @@ def test_the_camera_always_stops(page, url):
     visit(page, url)
     page.evaluate(CAMERA, True)
     page.evaluate("camera.click(), camera.click()")
+    page.wait_for_selector("text=Stop camera")
+    choose(page, b"no picture")
+    expect(page.locator("#error")).to_contain_text("cannot read a.png")
     page.click("text=Stop camera")
     page.wait_for_function(ALL_OFF)
     assert page.evaluate("streams.length") == 1

@@ -5,16 +5,8 @@ from playwright.sync_api import expect
 
 from tests.operators.variable import size
 from tests.tasks import programs
-from tests.web.visiting import on_a_phone, scores, settle, visit
+from tests.web.visiting import HOLD, on_a_phone, resized, scores, settle, visit
 
-# Every run then waits until `release()`.
-HOLD = """() => {
-    const { mapAsync } = GPUBuffer.prototype, gate = Promise.withResolvers();
-    window.release = gate.resolve;
-    GPUBuffer.prototype.mapAsync = async function (...range) {
-        await Promise.all([mapAsync.apply(this, range), gate.promise]);
-    };
-}"""
 ARABIC = "مرحبا wgtorch بك"
 
 
@@ -38,6 +30,7 @@ def test_a_full_context_is_explained_and_the_conversation_is_kept(page, chat):
         expect(page.locator("#send")).to_be_in_viewport(ratio=1)
     said = bubbles.all_text_contents()
     assert said[0] == ARABIC
+    assert page.is_hidden("#attach-choose")
     expect(bubbles.first).to_have_css("direction", "rtl")
     page.fill("#message", "More")
     page.press("#message", "Enter")
@@ -86,17 +79,32 @@ def test_enter_while_busy_runs_next(page, site):
     assert scores(page)[0] == ("sad", "88.1%")
 
 
+def test_a_text_is_run_once_stopped_and_kept(page, site):
+    visit(page, url := site.publish("stopped", programs.embedder(8)))
+    page.evaluate(HOLD)
+    page.fill("#text", text := "good\nbad\ngood bad")
+    page.dblclick("#read")
+    page.click("#stop")
+    page.evaluate("release()")
+    settle(page)
+    assert (scores(page), page.text_content("#result-note")) == ([], "Stopped.")
+    expect(page.locator("#read")).to_be_focused()
+    page.evaluate(f"import('{url}demo/page.js').then((p) => p.session.model.device.destroy())")
+    expect(page.locator("h1")).to_have_text("The model has stopped")
+    assert page.is_visible("#text")
+    with page.expect_navigation():
+        page.click("#retry")
+    settle(page)
+    assert page.input_value("#text") == text
+
+
 def test_many_spans_leave_the_text_and_run_in_view(page, site):
     visit(page, site.publish("many-names", programs.names(size("length", 1, 64, 5))))
     page.fill("#text", "Ann " * 28)
     page.press("#text", "Enter")
     settle(page)
     assert len(scores(page)) == 28
-    laptop = page.viewport_size
-    try:
-        for width, height in ((1366, 768), (375, 667)):
-            page.set_viewport_size({"width": width, "height": height})
+    for width, height in ((1366, 768), (375, 667)):
+        with resized(page, width, height):
             for part in ("#marked", "#read"):
                 expect(page.locator(part)).to_be_in_viewport(ratio=1)
-    finally:
-        page.set_viewport_size(laptop)

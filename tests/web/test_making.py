@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import soundfile
 from PIL import Image
+from playwright.sync_api import expect
 
 import wgtorch
 from tests.tasks import painters, voices
 from tests.tasks.several import exported
 from tests.web.test_twins import ASK
 from tests.web.twins import near, plain, sent
-from tests.web.visiting import settle, visit
+from tests.web.visiting import HOLD, resized, settle, visit
 
 pytestmark = pytest.mark.slow
 
@@ -52,12 +53,20 @@ def test_pictures(page, site, device, make):
     page.fill("#steps", "100")
     page.click("#read")
     page.wait_for_selector("#made")
-    page.click("#read")
+    for width, height in ((1366, 768), (375, 667)):
+        with resized(page, width, height):
+            page.evaluate("scrollTo(0, 0)")
+            for part in ("#text", "#made", "#stop"):
+                expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    page.click("#stop")
     settle(page)
     assert page.inner_text("#text-note") == "Stopped."
+    page.evaluate(HOLD)
     page.fill("#steps", "2")
-    page.fill("#seed", "7")
-    page.click("#read")
+    for seed in ("6", "7"):
+        page.fill("#seed", seed)
+        page.press("#seed", "Enter")
+    page.evaluate("release()")
     settle(page)
     assert abs(np.asarray(Image.open(saved(page)).convert("RGB")) - expected).max() <= 1
 
@@ -72,3 +81,7 @@ def test_speech(page, site, device):
     settle(page)
     samples, rate = soundfile.read(saved(page))
     assert (rate, samples.std() > 0.01) == (16000, True)
+    page.fill("#text", "猫")
+    page.click("#read")
+    expect(page.locator("#error")).to_contain_text("no character")
+    assert page.is_hidden("#spoken")

@@ -58,6 +58,8 @@ def test_it_has_pythons_version_and_the_libraries_that_bundles_have():
 def test_every_task_has_its_twin():
     table = (PACKAGE / "src/tasks/pipeline.js").read_text("utf-8")
     assert set(re.findall(r'(\w+): \(\) => import\("\./\w+\.js"\)', table)) >= set(kinds())
+    answers = (PACKAGE / "pipeline.d.ts").read_text("utf-8").partition("interface Answers {")[2]
+    assert set(re.findall(r"^  (\w+):", answers.partition("\n}")[0], re.MULTILINE)) == set(kinds())
 
 
 def test_the_page_imports_only_public_names_and_all_at_once():

@@ -7,6 +7,14 @@ import numpy as np
 from PIL import Image
 
 HOSTILE = '<img src=x onerror="window.hacked=1"></script>&amp;'
+# Every run then waits until `release()`.
+HOLD = """() => {
+    const { mapAsync } = GPUBuffer.prototype, gate = Promise.withResolvers();
+    window.release = gate.resolve;
+    GPUBuffer.prototype.mapAsync = async function (...range) {
+        await Promise.all([mapAsync.apply(this, range), gate.promise]);
+    };
+}"""
 
 
 def png(pixels):
@@ -49,10 +57,14 @@ def scores(page):
 
 
 @contextlib.contextmanager
-def on_a_phone(page):
+def resized(page, width, height):
     laptop = page.viewport_size
-    page.set_viewport_size({"width": 360, "height": 560})
+    page.set_viewport_size({"width": width, "height": height})
     try:
         yield
     finally:
         page.set_viewport_size(laptop)
+
+
+def on_a_phone(page):
+    return resized(page, 360, 560)

@@ -38,7 +38,7 @@ export async function showBackends(chosen) {
       element("button", { className: "small" }, title)
     );
     choose.ariaPressed = String(backend === chosen);
-    choose.onclick = () => location.assign(`?backend=${backend}`);
+    choose.onclick = () => backend === chosen || location.assign(`?backend=${backend}`);
     note.textContent = await offer().catch((error) => {
       choose.disabled = true;
       return `${title} is not available: ${error.message}.`;
@@ -49,6 +49,7 @@ export async function showBackends(chosen) {
   const all = await Promise.all(rows);
   const compare = element("button", { className: "small" }, "Benchmark each");
   compare.dataset.waits = "";
+  compare.ariaDisabled = "true";
   onPress(compare, async () => {
     for (const { backend, note } of all.filter(({ choose }) => !choose.disabled)) {
       note.textContent = "Running…";

@@ -2,11 +2,13 @@
 
 /** @import { Generator } from "../generate.js" */
 /** @import { View } from "./page.js" */
-/** @typedef {{role: string, content: string, note?: string, pictures?: Blob[]}} Entry */
+/** @typedef {{file: Blob, url: string}} Picture Its `url` holds its bytes, so that it can be stored. */
+/** @typedef {{role: string, content: string, note?: string, pictures?: Picture[]}} Entry */
 
 import { loadPicture } from "../pipeline.js";
 import { button, byId, element, following, onToggle, say, sendOnEnter } from "./dom.js";
-import { act, offerFiles, onPress, session, whenFree } from "./page.js";
+import { recall, remember } from "./keeping.js";
+import { act, complain, offerFiles, onPress, session, whenFree } from "./page.js";
 import { showOutcome } from "./panels.js";
 
 const NOTES = {
@@ -19,23 +21,35 @@ const STOPPED = "Stopped.";
 /** A press this soon after Stop has turned into Send was meant for Stop. */
 const REACTION_MS = 500;
 
-/** @returns {View} */
-export function open() {
+/** @returns {Promise<View>} */
+export async function open() {
   const field = /** @type {HTMLTextAreaElement} */ (byId("message"));
   const log = byId("messages");
   const current = () => /** @type {Generator} */ (session.generator);
-  const key = `wgtorch chat ${session.bundle.url}`;
-  let { said, draft } = recall(key);
+  /** @type {Entry[]} */
+  let said = recall("chat") ?? [];
+  for (const picture of said.flatMap(({ pictures = [] }) => pictures)) {
+    picture.file = await (await fetch(picture.url)).blob();
+  }
   /** Set while a reply is on its way. @type {AbortController | undefined} */
   let replying;
   let ended = { time: -Infinity, draft: "" };
-  /** For the next message. @type {Blob[]} */
+  /** For the next message. @type {Picture[]} */
   let attached = [];
 
-  /** @param {Blob[]} pictures */
+  /** @param {Picture[]} pictures */
   function attach(pictures) {
     attached = pictures;
-    say("attach-choose", pictures.length ? `Add picture (${pictures.length})` : "Add picture");
+    button("attach-choose").textContent =
+      `Add picture${pictures.length ? ` (${pictures.length})` : ""}`;
+    const thumbnails = pictures.map((picture) => {
+      const node = element("button", {}, imageOf(picture));
+      node.ariaLabel = "Remove this picture";
+      onToggle(node, () => attach(attached.filter((each) => each !== picture)));
+      return node;
+    });
+    byId("attached").replaceChildren(...thumbnails);
+    byId("attached").hidden = !pictures.length;
   }
 
   /** A request that is refused throws here. @param {string} content @param {AbortSignal} signal */
@@ -94,6 +108,7 @@ export function open() {
         said = said.slice(0, -turn.length);
         for (const node of [asked, shown]) node.remove();
         field.value ||= content;
+        attach([...(turn[0].pictures ?? []), ...attached]);
       }
       throw error;
     } finally {
@@ -105,7 +120,7 @@ export function open() {
       if (!signal.aborted) ended = { time: performance.now(), draft: field.value };
       log.ariaBusy = "false";
       showOutcome(generator);
-      remember();
+      keep();
     }
   }
 
@@ -122,16 +137,11 @@ export function open() {
     }
   });
 
-  /** So that a reload, or Retry after the GPU was lost, brings it back. Only this tab has it. */
-  function remember() {
-    try {
-      // Pictures do not fit there, and what follows one makes no sense without it.
-      const first = said.findIndex(({ pictures }) => pictures?.length);
-      const kept = first < 0 ? said : said.slice(0, first);
-      sessionStorage.setItem(key, JSON.stringify({ said: kept, draft: field.value }));
-    } catch {
-      // The visitor has forbidden storage.
-    }
+  function keep() {
+    if (remember("chat", said)) return;
+    // The pictures did not fit, and what follows one makes no sense without it.
+    const first = said.findIndex(({ pictures }) => pictures?.length);
+    remember("chat", said.slice(0, Math.max(first, 0)));
   }
 
   // One button sends and stops, so that the focus stays on it.
@@ -145,21 +155,21 @@ export function open() {
     said = [];
     attach([]);
     log.replaceChildren();
-    remember();
+    keep();
   });
-  addEventListener("pagehide", remember);
+  addEventListener("pagehide", keep);
   if (!current().hasChatTemplate) field.placeholder = "Your prompt";
-  field.value = draft;
   log.replaceChildren(...said.map(bubble));
   byId("chat").hidden = false;
   log.scrollTop = log.scrollHeight;
   if (!current().readsPictures) return {};
   /** @param {Blob} file */
-  const take = (file) =>
-    act(async () => {
-      (await loadPicture(file)).close();
-      attach([...attached, file]);
-    });
+  function take(file) {
+    // It shows at once, even during a reply. A message that is sent meanwhile waits for it.
+    const adding = pictureOf(file).then((picture) => attach([...attached, picture]));
+    adding.catch(complain);
+    act(() => adding);
+  }
   byId("attach-choose").hidden = false;
   offerFiles("attach", take);
   return { take };
@@ -167,28 +177,28 @@ export function open() {
 
 /** @param {Entry} entry */
 function messageOf({ role, content, pictures = [] }) {
-  const parts = pictures.map((image) => ({ type: "image", image }));
+  const parts = pictures.map(({ file }) => ({ type: "image", image: file }));
   return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content };
 }
 
 /** @param {Entry} entry */
 function bubble({ role, content, note, pictures = [] }) {
-  const images = pictures.map((file) => {
-    const src = URL.createObjectURL(file);
-    const onload = () => URL.revokeObjectURL(src);
-    return Object.assign(new Image(), { src, alt: "Your picture", onload });
-  });
+  const images = pictures.map(imageOf);
   const node = element("li", { className: role }, ...images, ...(content ? [content] : []));
   node.dir = "auto";
   if (note) node.dataset.note = note;
   return node;
 }
 
-/** @param {string} key @returns {{said: Entry[], draft: string}} */
-function recall(key) {
-  try {
-    return JSON.parse(sessionStorage.getItem(key) ?? "");
-  } catch {
-    return { said: [], draft: "" };
-  }
+/** @param {Picture} picture */
+const imageOf = ({ url }) => Object.assign(new Image(), { src: url, alt: "Your picture" });
+
+/** @param {Blob} file @returns {Promise<Picture>} */
+async function pictureOf(file) {
+  (await loadPicture(file)).close();
+  const reader = new FileReader();
+  await new Promise((onload, onerror) => {
+    Object.assign(reader, { onload, onerror }).readAsDataURL(file);
+  });
+  return { file, url: String(reader.result) };
 }

@@ -4,7 +4,7 @@
 
 import { loadPicture } from "../pipeline.js";
 import { byId, element, say } from "./dom.js";
-import { act, ask, offerFiles, whenFree } from "./page.js";
+import { ask, fileTaker, offerFiles, whenFree } from "./page.js";
 
 /** In the screen's pixels. A shorter drag is a click. */
 const LEAST_DRAG = 6;
@@ -18,7 +18,7 @@ export function open() {
   let picture;
   /** @returns {{points: number[][], negativePoints: number[][], box?: number[]}} */
   const blank = () => ({ points: [], negativePoints: [] });
-  let prompt = blank();
+  let [prompt, answered] = [blank(), blank()];
 
   async function refresh() {
     if (!picture) return;
@@ -26,6 +26,11 @@ export function open() {
     let mask;
     try {
       if (asked.points.length || asked.box) mask = await ask(picture, asked);
+      answered = asked;
+    } catch (error) {
+      // Or a click too many would spoil every later one.
+      prompt = structuredClone(answered);
+      throw error;
     } finally {
       draw(pen, picture, asked, mask);
     }
@@ -33,7 +38,6 @@ export function open() {
   const update = whenFree(refresh);
 
   const removing = Object.assign(document.createElement("input"), { type: "checkbox" });
-  removing.style.width = "auto";
   const clear = Object.assign(element("button", {}, "Clear"), { id: "clear", type: "button" });
   clear.onclick = () => {
     prompt = blank();
@@ -62,16 +66,20 @@ export function open() {
       if (dragged && x1 !== x2 && y1 !== y2) {
         prompt.box = [Math.min(x1, x2), Math.min(y1, y2), Math.max(x1, x2), Math.max(y1, y2)];
       } else {
-        (up.shiftKey || removing.checked ? prompt.negativePoints : prompt.points).push([x1, y1]);
+        const list = up.shiftKey || removing.checked ? prompt.negativePoints : prompt.points;
+        const near = (LEAST_DRAG * canvas.width) / canvas.clientWidth;
+        // A double click is one point.
+        if (list.some(([x, y]) => Math.hypot(x - x1, y - y1) <= near)) return;
+        list.push([x1, y1]);
       }
       update();
     };
   };
 
-  /** @param {Blob} file */
-  const take = (file) =>
-    act(async () => {
-      const next = await loadPicture(file);
+  const take = fileTaker(
+    loadPicture,
+    () => {},
+    async (next) => {
       picture?.close();
       [picture, prompt] = [next, blank()];
       Object.assign(canvas, { width: next.width, height: next.height });
@@ -80,7 +88,8 @@ export function open() {
       stage.hidden = false;
       say("picture-note", "Click what to mask, or drag a box round it. Shift-click removes.");
       await refresh();
-    });
+    },
+  );
   offerFiles("picture", take);
   byId("viewer").hidden = false;
   return { take, refresh };

@@ -2,10 +2,11 @@
 
 /** @import { View } from "./page.js" */
 
-import { button, byId, element, onToggle, save, say, sendOnEnter } from "./dom.js";
+import { addSave, button, byId, element, say } from "./dom.js";
 import { addField } from "./fields.js";
-import { act, ask, session } from "./page.js";
+import { ask, session } from "./page.js";
 import { pngOf } from "./png.js";
+import { offerRun } from "./running.js";
 
 /** @returns {View} */
 export function open() {
@@ -19,16 +20,14 @@ export function open() {
     return Object.assign(field, { inputMode: "decimal", placeholder: task[key] ?? "Any" });
   });
   const canvas = Object.assign(document.createElement("canvas"), { id: "made", hidden: true });
-  canvas.style.cssText = "margin: 0 auto 16px; width: min(100%, 512px); height: auto";
-  byId("reader").append(canvas);
-  const keep = Object.assign(element("button", {}, "Save"), { type: "button", hidden: true });
-  const start = button("read");
-  start.after(keep);
+  const form = element("div", { className: "form" }, ...byId("reader").children);
+  byId("reader").append(form, element("div", { className: "stage" }, canvas));
+  byId("reader").classList.add("painting");
+  const offer = addSave(button("read"));
 
   /** @param {ImageData} picture */
   function show(picture) {
     Object.assign(canvas, { width: picture.width, height: picture.height, hidden: false });
-    canvas.style.display = "block";
     canvas.getContext("2d")?.putImageData(picture, 0, 0);
   }
 
@@ -39,7 +38,9 @@ export function open() {
     );
     const before = session.pipeline.truncated;
     let note = `Seed ${seed}.`;
-    keep.hidden = true;
+    offer();
+    canvas.hidden = true;
+    say("text-note", "");
     const picture = await ask(text.value, {
       ...{ steps, guidance, seed, signal, negativePrompt: negative.value || undefined },
       onPreview: show,
@@ -50,32 +51,11 @@ export function open() {
     });
     show(picture);
     say("text-note", session.pipeline.truncated > before ? `${note} The text was cut.` : note);
-    keep.onclick = async () => save(await pngOf(picture), `${seed}.png`);
-    keep.hidden = false;
+    offer(new File([await pngOf(picture)], `${seed}.png`, { type: "image/png" }));
   }
 
-  /** @type {AbortController | undefined} */
-  let running;
-  function begin() {
-    if (running) return;
-    running = new AbortController();
-    const { signal } = running;
-    start.textContent = "Stop";
-    act(async () => {
-      try {
-        await paint(signal);
-      } catch (error) {
-        say("text-note", signal.aborted ? "Stopped." : "");
-        if (error !== signal.reason) throw error;
-      } finally {
-        running = undefined;
-        start.textContent = "Paint";
-      }
-    });
-  }
-  onToggle(start, () => (running ? running.abort() : begin()));
-  sendOnEnter(text, begin);
-  start.textContent = "Paint";
+  offerRun([text, negative, ...numbers], paint, () => say("text-note", "Stopped."));
+  say("read", "Paint");
   say("text-name", "What to paint");
   text.rows = 2;
   byId("reader").hidden = false;

@@ -51,8 +51,8 @@ export function sendOnEnter(field, send) {
 }
 
 /**
- * For a button that starts and stops: a press counts only for what it said when the press began,
- * and a double click is one press.
+ * A double click is one press. On a button that starts and stops, a press counts only for what it
+ * said when the press began.
  * @param {HTMLElement} node @param {() => unknown} press
  */
 export function onToggle(node, press) {
@@ -72,6 +72,17 @@ export function following(box, change) {
   const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
   change();
   if (atEnd) box.scrollTop = box.scrollHeight;
+}
+
+/** A Save button, hidden until there is something to save. @param {HTMLElement} beside */
+export function addSave(beside) {
+  const node = Object.assign(element("button", {}, "Save"), { hidden: true });
+  beside.after(node);
+  /** @param {File} [file] */
+  return (file) => {
+    node.hidden = !file;
+    onToggle(node, () => file && save(file, file.name));
+  };
 }
 
 /** @param {Blob} file @param {string} name */

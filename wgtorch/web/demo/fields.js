@@ -13,6 +13,6 @@ export function addField(view, id, name) {
 /** @param {HTMLInputElement} field */
 export const labelsIn = ({ value }) =>
   value
-    .split(/[,，、]/)
+    .split(/[,，、،]/)
     .map((label) => label.trim())
     .filter(Boolean);

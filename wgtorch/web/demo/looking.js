@@ -6,7 +6,7 @@
 import { loadPicture } from "../pipeline.js";
 import { Capture } from "./capture.js";
 import { byId, figure, say } from "./dom.js";
-import { act, enqueue, offerFiles, session } from "./page.js";
+import { enqueue, fileTaker, offerFiles, session } from "./page.js";
 import { Viewer } from "./viewer.js";
 
 /** @param {() => CallOptions} [options] For each picture. @returns {View} */
@@ -24,7 +24,7 @@ export function open(options) {
     const step = async () => {
       if (camera.stream !== stream) return;
       try {
-        await viewer.show(await createImageBitmap(video));
+        if (!(await viewer.show(await createImageBitmap(video)))) camera.stop();
       } catch (error) {
         if (camera.stream !== stream) return;
         camera.stop();
@@ -40,15 +40,16 @@ export function open(options) {
   });
   camera.onStop = () => say("rate", "–");
 
-  /** @param {Blob} file */
-  const take = (file) => {
-    camera.stop();
-    act(async () =>
-      viewer.show(await loadPicture(file), file instanceof File ? file.name : "The sample"),
-    );
-  };
+  const take = fileTaker(
+    loadPicture,
+    () => {
+      camera.stop();
+      viewer.stop.press();
+    },
+    (picture, file) => viewer.show(picture, file instanceof File ? file.name : "The sample"),
+  );
   offerFiles("picture", take);
   byId("slider").oninput = () => enqueue(() => viewer.draw());
-  byId("rate-figure").hidden = false;
+  byId("rate-figure").hidden = Boolean(session.generator);
   return { take, refresh: () => viewer.update() };
 }

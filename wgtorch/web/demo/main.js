@@ -6,6 +6,7 @@
 import { pipeline } from "../pipeline.js";
 import { load, openBundle, requestDevice, WgtorchError } from "../wgtorch.js";
 import { button, byId, element, fetchModule, say, size } from "./dom.js";
+import { keepFields } from "./keeping.js";
 import { act, complain, fail, onPress, session } from "./page.js";
 import { benchmark, describe, showVerification } from "./panels.js";
 
@@ -17,8 +18,6 @@ let device;
 let view;
 /** @type {Backend} */
 let backend = "webgpu";
-/** Those that only WebGPU can draw. */
-const PAINTED = ["mask", "depth", "picture"];
 
 async function startGpu() {
   device = await requestDevice();
@@ -56,14 +55,16 @@ async function start() {
   document.body.toggleAttribute("data-generates", session.bundle.generates);
   // While a bundle is being replaced, the page may meet an older release's, or one with no page.
   const shown = session.bundle.task || session.demo.module === "chatting";
-  const undrawn = backend === "webnn" && PAINTED.includes(session.bundle.task?.answer ?? "");
-  if (undrawn) say("adapter", "on WebNN: only WebGPU can draw this model's answers");
+  const undrawn = backend === "webnn" && session.bundle.task?.answer === "picture";
+  if (undrawn) say("adapter", "on WebNN: only WebGPU can make pictures");
   const { module, sample } = shown && !undrawn ? session.demo : {};
   const loading = open();
   const [code, picture] = await Promise.all([
     module && fetchModule(`./${module}.js`),
     // The page works without it.
     sample && session.bundle.download(sample).catch(() => null),
+    // Before the model, so that a backend on which it does not load can be left.
+    session.demo.webnn && fetchModule("./backends.js").then((it) => it.showBackends(backend)),
     loading,
   ]).finally(() => loading); // Or it would replace the account of a failure.
   const switches = session.model.precisions.map((choice) => {
@@ -78,9 +79,9 @@ async function start() {
   });
   byId("precisions").replaceChildren(...switches);
   markPrecision();
-  if (session.demo.webnn) await (await fetchModule("./backends.js")).showBackends(backend);
 
   if (code) view = await code.open();
+  keepFields();
   if (picture) view?.take?.(new Blob([picture]));
 }
 
@@ -100,10 +101,11 @@ async function open(precision) {
     precision,
     onProgress({ loaded, total, compiled, shaders }) {
       heard = performance.now();
-      awaited = loaded < total ? "the network" : "the GPU's driver, which compiles the shaders";
+      awaited = loaded < total ? "the network" : "the driver, which compiles the model";
       const share = ((total ? loaded / total : 1) + (shaders ? compiled / shaders : 1)) / 2;
       byId("progress").setAttribute("value", String(share));
-      say("progress-text", `${size(loaded)} of ${size(total)}, ${compiled} of ${shaders} shaders`);
+      const parts = backend === "webnn" ? "graphs" : "shaders";
+      say("progress-text", `${size(loaded)} of ${size(total)}, ${compiled} of ${shaders} ${parts}`);
     },
   };
   try {

@@ -143,12 +143,17 @@ export function dismiss() {
 }
 button("dismiss").onclick = dismiss;
 
-/** The task's answer, with its time shown. @param {any} given @param {CallOptions} [options] */
+/**
+ * The task's answer. The time shown is that of the latest run, or of all runs of several networks.
+ * @param {any} given @param {CallOptions} [options]
+ */
 export function ask(given, options) {
+  let total = 0;
   return session.pipeline(given, {
     ...options,
     onRun({ inputs, milliseconds, program }) {
-      say("inference", figure(milliseconds));
+      total += milliseconds;
+      say("inference", figure(program ? total : milliseconds));
       if (!program) session.last = inputs;
     },
   });

@@ -48,7 +48,8 @@ export function describe() {
   say("benchmark-result", "");
   say("verdict", "");
   const download = size(references ?? 0);
-  say("verdict-note", `Compares every dispatch with PyTorch's results, a ${download} download.`);
+  const step = model.backend === "webnn" ? "call" : "dispatch";
+  say("verdict-note", `Compares every ${step} with PyTorch's results, a ${download} download.`);
   byId("chart").hidden = true;
   byId("verification").hidden = references === null;
 }
@@ -151,7 +152,8 @@ export async function showVerification() {
     const { calls, kernel, dispatch } = firstFailure;
     const ops = calls.map(({ op }) => op).join(", ");
     say("verdict", `First difference: ${layerOf(firstFailure)}`);
-    say("verdict-note", `Dispatch ${dispatch} (${kernel}: ${ops}) has ${explain(firstFailure)}.`);
+    const step = session.model.backend === "webnn" ? "Call" : "Dispatch";
+    say("verdict-note", `${step} ${dispatch} (${kernel}: ${ops}) has ${explain(firstFailure)}.`);
   } else if (!ok) {
     say("verdict", "Nothing was compared in the last result");
     say("verdict-note", "It is all NaN or infinite, here and in PyTorch.");

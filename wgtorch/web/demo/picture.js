@@ -6,6 +6,7 @@ import { loadPicture } from "../pipeline.js";
 import { button, byId, element, save, say } from "./dom.js";
 import { ask, fileTaker, offerFiles, onPress, session } from "./page.js";
 import { pngOf } from "./png.js";
+import { Stop } from "./running.js";
 
 /** @param {HTMLCanvasElement} canvas */
 const penOf = (canvas) => /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
@@ -19,41 +20,36 @@ export function open() {
   let picture;
   /** @type {ImageData} */
   let result;
-  let turn = new AbortController();
-  const stop = Object.assign(element("button", {}, "Stop"), { hidden: true });
+  const stop = new Stop(button("picture-choose"));
 
   async function refresh() {
     if (!picture) return;
     const { width, height } = picture;
     const { inputs, outputs } = session.model;
     const scale = outputs[0].shape[2] / inputs[0].shape[2];
-    turn = new AbortController();
-    const { signal } = turn;
     Object.assign(after, { width: scale * width, height: scale * height });
     byId("save").hidden = true;
-    stop.hidden = false;
     say("picture-note", "");
+    let note = "Stopped before the last tile";
     try {
-      result = await ask(picture, {
-        signal,
-        onTile: ({ piece, x, y }) => penOf(after).putImageData(piece, x, y),
-        onProgress: ({ done, total }) => say("picture-note", `Tile ${done} of ${total}`),
+      await stop.during(async (signal) => {
+        result = await ask(picture, {
+          signal,
+          onTile: ({ piece, x, y }) => penOf(after).putImageData(piece, x, y),
+          onProgress: ({ done, total }) => say("picture-note", `Tile ${done} of ${total}`),
+        });
+        penOf(after).putImageData(result, 0, 0);
+        note = `${width} × ${height} to ${after.width} × ${after.height}`;
+        byId("save").hidden = false;
       });
-      penOf(after).putImageData(result, 0, 0);
-    } catch (error) {
-      say("picture-note", "Stopped before the last tile");
-      if (signal.aborted) return;
-      throw error;
     } finally {
-      stop.hidden = true;
+      say("picture-note", note);
     }
-    say("picture-note", `${width} × ${height} to ${after.width} × ${after.height}`);
-    byId("save").hidden = false;
   }
 
   const take = fileTaker(
     loadPicture,
-    () => turn.abort(),
+    () => stop.press(),
     async (bitmap) => {
       const { width, height } = bitmap;
       picture?.close();
@@ -71,8 +67,6 @@ export function open() {
   slider.oninput = () =>
     byId("picture").style.setProperty("--split", `${slider.valueAsNumber * 100}%`);
   slider.valueAsNumber = 0.5;
-  stop.onclick = () => turn.abort();
-  byId("save").before(stop);
   offerFiles("picture", take);
   say("control-name", "Before | after");
   byId("overlay").append(before, element("i", { className: "split" }));

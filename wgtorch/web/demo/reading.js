@@ -3,10 +3,11 @@
 /** @import { CallOptions, Label, Span } from "../pipeline.js" */
 /** @import { View } from "./page.js" */
 
-import { button, byId, element, say, sendOnEnter } from "./dom.js";
+import { byId, element, say } from "./dom.js";
 import { addField, labelsIn } from "./fields.js";
-import { ask, session, whenFree } from "./page.js";
+import { ask, session } from "./page.js";
 import { colourOf, listResults, openResults } from "./results.js";
+import { offerRun } from "./running.js";
 
 /** @type {Record<string, [string, string]>} */
 const WORDS = {
@@ -25,38 +26,38 @@ export function open() {
   const candidates = infers && addField("reader", "candidates", "Labels, with commas between");
   if (candidates) candidates.value = "travel, cooking, politics";
 
-  async function refresh() {
+  /** @param {AbortSignal} signal */
+  async function answer(signal) {
     const text = field.value;
     byId("marked").hidden = true;
     listResults([], "Nothing yet.");
     if (!text.trim()) return;
-    if (task.answer === "embedding") return compare(text);
-    if (task.reranker) return rank(text);
-    if (task.answer === "spans") return mark(text, await ask(text));
+    if (task.answer === "embedding") return compare(text, signal);
+    if (task.reranker) return rank(text, signal);
+    if (task.answer === "spans") return mark(text, await ask(text, { signal }));
     if (candidates) {
-      const [[labels], cut] = await askAll([text], { labels: labelsIn(candidates) });
+      const [[labels], cut] = await askAll([text], { signal, labels: labelsIn(candidates) });
       return listResults(labels, cut);
     }
-    listResults(await ask(text), "", task.scores === "none");
+    listResults(await ask(text, { signal }), "", task.scores === "none");
   }
 
   const [title, invitation] = WORDS[task.reranker ? "reranker" : task.answer];
   openResults(title);
   say("text-name", invitation);
   say("text-note", `Up to ${room} tokens. It stays on this device.`);
-  const run = whenFree(refresh);
-  button("read").onclick = run;
-  if (task.answer !== "embedding" && !task.reranker) sendOnEnter(field, run);
-  if (candidates) sendOnEnter(candidates, run);
+  const ofLines = task.answer === "embedding" || task.reranker;
+  const fields = [...(ofLines ? [] : [field]), ...(candidates ? [candidates] : [])];
+  const refresh = offerRun(fields, answer, () => listResults([], "Stopped."));
   byId("reader").hidden = false;
   return { refresh };
 }
 
-/** @param {string} text */
-async function compare(text) {
+/** @param {string} text @param {AbortSignal} signal */
+async function compare(text, signal) {
   const lines = text.split("\n").filter((line) => line.trim());
   /** @type {[Float32Array[], string]} */
-  const [[first, ...others], cut] = await askAll(lines);
+  const [[first, ...others], cut] = await askAll(lines, { signal });
   const rows = others.map((vector, index) => ({
     label: lines[index + 1],
     score: dot(first, vector) / (Math.sqrt(dot(first, first) * dot(vector, vector)) || 1),
@@ -66,11 +67,12 @@ async function compare(text) {
   listResults(rows, note + cut, true);
 }
 
-/** With several classes, each passage shows its best. @param {string} text */
-async function rank(text) {
+/** With several classes, each passage shows its best. @param {string} text @param {AbortSignal} signal */
+async function rank(text, signal) {
   const [query, ...passages] = text.split("\n").filter((line) => line.trim());
+  const pairs = passages.map((passage) => [query, passage]);
   /** @type {[Label[][], string]} */
-  const [answers, cut] = await askAll(passages.map((passage) => [query, passage]));
+  const [answers, cut] = await askAll(pairs, { signal });
   const rows = answers.map(([best, next], index) => ({
     label: next ? `${passages[index]} · ${best.label}` : passages[index],
     score: best.score,

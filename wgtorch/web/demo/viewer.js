@@ -2,10 +2,13 @@
 
 /** @import { Box, CallOptions, Seen } from "../pipeline.js" */
 
-import { byId, element, say } from "./dom.js";
+import { button, byId, element, say } from "./dom.js";
 import { ask, session } from "./page.js";
 import { Painter } from "./painter.js";
+import { showOutcome } from "./panels.js";
+import { depthColour, maskColour, paintPlainly } from "./plain.js";
 import { colourOf, listResults, openResults } from "./results.js";
+import { Stop } from "./running.js";
 
 /** @type {Record<string, {title?: string, control?: string, start?: number}>} */
 const VIEWS = {
@@ -19,6 +22,7 @@ const VIEWS = {
 };
 const MOST_LISTED = 8;
 
+const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
 const slider = /** @type {HTMLInputElement} */ (byId("slider"));
 
 export class Viewer {
@@ -32,12 +36,13 @@ export class Viewer {
   #name = "";
   /** The features of each file so far. @type {Map<string, Float32Array>} */
   #earlier = new Map();
+  /** Only a text can be stopped: any other answer is one run. */
+  stop = new Stop(session.generator && button("camera"));
 
   /** @param {() => CallOptions} [options] For each picture. */
   constructor(options) {
     this.options = options;
     const { model, pipeline } = session;
-    const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
     this.painter =
       model.device && new Painter(model.device, canvas, pipeline.task.answer, model.outputs[0]);
     const map = this.painter?.map;
@@ -53,6 +58,7 @@ export class Viewer {
     byId("viewer").hidden = false;
     byId("control").hidden = !control;
     if (title) openResults(title);
+    if (session.generator) byId("result-note").className = "answer";
     say("control-name", control);
     slider.valueAsNumber = start;
   }
@@ -65,20 +71,35 @@ export class Viewer {
     return this.update();
   }
 
-  /** Run the model on the current picture, and draw the result. */
+  /** Run the model on the current picture, and draw the result. False if it was stopped. */
   async update() {
-    if (!this.#picture) return;
+    if (!this.#picture) return true;
+    const { generator } = session;
     this.#answer = this.#seen = undefined;
+    /** @param {string} text */
+    const onText = (text) => {
+      this.#answer = text;
+      this.draw();
+      if (generator) showOutcome(generator);
+    };
     try {
-      // The boxes above any threshold are the first of those above 0, so the slider needs no run.
-      this.#answer = await ask(this.#picture, {
-        ...this.options?.(),
-        threshold: 0,
-        outputs: this.targets,
-        onPicture: (seen) => {
-          this.#seen = seen;
-        },
+      const ended = await this.stop.during(async (signal) => {
+        // The boxes above any threshold are the first of those above 0, so the slider needs no run.
+        this.#answer = await ask(this.#picture, {
+          ...this.options?.(),
+          ...(generator && { signal, onText }),
+          threshold: 0,
+          outputs: this.targets,
+          onPicture: (seen) => {
+            this.#seen = seen;
+          },
+        });
       });
+      if (!ended) this.#answer = `${this.#answer ?? ""}… (stopped)`;
+      return ended;
+    } catch (error) {
+      this.#answer = undefined;
+      throw error;
     } finally {
       this.draw();
     }
@@ -93,7 +114,7 @@ export class Viewer {
     byId("picture").style.setProperty("--aspect", String(seen.width / seen.height));
     // If the result is refused, the last picture's must not pass for it.
     if (this.painter) this.painter.paint(seen.texture, this.#answer ? slider.valueAsNumber : 0);
-    else if (this.#picture) paintPlainly(this.#picture);
+    else if (this.#picture) paintPlainly(canvas, this.#picture, this.#map());
     byId("overlay").replaceChildren();
     listResults([], "No result.");
     if (this.#answer && ["labels", "zero_shot"].includes(task.answer)) {
@@ -111,6 +132,16 @@ export class Viewer {
     }
   }
 
+  #map() {
+    const [values, strength] = [this.#answer, slider.valueAsNumber];
+    const { answer } = session.pipeline.task;
+    if (!values || !["mask", "depth"].includes(answer)) return;
+    const { shape } = session.model.outputs[0];
+    const classes = shape.length === 4 && shape[1] > 1;
+    const colour = answer === "mask" ? maskColour(classes) : depthColour(values);
+    return { values, strength, colour };
+  }
+
   /** @param {Float32Array} features */
   #compare(features) {
     this.#earlier.delete(this.#name);
@@ -124,13 +155,6 @@ export class Viewer {
     const ranked = rows.sort((a, b) => b.score - a.score).slice(0, MOST_LISTED);
     listResults(ranked, `${features.length} numbers: ${start} …${next}`, true);
   }
-}
-
-/** With no GPU. @param {ImageBitmap} picture */
-function paintPlainly(picture) {
-  const canvas = /** @type {HTMLCanvasElement} */ (byId("canvas"));
-  Object.assign(canvas, { width: picture.width, height: picture.height });
-  canvas.getContext("2d")?.drawImage(picture, 0, 0);
 }
 
 /** @param {Box[]} boxes @param {Seen} seen */

@@ -2,9 +2,10 @@
 
 /** @import { View } from "./page.js" */
 
-import { button, byId, element, figure, save, say, sendOnEnter } from "./dom.js";
+import { addSave, button, byId, figure, say } from "./dom.js";
 import { addField } from "./fields.js";
-import { ask, session, whenFree } from "./page.js";
+import { ask, session } from "./page.js";
+import { offerRun } from "./running.js";
 
 /** @returns {View} */
 export function open() {
@@ -12,19 +13,29 @@ export function open() {
   const text = /** @type {HTMLTextAreaElement} */ (byId("text"));
   const speaker = speakers > 1 && addField("reader", "speaker", `Speaker, 0 to ${speakers - 1}`);
   const player = Object.assign(document.createElement("audio"), { id: "spoken", controls: true });
-  const keep = Object.assign(element("button", {}, "Save"), { type: "button", hidden: true });
-  const speak = whenFree(async () => {
-    const sound = await ask(text.value, { speaker: speaker ? Number(speaker.value) : 0 });
+  const offer = addSave(button("read"));
+  player.hidden = true;
+  byId("text-note").before(player);
+  if (speaker) Object.assign(speaker, { inputMode: "numeric", placeholder: "0" });
+
+  /** @param {AbortSignal} signal */
+  async function speak(signal) {
+    // The last text's sound must not pass for this one's.
+    player.pause();
+    player.hidden = true;
+    offer();
+    say("text-note", "");
+    const sound = await ask(text.value, { signal, speaker: speaker ? Number(speaker.value) : 0 });
     const file = wavOf(sound);
     URL.revokeObjectURL(player.src);
-    player.src = URL.createObjectURL(file);
-    keep.before(player);
-    Object.assign(keep, { hidden: false, onclick: () => save(file, "speech.wav") });
+    Object.assign(player, { src: URL.createObjectURL(file), hidden: false });
+    offer(file);
     say("text-note", `${figure(sound.samples.length / sound.rate)} s`);
     player.play().catch(() => {}); // A browser may wait for a press of its own button.
-  });
-  Object.assign(button("read"), { textContent: "Speak", onclick: speak }).after(keep);
-  sendOnEnter(text, speak);
+  }
+
+  offerRun(speaker ? [text, speaker] : [text], speak, () => say("text-note", "Stopped."));
+  say("read", "Speak");
   byId("reader").hidden = false;
   return {};
 }
@@ -35,5 +46,5 @@ function wavOf({ samples, rate }) {
   const format = [Uint32Array.of(16), Uint16Array.of(1, 1), Uint32Array.of(rate, 2 * rate)];
   const head = ["RIFF", Uint32Array.of(36 + data.byteLength), "WAVEfmt ", ...format];
   const rest = [Uint16Array.of(2, 16), "data", Uint32Array.of(data.byteLength), data];
-  return new Blob([...head, ...rest], { type: "audio/wav" });
+  return new File([...head, ...rest], "speech.wav", { type: "audio/wav" });
 }
