@@ -10,7 +10,7 @@ import numpy as np
 from wgtorch.ops.core.sizes import shape_at, symbols_of
 from wgtorch.precision.simulation import Sample
 from wgtorch.program.model import Scalar
-from wgtorch.program.steps import GRID, PLACES, SHIFTS, SQUARES, TOTAL, is_packed
+from wgtorch.program.steps import GRID, PLACES, SHIFTS, TOTAL, is_packed, reads_squares
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.traits import aten_name, traits
 
@@ -27,7 +27,7 @@ def computed_from_sizes(flow: Flow) -> set[int]:
     program, counted, found = flow.program, set(flow.sized), set[int]()
     fixed = set(flow.fixed)
     # A generator's positions are data, and so are those of its pictures' patches.
-    if is_packed(program) or program.input_names[:2] == (SQUARES, GRID):
+    if is_packed(program) or reads_squares(program):
         ports = dict(zip(program.input_names, program.input_ids, strict=True))
         counted.add(program.input_ids[1])
         fixed.update(ports[name] for name in (PLACES, SHIFTS, TOTAL, GRID) if name in ports)
@@ -56,6 +56,8 @@ def stretched(flow: Flow, samples: Sequence[Sample]) -> Iterator[Sample]:
 
     Every size at its largest at once would be slow, and shows more only if they multiply.
     """
+    if reads_squares(flow.program):  # It only averages over them, and its largest takes minutes.
+        return
     symbols, points = flow.program.sizes, [flow.sizes_of(sample) for sample in samples]
     usable = [(point, s) for point, s in zip(points, samples, strict=True) if all(point.values())]
     for group in _multiplying(flow) if usable else ():

@@ -59,6 +59,10 @@ def is_packed(program: Contents) -> bool:
     return KEY in program.metadata and program.input_names[:2] == (TOKENS, PLACES)
 
 
+def reads_squares(program: Contents) -> bool:
+    return program.input_names[:2] == (SQUARES, GRID)
+
+
 def encodes_pictures(program: Contents) -> bool:
     return len(program.input_shapes.get(SOURCE, ())) == 4
 

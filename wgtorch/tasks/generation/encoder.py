@@ -58,7 +58,7 @@ class Encoder:
         if all(kept):
             return list(filter(None, kept))
         features = []
-        given = tiles_of(picture, vision, self._shape, self._settings)
+        given = tiles_of(picture, vision, self._shape, self._settings, self.runner.device)
         for inputs, count in zip(given, counts, strict=True):
             blank = np.zeros((count, self._width), np.float32)
             features.append(GpuTensor.from_numpy(blank, self.runner.device))

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.errors import require
@@ -18,10 +16,12 @@ from wgtorch.program.generation import Tokenizing
 from wgtorch.program.messages import located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.vision import Vision
+from wgtorch.runtime.gpu.device import Device
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.features import PictureToken, Prompt, Tile
 from wgtorch.tasks.generation.messages import ignores_tools
 from wgtorch.tasks.generation.templates import render, template_inputs
+from wgtorch.tasks.inputs.canvas import resized
 from wgtorch.tasks.inputs.images import eight_bit, prepare
 
 _SOURCES = ("image", "path", "url")
@@ -101,8 +101,8 @@ def _taken_out(messages: Any, vision: Vision) -> tuple[Any, list[Image.Image]]:
 
 
 def opaque(source: Any, vision: Vision) -> Image.Image:
-    picture = eight_bit(source, "RGBA" if vision.on_white else "RGB")
-    if vision.on_white:
+    picture = eight_bit(source, None if vision.on_white else "RGB")
+    if picture.mode == "RGBA":
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
@@ -115,28 +115,30 @@ def digest_of(picture: Image.Image) -> bytes:
 
 
 def tiles_of(
-    picture: Image.Image, vision: Vision, shape: Sequence[int], settings: ImageSettings
-) -> Iterator[list[NDArray[Any]]]:
-    """The vision program's inputs for each tile, in their tokens' order. The first has `shape`."""
+    picture: Image.Image,
+    vision: Vision,
+    shape: Sequence[int],
+    settings: ImageSettings,
+    device: Device | None = None,
+) -> Iterator[list[Any]]:
+    """The vision program's inputs for each tile, in their tokens' order. The first has `shape`.
+
+    Given a device, it may make the pixels there.
+    """
     if patching := vision.patching:
         (columns, rows), side = patching.grid(picture.size), patching.side
-        pixels = prepare(picture, (3, rows * side, columns * side), settings).pixels
-        squares = pixels.reshape(3, rows, side, columns, side).transpose(1, 3, 0, 2, 4)
-        inputs = [squares.reshape(-1, 3, side, side), np.array([rows, columns], np.int64)]
+        canvas = resized(picture, [(columns * side, rows * side)], settings, device)
+        inputs = [canvas.squares(side, 0, rows * columns), np.array([rows, columns], np.int64)]
         if patching.window:
             inputs.append(np.empty((patching.windows((columns, rows)), 0), np.float32))
         yield inputs
-        return
-    if tiling := vision.tiling:
-        (columns, rows), side = tiling.grid(picture.size), tiling.side
-        for width, height in tiling.sizes(picture.size):
-            plain = replace(settings, mean=(0.0,), std=(1.0,))
-            levels = prepare(picture, (3, height, width), plain, "uint8").pixels
-            picture = Image.fromarray(np.ascontiguousarray(levels.transpose(1, 2, 0)))
-        for top, left in itertools.product(*(range(0, n * side, side) for n in (rows, columns))):
-            tile = picture.crop((left, top, left + side, top + side))
-            yield [prepare(tile, shape, settings).pixels]
-    yield [prepare(picture, shape, settings).pixels]
+    elif tiling := vision.tiling:
+        canvas, side = resized(picture, tiling.sizes(picture.size), settings, device), tiling.side
+        for number in range(math.prod(tiling.grid(picture.size))):
+            yield [canvas.squares(side, number, 1)]
+        yield [canvas.resized((side, side)).squares(side, 0, 1)]
+    else:
+        yield [prepare(picture, shape, settings).pixels]
 
 
 def as_tiles(

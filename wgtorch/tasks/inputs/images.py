@@ -105,14 +105,14 @@ def upright(source: Any, mode: str | None = None) -> Image:
     return image
 
 
-def eight_bit(source: Any, mode: str) -> Image:
+def eight_bit(source: Any, mode: str | None) -> Image:
     """As `upright`, in that mode whatever the picture's depth."""
     from PIL.Image import fromarray
 
     picture = upright(source, mode)
-    if picture.mode == mode:
+    if picture.mode in MODES.values():
         return picture
-    return fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8)).convert(mode)
+    return fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8)).convert(mode or "RGB")
 
 
 def _name_of(source: Any, needs: str = "a picture is") -> str:

@@ -71,6 +71,13 @@ def taps(
     return pixels, weights / weights.sum(1, keepdims=True)
 
 
+def fixed_point(weights: NDArray[Any]) -> tuple[int, NDArray[Any]]:
+    """On 8 bits, torch's weights are whole numbers of 16 bits, with so many after the point."""
+    most = weights.max()
+    bits = next((n for n in range(22) if most * 2 ** (n + 1) + 0.5 >= 2**15), 22)
+    return bits, np.trunc(weights * 2**bits + np.copysign(0.5, weights))
+
+
 def blocks(pixels: NDArray[Any], weights: NDArray[Any], count: int) -> Iterator[Block]:
     """Taps as dense matrices, for `count` pixels of the result each."""
     for start in range(0, len(pixels), count):
@@ -109,8 +116,8 @@ def _pass(
     """Along the first axis. With `whole`, weights have 16 bits, and results 8."""
     pixels, weights = taps(own, span.resized, settings.interpolation, antialias=settings.antialias)
     if whole:
-        bits = next((n for n in range(22) if weights.max() * 2 ** (n + 1) + 0.5 >= 2**15), 22)
-        weights = np.trunc(weights * 2**bits + np.copysign(0.5, weights)) / 2**bits
+        bits, weights = fixed_point(weights)
+        weights /= 2**bits
     shown = slice(span.shown.start, span.shown.stop)
     matrices = list(blocks(pixels[shown], weights[shown], 16))
 
