@@ -114,8 +114,9 @@ def patch_axes(vision: Vision) -> Declared:
     axes = Declared({(SQUARES, 0): Axis(SQUARES, 1, vision.count)})
     if vision.patching.window:
         longest = 2 * Patching.THINNEST  # Rounding down can nearly halve the short side.
-        grids = ((n, min(vision.count // n, longest * n)) for n in range(1, vision.count + 1))
-        axes[WINDOWS, 0] = Axis(WINDOWS, 1, max(map(vision.patching.windows, grids)))
+        shorter = range(1, math.isqrt(vision.count) + 1)
+        grids = ((n, min(vision.count // n, longest * n)) for n in shorter)
+        axes[WINDOWS, 0] = Axis(WINDOWS, 1, max(map(vision.patching.windows, grids)) + 1)
     return axes
 
 

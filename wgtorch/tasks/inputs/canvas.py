@@ -161,5 +161,5 @@ def _table(own: int, made: int, interpolation: str) -> tuple[int, NDArray[np.int
 def _normalised(settings: ImageSettings) -> NDArray[np.float32]:
     """For each channel and level."""
     mean, std = (np.array(each, np.float32)[:, None] for each in (settings.mean, settings.std))
-    table: NDArray[np.float32] = (np.arange(256, dtype=np.float32) / 255 - mean) / std
+    table: NDArray[Any] = (np.arange(256, dtype=np.float32) / 255 - mean) / std
     return np.broadcast_to(table, (3, 256))
