@@ -28,11 +28,12 @@ class Backend:
     name = "wgpu"
     feature_names: Mapping[str, str] = {}
     """Its own, where they are not those that `open_device` takes."""
+    translates_at_submit = False
+    """Whether the driver's commands are written as they are submitted, and not in `finish`."""
 
     def __init__(self, package: Any, api: Any) -> None:
         self.package, self.api = package, api
         self.ffi, self.lib, self.checked = api.ffi, api.lib, api.libf
-        self.submit = self.lib.wgpuQueueSubmit
         self._nothing = self.ffi.new("char[]", 4)
 
     def adapters(self) -> list[wgpu.GPUAdapter]:
@@ -76,6 +77,9 @@ class Backend:
         """Nanoseconds in one tick of a timestamp query."""
         return float(self.lib.wgpuQueueGetTimestampPeriod(device.queue._internal))
 
+    def check_submitted(self) -> None:
+        """Raise if this thread has just submitted invalid commands. wgpu has aborted by now."""
+
     def poll(self, device: wgpu.GPUDevice, block: bool) -> bool:
         """Run the callbacks that are due. False if the queue is known to have more to do."""
         return bool(self.lib.wgpuDevicePoll(device._internal, block, self.ffi.NULL))
@@ -93,6 +97,7 @@ class Backend:
 class _Dawn(Backend):
     name = "dawn"
     feature_names = {"subgroup": "subgroups", "subgroup-matrix": MATRIX_FEATURE}  # noqa: RUF012
+    translates_at_submit = True
 
     def __init__(self) -> None:
         import wgpudawn
@@ -103,7 +108,6 @@ class _Dawn(Backend):
         patches.keep_errors_in_their_threads(dawn._api)
         self._extras = extras
         self._used: set[wgpu.GPUAdapter] = set()
-        self.submit = self.checked.wgpuQueueSubmit  # It would skip invalid commands in silence.
 
     def adapters(self) -> list[wgpu.GPUAdapter]:
         with patches.quiet_without_a_desktop(), patches.without_native_warnings():
@@ -147,6 +151,9 @@ class _Dawn(Backend):
 
     def timestamp_period(self, device: wgpu.GPUDevice) -> float:
         return 1.0
+
+    def check_submitted(self) -> None:
+        self.api.error_handler.raise_pending()
 
     def poll(self, device: wgpu.GPUDevice, block: bool) -> bool:
         if block:

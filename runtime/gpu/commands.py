@@ -1,7 +1,8 @@
 """Keeps command buffers ready, so that a run starts with a submit and nothing else.
 
 Encoding a small dispatch takes longer than running it. Two thirds of that cost is one native
-call that needs no interpreter lock, so worker threads take it.
+call that needs no interpreter lock, so worker threads take it. In Dawn that call is
+the submit, and handing the rest to a thread would cost more than doing it.
 
 wgpu-native frees a command buffer only once it has been submitted, so closing has to run the spare
 ones. The stock therefore grows with use, and a software adapter, whose runs are slow, has none.
@@ -16,7 +17,6 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import wgpu
 
 from wgtorch.ops.core.sizes import largest, varies
 from wgtorch.runtime.compiler.plan import MAX_GROUPS
@@ -41,10 +41,11 @@ class Commands:
     def __init__(self, device: Device, recording: native.Recording) -> None:
         self._gpu, self._recording, self._taken = device.gpu, recording, 0
         self._threaded = len(recording) >= FEWEST_DISPATCHES
+        self._threaded &= not device.backend.translates_at_submit
         self._most = 0 if device.software else AHEAD if self._threaded else 1
-        self._ready: collections.deque[workers.Job[wgpu.GPUCommandBuffer]] = collections.deque()
+        self._ready: collections.deque[workers.Job[native.Encoded]] = collections.deque()
 
-    def take(self, fit: Fit | None = None) -> wgpu.GPUCommandBuffer:
+    def take(self, fit: Fit | None = None) -> native.Encoded:
         self._taken += 1
         return self._ready.popleft().result() if self._ready else self._recording.encode()
 
@@ -79,12 +80,14 @@ class SizedCommands:
         skip: int = 0,
         last: Sequence[native.Step] = (),
         stops: Sequence[int] = (),
+        awaited: bool = False,
     ) -> None:
         """`copies` gives those before and after the dispatches, of which `skip` are left out.
 
         The `last` steps follow the Plan's own, which end for each tier where it `stops`, if given.
         """
         self._loaded, self._skip, self._last, self._stops = loaded, skip, last, stops
+        self._awaited = awaited
         self._copies = copies or (lambda fit: (loaded.clear_status, ()))
         self._ladders: list[list[tuple[Fit, Commands]]] = []
         for position, tier in enumerate(loaded.plan.tiers):
@@ -93,7 +96,7 @@ class SizedCommands:
             self._ladders.append([(r, Commands(loaded.device, self._recording(r))) for r in rungs])
         self._used = [commands for ladder in self._ladders for _, commands in ladder]
 
-    def take(self, fit: Fit | None) -> wgpu.GPUCommandBuffer:
+    def take(self, fit: Fit | None) -> native.Encoded:
         assert fit is not None
         for rung, commands in self._ladders[fit.tier]:
             if (fit.demands <= rung.demands).all():
@@ -127,5 +130,6 @@ class SizedCommands:
 
     def _recording(self, fit: Fit) -> native.Recording:
         (before, after), stop = self._copies(fit), self._stops[fit.tier] if self._stops else None
-        steps = self._loaded.steps_for(fit)[self._skip : stop]
-        return native.Recording(self._loaded.device.gpu, before, [*steps, *self._last], after)
+        steps = [*self._loaded.steps_for(fit)[self._skip : stop], *self._last]
+        gpu = self._loaded.device.gpu
+        return native.Recording(gpu, before, steps, after, awaited=self._awaited)

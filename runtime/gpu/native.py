@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import wgpu
@@ -30,12 +30,16 @@ from wgtorch.runtime.gpu.backends import Backend
 Copy = tuple[wgpu.GPUBuffer, int, wgpu.GPUBuffer, int, int]
 """Source, its offset, destination, its offset, and size."""
 Step = tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, tuple[int, int, int]]
+Encoded: TypeAlias = wgpu.GPUCommandBuffer | tuple[wgpu.GPUCommandBuffer, ...]
+"""A recording's commands, or those of each of its parts."""
 
 TIMEOUT_SECONDS = 60.0
 SECONDS_FOR_EACH_SUBMIT = 2.0
 """Added to the timeout, so that a long queue is not taken for a GPU that has hung."""
 SPIN_SECONDS = 0.02
 """Poll without a pause for this long. After that, a sleep costs about a hundredth of the wait."""
+FIRST_PART, PART_GROWTH = 12, 3
+"""In dispatches. The GPU takes about as long over those so far as Dawn does to submit the next."""
 
 _results: dict[int, int] = {}
 _tickets = itertools.count(1)
@@ -122,7 +126,11 @@ def _try_unmap(buffer: wgpu.GPUBuffer) -> str:
 
 
 class Recording:
-    """Copies, then dispatches, then copies. A command buffer runs once, so each run encodes one."""
+    """Copies, then dispatches, then copies. A command buffer runs once, so each run encodes one.
+
+    Dawn spends microseconds on each dispatch as it submits, before the GPU may start. So a
+    recording that is `awaited`, by a host with nothing else in flight, goes in growing parts.
+    """
 
     def __init__(
         self,
@@ -130,6 +138,8 @@ class Recording:
         before: Sequence[Copy] = (),
         steps: Sequence[Step] = (),
         after: Sequence[Copy] = (),
+        *,
+        awaited: bool = False,
     ) -> None:
         self._device, self._backend = device, backends.of(device)
         self._alive = before, steps, after
@@ -138,6 +148,13 @@ class Recording:
             for copies in (before, after)
         )
         self._steps = [(p._internal, bound._internal, *groups) for p, bound, groups in steps]
+        self._parts: list[Recording] = []
+        if awaited and self._backend.translates_at_submit:
+            start, stop = 0, FIRST_PART
+            while stop + FIRST_PART <= len(steps):
+                self._parts.append(Recording(device, before, steps[start:stop]))
+                before, start, stop = (), stop, stop * PART_GROWTH
+            self._parts.append(Recording(device, before, steps[start:], after))
 
     def record(self) -> wgpu.GPUCommandEncoder:
         """The quick part of encoding, which needs Python. `finish` does the rest."""
@@ -166,8 +183,8 @@ class Recording:
             copy(encoder, *arguments)
         return owned
 
-    def encode(self) -> wgpu.GPUCommandBuffer:
-        return finish(self.record())
+    def encode(self) -> Encoded:
+        return tuple(finish(part.record()) for part in self._parts) or finish(self.record())
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -180,12 +197,18 @@ def finish(encoder: wgpu.GPUCommandEncoder) -> wgpu.GPUCommandBuffer:
     return backend.api.GPUCommandBuffer("", handle, encoder._device)
 
 
-def submit(device: wgpu.GPUDevice, commands: Sequence[wgpu.GPUCommandBuffer]) -> None:
+def submit(device: wgpu.GPUDevice, commands: Sequence[Encoded]) -> None:
     queue = _queue(device)
     _require_alive(device, queue)
-    handles = [each._internal for each in commands]
-    queue.submits += 1
-    queue.backend.submit(device.queue._internal, len(handles), handles)
+    batches: list[list[Any]] = [[]]
+    for each in commands:
+        first, *later = each if isinstance(each, tuple) else (each,)
+        batches[-1].append(first._internal)
+        batches += ([part._internal] for part in later)
+    queue.submits += len(batches)
+    send = functools.partial(queue.backend.lib.wgpuQueueSubmit, device.queue._internal)
+    list(map(send, map(len, batches), batches))  # No Python runs, so Ctrl-C cannot split a run.
+    queue.backend.check_submitted()
 
 
 def wait(device: wgpu.GPUDevice) -> None:

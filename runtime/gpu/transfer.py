@@ -58,12 +58,12 @@ class RoundTrip:
         if plan.sizes:
             self._stage_least_sizes()
             # A bound method would make a cycle, which holds memory until a collection.
-            self._commands = SizedCommands(
-                loaded, functools.partial(RoundTrip._copies, weakref.proxy(self))
-            )
+            copies = functools.partial(RoundTrip._copies, weakref.proxy(self))
+            self._commands = SizedCommands(loaded, copies, awaited=True)
         else:
             self._fixed = self._parts(widths)
-            self._commands = Commands(loaded.device, native.Recording(gpu, *self._fixed))
+            recording = native.Recording(gpu, *self._fixed, awaited=True)
+            self._commands = Commands(loaded.device, recording)
         self._up.request()
         self._interrupted, self._results = False, Recycler(len(plan.outputs))
 
@@ -109,7 +109,7 @@ class RoundTrip:
             self._stage_sizes(memory, fit)
         self._up.unmap()
 
-    def _commands_for(self, fit: Fit | None) -> wgpu.GPUCommandBuffer:
+    def _commands_for(self, fit: Fit | None) -> native.Encoded:
         if not self._pacer.is_long(fit):
             return self._commands.take(fit)
         if fit is None:

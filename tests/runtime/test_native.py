@@ -64,6 +64,21 @@ def test_an_unchecked_shader_runs_and_a_broken_one_raises(device, monkeypatch):
         assert (runner.run(noise(4, 4))[0] == 2 * noise(4, 4)).all()
 
 
+def test_an_awaited_run_goes_in_growing_parts_where_submitting_is_slow(device, monkeypatch):
+    from tests.runtime.programs import long_chain, noise
+    from wgtorch import Runner
+
+    submitted, submit = [], native.submit
+    monkeypatch.setattr(device.backend, "translates_at_submit", True)
+    monkeypatch.setattr(native, "FIRST_PART", 4)
+    with Runner(long_chain(), device) as runner:
+        monkeypatch.setattr(native, "submit", lambda *a: (submitted.extend(a[1]), submit(*a)))
+        assert (runner.run(noise(4, 4))[0] == 2**20 * noise(4, 4)).all()
+        assert (runner.dispatch_count, len(submitted[-1])) == (20, 3)
+        runner.submit(noise(4, 4))
+        assert not isinstance(submitted[-1], tuple)
+
+
 def test_objects_are_still_released_when_collected(backend):
     assert backend.api.GPUBuffer.__del__ is backend.package.GPUObjectBase.__del__
 
