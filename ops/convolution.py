@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from wgtorch.errors import require
-from wgtorch.ops import gemm
+from wgtorch.ops import gemm, winograd
 from wgtorch.ops.constant_pad import constant_pad, cropped
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
-from wgtorch.ops.core.sizes import ceil_div, surely, varies
+from wgtorch.ops.core.sizes import ceil_div, varies
+from wgtorch.ops.core.spatial import Axis
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.matmul import add_bias, matmul, require_floats
 from wgtorch.ops.pointwise import clamp
@@ -25,29 +25,6 @@ SIGNATURE = (
 NAMES = ("aten.convolution.default", "et_vk.conv_with_clamp.default")
 MAX_DEPTHWISE_WIDTH = 15
 """The depthwise kernel unrolls a row of taps."""
-
-
-@dataclass(frozen=True)
-class Axis:
-    """One spatial axis. `padding` is before the first element; `result` implies what follows."""
-
-    size: int
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    result: int
-
-    @property
-    def overhangs(self) -> bool:
-        last = (self.result - 1) * self.stride + (self.kernel - 1) * self.dilation
-        return self.padding != 0 or not surely(last < self.size)
-
-    @property
-    def is_patches(self) -> bool:
-        """Whether the windows lie side by side, or are single elements."""
-        side_by_side = self.stride == self.kernel and self.dilation == 1
-        return self.padding == 0 and (side_by_side or self.kernel == 1)
 
 
 def _taps(x: Value, weight: Value, *settings: Any) -> int:
@@ -113,7 +90,7 @@ def convolution(
     elif weight.shape[-2:] == (1, 1) and len(axes) <= 2 and axes[-1].kernel <= MAX_DEPTHWISE_WIDTH:
         result = _depthwise(graph, x, weight, axes)
     else:
-        result = None
+        result = winograd.convolve(graph, x, weight, axes)
     result = result or _implicit_gemm(graph, x, weight, axes)
     return add_bias(graph, result.reshape(shape), bias).move_axis(-1, 1)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.calibration import Calibration
 from wgtorch.ops.core.constants import Constants, contents, stored
 from wgtorch.ops.core.layout import Strided
+from wgtorch.ops.core.pieces import Pieces, cut
 from wgtorch.ops.core.sizes import (
     Point,
     Size,
@@ -142,6 +143,8 @@ class Graph:
         self.nodes: list[Node] = []
         self.call = -1
         """The position in the chain of the call being lowered."""
+        self.in_half = False
+        """Whether the program declares all the floats that this call reads as float16."""
         self.result_dtype: str | None = None
         """The dtype that the program declares for this call's first result: what casts cast to."""
         self.fragment: Fragment | None = None
@@ -294,8 +297,28 @@ class Graph:
 
         result = Block(lead.block.shape, working_dtype(dtype))
         inputs = [aligned(o) if isinstance(o, Value) else o for o in spread]
-        self._add(Pointwise(name, expression, inputs, result, self.call, fault))
+        node = Pointwise(name, expression, inputs, result, self.call, fault)
+        pieces = self.origin(lead.block.whole)
+        if not (isinstance(pieces, Pieces) and self._add_in_pieces(node, pieces)):
+            self._add(node)
         return Value(result, lead.layout)
+
+    def piece_together(self, whole: Block, pieces: Pieces) -> None:
+        """`assemble` a matrix, so that pointwise work on it can still join each piece's kernel."""
+        self.assemble(whole, [(v, cut(whole.whole, at)) for at, v in pieces.values.items()])
+        self.origins[whole] = pieces
+
+    def _add_in_pieces(self, node: Pointwise, pieces: Pieces) -> bool:
+        found = {v: parts for v in node.reads if (parts := pieces.of(v, self.origin(v)))}
+        if not all(value in found for value in node.reads):
+            return False
+        made = {}
+        for at, value in pieces.values.items():
+            operands = [found[o][at] if isinstance(o, Value) else o for o in node.operands]
+            made[at] = Block(value.shape, node.result.dtype).whole
+            self._add(replace(node, operands=operands, result=made[at].block))
+        self.piece_together(node.result, replace(pieces, values=made))
+        return True
 
     def copy(self, value: Value) -> Value:
         """The same elements in a new block, in row-major order."""

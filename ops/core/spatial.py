@@ -3,9 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import surely
 from wgtorch.ops.core.value import Value
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Of a convolution. `padding` is before the first element; `result` implies what follows."""
+
+    size: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    result: int
+
+    @property
+    def overhangs(self) -> bool:
+        last = (self.result - 1) * self.stride + (self.kernel - 1) * self.dilation
+        return self.padding != 0 or not surely(last < self.size)
+
+    @property
+    def is_patches(self) -> bool:
+        """Whether the windows lie side by side, or are single elements."""
+        side_by_side = self.stride == self.kernel and self.dilation == 1
+        return self.padding == 0 and (side_by_side or self.kernel == 1)
 
 
 def channels_last(x: Value, sides: int) -> Value:

@@ -190,6 +190,7 @@ def _lower_call(
     in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
     graph.fragment = graph.target.fragment if in_half else None
     graph.calibration = call.calibration if in_half and graph.target.f16 else None
+    graph.in_half = in_half
     newest_before, first_node = Block((), "float32").serial, len(graph.nodes)
     offers = filter(None, (each(chain, call) for each in PASSES if graph.fuse))
     result: Value | Sequence[Value]

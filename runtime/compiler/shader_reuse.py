@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from wgtorch.ops.convolution import Axis
 from wgtorch.ops.core import size_text
 from wgtorch.ops.core.graph import Kernel, Number
 from wgtorch.ops.core.layout import Strided, is_vectorisable
 from wgtorch.ops.core.polynomials import Symbol
 from wgtorch.ops.core.sizes import Size, ceil_div, largest, varies
+from wgtorch.ops.core.spatial import Axis
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm import Tile
 from wgtorch.ops.resizing import Side

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.marks import slow
+from tests.operators import test_winograd as winograd
 from tests.operators.harness import all_cases, kernel_choices, plans
 from tests.operators.test_varying_cases import cases_of, most_varied
 from tests.web.metal import translate
@@ -41,8 +42,17 @@ def some_varying_plans(target, precision):
         yield next(varying_plans(cases_of(name), target, precision))
 
 
+def fixed_plans(target, precision):
+    """The cases are too small for Winograd's method."""
+    yield from plans(target, precision)
+    program = winograd.residual((1, 9, 7, 8), winograd.noise(8, 8, 3, 3))
+    for kernel in winograd.KERNELS:
+        forced = dataclasses.replace(target, choices={"winograd": kernel})
+        yield f"winograd {kernel}", compile_program(program, forced)
+
+
 SWEEPS = {
-    "fixed": plans,
+    "fixed": fixed_plans,
     "some varying": some_varying_plans,
     "varying": lambda *variant: varying_plans(all_cases(), *variant),
 }

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from wgtorch.errors import require
+from wgtorch.ops import matrix_units, winograd
 from wgtorch.ops.core.registry import find
 from wgtorch.program.model import Call, Program
 from wgtorch.reference.distance import (
@@ -24,6 +25,7 @@ from wgtorch.reference.distance import (
 )
 from wgtorch.reference.flow import Array
 from wgtorch.reference.traits import traits
+from wgtorch.runtime.compiler.plan import Dispatch
 
 # Pickles name `Distance` as this module's.
 __all__ = ["Distance", "Rule", "Tolerance", "combine", "half_allowance", "rule_for"]
@@ -78,6 +80,21 @@ ROUNDED_OPERANDS = Rule(4 * HALF_UNIT)
 Each rounding is 0.4 of `HALF_UNIT` in root mean square. They are independent, so a sum's error is
 0.7 of it times the mean magnitude of such sums, and this is nearly six times that.
 """
+
+
+MIXED_TILES = Rule(8 * winograd.SPREAD * UNIT)
+"""For Winograd's convolution, in which a result shares the rounding of its tile's largest pixel.
+
+Over n channels that is about √n roundings. The kernel lets that pixel be at most `SPREAD` / √n
+times those of the result's own window, and this is eight times their product.
+"""
+
+
+def kernel_rule(dispatch: Dispatch) -> Rule | None:
+    """What a product's kernel adds to the rounding of float32 arithmetic."""
+    if dispatch.family == winograd.FAMILY:
+        return MIXED_TILES
+    return ROUNDED_OPERANDS if dispatch.kernel.startswith(matrix_units.PREFIX) else None
 
 
 def combine(rules: Iterable[Rule]) -> Rule:

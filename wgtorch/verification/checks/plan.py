@@ -11,7 +11,6 @@ import numpy as np
 from wgtorch.errors import WgtorchError
 from wgtorch.ops.core.layout import gather
 from wgtorch.ops.core.registry import find
-from wgtorch.ops.matrix_units import PREFIX
 from wgtorch.program.messages import describe_call
 from wgtorch.reference.distance import gaps
 from wgtorch.reference.flow import Array, Flow
@@ -21,7 +20,7 @@ from wgtorch.runtime.gpu.runner import Runner
 from wgtorch.runtime.inputs import sizes_of_inputs
 from wgtorch.verification.rounding.replay import Evaluator, Replay
 from wgtorch.verification.rows import Outcome
-from wgtorch.verification.tolerance import Tolerance, half_allowance
+from wgtorch.verification.tolerance import Tolerance, half_allowance, kernel_rule
 
 
 class PlanCheck:
@@ -53,13 +52,13 @@ class PlanCheck:
         }
         # A dispatch that stores a value as float16 may go on computing with all of its bits.
         rounded = set(filter(flow.is_half, self._places))
-        on_matrix_units = {
-            position
+        further = {
+            position: rule
             for dispatch in self._plan.dispatches
             for position in dispatch.calls
-            if dispatch.kernel.startswith(PREFIX) and find(flow.program.chain[position].name).terms
+            if (rule := kernel_rule(dispatch)) and find(flow.program.chain[position].name).terms
         }
-        self.replay = Replay("plan", flow, inputs, evaluate, tolerance, rounded, on_matrix_units)
+        self.replay = Replay("plan", flow, inputs, evaluate, tolerance, rounded, further)
         self._trace = self._observe()
         self._waiting: dict[int, Array] = {}
         self._digests: dict[int, int] = {}

@@ -58,7 +58,7 @@ class Segment:
 class Replay:
     """`rounded` lists the known values that may have lost bits which the real step still had.
 
-    `on_matrix_units` are the positions of the products whose operands may lose such bits.
+    `further` has, by position, the rounding that a call's kernel adds to float32's own.
     """
 
     def __init__(
@@ -69,12 +69,12 @@ class Replay:
         evaluate: Evaluator,
         tolerance: Tolerance,
         rounded: Collection[int] = (),
-        on_matrix_units: Collection[int] = (),
+        further: Mapping[int, Rule] | None = None,
     ) -> None:
         self.values = flow.start(inputs)
         self._check, self._flow, self._evaluate = check, flow, evaluate
         self._tolerance, self._rounded = tolerance, rounded
-        self._on_matrix_units = on_matrix_units
+        self._further = further or {}
         self._steps: dict[int, _Step] = {}
 
     def advance(self, position: int) -> None:
@@ -152,7 +152,7 @@ class Replay:
         rules = [rule_for(program, program.chain[position]) for position in segment.positions]
         if any(i in self._rounded and i in self._flow.constants for i in segment.leaves):
             rules.append(Rule(2 * HALF_UNIT))
-        rules += [ROUNDED_OPERANDS for each in segment.positions if each in self._on_matrix_units]
+        rules += [self._further[each] for each in segment.positions if each in self._further]
         return combine(rules)
 
     def _widened(self, segment: Segment, gap: Array, allowed: Array, is_float: bool) -> Array:
@@ -192,7 +192,7 @@ class Replay:
             inner = position != segment.positions[-1]
             operands = {index: values[index] for index in program.reads(call)}
             for index in operands.keys() - flow.fixed:
-                if position in self._on_matrix_units:
+                if self._further.get(position) is ROUNDED_OPERANDS:
                     operands[index] = shake.half(operands[index])
                 if not exact:
                     operands[index] = shake.operand(operands[index], rule)

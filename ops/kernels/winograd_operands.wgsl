@@ -1,0 +1,68 @@
+{#
+Transforms tiles of x[image, y, x, channel] to [POSITIONS, TILES, CHANNELS], and after them stores
+weight[3, 3, channel, output] as [POSITIONS, CHANNELS, OUTPUTS]. An invocation takes WIDTH channels.
+
+The last position is no part of the transform. A tile's is positive in a channel whose peak is over
+SPREAD times that of its faintest window, and a filter's is its sum of squares. So their product is
+positive where the channels that matter to an output are too uneven.
+#}
+{% from "winograd.wgsl" import mixed, tiles %}
+{% set type, four = ("vec4<f32>", "4") if WIDTH == 4 else ("f32", "") %}
+{# `matrix` times `name` times its transpose. #}
+{% macro store_transformed(matrix, name) %}
+{% for i in range(matrix[0] | length) %}{% for row in matrix %}
+  let across{{ i }}_{{ loop.index0 }} = {{ mixed(row, name ~ i ~ "_%d") }};
+{% endfor %}{% endfor %}
+{% for j in range(SIZE + 2) %}{% for row in matrix %}
+  store{{ four }}(first + {{ loop.index0 * (SIZE + 2) + j }} * pitch, {{ mixed(row, "across%d_" ~ j) }});
+{% endfor %}{% endfor %}
+{% endmacro %}
+{{ tiles(down, across, type, four) }}
+fn transform_tile(first: i32) {
+  const pitch = TILES * CHANNELS;
+  let corner = corner_of(i32(u32(first) / u32(CHANNELS)));
+  let channel = i32(u32(first) % u32(CHANNELS));
+{% for i in range(SIZE + 2) %}{% for j in range(SIZE + 2) %}
+  let pixel{{ i }}_{{ j }} = pixel(corner, {{ i }}, {{ j }}, channel);
+{% endfor %}{% endfor %}
+
+  var peak = {{ type }}();
+  var faintest = {{ type }}(0x1p127f);
+{% for j in range(SIZE) %}
+{% for i in range(SIZE + 2) %}
+  let run{{ i }}_{{ j }} = max(max(abs(pixel{{ i }}_{{ j }}), abs(pixel{{ i }}_{{ j + 1 }})), abs(pixel{{ i }}_{{ j + 2 }}));
+{% endfor %}
+{% for i in range(SIZE) %}
+  let window{{ i }}_{{ j }} = max(max(run{{ i }}_{{ j }}, run{{ i + 1 }}_{{ j }}), run{{ i + 2 }}_{{ j }});
+  peak = max(peak, window{{ i }}_{{ j }});
+  faintest = min(faintest, window{{ i }}_{{ j }});
+{% endfor %}
+{% endfor %}
+  store{{ four }}(first + (POSITIONS - 1) * pitch, peak * peak - SPREAD * SPREAD * faintest * faintest);
+
+{{ store_transformed(of_pixels, "pixel") -}}
+}
+
+fn transform_filter(element: i32) {
+  const pitch = CHANNELS * OUTPUTS;
+  let first = POSITIONS * TILES * CHANNELS + element;
+  let channel = i32(u32(element) / u32(OUTPUTS));
+  let output = i32(u32(element) % u32(OUTPUTS));
+  var squares = {{ type }}();
+{% for i in range(3) %}{% for j in range(3) %}
+  let tap{{ i }}_{{ j }} = load{{ four }}_weight({{ i }}, {{ j }}, channel, output);
+  squares += tap{{ i }}_{{ j }} * tap{{ i }}_{{ j }};
+{% endfor %}{% endfor %}
+  store{{ four }}(first + (POSITIONS - 1) * pitch, squares);
+
+{{ store_transformed(of_taps, "tap") -}}
+}
+
+fn kernel(group: i32, lane: i32) {
+  let element = (group * THREADS + lane) * WIDTH;
+  if (element < TILES * CHANNELS) {
+    transform_tile(element);
+  } else if (element < (TILES + OUTPUTS) * CHANNELS) {
+    transform_filter(element - TILES * CHANNELS);
+  }
+}
