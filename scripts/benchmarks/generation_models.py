@@ -33,7 +33,12 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Qwen3.5-0.8B": (
         "qwen3_5_text",
         (1024, 3584, 24, 8, 2, 256, 248_320),
-        {"layer_types": _QWEN_LAYERS, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+        {
+            "layer_types": _QWEN_LAYERS,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+            "rope_parameters": {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        },
     ),
     "LFM2-1.2B": (
         "lfm2",
@@ -46,7 +51,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         {"layer_types": _GEMMA_LAYERS, "sliding_window": 512},
     ),
 }
-_TINY = (128, 128, 2, 2, 1, 64, 512)
+_TINY = (128, 128, 2, 2, 1, 256, 512)
 _CHECKED_PROMPTS, _CHECKED_LENGTH = 6, 128
 
 
