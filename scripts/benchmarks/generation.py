@@ -26,7 +26,7 @@ from scripts.benchmarks import generation_models as models
 from scripts.benchmarks import generation_sides as sides
 from scripts.benchmarks.generation_sides import Figures, Subject
 from scripts.benchmarks.processes import apart
-from scripts.benchmarks.report import SIDES, table
+from scripts.benchmarks.report import SIDES, shares, table
 
 _ALL = ("peer", "player", "batch", "schema")
 SUBJECTS = (
@@ -116,6 +116,9 @@ def measure(subject: Subject, results: Results, side: str) -> None:
                 subject, f"{side} cold", apart(runner, False, cache=(cache := Path(empty)))
             )
         results.note(subject, side, apart(runner, True, cache=cache))
+        if side != "peer" and "profile" in subject.extras:
+            profiles = apart(sides.profiles, subject, root, side, cache=cache)
+            results.note(subject, f"{side} profile", profiles)
 
 
 def _figure(row: Any, *path: str) -> float:
@@ -154,12 +157,20 @@ def tables(rows: dict[str, Figures]) -> str:
         ]
         for name, row in rows.items()
     ]
+    profiles = [
+        [name, column.split()[0], step, shares(times)]
+        for name, row in rows.items()
+        for column, steps in row.items()
+        if column.endswith("profile") and "failure" not in steps
+        for step, times in steps.items()
+    ]
     return "\n".join(
         [
             f"Figures are {' / '.join(SIDES)}. Times are in ms, and rates in tokens a second.\n",
             table("Model; Prompt; First token; Rate", speed),
             table(f"Model; Batch of {sides.BATCH}; With a schema; generate.js; Error", others),
             table("Model; MB; First load; Later load; Export, s; Its peak, GB", costs),
+            table("Model; Side; Step; GPU time by kernel", profiles),
         ]
     )
 

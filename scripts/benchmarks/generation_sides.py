@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 import wgtorch
 from scripts.benchmarks.generation_models import expected_of
-from wgtorch.runtime.gpu.profiling import warm_up
+from scripts.benchmarks.report import BACKENDS, by_kernel
+from wgtorch.runtime.gpu.profiling import profile_step, warm_up
 
 Figures = dict[str, Any]
 Start = Callable[[NDArray[Any], int], Iterator[Any]]
@@ -98,12 +99,14 @@ def _starter(generator: Any, **settings: Any) -> Start:
     return start
 
 
+def _device(subject: Subject, side: str) -> Any:
+    return wgtorch.open_device(strict="default limits" in subject.extras, backend=BACKENDS[side])
+
+
 def ours(subject: Subject, root: Path, side: str, whole: bool) -> Figures:
     """Unless `whole`, only the load is timed."""
     folder, began = subject.folder(root, "ours"), time.perf_counter()
-    backend = "dawn" if side == "matrix" else "wgpu"
-    device = wgtorch.open_device(strict="default limits" in subject.extras, backend=backend)
-    program = wgtorch.load(folder)
+    device, program = _device(subject, side), wgtorch.load(folder)
     with wgtorch.Generator(program, device, context=subject.context) as generator:
 
         def likeliest(prompt: Any) -> tuple[Sequence[int], Any]:
@@ -121,6 +124,19 @@ def ours(subject: Subject, root: Path, side: str, whole: bool) -> Figures:
         with wgtorch.Generator(program, device, context=subject.context, batch=BATCH) as generator:
             figures["batch"] = _timed(subject, _starter(generator), 128, BATCH)
     return figures | {"adapter": f"{device.name}, {device.info.driver}"}
+
+
+def profiles(subject: Subject, root: Path, side: str) -> Figures:
+    """The GPU's time by kernel, in µs. Prefill is a chunk in the middle of the longest prompt."""
+    program, device = wgtorch.load(subject.folder(root, "ours")), _device(subject, side)
+    middle = subject.scaled(max(subject.prompts) // 2 - 256)
+    steps = {"decode": {}, "prefill": {"tokens": subject.scaled(512), "past": middle}}
+    if "batch" in subject.extras:
+        steps["batch"] = {"rows": BATCH}
+    return {
+        name: by_kernel(map(vars, profile_step(program, device, **step)))
+        for name, step in steps.items()
+    }
 
 
 def peer(subject: Subject, root: Path, whole: bool) -> Figures:

@@ -6,13 +6,14 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
 SIDES = ("plain", "matrix", "peer")
 """wgtorch without matrix units (on wgpu, or as in a stock browser), with them, and the peer."""
+BACKENDS = {"plain": "wgpu", "matrix": "dawn"}
 
 
 def _figure(row: Row, column: str, measure: str) -> float:
@@ -66,12 +67,16 @@ def _working_bytes(row: Row) -> float:
     return _figure(row, "plain", "activations") - _figure(row, "plain", "input_bytes")
 
 
-def shares(profile: Iterable[dict[str, Any]]) -> str:
-    """The kernels that take most of the GPU's time."""
+def by_kernel(profile: Iterable[dict[str, Any]]) -> Counter[str]:
     times: Counter[str] = Counter()
     for each in profile:
         times[each["kernel"].split()[0]] += each["microseconds"]
-    return ", ".join(f"{name} {t / times.total():.0%}" for name, t in times.most_common(4))
+    return times
+
+
+def shares(times: Mapping[str, Any]) -> str:
+    total = sum(times.values())
+    return ", ".join(f"{name} {t / total:.0%}" for name, t in Counter(times).most_common(4))
 
 
 def tables(rows: list[Row]) -> str:
@@ -99,7 +104,7 @@ def tables(rows: list[Row]) -> str:
             f"{_figure(row, 'plain', 'dispatches'):.0f}",
             f"{_working_bytes(row) / 1e6:.1f}",
             f"{_figure(row, 'plain', 'input_bytes') / 1e6:.1f}",
-            *(shares(row.get(side, {}).get("profile", [])) for side in SIDES[:2]),
+            *(shares(by_kernel(row.get(side, {}).get("profile", []))) for side in SIDES[:2]),
         ]
         for row in [*halves.values(), *large]
         if "profile" in row.get("plain", {})

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from scripts.benchmarks.report import BACKENDS
 from wgtorch.runtime.gpu.profiling import milliseconds, profile, resident_runs, warm_up
 
 RUNS, WARM_UP_SECONDS = 3, 0.2
@@ -63,7 +64,7 @@ def _ours(folder: Path, side: str, burst: int) -> Figures:
 
     inputs = _inputs(folder)
     started = time.perf_counter()
-    device = open_device(backend="dawn" if side == "matrix" else "wgpu")
+    device = open_device(backend=BACKENDS[side])
     with Runner(load(folder / "program"), device, choices={}) as runner:
         figures = _measure(
             folder,

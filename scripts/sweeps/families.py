@@ -2,9 +2,9 @@
 
     python -m scripts.sweeps.families timm|torchvision|transformers|generators [NAME...]
 
-`generators` takes the causal families of transformers through `export_generator`. Nothing is
-downloaded. The table is printed as Markdown, and then whatever differs from families_refused.py, in
-which case the exit status is 1.
+`generators` takes the causal families of transformers through `export_generator`. `timm` and
+`torchvision` run in fp16 too. Nothing is downloaded. The table is printed as Markdown, and then
+whatever differs from families_refused.py, in which case the exit status is 1.
 """
 
 from __future__ import annotations
@@ -39,6 +39,8 @@ from wgtorch.program import steps
 
 LIMIT = 1e-3
 """The largest relative L2 error of a match."""
+FP16_LIMIT = 1e-2
+"""Random weights can magnify rounding past this. Each call must then be within its tolerance."""
 VERDICTS = ("match", "refused", "wrong", "crash", "no answer", "not built")
 _PROMPT, _NEW_TOKENS, _CHUNK, _CONTEXT = 13, 12, 8, 40
 _SLOW_IMPORTS = ["__main__", "transformers.modeling_utils", "wgtorch.exporter.generation.exporting"]
@@ -48,7 +50,7 @@ Trial = Callable[[], Row]
 """All that wgtorch does with a family. What fails before it is the library's own trouble."""
 
 
-def forward_trial(build: Callable[[str], models.Built], name: str) -> Trial:
+def forward_trial(build: Callable[[str], models.Built], name: str, *, fp16: bool = True) -> Trial:
     model, draw = build(name)
     _wake(model.eval())
     (args, kwargs), (unseen, unseen_kwargs) = draw(), draw()
@@ -58,9 +60,19 @@ def forward_trial(build: Callable[[str], models.Built], name: str) -> Trial:
         raise ValueError("its own result is not finite")
 
     def trial() -> Row:
-        with wgtorch.Runner(wgtorch.export(model, args, kwargs=kwargs)) as runner:
+        with wgtorch.Runner(program := wgtorch.export(model, args, kwargs=kwargs)) as runner:
             actual = _tensors(runner(*unseen, **unseen_kwargs))
-            return _compared(actual, expected) | {"dispatches": runner.dispatch_count}
+            row = _compared(actual, expected) | {"dispatches": runner.dispatch_count}
+        if not fp16 or row["verdict"] != "match":
+            return row
+        with wgtorch.Runner(halved := wgtorch.to_float16(program, [args])) as runner:
+            row["fp16 error"] = _compared(_tensors(runner(*unseen)), expected)["error"]
+        if (
+            not row["fp16 error"] <= FP16_LIMIT
+            and not (report := wgtorch.verify(halved, unseen)).ok
+        ):
+            row |= {"verdict": "wrong", "reason": f"in fp16, {report}"}
+        return row
 
     return trial
 
@@ -112,7 +124,7 @@ LIBRARIES = {
         partial(sorted, models.TORCHVISION), partial(forward_trial, models.torchvision_model)
     ),
     "transformers": Library(
-        models.transformers_families, partial(forward_trial, models.transformers_model)
+        models.transformers_families, partial(forward_trial, models.transformers_model, fp16=False)
     ),
     "generators": Library(models.causal_families, generator_trial),
 }
