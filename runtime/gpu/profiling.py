@@ -248,7 +248,7 @@ def profile_step(
     The defaults are decode. Prefill has many tokens, up to the program's chunk.
     """
     require(steps.is_packed(program), "only a step that packs its rows can be profiled alone")
-    context = max(generation.Generation.of(program).context, past + tokens)
+    context = 2 * (past + tokens)
     # Each row has its own copies of a recurrent state.
     table = [steps.Row(n, past, tokens, n * SNAPSHOTS, n * SNAPSHOTS + 1) for n in range(rows)]
     ids = np.random.default_rng(0).integers(generation.vocabulary_of(program), size=rows * tokens)
