@@ -13,7 +13,7 @@ from wgtorch.ops.core.target import Fragment
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.matrix_units import MOST_THREADS, PREFIX, pitch, quad_bytes
 
-SHAPES = ((8, 2, 32), (4, 2, 32), (4, 2, 64), (4, 1, 32), (2, 2, 32), (2, 2, 64))
+SHAPES = ((8, 2, 32), (4, 2, 16), (4, 2, 32), (4, 2, 64), (4, 1, 32), (2, 2, 32), (2, 2, 64))
 """Subgroups, members and chunk, in order of preference."""
 FEWEST_QUERIES = 32
 FEWEST_KEYS = 32

@@ -20,6 +20,7 @@ BLOCKS = ((8, 128), (16, 256), (4, 64), (1, 64))
 SINGLE_THREADS = 256
 SHORTEST_SPAN = 256
 """For tiles. Fewer keys do not repay the pass that joins the spans."""
+_MOST_SLAB_MEMORY = 49_152
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,20 @@ class Tile:
     """Each of the `teams` has four queries, and each of its `members` has `keys` keys at a time.
 
     Keys pass through workgroup memory `depth` vectors of features at a time. With no `depth` they
-    are staged whole, and so are the values.
+    are staged whole, and so are the values. With a `slab`, values pass through that many at a time.
     """
 
     teams: int
     members: int
     keys: int
     depth: int = 0
+    slab: int = 0
 
     @property
     def name(self) -> str:
         keys = "whole" if self.staged else f"d{self.depth}"
-        return f"tile-{self.rows}x{self.chunk}-{self.members}-{keys}"
+        values = f"-s{self.slab}" if self.slab else ""
+        return f"tile-{self.rows}x{self.chunk}-{self.members}-{keys}{values}"
 
     @property
     def staged(self) -> bool:
@@ -88,18 +91,24 @@ class Tile:
         return ceil_div(vectors, ceil_div(vectors, self.depth or vectors))
 
     def stage(self, problem: Problem) -> int:
-        """The vectors that hold first the keys, and then the weights."""
-        return self.chunk * max(self.features(problem) | 1, self.teams | 1)
+        """The vectors that hold first the keys, and then the weights or a slab."""
+        later = self.slab * problem.value_vectors or self.chunk * (self.teams | 1)
+        return max(self.chunk * (self.features(problem) | 1), later)
 
     def fits(self, problem: Problem, target: Target) -> bool:
         vectors = self.rows * problem.key_vectors + self.stage(problem) + self.teams * self.members
         vectors += self.staged * self.chunk * problem.value_vectors
+        vectors += bool(self.slab) * self.chunk * (self.teams | 1)
         in_registers = problem.value_vectors <= 2 * self.members
-        return in_registers and 16 * vectors <= min(target.workgroup_bytes, MOST_MEMORY)
+        # Slabs leave little waiting to hide, so a discrete GPU's core needs few workgroups.
+        most = _MOST_SLAB_MEMORY if self.slab and target.cores > Target.cores else MOST_MEMORY
+        return in_registers and 16 * vectors <= min(target.workgroup_bytes, most)
 
 
 TILES = (Tile(8, 16, 4), Tile(8, 16, 2), Tile(8, 16, 4, 8), Tile(8, 8, 4, 8), Tile(4, 16, 2, 8))
 """In order of preference."""
+SLAB_TILES = (Tile(16, 16, 4, 8, 32), Tile(8, 16, 4, 8, 32), Tile(4, 16, 4, 8, 16))
+"""For long runs of keys. Likewise."""
 
 
 def candidates(

@@ -13,7 +13,7 @@ from typing import Any
 
 from wgtorch.errors import require
 from wgtorch.ops.attention_fragments import with_fragments
-from wgtorch.ops.attention_kernels import TILES, Problem, Tile, tiled
+from wgtorch.ops.attention_kernels import SLAB_TILES, TILES, Problem, Tile, tiled
 from wgtorch.ops.cache import entries_in_torch, require_places
 from wgtorch.ops.core.graph import Graph, Kernel
 from wgtorch.ops.core.registry import operator
@@ -31,7 +31,9 @@ FEW_TOKENS = 16
 
 _MOST_SPLITS, _MOST_SOFTWARE_SPLITS, _LONG_CACHE = 32, 3, 4096
 """A longer cache has twice the splits, which a short text pays a little for."""
-_WIDE_TILES = (Tile(4, 32, 2, 8), Tile(2, 32, 2, 8))
+_QUERIES_FOR_A_CORE = 128
+"""Those of the largest tile. A prompt with fewer has its keys split too."""
+_WIDE_TILES = (Tile(4, 32, 2, 8, 8), Tile(4, 32, 2, 8), Tile(2, 32, 2, 8))
 """For heads of up to 256."""
 _QUERIES_AT_ONCE = 64
 """In torch."""
@@ -130,7 +132,9 @@ def cached_attention(
     seen = min(entries, ring or entries)
     most = _MOST_SPLITS * (2 if seen > _LONG_CACHE else 1)
     most = _MOST_SOFTWARE_SPLITS if graph.target.software else most
-    splits = maximum(minimum(4 * graph.target.cores // kept // tokens, most), 1)
+    cores = graph.target.cores
+    for_tiles = minimum(_QUERIES_FOR_A_CORE * cores // heads // tokens, tokens // FEW_TOKENS)
+    splits = maximum(minimum(maximum(4 * cores // kept // tokens, for_tiles), most), 1)
     problem = Problem(heads, tokens, seen, ceil_div(features, 4), ceil_div(width, 4))
     constants = {
         **dict.fromkeys(("KEY_SHARING", "VALUE_SHARING"), heads // kept),
@@ -174,7 +178,7 @@ def cached_attention(
 def _candidates(graph: Graph, problem: Problem, constants: Mapping[str, Any]) -> list[Kernel]:
     counts = (64, 128, 256) if graph.target.software else (256, 128, 64)
     singles = [_single(problem, n, constants) for n in counts if n >= problem.value_vectors]
-    tiles = (*TILES, *_WIDE_TILES * (problem.value_vectors > 32))
+    tiles = (*SLAB_TILES, *TILES, *_WIDE_TILES * (problem.value_vectors > 32))
     fitting = [tile for tile in tiles if tile.fits(problem, graph.target)]
     # Staging saves waiting, but its memory leaves a core room for fewer workgroups.
     crowded = problem.heads * graph.typical(problem.queries) > 64 * graph.target.cores
@@ -210,4 +214,5 @@ def _joins(graph: Graph, constants: Mapping[str, Any]) -> list[Kernel]:
     )
     settings = {**constants, "SLICES": 8, "AT_ONCE": ceil_div(splits, 8)}
     shared = replace(alone, name="shared", groups=ceil_div(tasks, 16), constants=settings)
-    return [shared, alone] if splits > 4 else [alone, shared]
+    is_decode = graph.typical(constants["QUERIES"]) <= FEW_TOKENS
+    return [shared, alone] if splits > 4 and is_decode else [alone, shared]

@@ -7,7 +7,8 @@ the second each member has some columns of the values.
 A staged tile holds a whole chunk's keys and values in workgroup memory, and fetches the next
 meanwhile. The others take the keys a few features at a time, and read the values where they lie,
 a few keys ahead. They have the long problems, so there an invocation skips a product whose every
-term the mask hides.
+term the mask hides. A tile with a slab stages the values too, a slab at a time, and fetches each
+piece of the keys and values while it multiplies the one before.
 
 Over a KV cache, `attend` takes the queries of one sequence through some of its keys.
 #}
@@ -33,6 +34,11 @@ var<workgroup> shares: array<vec4<f32>, THREADS>;
 var<workgroup> values: array<vec4<f32>, CHUNK * VALUE_VECTORS>;
 {% endif %}
 
+{% if tile.slab %}
+var<workgroup> weights: array<vec4<f32>, CHUNK * WEIGHT_PITCH>;
+{% endif %}
+{% set weights = "weights" if tile.slab else "stage" %}
+
 {% include "attention_finish.wgsl" %}
 
 {% if cached %}
@@ -51,10 +57,10 @@ fn are_hidden(added: vec4<f32>) -> bool {
 }
 
 {# Each invocation has every THREADS-th vector of a chunk of `width` vectors a key. #}
-{% macro each_slot(width) %}
-{% for n in range((tile.chunk * width + THREADS - 1) // THREADS) %}
+{% macro each_slot(width, count=tile.chunk) %}
+{% for n in range((count * width + THREADS - 1) // THREADS) %}
 {% set slot = "u32(lane + %d)" % (n * THREADS) %}
-{% set guard = "if (%s < %du) " % (slot, tile.chunk * width) if (n + 1) * THREADS > tile.chunk * width else "" %}
+{% set guard = "if (%s < %du) " % (slot, count * width) if (n + 1) * THREADS > count * width else "" %}
 {{ caller(n, "i32(%s / %du)" % (slot, width), "i32(%s %% %du)" % (slot, width), guard) -}}
 {% endfor %}
 {% endmacro %}
@@ -65,6 +71,18 @@ fn are_hidden(added: vec4<f32>) -> bool {
     {{ declare }}next_{{ name }}{{ n }} = fetch4_{{ name }}(batch, head / {{ sharing }}, min({{ start }} + {{ key }}, end - 1), 4 * {{ d }});
 {% endcall %}
 {% endfor %}
+{% endmacro %}
+
+{% macro fetch_part(start, base, declare="") %}
+{% call(n, key, d, guard) each_slot(DEPTH) %}
+      {{ declare }}next{{ n }} = fetch4_k(batch, head / KEY_SHARING, min({{ start }} + {{ key }}, end - 1), 4 * min({{ base }} + {{ d }}, KEY_VECTORS - 1));
+{% endcall %}
+{% endmacro %}
+
+{% macro fetch_slab(start, declare="") %}
+{% call(n, key, d, guard) each_slot(VALUE_VECTORS, tile.slab) %}
+      {{ declare }}next_v{{ n }} = fetch4_v(batch, head / VALUE_SHARING, min({{ start }} + {{ key }}, end - 1), 4 * {{ d }});
+{% endcall %}
 {% endmacro %}
 
 {% macro add_products(base, turns, together) %}
@@ -128,6 +146,10 @@ fn kernel(group: i32, lane: i32) {
 {% if tile.staged %}
 {{ fetch_chunk(begin, "var ") }}
 {% endif %}
+{% if tile.slab %}
+{{ fetch_part(begin, 0, "var ") }}
+{{ fetch_slab(begin, "var ") }}
+{% endif %}
   for (var start = {{ begin }}; start < end; start += CHUNK) {
     let count = {{ "min(CHUNK, end - start)" if ragged or causal else "CHUNK" }};
 {% for n in keys %}
@@ -152,14 +174,18 @@ fn kernel(group: i32, lane: i32) {
     for (var part = 0; part < (KEY_VECTORS + DEPTH - 1) / DEPTH; part++) {
       let base = part * DEPTH;
       let depth = {{ "min(DEPTH, KEY_VECTORS - base)" if KEY_VECTORS % DEPTH else "DEPTH" }};
+{% if not tile.slab %}
       // Loads start before the barrier, so that they wait while slower invocations finish.
-{% call(n, key, d, guard) each_slot(DEPTH) %}
-      let next{{ n }} = load4_k(batch, head / KEY_SHARING, start + min({{ key }}, count - 1), 4 * (base + min({{ d }}, depth - 1)));
-{% endcall %}
+{{ fetch_part("start", "base", "let ") }}
+{% endif %}
       workgroupBarrier();
 {% call(n, key, d, guard) each_slot(DEPTH) %}
-      {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = next{{ n }}; }
+      {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = widen_k(next{{ n }}); }
 {% endcall %}
+{% if tile.slab %}
+      let is_last = base + DEPTH >= KEY_VECTORS;
+{{ fetch_part("start + select(0, CHUNK, is_last)", "select(base + DEPTH, 0, is_last)") }}
+{% endif %}
       workgroupBarrier();
 {{ add_products("base", "depth", 1) if KEY_VECTORS % DEPTH or DEPTH % 4 else add_products("base", "DEPTH / 4", 4) }}
     }
@@ -184,11 +210,31 @@ fn kernel(group: i32, lane: i32) {
 {% for n in keys %}
     let weight{{ n }} = exp(score{{ n }} - origin);
     total += weight{{ n }};
-    stage[(member + {{ n }} * MEMBERS) * WEIGHT_PITCH + team] = weight{{ n }};
+    {{ weights }}[(member + {{ n }} * MEMBERS) * WEIGHT_PITCH + team] = weight{{ n }};
 {% endfor %}
 {% for c in columns %}{% for l in lanes %}
     sum{{ c }}{{ l }} *= fade.{{ l }};
 {% endfor %}{% endfor %}
+{% if tile.slab %}
+    for (var slab = 0; slab < CHUNK; slab += {{ tile.slab }}) {
+      if (slab > 0) { workgroupBarrier(); }
+{% call(n, key, d, guard) each_slot(VALUE_VECTORS, tile.slab) %}
+      {{ guard }}{ stage[lane + {{ n * THREADS }}] = widen_v(next_v{{ n }}); }
+{% endcall %}
+{{ fetch_slab("start + slab + %d" % tile.slab) }}
+      workgroupBarrier();
+      for (var key = 0; key < {{ tile.slab }}; key += 8) {
+{% for n in range(8) %}
+        let weights{{ n }} = weights[(slab + key + {{ n }}) * WEIGHT_PITCH + team];
+{% for c in columns %}
+        let v{{ n }}_{{ c }} = stage[(key + {{ n }}) * VALUE_VECTORS + column{{ c }}];
+{% for l in lanes %}
+        sum{{ c }}{{ l }} = fma(weights{{ n }}.{{ l * 4 }}, v{{ n }}_{{ c }}, sum{{ c }}{{ l }});
+{% endfor %}{% endfor %}
+{% endfor %}
+      }
+    }
+{% else %}
 {% set at_once = 8 // columns | length %}
 {% for n in range(at_once) if not tile.staged %}{% for c in columns %}
     var next_v{{ n }}_{{ c }} = fetch4_v(batch, head / VALUE_SHARING, start + min({{ n }}, count - 1), 4 * column{{ c }});
@@ -223,6 +269,7 @@ fn kernel(group: i32, lane: i32) {
     for (var key = {{ at_once }} * turns; key < taken; key++) {
 {{ add_values(1) }}
     }
+{% endif %}
   }
 
   shares[team * MEMBERS + member] = total;

@@ -62,9 +62,13 @@ fn kernel(group: i32, lane: i32) {
       last--;
     }
     let share = share_of(vec2(seen_from(place).x, seen_from(load4_places(last, 0)).y), split);
-    open_slot(place, share.x);
-    attend(head, split, first, last + 1, share.x, share.y, lane);
-    workgroupBarrier();
+    if (share.x < share.y) {
+      open_slot(place, share.x);
+      attend(head, split, first, last + 1, share.x, share.y, lane);
+      workgroupBarrier();
+    } else if (first + lane <= last) {
+      store4(0, first + lane, head, split, 4 * VALUE_VECTORS, vec4(-infinity(), 0.0, 0.0, 0.0));
+    }
     first = last + 1;
   }
 }
