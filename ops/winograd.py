@@ -44,6 +44,8 @@ _DISPATCH_CYCLES = 10_000
 """What a transform takes at least: most of it is fetching its unrolled code."""
 _MARGIN = 0.85
 """A smaller gain would not repay compiling three shaders for one."""
+_MANY = 2**18
+"""Elements of one position. Past this, a large GPU is kept busy by coarse kernels."""
 _THREADS = 64
 
 
@@ -166,27 +168,29 @@ def _piece(
         "TILES_ACROSS": tiles_across,
         "FIRST_ROW": rows.start,
         "FIRST_PIXEL": first,
-        "SPREAD": SPREAD / math.sqrt(channels),
+        "SPREAD": float(SPREAD),
+        "LAST_CHANNEL": x.shape[3] - 1,
+        "ragged": any(axis.result % SIZE for axis in axes),
     }
 
-    def transforming(name: str, width: int) -> Kernel:
-        groups = ceil_div((tiles + padded) * channels, width * _THREADS)
-        settings = constants | {"WIDTH": width}
-        return Kernel(name, "winograd_operands.wgsl", groups, _THREADS, settings)
+    def kernels(stage: str, elements: int, trips: int = 0) -> list[Kernel]:
+        """Fine ones have a quarter of the code and registers, and coarse ones load less often."""
+        offered = []
+        for name, share in ("fine", 1), ("coarse", 4):
+            settings, groups = constants | {"SHARE": share}, ceil_div(elements, share * _THREADS)
+            offered.append(
+                Kernel(name, f"winograd_{stage}.wgsl", groups, _THREADS, settings, trips)
+            )
+        many = graph.target.cores > Target.cores and elements > _MANY
+        return offered[:: -1 if many else 1]
 
-    kernels = [transforming("vector", 4)]
-    if x.shape[3] == channels:  # A small GPU has too few registers for a tile of four channels.
-        wide = graph.target.cores > Target.cores and (tiles + padded) * channels > 2**18
-        kernels.insert(wide, transforming("scalar", 1))
-    inputs = {"x": x, "weight": weight}
-    both = graph.launch(FAMILY, kernels, inputs, [POSITIONS * (tiles + padded) * channels])
+    inputs, elements = {"x": x, "weight": weight}, (tiles + padded) * channels
+    both = graph.launch(FAMILY, kernels("operands", elements), inputs, [POSITIONS * elements])
     a = both.restride((POSITIONS, tiles, channels), (tiles * channels, channels, 1))
     b = both.restride((POSITIONS, channels, padded), (channels * padded, padded, 1), a.size)
-
-    groups, trips = ceil_div(tiles * padded, 4 * _THREADS), 9 * channels // 4
-    kernel = Kernel("results", "winograd_results.wgsl", groups, _THREADS, constants, trips)
     inputs = {"products": _product(graph, a, b), **inputs}
-    return range(first, last), graph.launch(FAMILY, [kernel], inputs, (last - first, outputs))
+    finishing = kernels("results", tiles * padded, 9 * channels // 4)
+    return range(first, last), graph.launch(FAMILY, finishing, inputs, (last - first, outputs))
 
 
 def _product(graph: Graph, a: Value, b: Value) -> Value:

@@ -1,13 +1,13 @@
 {#
 Transforms tiles of x[image, y, x, channel] to [POSITIONS, TILES, CHANNELS], and after them stores
-weight[3, 3, channel, output] as [POSITIONS, CHANNELS, OUTPUTS]. An invocation takes WIDTH channels.
+weight[3, 3, channel, output] as [POSITIONS, CHANNELS, OUTPUTS]. An invocation takes SHARE channels.
 
 The last position is no part of the transform. A tile's is positive in a channel whose peak is over
-SPREAD times that of its faintest window, and a filter's is its sum of squares. So their product is
-positive where the channels that matter to an output are too uneven.
+SPREAD / √CHANNELS times its faintest window's, and a filter's is its sum of squares. So their product
+is positive where the channels that matter to an output are too uneven.
 #}
 {% from "winograd.wgsl" import mixed, tiles %}
-{% set type, four = ("vec4<f32>", "4") if WIDTH == 4 else ("f32", "") %}
+{% set type, four = ("vec4<f32>", "4") if SHARE == 4 else ("f32", "") %}
 {# `matrix` times `name` times its transpose. #}
 {% macro store_transformed(matrix, name) %}
 {% for i in range(matrix[0] | length) %}{% for row in matrix %}
@@ -19,9 +19,10 @@ positive where the channels that matter to an output are too uneven.
 {% endmacro %}
 {{ tiles(down, across, type, four) }}
 fn transform_tile(first: i32) {
-  const pitch = TILES * CHANNELS;
+  let pitch = TILES * CHANNELS;
   let corner = corner_of(i32(u32(first) / u32(CHANNELS)));
-  let channel = i32(u32(first) % u32(CHANNELS));
+  // A channel of padding may repeat the last: its filters are zero.
+  let channel = min(i32(u32(first) % u32(CHANNELS)), LAST_CHANNEL);
 {% for i in range(SIZE + 2) %}{% for j in range(SIZE + 2) %}
   let pixel{{ i }}_{{ j }} = pixel(corner, {{ i }}, {{ j }}, channel);
 {% endfor %}{% endfor %}
@@ -38,13 +39,13 @@ fn transform_tile(first: i32) {
   faintest = min(faintest, window{{ i }}_{{ j }});
 {% endfor %}
 {% endfor %}
-  store{{ four }}(first + (POSITIONS - 1) * pitch, peak * peak - SPREAD * SPREAD * faintest * faintest);
+  store{{ four }}(first + (POSITIONS - 1) * pitch, peak * peak - SPREAD * SPREAD / f32(CHANNELS) * faintest * faintest);
 
 {{ store_transformed(of_pixels, "pixel") -}}
 }
 
 fn transform_filter(element: i32) {
-  const pitch = CHANNELS * OUTPUTS;
+  let pitch = CHANNELS * OUTPUTS;
   let first = POSITIONS * TILES * CHANNELS + element;
   let channel = i32(u32(element) / u32(OUTPUTS));
   let output = i32(u32(element) % u32(OUTPUTS));
@@ -59,7 +60,7 @@ fn transform_filter(element: i32) {
 }
 
 fn kernel(group: i32, lane: i32) {
-  let element = (group * THREADS + lane) * WIDTH;
+  let element = (group * THREADS + lane) * SHARE;
   if (element < TILES * CHANNELS) {
     transform_tile(element);
   } else if (element < (TILES + OUTPUTS) * CHANNELS) {

@@ -34,11 +34,16 @@ _LENGTHS = {
     "reduce.wgsl": ("OUTER", "LENGTH", "STEPS", "INNER", "PARTS"),
     "rows.wgsl": ("ROWS", "LENGTH", "STEPS"),
 }
+_OF_WINOGRAD = (
+    *("TILES", "TILES_DOWN", "TILES_ACROSS", "FIRST_ROW", "FIRST_PIXEL"),
+    *("CHANNELS", "LAST_CHANNEL", "OUTPUTS"),
+)
 
 
 def usual(candidates: Mapping[str, Kernel], chosen: str) -> Kernel:
-    """Rows and reductions take one size of team, and attention the kernel with the fewest loads."""
-    return next(candidates[name] for name in ("team-32", "block-8", chosen) if name in candidates)
+    """Rows and reductions take one size of team, and others the kernel with the fewest loads."""
+    names = ("team-32", "block-8", "fine", chosen)
+    return next(candidates[name] for name in names if name in candidates)
 
 
 class Blanks:
@@ -77,6 +82,10 @@ class Blanks:
         match kernel.template:
             case "matmul.wgsl" | "convolution.wgsl":
                 return self._product(kernel)
+            case "winograd_operands.wgsl" | "winograd_results.wgsl":
+                blank = {name: self.number(own[name], least=0) for name in _OF_WINOGRAD}
+                axes = {name: self._axis(own[name]) for name in ("down", "across")}
+                return _with(kernel, ragged=True, **blank, **axes)
             case "depthwise.wgsl":
                 return self._depthwise(kernel)
             # A user's own operator may use its domain where only a constant will do.

@@ -18,8 +18,8 @@ from wgtorch.ops.core.target import Fragment, Target
 from wgtorch.runtime.compiler.compilation import compile_program
 
 WIDE = Target(f16=True, cores=128, workgroup_bytes=49_152)
-KERNELS = ["vector", "scalar"]
-FORCED = {"winograd": "vector"}
+KERNELS = ["coarse", "fine"]
+FORCED = {"winograd": "coarse"}
 
 
 def noise(*shape, dtype="float16"):
@@ -44,7 +44,7 @@ def in_torch(x, weight, bias=None, padding=(1, 1)):
     return torch.nn.functional.conv2d(*arrays, padding=padding).numpy()
 
 
-def forced(program, device, kernel="vector"):
+def forced(program, device, kernel="fine"):
     runner = Runner(program, device, choices={"winograd": kernel})
     assert kernel in {dispatch.kernel for dispatch in runner.plan.dispatches}
     poison(runner)
@@ -58,8 +58,8 @@ def families(program, target):
 @pytest.mark.parametrize(
     ("kernel", "shape", "outputs", "padding"),
     [
-        ("vector", (2, 7, 11, 5), 5, (0, 2)),
-        *(slow(kernel, (3, 36, 13, 16), 23, (1, 0)) for kernel in KERNELS),
+        ("coarse", (2, 7, 11, 5), 5, (0, 2)),
+        *(slow(kernel, (3, 35, 13, 16), 23, (1, 0)) for kernel in KERNELS),
         *(slow(kernel, (1, 4, 1, 4), 8, (4, 1)) for kernel in KERNELS),
     ],
 )
@@ -69,7 +69,7 @@ def test_each_kernel_matches_torch(device, kernel, shape, outputs, padding):
         assert_close(runner.run(x)[0], in_torch(x, weight, bias, padding))
 
 
-@pytest.mark.parametrize("kernel", [slow("vector"), "scalar"])
+@pytest.mark.parametrize("kernel", [slow("coarse"), "fine"])
 def test_no_pixel_spoils_results_whose_windows_lack_it(device, kernel):
     weight = noise(8, 32, 3, 3)
     weight[4:, 3] = 0
@@ -98,7 +98,7 @@ def test_ordinary_activations_are_not_computed_directly(device):
     """That way is right too, so nothing else would show that it was always taken."""
     x, weight = np.maximum(noise(1, 32, 10, 11), 0), noise(8, 32, 3, 3)
     faulty = with_shader_changed(device, "+= taps *", "-= taps *")
-    with forced(layer(x.shape, weight), faulty, "scalar") as runner:
+    with forced(layer(x.shape, weight), faulty) as runner:
         assert_close(runner.run(x)[0], in_torch(x, weight))
         x[0, 0, 5, 5] = 60_000
         assert not np.allclose(runner.run(x)[0], in_torch(x, weight), 0.1)
@@ -118,7 +118,7 @@ def centred(builder, y):
 
 
 @pytest.mark.parametrize(
-    ("room", "count", "plan_for"), [(168, 2, None), slow(84, 6, None), slow(168, 2, shared_plan)]
+    ("room", "count", "plan_for"), [(168, 2, None), slow(96, 4, None), slow(84, 6, shared_plan)]
 )
 def test_pieces_fit_their_room_and_keep_their_epilogue(device, monkeypatch, room, count, plan_for):
     monkeypatch.setattr(winograd, "MOST_BYTES", 4 * winograd.POSITIONS * room)
@@ -132,6 +132,12 @@ def test_pieces_fit_their_room_and_keep_their_epilogue(device, monkeypatch, room
         assert_close(runner.run(x)[0], expected - expected.mean((2, 3), keepdims=True), "float16")
         kinds = [dispatch.family for dispatch in runner.plan.dispatches]
     assert kinds[: 3 * count + 1] == ["winograd", "matmul", "winograd"] * count + ["reduce"]
+
+
+def test_pieces_share_their_shaders_for_a_quick_start():
+    plan = shared_plan(residual((1, 512, 512, 128), noise(128, 128, 3, 3)), Target(f16=True))
+    shaders = [each.shader for each in plan.dispatches if each.family == "winograd"]
+    assert (len(shaders), len(set(shaders))) == (6, 2)
 
 
 def test_a_large_image_stays_within_the_default_limits():
