@@ -19,6 +19,7 @@ from wgtorch.ops.sampling import MOST_BIASES, NEXT_TOKEN, TOP_LOGPROBS, Ban, Cho
 from wgtorch.program.builder import Builder
 from wgtorch.program.capacity import with_room
 from wgtorch.program.contents import State, renumbered
+from wgtorch.program.last_tokens import picked_early
 from wgtorch.program.loading import derived
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Program
@@ -240,6 +241,8 @@ def with_sampler(program: Program, context: int | None = None, slots: int | None
     facts, count, builder = Generation.of(program), vocabulary_of(program), Builder()
     context = context or facts.context
     step = specialised(program, {ROWS: 1}) if slots == 1 and ROWS in program.sizes else program
+    # A bundle's checks follow every value of the stored step, so there it stays as it is.
+    step = picked_early(step) if slots else step
     tokens = builder.input(TOKENS, step.input_shapes[TOKENS], "int64")
     scores = step.tensor(step.output_ids[0])
     (_, length), (rows, _) = tokens.shape, scores.shape
