@@ -54,10 +54,17 @@ def _powers(count: int) -> Any:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
+def _sums(matrix: Any) -> list[str]:
+    """Each row's product in WGSL, with values named #0, #1 and so on."""
+    terms = ([f"{factor:.9g} * #{n}" for n, factor in enumerate(row) if factor] for row in matrix)
+    return [" + ".join(each) for each in terms]
+
+
 _TRANSFORMS = {
-    "of_pixels": np.linalg.inv(_powers(SIZE + 2)).T.round(12).tolist(),
-    "of_taps": _powers(3).tolist(),
-    "of_products": _powers(SIZE).T.tolist(),
+    "of_pixels": _sums(np.linalg.inv(_powers(SIZE + 2)).T.round(12)),
+    "of_taps": _sums(_powers(3)),
+    "of_products": _sums(_powers(SIZE).T),
+    "product_factors": _powers(SIZE).tolist(),
 }
 """Toom-Cook multiplication, transposed: `of_products @ ((of_taps @ w) * (of_pixels @ x))`."""
 

@@ -1,10 +1,4 @@
 {# What the two kernels of ops/winograd.py share. #}
-
-{# A row of a transform, times the values whose names are `pattern` with each index. #}
-{% macro mixed(row, pattern) -%}
-{% for factor in row %}{% if factor %}{{ "%s * " % literal(factor) if factor != 1 }}{{ pattern % loop.index0 }}{{ " + " if row[loop.index:] | select | list }}{% endif %}{% endfor %}
-{%- endmacro %}
-
 {% macro tiles(down, across, type="vec4<f32>", four="4") %}
 // Where a tile's results start. One that would cross an edge is moved back, over its neighbour.
 struct Corner {

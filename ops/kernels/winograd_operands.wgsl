@@ -6,15 +6,15 @@ The last position is no part of the transform. A tile's is positive in a channel
 SPREAD / √CHANNELS times its faintest window's, and a filter's is its sum of squares. So their product
 is positive where the channels that matter to an output are too uneven.
 #}
-{% from "winograd.wgsl" import mixed, tiles %}
+{% from "winograd.wgsl" import tiles %}
 {% set type, four = ("vec4<f32>", "4") if SHARE == 4 else ("f32", "") %}
-{# `matrix` times `name` times its transpose. #}
-{% macro store_transformed(matrix, name) %}
-{% for i in range(matrix[0] | length) %}{% for row in matrix %}
-  let across{{ i }}_{{ loop.index0 }} = {{ mixed(row, name ~ i ~ "_%d") }};
+{# Along each of the `side` rows of `name`, and then down the columns. #}
+{% macro store_transformed(transform, name, side) %}
+{% for i in range(side) %}{% for sum in transform %}
+  let column{{ loop.index0 }}_{{ i }} = {{ sum.replace("#", "%s%d_" % (name, i)) }};
 {% endfor %}{% endfor %}
-{% for j in range(SIZE + 2) %}{% for row in matrix %}
-  store{{ four }}(first + {{ loop.index0 * (SIZE + 2) + j }} * pitch, {{ mixed(row, "across%d_" ~ j) }});
+{% for j in range(SIZE + 2) %}{% for sum in transform %}
+  store{{ four }}(first + {{ loop.index0 * (SIZE + 2) + j }} * pitch, {{ sum.replace("#", "column%d_" % j) }});
 {% endfor %}{% endfor %}
 {% endmacro %}
 {{ tiles(down, across, type, four) }}
@@ -41,7 +41,7 @@ fn transform_tile(first: i32) {
 {% endfor %}
   store{{ four }}(first + (POSITIONS - 1) * pitch, peak * peak - SPREAD * SPREAD / f32(CHANNELS) * faintest * faintest);
 
-{{ store_transformed(of_pixels, "pixel") -}}
+{{ store_transformed(of_pixels, "pixel", SIZE + 2) -}}
 }
 
 fn transform_filter(element: i32) {
@@ -56,7 +56,7 @@ fn transform_filter(element: i32) {
 {% endfor %}{% endfor %}
   store{{ four }}(first + (POSITIONS - 1) * pitch, squares);
 
-{{ store_transformed(of_taps, "tap") -}}
+{{ store_transformed(of_taps, "tap", 3) -}}
 }
 
 fn kernel(group: i32, lane: i32) {

@@ -3,7 +3,7 @@ Transforms products[POSITIONS, TILES, OUTPUTS] back to [pixel, output]. An invoc
 outputs in SHARE rows of a tile: all, or one. If the last position says that the tile's pixels are too
 uneven, or a result is not finite, it works them out from x and the weight, as a plain convolution.
 #}
-{% from "winograd.wgsl" import mixed, tiles %}
+{% from "winograd.wgsl" import tiles %}
 {% set rows, columns = range(SHARE), range(SIZE) %}
 {{ tiles(down, across) }}
 fn kernel(group: i32, lane: i32) {
@@ -14,21 +14,25 @@ fn kernel(group: i32, lane: i32) {
   if (tile >= TILES) {
     return;
   }
-{% for i in range(SIZE + 2) if SHARE == 1 %}
-  let factor{{ i }} = vec4({{ of_products | map(attribute=i) | map("float") | join(", ") }})[row];
+{% for factors in product_factors if SHARE == 1 %}
+  let factor{{ loop.index0 }} = vec4({{ factors | join(", ") }})[row];
 {% endfor %}
 {% for j in range(SIZE + 2) %}
 {% for i in range(SIZE + 2) %}
-  let product{{ i }}_{{ j }} = {{ "factor%d * " % i if SHARE == 1 }}load4_products({{ i * (SIZE + 2) + j }}, tile, output);
+  let column{{ j }}_{{ i }} = load4_products({{ i * (SIZE + 2) + j }}, tile, output);
 {% endfor %}
-{% for i in rows %}
-  let down{{ i }}_{{ j }} = {{ mixed([1] * (SIZE + 2) if SHARE == 1 else of_products[i], "product%d_" ~ j) }};
+{% if SHARE == 1 %}
+  let row0_{{ j }} = {% for i in range(SIZE + 2) %}{{ " + " if i }}factor{{ i }} * column{{ j }}_{{ i }}{% endfor %};
+{% else %}
+{% for sum in of_products %}
+  let row{{ loop.index0 }}_{{ j }} = {{ sum.replace("#", "column%d_" % j) }};
 {% endfor %}
+{% endif %}
 {% endfor %}
   let uneven = load4_products(POSITIONS - 1, tile, output);
   var total = uneven;
 {% for i in rows %}{% for j in columns %}
-  var sum{{ i }}_{{ j }} = {{ mixed(of_products[j], "down" ~ i ~ "_%d") }};
+  var sum{{ i }}_{{ j }} = {{ of_products[j].replace("#", "row%d_" % i) }};
   total += sum{{ i }}_{{ j }};
 {% endfor %}{% endfor %}
 
