@@ -1,4 +1,4 @@
-"""Whisper's step, which also says where in the recording its last token was heard."""
+"""Whisper's step, which also says where in the recording each row's last token was heard."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wgtorch.exporter.generation.step import SizedStep
+from wgtorch.exporter.generation.step import PackedStep, last_tokens
 from wgtorch.program.generation import Generation
 from wgtorch.program.steps import ALIGNMENT
 
 
-class AlignedStep(SizedStep):
+class AlignedStep(PackedStep):
     """The scores are computed apart, so that attention itself stays one fused kernel."""
 
-    heads: tuple[tuple[int, int], ...]
+    heads: tuple[tuple[int, int], ...] = ()
 
     def forward(  # type: ignore[override]
-        self, tokens: Tensor, start: Tensor, source: Tensor
+        self, tokens: Tensor, places: Tensor, rows: Tensor, source: Tensor
     ) -> dict[str, Tensor]:
         layers = self.model.get_decoder().layers
         projected: dict[Any, Tensor] = {}
@@ -34,22 +34,24 @@ class AlignedStep(SizedStep):
                     layers[number].encoder_attn.k_proj,
                 ):
                     hooks.enter_context(projection.register_forward_hook(keep))
-            outputs = super().forward(tokens, start, source)
+            outputs = super().forward(tokens, places, rows, source)
+        if not self.heads:  # A step is run once as it is made.
+            return outputs
         queries, keys = [], []
         for number, head in self.heads:
             attention = layers[number].encoder_attn
             own = slice(head * attention.head_dim, (head + 1) * attention.head_dim)
-            queries.append(projected[attention.q_proj][-1, own])
+            queries.append(projected[attention.q_proj][:, own])
             keys.append(projected[attention.k_proj][:, own] * attention.scaling)
-        scores = torch.stack(queries)[:, None] @ torch.stack(keys).mT
+        scores = torch.stack(queries)[:, last_tokens(tokens, rows)] @ torch.stack(keys).mT
         return outputs | {ALIGNMENT: scores.transpose(0, 1).float()}
 
 
-def sized_step(
-    model: Any, facts: Generation, limit: int, chunk: int, source: Tensor | None
-) -> SizedStep:
+def packed_step(
+    model: Any, facts: Generation, limit: int, chunk: int, context: int, source: Tensor | None
+) -> PackedStep:
     if not (facts.speech and facts.speech.alignment_heads):
-        return SizedStep(model, limit, chunk, source).eval()
-    step = AlignedStep(model, limit, chunk, source).eval()
+        return PackedStep(model, limit, chunk, context, source=source).eval()
+    step = AlignedStep(model, limit, chunk, context, source=source).eval()
     step.heads = facts.speech.alignment_heads
     return step

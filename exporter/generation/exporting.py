@@ -18,7 +18,7 @@ import transformers
 
 from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.fx.refusals import RangeError
-from wgtorch.exporter.generation.alignment import sized_step
+from wgtorch.exporter.generation.alignment import packed_step
 from wgtorch.exporter.generation.facts import facts_of
 from wgtorch.exporter.generation.fidelity import (
     made_up_tokens,
@@ -35,6 +35,7 @@ from wgtorch.exporter.generation.samples import samples_of
 from wgtorch.exporter.generation.step import (
     PackedStep,
     RecurrentError,
+    SizedStep,
     Step,
     eager_attention,
     positions_argument,
@@ -229,8 +230,6 @@ class _Export:
 
     def step(self) -> tuple[Step, Program]:
         """A packed one if the model allows. No list could say which do, so that is tried."""
-        if self.model.config.is_encoder_decoder and self.model.main_input_name != "input_ids":
-            return self._sized()
         if self.chat:
             return self._packed()
         try:
@@ -244,21 +243,21 @@ class _Export:
 
     def _packed(self) -> tuple[Step, Program]:
         model, stated = self.model, stated_token_limit(self.model) or NO_LIMIT
-        has_encoder = model.config.is_encoder_decoder
-        source, axes = _encoder_input(model) if has_encoder else (None, Declared())
+        source, axes = self._source()
         with self._stepping():
             limit, packs = try_packing(model, stated, source)
             unmasked = limit < stated and (self.context or 0) > limit
             require(not unmasked, unmasked_window(type(model).__name__, limit))
             context = _context(self.context, limit)
-            chunk = int(min(self.chunk or (DECODER_CHUNK if has_encoder else CHUNK), context))
+            chunk = int(min(self.chunk or (CHUNK if source is None else DECODER_CHUNK), context))
             if self.check:
                 room = min(context, USUAL_CONTEXT)
                 self._compare(PackedStep(model, limit, chunk, room, source=source), source)
             if self.chat:
                 self._require_pictures(self.chat, limit, chunk)
-            kind = PictureStep if self.chat else PackedStep
-            step = kind(model, limit, chunk, _EXAMPLE_CONTEXT, source=source).eval()
+                step: Step = PictureStep(model, limit, chunk, _EXAMPLE_CONTEXT).eval()
+            else:
+                step = packed_step(model, self.facts, limit, chunk, _EXAMPLE_CONTEXT, source)
         length = min(chunk, 3)
         along = [(TOKENS, 1), (PLACES, 0), *((name, 0) for name in getattr(step, "further", ()))]
         axes.update(dict.fromkeys(along, Axis(LENGTH, 1, chunk)))
@@ -300,15 +299,10 @@ class _Export:
         return self._sized_up_to(context, context, chunk)
 
     def _sized_up_to(self, limit: int, context: int, chunk: int) -> tuple[Step, Program]:
-        model, has_encoder = self.model, self.model.config.is_encoder_decoder
-        source, axes = None, Declared()
-        if self.frame:
-            source = self.frame.example.to(model.device, model.dtype)
-        elif has_encoder:
-            source, axes = _encoder_input(model)
+        model, (source, axes) = self.model, self._source()
         axes[TOKENS, 1], axes[START, 0] = Axis(LENGTH, 1, chunk), Axis(START, 1, limit)
         with self._stepping():
-            step = sized_step(model, self.facts, limit, chunk, source)
+            step = SizedStep(model, limit, chunk, source).eval()
             if self.check:
                 require_masked_windows(step, source)
                 self._compare(step, source, context)
@@ -316,6 +310,13 @@ class _Export:
         tokens = made_up_tokens(model, min(chunk, 3)).cpu()
         examples = step.inputs(tokens, [Row.alone(5, tokens.shape[1])], 8, source)
         return step, self._lowered(step, examples, axes, context=context)
+
+    def _source(self) -> tuple[torch.Tensor | None, Declared]:
+        """An example of the encoder's input, and the axes of it that vary."""
+        model = self.model
+        if self.frame:
+            return self.frame.example.to(model.device, model.dtype), Declared()
+        return _encoder_input(model) if model.config.is_encoder_decoder else (None, Declared())
 
     def _stepping(self) -> AbstractContextManager[None]:
         name = type(self.model).__name__

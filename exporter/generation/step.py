@@ -6,7 +6,7 @@ wgtorch/program/steps.py describes the two kinds of step.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -103,6 +103,8 @@ class PackedStep(Step):
         self.rope_switch = self._switch(lambda length: PassingCache(model.config, length))
         self.names = (TOKENS, PLACES, ROWS, *[SOURCE] * (source is not None))
         self.names += (TOTAL,) * bool(self.rope_switch)
+        if source is not None:
+            self._known = _remembering(model.get_encoder(), source)
         with torch.no_grad():
             self.read([0, 0], [Row(0, 0, 2, -1, -1)], 0, source)
         self.cache.settle()
@@ -121,11 +123,12 @@ class PackedStep(Step):
         given: dict[str, Any] = {}
         if source is not None:
             cache = EncoderDecoderCache(cache, PassingCache(self.model.config))
-            given["encoder_outputs"] = self.model.get_encoder()(source, return_dict=True)
+            encoder = self.model.get_encoder()
+            given["encoder_outputs"] = self._known(source) or encoder(source, return_dict=True)
         given[self._cache] = cache
         if self._positions:
             given[self._positions] = places[None, :, 1]
-        lasts = rows[:, 4].clamp(max=tokens.shape[1] - 1)
+        lasts = last_tokens(tokens, rows)
         with (
             self.rope.at(total),
             self.recurrence.over(rows[:, :4]),
@@ -245,6 +248,17 @@ class SizedStep(Step):
             given[self.model.main_input_name] = source
         with self.recurrence.over(rows):
             return self._call(tokens, 1, **given)
+
+
+def last_tokens(tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return rows[:, 4].clamp(max=tokens.shape[1] - 1)
+
+
+def _remembering(encoder: Any, example: torch.Tensor) -> Callable[[torch.Tensor], Any]:
+    """Export's trials all read the example, and an encoder may take far longer than a step."""
+    with torch.no_grad():
+        known = encoder(example, return_dict=True)
+    return lambda source: known if source is example else None
 
 
 def positions_argument(model: Any) -> str | None:

@@ -88,7 +88,7 @@ def _exported():
 
 def transcriber(**changes):
     """The program of `whisper(**changes)`. Its graph is always the same, and is exported once."""
-    facts = facts_of(whisper(**changes), CONTEXT, tokenizer())
+    facts = replace(facts_of(whisper(**changes), CONTEXT, tokenizer()), limit=CONTEXT)
     return replace(_exported(), metadata={**_exported().metadata, **facts.as_metadata()})
 
 

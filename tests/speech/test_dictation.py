@@ -13,7 +13,6 @@ import wgtorch
 from tests.speech.files import encoded
 from tests.speech.models import EXTRACTOR, RATE, TOKEN, ZERO, expected, sound, transcriber, whisper
 from wgtorch import Pipeline, WgtorchError
-from wgtorch.program.writer import version_of
 from wgtorch.tasks.inputs.spectrogram import Spectrogram
 from wgtorch.tasks.subtitles import Segment, subtitles
 from wgtorch.tasks.task import Task
@@ -167,13 +166,6 @@ def test_a_program_of_version_2_transcribes_by_timestamps(device):
         pytest.raises(WgtorchError, match=r"lasts 2\.7 s.*needs tokens for timestamps"),
     ):
         transcribe((LONG, RATE))
-
-
-def test_only_what_version_2_would_misread_is_newer():
-    assert version_of(transcriber(forced_decoder_ids=None)) == "3"
-    unaligned = {name: transcriber(**c, alignment_heads=None) for name, c in CONFIGS.items()}
-    newer = {name for name, program in unaligned.items() if version_of(program) == "3"}
-    assert CONFIGS.keys() - newer == {"nothing forced", "English only"}
 
 
 def test_subtitles():

@@ -201,9 +201,8 @@ class Generation:
         text, longest = self.tokenizer, self.settings.max_length or self.context
         written = text and (text.named_templates or text.clean_up_spaces)
         read = text and (text.segmenter or text.stop_strings)
-        spoken = self.speech and self.speech.is_newer(self.opening, self.languages)
         stepped = self.limit or self.rope_switch or self.settings.num_beams > 1
-        return bool(written or read or spoken or stepped or longest < self.context)
+        return bool(written or read or self.speech or stepped or longest < self.context)
 
     def as_metadata(self) -> dict[str, Any]:
         document = msgspec.json.decode(msgspec.json.encode(self))

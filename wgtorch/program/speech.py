@@ -37,12 +37,6 @@ class Speech:
     def has_timestamps(self, vocabulary: int) -> bool:
         return self.no_timestamps is not None and self.no_timestamps + 1 < vocabulary
 
-    def is_newer(self, opening: Sequence[int | None], languages: Mapping[str, int]) -> bool:
-        """A reader of version 2 has no timestamps, and puts a language only where there is none."""
-        timed = self.no_timestamps not in (None, opening[-1])
-        forced = languages and None not in opening
-        return bool(self.conditioned or self.alignment_heads or timed or forced)
-
     def rules(self, vocabulary: int, ends: Sequence[int]) -> list[int]:
         """The sampler's `timestamps`."""
         if self.no_timestamps is None or not self.has_timestamps(vocabulary):

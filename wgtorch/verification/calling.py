@@ -70,9 +70,9 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
         "a generator is compared with the transformers model that it was exported from, and "
         f"{type(model).__name__} has no generate()",
     )
-    from wgtorch.exporter.generation.alignment import sized_step
+    from wgtorch.exporter.generation.alignment import packed_step
     from wgtorch.exporter.generation.picture_step import PictureStep
-    from wgtorch.exporter.generation.step import PackedStep, eager_attention
+    from wgtorch.exporter.generation.step import SizedStep, eager_attention
 
     sources, _ = with_tensors(
         (tuple(inputs[-1:]) * (SOURCE in program.input_names), {}), model.dtype
@@ -83,11 +83,13 @@ def as_step(program: Program, model: Any, inputs: Sequence[Array]) -> Iterator[A
     require(not model.training, "the model is in training mode: call model.eval() first")
     with eager_attention(model):
         limit, chunk = limit_of(program), program.sizes["length"].max
-        if is_packed(program):
-            kind = PictureStep if FEATURES in program.inputs else PackedStep
-            yield kind(model, limit, chunk, Generation.of(program).context, source=source).eval()
+        facts = Generation.of(program)
+        if FEATURES in program.inputs:
+            yield PictureStep(model, limit, chunk, facts.context).eval()
+        elif is_packed(program):
+            yield packed_step(model, facts, limit, chunk, facts.context, source)
         else:
-            yield sized_step(model, Generation.of(program), limit, chunk, source)
+            yield SizedStep(model, limit, chunk, source).eval()
 
 
 class SourceModel:

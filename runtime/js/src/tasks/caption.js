@@ -11,7 +11,8 @@ import { loadPicture } from "./inputs/image_files.js";
 export const OPTIONS = ["maxNewTokens", "onText"];
 
 /** @param {Session} session */
-const frameOf = ({ model, task }) => new Frame(engineOf(model).gpu, task.image, model.inputs[2]);
+const frameOf = ({ model, task }) =>
+  new Frame(engineOf(model).gpu, task.image, model.inputs[model.inputs.length - 1]);
 
 /** @param {Session} session @param {Picture} given @param {CallOptions} options */
 export async function run(session, given, { maxNewTokens, signal, onPicture, onText }) {

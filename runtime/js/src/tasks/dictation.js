@@ -24,7 +24,7 @@ export function dictation(generator, { task, beside }, options) {
   const { rate, hop, generation: facts } = task;
   const { timestamps, signal, onText, onProgress, onCut = warnOfCut } = options;
   const { speech, endTokens, languages, settings } = facts;
-  const { shape } = generator.model.inputs[2];
+  const [{ shape }] = generator.model.inputs.filter(({ name }) => name === "source");
   const [width, memory] = [shape[2], Math.floor(facts.context / 2) - 1];
   const zero = (speech?.noTimestamps ?? facts.vocabulary) + 1;
   const tellsTime = zero < facts.vocabulary;
