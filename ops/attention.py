@@ -7,6 +7,7 @@ import math
 from wgtorch.errors import require
 from wgtorch.ops.attention_fragments import with_fragments
 from wgtorch.ops.attention_kernels import Problem, candidates
+from wgtorch.ops.attention_packed import with_packed
 from wgtorch.ops.core.graph import Graph, Kernel, each
 from wgtorch.ops.core.registry import operator
 from wgtorch.ops.core.sizes import ceil_div, varies
@@ -110,12 +111,14 @@ def attend(
         "scale": scale,
         "hidden_row": hidden_row,
     }
-    unit = graph.fragment
+    unit, known = graph.fragment, graph.calibration
 
     def kernels() -> list[Kernel]:
         others = candidates(graph, problem, span, constants)
-        single = span and problem.single_chunk
-        return others if single else with_fragments(graph, others, unit, (k, v), problem, constants)
+        if span and problem.single_chunk:
+            return others
+        others = with_packed(graph, others, known, (k, v), problem, constants)
+        return with_fragments(graph, others, unit, (k, v), problem, constants)
 
     inputs = {"q": q, "k": k, "v": v} | ({"mask": mask} if mask else {})
     flops = 2 * batch * heads * queries * keys * (features + width)

@@ -7,16 +7,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wgtorch.ops import matrix_units
+from wgtorch.ops import matrix_units, packed_tiles
 from wgtorch.ops.core.graph import Candidates, Graph, Kernel
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
+from wgtorch.ops.gemm_problem import MOST_MEMORY as MOST_MEMORY
 from wgtorch.ops.gemm_problem import Problem as Problem
 from wgtorch.ops.matrix_units import MatrixTile
-
-MOST_MEMORY = 32_768
-"""Bytes for a workgroup. More would leave a laptop's GPU one workgroup to a core."""
+from wgtorch.ops.packed_tiles import PackedTile
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class Tile:
         return self.steps(problem) + self.depth + self.rows * self.vectors * (self.slices + 3)
 
 
-AnyTile = Tile | MatrixTile
+AnyTile = Tile | MatrixTile | PackedTile
 TILES = (
     # K split many ways, for small results. The first suits one row.
     Tile(False, 1, 1, 1, 4, slices=64, depth=2),
@@ -195,7 +194,7 @@ def _software_cost(tile: Tile, problem: Problem) -> float:
 
 
 def cost(tile: AnyTile, problem: Problem, software: bool, cores: int) -> float:
-    if isinstance(tile, MatrixTile):  # A CPU only imitates matrix units, and slowly.
+    if not isinstance(tile, Tile):  # A CPU only imitates matrix units and f16, and slowly.
         return math.inf if software else tile.cost(problem, cores)
     return _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
 
@@ -205,10 +204,11 @@ def ranked(
     problem: Problem, software: bool, cores: int, memory: int
 ) -> tuple[tuple[str, AnyTile], ...]:
     def rank(tile: AnyTile) -> tuple[bool, float]:
-        return tile.trips(problem) > LOOP_BUDGET, cost(tile, problem, software, cores)
+        return software and tile.trips(problem) > LOOP_BUDGET, cost(tile, problem, software, cores)
 
     tiles: list[AnyTile] = [*(ROW_TILES if problem.row_bits else TILES)]
     tiles += matrix_units.TILES if problem.fragment else ()
+    tiles += packed_tiles.TILES if problem.packs else ()
     fitted = [(tile.name, tile.fitted(problem, memory)) for tile in tiles]
     usable = [(name, tile) for name, tile in fitted if 16 * tile.scratch <= memory]
     usable = [pair for pair in usable if pair[1].threads <= matrix_units.MOST_THREADS]
@@ -219,9 +219,15 @@ def ranked(
     return tuple((name, tile) for tile, name in distinct.items())
 
 
+def of_call(graph: Graph, problem: Problem) -> Problem:
+    """With the arithmetic that the call being lowered may use."""
+    packs = packed_tiles.suit(graph.calibration, problem)
+    return replace(problem, fragment=graph.fragment, packs=packs)
+
+
 def candidates(graph: Graph, template: str, problem: Problem, **constants: Any) -> Candidates:
     """Every tile that fits the device, likeliest first."""
-    target, problem = graph.target, replace(problem, fragment=graph.fragment)
+    target, problem = graph.target, of_call(graph, problem)
     constants |= problem.constants
 
     def kernels() -> list[Kernel]:

@@ -8,13 +8,16 @@ from typing import Any
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import Fragment
 
+MOST_MEMORY = 32_768
+"""Bytes for a workgroup. More would leave a laptop's GPU one workgroup to a core."""
+
 
 @dataclass(frozen=True)
 class Problem:
     """`gathers` says that each load of A has a convolution's index arithmetic before it.
 
     With `row_bits`, B is a weight that has a row for each column, in elements of that many bits.
-    With a `fragment`, matrix units may take the operands.
+    With a `fragment`, matrix units may take the operands, and if it `packs`, so may packed f16.
     """
 
     batch: int
@@ -24,6 +27,7 @@ class Problem:
     gathers: bool = False
     row_bits: int = 0
     fragment: Fragment | None = None
+    packs: bool = False
 
     @property
     def is_quantized(self) -> bool:
@@ -41,6 +45,11 @@ class Problem:
     @property
     def vectors(self) -> int:
         return ceil_div(self.n, 4)
+
+    @property
+    def lift(self) -> int:
+        """The power of two that packed f16 multiplies B by: about the square root of K."""
+        return 1 << (self.k.bit_length() - 1) // 2
 
     @property
     def rereads(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from wgtorch.ops.core.graph import Graph, Kernel, Pointwise
 from wgtorch.ops.core.value import Value
-from wgtorch.ops.gemm import Problem
+from wgtorch.ops.gemm import Problem, of_call
 from wgtorch.ops.matvec_kernels import Teams, chunk_of, chunks_of, ranked
 
 MOST_NORMED = 2**19
@@ -24,7 +24,7 @@ def described(
 ) -> tuple[Problem, dict[str, Any]]:
     """The problem, and the constants of its kernels."""
     row_bits = bits or (16 if weight["b"].block.half else 32)
-    problem = Problem(1, a.shape[1], n, a.shape[2], row_bits=row_bits, fragment=graph.fragment)
+    problem = of_call(graph, Problem(1, a.shape[1], n, a.shape[2], row_bits=row_bits))
     group = weight["words"].shape[1] * 32 // bits // weight["scales"].shape[1] if bits else 0
     constants = {**problem.constants, "bits": bits, "group": group}
     return problem, constants | {"N": n, "CHUNKS": chunks_of(problem), "chunk": chunk_of(problem)}

@@ -114,7 +114,7 @@ def _chosen(
     cuts = _cuts(target, images, axes, channels, outputs)
     cycles = {problem: pieces * _piece_cycles(target, problem) for problem, pieces in cuts}
     pixels = images * math.prod(axis.result for axis in axes)
-    direct = gemm.Problem(1, pixels, outputs, 9 * channels, gathers=True)
+    direct = gemm.of_call(graph, gemm.Problem(1, pixels, outputs, 9 * channels, gathers=True))
     most = math.inf if wanted else _MARGIN * _product_cycles(target, direct)
     return min(
         (each for each in cycles if cycles[each] < most), key=cycles.__getitem__, default=None

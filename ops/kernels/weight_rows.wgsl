@@ -26,8 +26,12 @@ fn fetch_quad(n: i32, quad: i32) -> Quad {
   return Quad(load_words(n, i32(u32(quad) / {{ quads_in_word }}u)), load_scales(n, i32(u32(quad) / {{ group // 4 }}u)));
 }
 
+fn levels_of(held: Quad, quad: i32) -> vec4<f32> {
+  return levels0(held.word{{ " >> (u32(quad & 1) * 16u)" if bits == 4 }});
+}
+
 fn unpack_quad(held: Quad, quad: i32) -> vec4<f32> {
-  return levels0(held.word{{ " >> (u32(quad & 1) * 16u)" if bits == 4 }}) * held.scale;
+  return levels_of(held, quad) * held.scale;
 }
 {% else %}
 fn fetch_quad(n: i32, quad: i32) -> Held_b {

@@ -189,7 +189,8 @@ def _lower_call(
     dtypes = {program.tensor(index).dtype for index in program.reads(call)}
     in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
     graph.fragment = graph.target.fragment if in_half else None
-    graph.calibration = call.calibration if in_half and graph.target.f16 else None
+    stored_in_half = in_half and graph.target.f16 and graph.result_dtype == "float16"
+    graph.calibration = call.calibration if stored_in_half else None
     graph.in_half = in_half
     newest_before, first_node = Block((), "float32").serial, len(graph.nodes)
     offers = filter(None, (each(chain, call) for each in PASSES if graph.fuse))

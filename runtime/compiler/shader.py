@@ -145,10 +145,10 @@ def write(
 
     features = {"subgroups"} if "subgroup_lane" in body else set()
     if "subgroup_index" in body:
-        features |= {"subgroups", MATRIX_FEATURE}
+        features |= {"subgroups", MATRIX_FEATURE, "shader-f16"}
         declarations.insert(0, _MATRIX_DIRECTIVES)
         opening.append("subgroup_index = own_subgroup;")
-    if MATRIX_FEATURE in features or any("f16" in slot.stored for slot in bound.values()):
+    if "f16" in templates.words(body) or any("f16" in slot.stored for slot in bound.values()):
         features.add("shader-f16")
         declarations.insert(0, "enable f16;")
     main, groups = _entry_point(kernel, opening, closing, "subgroup_lane" in body)

@@ -11,7 +11,19 @@ import pytest
 from tests.marks import slow
 from tests.operators import test_winograd as winograd
 from tests.operators.harness import all_cases, kernel_choices, plans
+from tests.operators.test_packed import (
+    ATTENTION,
+    INT4,
+    PRODUCT,
+    RISING,
+    SLICED,
+    WHOLE,
+    calibrated,
+    offered,
+    two_layers,
+)
 from tests.operators.test_varying_cases import cases_of, most_varied
+from tests.operators.variable import size
 from tests.web.metal import translate
 from tests.web.models import TOLERANCES, relative_error
 from wgtorch.ops.core.target import Target
@@ -110,6 +122,21 @@ def test_tint_is_really_asked(tint):
 
 def test_every_kernel_variant_compiles_in_chromium(tint, shaders):
     assert tint(shaders) == []
+
+
+def test_packed_f16_kernels_compile_in_chromium_and_translate(tint):
+    target = Target(f16=True, workgroup_bytes=2**15)
+    programs = [calibrated(case.build("float16")[0]) for case in (PRODUCT, INT4, RISING)]
+    found = {
+        shader: name
+        for program in (*programs, two_layers(size("rows", 100, 200)))
+        for family, name in offered(program, target)
+        if name in (WHOLE, SLICED, ATTENTION)
+        for shader in compile_program(
+            program, dataclasses.replace(target, choices={family: name})
+        ).shaders
+    }
+    assert tint(found) == complaints(found, [each["error"] for each in translate(found)]) == []
 
 
 def test_naga_is_really_asked():

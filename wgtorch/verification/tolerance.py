@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from wgtorch.errors import require
-from wgtorch.ops import matrix_units, winograd
+from wgtorch.ops import matrix_units, packed_tiles, winograd
 from wgtorch.ops.core.registry import find
 from wgtorch.program.model import Call, Program
 from wgtorch.reference.distance import (
@@ -64,6 +64,8 @@ class Rule:
     absolute: float = 0.0
     of_peak: bool = False
     """Whether `typical` is the tensor's largest magnitude, and not its mean."""
+    roundings: float = 0.0
+    """For a kernel's own rule: how many roundings of its operands to float16 it amounts to."""
 
     def allowance(self, expected: Array) -> Array:
         size = magnitudes(expected)
@@ -74,11 +76,20 @@ class Rule:
         return size
 
 
-ROUNDED_OPERANDS = Rule(4 * HALF_UNIT)
+ROUNDED_OPERANDS = Rule(4 * HALF_UNIT, roundings=1)
 """For a product on matrix units, which may round both of its operands to float16.
 
 Each rounding is 0.4 of `HALF_UNIT` in root mean square. They are independent, so a sum's error is
 0.7 of it times the mean magnitude of such sums, and this is nearly six times that.
+"""
+
+
+SUMS_IN_HALF = Rule(
+    4 * packed_tiles.ROUNDINGS * HALF_UNIT, 2 * HALF_NORMAL, roundings=packed_tiles.ROUNDINGS
+)
+"""For a product in packed f16: the rule above, for that many roundings.
+
+A driver that flushes subnormal products loses about the least normal float16 in all.
 """
 
 
@@ -94,6 +105,8 @@ def kernel_rule(dispatch: Dispatch) -> Rule | None:
     """What a product's kernel adds to the rounding of float32 arithmetic."""
     if dispatch.family == winograd.FAMILY:
         return MIXED_TILES
+    if dispatch.kernel.startswith(packed_tiles.PREFIX):
+        return SUMS_IN_HALF
     return ROUNDED_OPERANDS if dispatch.kernel.startswith(matrix_units.PREFIX) else None
 
 

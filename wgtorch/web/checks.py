@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from wgtorch.ops.core.layout import Strided
 from wgtorch.ops.core.sizes import Point, shape_at
+from wgtorch.ops.packed_tiles import PREFIX, ROUNDINGS
 from wgtorch.program.contents import Tensor
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import Sizing
@@ -50,7 +52,7 @@ def add_checks(
         sizes.append(words.nbytes + -words.nbytes % 4)
         return len(sizes) - 1
 
-    def observation_json(seen: Observation) -> Json:
+    def observation_json(seen: Observation, growth: float) -> Json:
         start, size, layout = seen.window()
         return {
             "value": seen.value,
@@ -58,8 +60,8 @@ def add_checks(
             "storage": seen.storage,
             "layout": [dataclasses.asdict(level) for level in layout],
             "reference": add(references.values[seen.value]),
-            "tolerance": references.drift[seen.value],
-            **element_rule(references, seen.value),
+            "tolerance": references.drift[seen.value] * growth,
+            **element_rule(references, seen.value, growth),
         }
 
     ports = (*plan.inputs, *plan.state)
@@ -69,9 +71,13 @@ def add_checks(
         {
             "kernel": f"{dispatch.family} {dispatch.kernel}" if dispatch.key else dispatch.kernel,
             "calls": [call_json(program, index) for index in dispatch.calls],
-            "observations": [observation_json(each) for each in _worth_checking(seen, references)],
+            "observations": [
+                observation_json(each, growth) for each in _worth_checking(seen, references)
+            ],
         }
-        for dispatch, seen in zip(plan.dispatches, _observations(program, plan), strict=True)
+        for dispatch, seen, growth in zip(
+            plan.dispatches, _observations(program, plan), _growths(plan), strict=True
+        )
     ]
     observed = {seen.value for dispatch in plan.dispatches for seen in dispatch.observations}
     # A kernel may also leave results that nothing reads, such as a norm's mean.
@@ -94,12 +100,18 @@ def _zeros(program: Program, index: int, point: Point) -> NDArray[Any]:
     return np.zeros(shape_at(program.tensor(index).shape, point), program.tensor(index).dtype)
 
 
-def element_rule(references: References, value: int) -> Json:
+def _growths(plan: Plan) -> Iterator[float]:
+    """References allow for one rounding of each result, and a sum in f16 has more."""
+    own = (ROUNDINGS if each.kernel.startswith(PREFIX) else 1 for each in plan.dispatches)
+    return itertools.accumulate(own, max)
+
+
+def element_rule(references: References, value: int, growth: float = 1) -> Json:
     """What the page needs to measure as `distance` and `element_errors` do."""
     if value not in (limits := references.element_drift or {}):
         return {}
     size = magnitudes(references.values[value])
-    rule = {"typical": ordinary_rms(size) or 1, "elementTolerance": limits[value]}
+    rule = {"typical": ordinary_rms(size) or 1, "elementTolerance": limits[value] * growth}
     return rule | ({"maskFloor": floor} if math.isfinite(floor := mask_floor(size)) else {})
 
 

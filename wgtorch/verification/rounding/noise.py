@@ -37,9 +37,10 @@ class Noise:
     def result(self, array: Array, rule: Rule) -> Array:
         return self.shake(array, _SHARE * rule.allowance(array))
 
-    def half(self, array: Array) -> Array:
+    def half(self, array: Array, roundings: float = 1) -> Array:
         size = magnitudes(array)
-        return self.shake(array, np.maximum(size, HALF_NORMAL) * (size > 0) * HALF_UNIT)
+        reach = roundings * HALF_UNIT
+        return self.shake(array, np.maximum(size, HALF_NORMAL) * (size > 0) * reach)
 
     def ties(self, array: Array) -> Array:
         return self.shake(array, magnitudes(array) * (16 * UNIT) + 1e-30)

@@ -22,7 +22,6 @@ from wgtorch.verification.rounding.noise import Noise
 from wgtorch.verification.rounding.ties import settle_ties
 from wgtorch.verification.rows import Check, Outcome
 from wgtorch.verification.tolerance import (
-    ROUNDED_OPERANDS,
     Rule,
     Tolerance,
     combine,
@@ -192,8 +191,8 @@ class Replay:
             inner = position != segment.positions[-1]
             operands = {index: values[index] for index in program.reads(call)}
             for index in operands.keys() - flow.fixed:
-                if self._further.get(position) is ROUNDED_OPERANDS:
-                    operands[index] = shake.half(operands[index])
+                if roundings := self._further.get(position, rule).roundings:
+                    operands[index] = shake.half(operands[index], roundings)
                 if not exact:
                     operands[index] = shake.operand(operands[index], rule)
                 elif selects(call) and inner:

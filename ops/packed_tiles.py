@@ -1,0 +1,134 @@
+"""The tiles of the matrix-product core that multiply in packed f16."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from wgtorch.ops.core.calibration import Calibration
+from wgtorch.ops.core.sizes import ceil_div, varies
+from wgtorch.ops.gemm_problem import MOST_MEMORY, Problem
+
+PREFIX = "packed-"
+"""Starts the name of every kernel that adds up in f16."""
+TERMS = 32
+"""The most that are added up in f16, before their sum is added to one in f32."""
+ROUNDINGS = math.sqrt(TERMS / 2)
+"""The error of such a sum, in roundings to float16: each term rounds a sum that grows."""
+GROWTH = 3
+"""How many times that may multiply the error of rounding a layer's weights and its result."""
+SHORTEST = 4 * TERMS
+"""The K below which the error would be over half that of adding up everything in f16."""
+
+
+def suit(known: Calibration | None, problem: Problem) -> bool:
+    """Whether the outputs can take the error, and the samples would not overflow."""
+    if known is None or known.slack < GROWTH or varies(problem.k) or problem.k < SHORTEST:
+        return False
+    return max(known.operand_peak, known.result_peak) * problem.lift <= 2**15
+
+
+@dataclass(frozen=True)
+class PackedTile:
+    """The fields are those of a staged `gemm.Tile`. `rows` is a multiple of four."""
+
+    rows: int
+    vectors: int
+    down: int
+    across: int
+    slices: int = 1
+    depth: int = 16
+    b_rows: bool = False
+    core = "gemm_packed.wgsl"
+
+    @property
+    def name(self) -> str:
+        sizes = f"{self.rows}x{4 * self.vectors}-{self.down}x{self.across}x{self.slices}"
+        return f"{PREFIX}{sizes}-k{4 * self.depth}"
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.down
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.across
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.slices
+
+    @property
+    def quads(self) -> int:
+        """Those of K in one step."""
+        return self.slices * self.depth
+
+    @property
+    def summed(self) -> int:
+        """The quads that are added up in f16. Each adds two terms to each half of a sum."""
+        return ceil_div(self.depth, ceil_div(self.depth, TERMS // 2))
+
+    @property
+    def a_pitch(self) -> int:
+        return self.height // 2 + 2
+
+    @property
+    def b_pitch(self) -> int:
+        return 2 * self.width + 2 * self.b_rows
+
+    @property
+    def scratch(self) -> int:
+        """The 16 bytes of workgroup memory: for a step's operands, and later the slices' sums."""
+        sums = 2 * self.threads * self.vectors if self.slices > 1 else 0
+        return max(self.quads * (self.a_pitch + self.b_pitch), sums)
+
+    def fitted(self, problem: Problem, memory: int) -> PackedTile:
+        """Cut down to the memory, and evened out along K."""
+        turns = ceil_div(problem.quads, self.slices)
+        for most in range(self.depth, 0, -4):
+            depth = 4 * ceil_div(turns, 4 * ceil_div(turns, most))
+            tile = replace(self, depth=depth, b_rows=bool(problem.row_bits))
+            if 16 * tile.scratch <= min(memory, MOST_MEMORY):
+                break
+        return tile
+
+    def groups(self, problem: Problem) -> int:
+        tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
+        return problem.batch * tiles
+
+    def steps(self, problem: Problem) -> int:
+        return ceil_div(problem.quads, self.quads)
+
+    def trips(self, problem: Problem) -> int:
+        """If every result has to be worked out again."""
+        results = ceil_div(self.rows * self.vectors, self.slices)
+        return self.steps(problem) + results * (problem.quads + 4)
+
+    def cost(self, problem: Problem, cores: int) -> float:
+        """Cycles, as `gemm.cost` counts them. The weights are fitted to timings of 16 problems."""
+        if problem.fragment:  # Matrix units round less, and are meant to be faster.
+            return math.inf
+        steps, sums = self.steps(problem), self.rows * self.vectors
+        a_loads = ceil_div(self.height // 4 * self.quads, self.threads)
+        b_loads = ceil_div(self.width * self.quads, self.threads)
+        loading = a_loads * (118 + 78 * problem.gathers)
+        loading += b_loads * (118 + 62 * problem.is_quantized)
+        step, storing = sums * (7.4 * self.depth + 42) + loading, 105 * sums
+
+        groups = self.groups(problem)
+        per_core = 0.9 * ceil_div(groups, cores) + 0.1 * max(groups / cores, 1)
+        issuing = self.threads / 128 * (steps * step + storing)
+
+        registers = min(96 + 8 * (sums + a_loads + b_loads), 255)
+        at_once = max(65_536 / (registers * self.threads), 1)
+        waiting = steps * (365 + 0.65 * step) + storing
+        return 5800 + math.hypot(per_core * issuing, waiting * max(per_core / at_once, 1))
+
+
+TILES = (
+    PackedTile(4, 2, 16, 8),
+    PackedTile(4, 1, 16, 8),
+    PackedTile(4, 2, 8, 8, slices=2, depth=8),
+    PackedTile(4, 2, 8, 4, slices=4, depth=8),
+)
+"""Users' tuning files name these, so none may leave the list."""
