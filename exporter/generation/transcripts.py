@@ -12,7 +12,6 @@ import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -154,16 +153,13 @@ class _Scripted:
         return int(evaluate(NEXT_TOKEN, [*given, self._rules])[0].item())
 
 
-class _InTorch(Session):
-    def beside(self, program: Program) -> Any:
-        return SimpleNamespace(run=lambda *inputs: in_torch(program, inputs))
-
-
 class _Whisper(Reference):
     def __init__(self, program: Program, model: Any, tokenizer: Any) -> None:
         self._tokenizer, self._script = tokenizer, _Scripted(program, tokenizer)
         checkpoint = Checkpoint("transformers", model.name_or_path, "audio", program.metadata)
-        super().__init__(LoadedModel(model, checkpoint=checkpoint), _InTorch(program, self._script))
+        super().__init__(
+            LoadedModel(model, checkpoint=checkpoint), Session(program, self._script, in_torch)
+        )
         self._extractor = transformers.AutoFeatureExtractor.from_pretrained(model.name_or_path)
 
     def samples(self) -> Iterator[Sample]:

@@ -57,7 +57,8 @@ def test_a_picture_is_encoded_once_until_it_changes(device, monkeypatch, tmp_pat
     runs, submit = [], Runner.submit
 
     def noted(runner, *inputs):
-        runs.append("decoder" if isinstance(inputs[-1], GpuTensor) else "encoder")
+        if "bits" not in runner.program.outputs:
+            runs.append("decoder" if isinstance(inputs[-1], GpuTensor) else "encoder")
         return submit(runner, *inputs)
 
     monkeypatch.setattr(Runner, "submit", noted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -56,7 +55,7 @@ def _of_task(model: Model, given: Any, options: Mapping[str, Any], seed: int = 0
     task = Task.recorded(model.metadata)
     assert task is not None
     given = made_up_item(task, seed) if given is None else given
-    return rehearsed_inputs(model, task, functools.partial(_in_torch, model), given, options)
+    return rehearsed_inputs(model, task, in_torch, given, options)
 
 
 def inputs_by_program(
@@ -69,14 +68,10 @@ def inputs_by_program(
 
     def note(name: str, given: list[Any]) -> Sequence[Array]:
         found[name] = arrays = flatten_inputs(Flow(model.programs[name]), given)
-        return run(name, arrays) if run else _in_torch(model, name, arrays)
+        return run(name, arrays) if run else in_torch(model.programs[name], arrays)
 
     model.follow(inputs, note)
     return found
-
-
-def _in_torch(model: Model, name: str, inputs: list[Array]) -> list[Array]:
-    return in_torch(model.programs[name], inputs)
 
 
 def in_torch(program: Program, inputs: Sequence[Array]) -> list[Array]:

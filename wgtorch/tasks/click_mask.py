@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.inputs.images import Prepared, prepare, upright
-from wgtorch.tasks.inputs.resampling import tiles
 from wgtorch.tasks.looking import takes_a_picture
-from wgtorch.tasks.session import Session, require_finite
+from wgtorch.tasks.outline import enlarged, enlarging, places_in
+from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import Count, Shape, Task
 
 PROMPT = ("points", "labels", "box", "tokens")
@@ -93,15 +94,25 @@ class ClickMask(Task):
         edges = np.zeros(4, np.float32) if corners is None else _in_frame(corners, picture).ravel()
         prompt = (each[None, None] for each in (places, labels, edges))
         results = session.submit("decoder", *prompt, np.array([*range(count), *rest]))
-        masks, scores = (np.asarray(each)[0] for each in results)
-        require_finite([masks, scores], scores=False)
+        whole = [(slice(0, side), side) for side in results[0].shape[:1:-1]]
+        parts = (
+            [(span.filled, span.length) for span in picture.spans] if self.through_frame else whole
+        )
+        xs, ys = (places_in(own, *part) for own, part in zip(picture.size, parts, strict=True))
+        enlarge = session.kept(self._enlarger, session)
+        mask = enlarged(functools.partial(enlarge.submit, *results), xs, ys)
         latest |= {"contents": contents, "picture": picture}
+        return mask
 
-        logits = masks[scores.argmax()]
-        if self.through_frame:
-            across, down = picture.spans
-            logits = _resized(logits, (across.length, down.length))[down.filled, across.filled]
-        return _resized(logits, picture.size) > 0
+    def beside(self, whole: Program | Model) -> Mapping[str, Program]:
+        encoder, decoder = self.require_programs(whole).values()
+        masks, pixels = (next(iter(ports.values())) for ports in (decoder.outputs, encoder.inputs))
+        return {
+            "enlarging": enlarging(masks.shape, pixels.shape[2:] if self.through_frame else None)
+        }
+
+    def _enlarger(self, session: Session) -> Any:
+        return session.beside(self.beside(session.program)["enlarging"])
 
     def draw(self, given: Any, answer: NDArray[Any]) -> Image.Image:
         return Image.fromarray(answer).convert("L")
@@ -158,10 +169,3 @@ def _corners(box: Any) -> NDArray[np.float64]:
 def _in_frame(places: NDArray[Any], picture: Prepared) -> NDArray[np.float32]:
     _, resized, offsets = np.transpose(picture.spans)
     return np.asarray(places * (resized / picture.size) - offsets, np.float32)
-
-
-def _resized(plane: NDArray[Any], size: Sequence[int]) -> NDArray[np.float32]:
-    result = np.empty(size[::-1], np.float32)
-    for x, y in tiles(plane.shape[::-1], size, "bilinear"):
-        result[y.made, x.made] = y.weights @ plane[y.read, x.read] @ x.weights.T
-    return result

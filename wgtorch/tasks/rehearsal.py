@@ -12,24 +12,23 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.program.networks import Model
-from wgtorch.tasks.session import Session
+from wgtorch.tasks.session import Session, standing_in
 from wgtorch.tasks.task import Task
 
 Run = Callable[[str, list[NDArray[Any]]], Sequence[NDArray[Any]]]
 """From a program's name and inputs to its outputs."""
 
 
-def session_on(model: Model, run: Run) -> Session:
+def session_on(model: Model, run: Run, evaluate: Callable[..., Any]) -> Session:
     def call(name: str, *inputs: NDArray[Any]) -> Sequence[NDArray[Any]]:
         return run(name, list(inputs))
 
-    calls = {name: functools.partial(call, name) for name in model.programs}
-    programs = {name: SimpleNamespace(run=each, submit=each) for name, each in calls.items()}
-    return Session(model, SimpleNamespace(programs=programs))
+    programs = {name: standing_in(functools.partial(call, name)) for name in model.programs}
+    return Session(model, SimpleNamespace(programs=programs), evaluate)
 
 
 def rehearsed_inputs(
-    model: Model, task: Task, run: Run, given: Any, options: Mapping[str, Any]
+    model: Model, task: Task, evaluate: Callable[..., Any], given: Any, options: Mapping[str, Any]
 ) -> list[NDArray[Any]]:
     """The model's inputs, as the task fills them for each program's first run."""
     first: dict[str, NDArray[Any]] = {}
@@ -37,10 +36,10 @@ def rehearsed_inputs(
     def note(name: str, inputs: list[NDArray[Any]]) -> Sequence[NDArray[Any]]:
         for port, array in zip(model.programs[name].inputs, inputs, strict=True):
             first.setdefault(f"{name}.{port}", array)
-        return run(name, inputs)
+        return evaluate(model.programs[name], inputs)  # type: ignore[no-any-return]
 
     task.check(model)
-    task.run(session_on(model, note), given, **task.taken(task.completed(given, options)))
+    task.run(session_on(model, note, evaluate), given, **task.taken(task.completed(given, options)))
     return [first[port] for port in model.inputs]
 
 

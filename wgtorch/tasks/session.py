@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,15 +23,21 @@ if TYPE_CHECKING:
     from wgtorch.runtime.gpu.device import DeviceChoice
 
 
+NOT_FINITE = "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts"
 _BATCH_BYTES = 2**26
 """Of inputs in one run."""
 
 
 class Session:
-    """`engine` is a `Runner` or a `Generator`. For the check of answers, torch stands in."""
+    """`engine` is a `Runner` or a `Generator`. For the check of answers, torch stands in.
 
-    def __init__(self, program: Program | Model, engine: Any) -> None:
-        self.program, self.engine = program, engine
+    It then also gives the outputs of any other program, with `evaluate(program, inputs)`.
+    """
+
+    def __init__(
+        self, program: Program | Model, engine: Any, evaluate: Callable[..., Any] | None = None
+    ) -> None:
+        self.program, self.engine, self._evaluate = program, engine, evaluate
         self.labels: Sequence[str] = program.metadata.get("labels") or ()
         self.input = next(iter(program.inputs.values()))
         self.truncated = 0
@@ -74,6 +81,8 @@ class Session:
 
     def beside(self, program: Program) -> Any:
         """A Runner on the same device, until this closes, for a program of `Task.beside`."""
+        if evaluate := self._evaluate:
+            return standing_in(lambda *inputs: evaluate(program, inputs))
         from wgtorch.runtime.gpu.runner import Runner
 
         return self._beside.enter_context(Runner(program, self.engine.device))
@@ -118,9 +127,14 @@ class Session:
         self.engine.close()
 
 
+def standing_in(run: Callable[..., Any]) -> Any:
+    """For a Runner."""
+    return SimpleNamespace(run=run, submit=run)
+
+
 def require_finite(outputs: Iterable[NDArray[Any]], *, scores: bool) -> None:
     require(
         # Minus infinity is how a model rules a class out.
         all(np.isfinite(each.max(-1) if scores else each).all() for each in outputs),
-        "the model's output holds NaN or infinity. `wgtorch verify` finds where it starts",
+        NOT_FINITE,
     )

@@ -26,6 +26,7 @@ from wgtorch.exporter.trace.tracing import TRACING
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, Whole
+from wgtorch.reference.networks import in_torch
 from wgtorch.tasks.rehearsal import session_on
 from wgtorch.tasks.session import Session
 from wgtorch.tasks.task import KEY, Task
@@ -75,7 +76,7 @@ def _in_torch(model: LoadedModel, whole: Program | Model) -> Session:
     if isinstance(whole, Program):
         return Session(whole, TorchEngine(model, whole))
     engines = {name: TorchEngine(model.networks[name], p) for name, p in whole.programs.items()}
-    return session_on(whole, lambda name, inputs: engines[name].run(*inputs))
+    return session_on(whole, lambda name, inputs: engines[name].run(*inputs), in_torch)
 
 
 def reference_for(model: LoadedModel, program: Program | Model) -> Reference:

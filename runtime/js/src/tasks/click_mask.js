@@ -9,11 +9,11 @@ import { engineOf } from "../load.js";
 import { loadPicture } from "./inputs/image_files.js";
 import { frameOf } from "./inputs/images.js";
 import { place } from "./inputs/placement.js";
-import { enlarging, resize } from "./inputs/resampling.js";
-import { highest, rowsOf } from "./scores.js";
 
 export const OPTIONS = ["points", "negativePoints", "box"];
 const [INSIDE, OUTSIDE, NOT_A_POINT] = [1, 0, -1];
+/** As in wgtorch/tasks/outline.py, whose program enlarges a tile of a mask and packs its bits. */
+const [TILE, BITS] = [2048, 16];
 
 /** The picture whose embeddings are on the GPU. @returns {Latest} */
 const latestPicture = () => ({});
@@ -54,28 +54,56 @@ export async function run(session, given, { points = [], negativePoints = [], bo
   // Where there is no box, the model was trained with one more point that is none.
   const rest = box ? Array.from({ length: task.boxTokens }, (_, n) => slots + n) : [clicks.length];
   const tokens = Int32Array.from([...clicks.keys(), ...rest]);
-  const [masks, scores] = await session.submit("decoder", [
+  const results = await session.leave("decoder", [
     places,
     labels,
     box ? Float32Array.from(box, inFrame) : new Float32Array(4),
     { data: tokens, shape: [tokens.length] },
   ]);
 
-  const [quality] = rowsOf(scores, scores.length, false);
-  let shape = masks.shape.slice(2);
-  let logits = rowsOf(masks, shape[0] * shape[1], false)[quality.indexOf(highest(quality))];
-  if (task.throughFrame) {
-    const frame = { width: spans[0].length, height: spans[1].length };
-    const [across, down] = enlarging(shape, frame, "bilinear").map((taps, axis) => {
-      const { resized, offset } = spans[axis];
-      return taps.slice(Math.max(-offset, 0), resized - offset);
-    });
-    [logits, shape] = [resize(logits, shape[1], across, down), [down.length, across.length]];
+  const { shape } = model.programs.decoder.outputs[0];
+  const [xs, ys] = [width, height].map((own, axis) => {
+    const side = shape[3 - axis];
+    return placesIn(
+      own,
+      task.throughFrame ? spans[axis] : { length: side, resized: side, offset: 0 },
+    );
+  });
+  const mask = new Uint8Array(height * width);
+  for (let top = 0; top < height; top += TILE) {
+    for (let left = 0; left < width; left += TILE) {
+      const [rows, count] = [ys.subarray(top, top + TILE), Math.min(TILE, width - left)];
+      const [words, across] = [Math.ceil(count / BITS), xs.subarray(left, left + TILE)];
+      const columns = new Float32Array(words * BITS);
+      columns.set(across);
+      const [bits] = await session.beside.enlarging.run([
+        ...results,
+        { data: rows, shape: [rows.length, 1] },
+        { data: columns, shape: [words, BITS] },
+      ]);
+      need(bits[0] >= 0, "The model's output holds NaN or infinity.");
+      for (let y = 0; y < rows.length; y++) {
+        for (let x = 0; x < count; x++) {
+          mask[(top + y) * width + left + x] =
+            (bits[y * words + Math.floor(x / BITS)] >> (x % BITS)) & 1;
+        }
+      }
+    }
   }
-  const [across, down] = enlarging(shape, seen, "bilinear");
-  const enlarged = resize(logits, shape[1], across, down);
-  const mask = new Uint8Array(enlarged.length).map((_, at) => Number(enlarged[at] > 0));
   return Object.assign(mask, { shape: [height, width] });
+}
+
+/**
+ * Where each of `own` pixels lies in the part of a side that shows the picture, from -1 to 1.
+ * @param {number} own @param {{length: number, resized: number, offset: number}} span
+ */
+function placesIn(own, { length, resized, offset }) {
+  const first = Math.max(-offset, 0);
+  const count = Math.min(resized - offset, length) - first;
+  return new Float32Array(own).map((_, at) => {
+    const centre = Math.min(Math.max((at + 0.5) * (count / own) - 0.5, 0), count - 1);
+    return (centre + first) * (2 / Math.max(length - 1, 1)) - 1;
+  });
 }
 
 /**

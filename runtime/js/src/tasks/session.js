@@ -64,16 +64,23 @@ export class Session {
    */
   async submit(name, given) {
     const session = this.program(name);
-    const { connections } = /** @type {Session} */ (this).task;
-    const rest = [...given];
-    const inputs = session.model.inputs.map((port) => {
-      const source = connections[`${name}.${port.name}`];
+    const sources = Object.values(/** @type {Session} */ (this).task.connections);
+    const read = session.model.outputs.some((port) => sources.includes(`${name}.${port.name}`));
+    return read ? this.leave(name, given).then(() => []) : session.run(this.#inputs(name, given));
+  }
+
+  /** @param {string} name @param {Input[]} given */
+  #inputs(name, [...rest]) {
+    return this.model.programs[name].inputs.map((port) => {
+      const source = /** @type {Session} */ (this).task.connections[`${name}.${port.name}`];
       return /** @type {Input} */ (source ? this.#held.get(source) : rest.shift());
     });
+  }
+
+  /** As `submit`, but it leaves the results on the GPU, and gives their buffers. @param {string} name @param {Input[]} given */
+  async leave(name, given) {
+    const session = this.program(name);
     const { outputs } = session.model;
-    const sources = Object.values(connections);
-    if (!outputs.some((port) => sources.includes(`${name}.${port.name}`)))
-      return session.run(inputs);
     // They have buffers of their own, which a benchmark or a verification leaves alone.
     const { COPY_SRC, COPY_DST } = GPUBufferUsage;
     const targets = outputs.map(({ length, maxLength = length, ...port }) => {
@@ -83,7 +90,8 @@ export class Session {
       this.#held.set(key, buffer);
       return buffer;
     });
-    return session.run(inputs, targets);
+    await session.run(this.#inputs(name, given), targets);
+    return targets;
   }
 
   /**
