@@ -1,9 +1,12 @@
 """Whisper's words and their times are those of transformers' pipeline."""
 
 import copy
+import json
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from transformers.models.whisper.tokenization_whisper import _combine_tokens_into_words
@@ -11,15 +14,27 @@ from transformers.models.whisper.tokenization_whisper import _combine_tokens_int
 import wgtorch
 from tests.speech.files import encoded
 from tests.speech.models import EXTRACTOR, RATE, TOKEN, sound, tokenizer, transcriber, whisper
-from tests.speech.words import SCORES, TEXT, of_bytes
+from tests.web.tools import tool
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.generation.transcripts import library_words, mistimed
 from wgtorch.program.writer import version_of
 from wgtorch.tasks.subtitles import subtitles
 from wgtorch.tasks.words import token_ends, words_of
+from wgtorch.web.scripts import PACKAGE
 
 SHORT, LONG = sound(0.605), sound(2.73)
 CHINESE = {"lang_to_id": {"<|zh|>": TOKEN["fr"]}}
+SCORES = list(np.random.default_rng(0).normal(0, 2, (9, 3, 40)).astype(np.float32))
+"""For each token, heads x frames."""
+FRAMES = [40, 23, 3, -5]
+"""The last is of a window that starts after the end of a short recording."""
+_SAID = " “Well,” she said - (it's 3.5%)... ¿Qué?\n 你好，世界。 🙂 [ 'a' ]"  # noqa: RUF001
+TEXT = [*_SAID.encode(), 0xE4, *b" x", 0xE4, 0xBD]
+"""Each token is a byte. It has a stray one, and ends within a character."""
+
+
+def of_bytes(tokens):
+    return bytes(tokens).decode(errors="replace")
 
 
 def theirs(samples, changes=None, prompt=None, written=None, **asked):
@@ -57,7 +72,7 @@ def test_a_language_without_spaces_is_split_at_characters_unless_translated(devi
             assert joined == (task == "translate")
 
 
-@pytest.mark.parametrize("frames", [40, 23, 3, -5])
+@pytest.mark.parametrize("frames", FRAMES)
 def test_warping_is_transformers(frames):
     weights = [[torch.tensor(each).softmax(-1)[None, :, None]] for each in SCORES]
     made = type("Made", (dict,), {"cross_attentions": weights, "sequences": torch.zeros(1, 1)})()
@@ -74,6 +89,26 @@ def test_tokens_make_transformers_words(language):
     texts, _, places = _combine_tokens_into_words(library, TEXT, language)
     expected = [(text, own[0], own[-1]) for text, own in zip(texts, places, strict=True)]
     assert words_of(TEXT, of_bytes, spaced=language == "english") == expected
+
+
+def test_javascript_finds_the_same_ends_and_words():
+    code = """
+        import { json } from "node:stream/consumers";
+        import { tokenEnds, wordsOf } from "./src/tasks/words.js";
+        const [scores, widths, text] = await json(process.stdin);
+        const decode = (ids) => new TextDecoder().decode(Uint8Array.from(ids));
+        const words = [true, false].map((spaced) => wordsOf(text, decode, spaced));
+        console.log(JSON.stringify([widths.map((width) => tokenEnds(scores, width, 7)), words]));
+    """
+    given, command = [np.array(SCORES).tolist(), FRAMES, TEXT], ["--input-type=module", "-e", code]
+    output = subprocess.check_output(
+        [tool("node"), *command], cwd=PACKAGE, input=json.dumps(given).encode()
+    )
+    ends, words = json.loads(output)
+    assert ends == [token_ends(SCORES, frames, 7) for frames in FRAMES]
+    assert words == [
+        [w._asdict() for w in words_of(TEXT, of_bytes, spaced=s)] for s in (True, False)
+    ]
 
 
 def test_the_command_gives_words(command):

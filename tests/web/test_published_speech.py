@@ -74,6 +74,12 @@ def test_whisper_from_the_command_line(whisper, files):
     assert json.loads(output_of(*given, files / "short.m4a"))["text"] == short
 
 
+def assert_timed_alike(found, expected):
+    assert [each["text"] for each in found] == [each["text"].strip() for each in expected] != []
+    times = [(each["start"], each["end"]) for each in found]
+    np.testing.assert_allclose(times, [each["timestamp"] for each in expected], 0, 0.1)
+
+
 @pytest.mark.parametrize("flags", [(), ("--fp16",)], ids=["fp32", "fp16"])
 def test_whispers_words_are_within_a_tenth_of_a_second(whisper, files, flags):
     program, _, listen = whisper
@@ -82,10 +88,20 @@ def test_whispers_words_are_within_a_tenth_of_a_second(whisper, files, flags):
         output_of("export", f"hf:{WHISPER}", "--generate", *flags, "-o", program := files / "half")
     expected = listen(load_audio(recording, RATE), return_timestamps="word", **GREEDY)["chunks"]
     given = ["generate", program, "-i", recording, "--timestamps", "word", "--json"]
-    found = json.loads(output_of(*given))["words"]
-    assert [each["text"] for each in found] == [each["text"].strip() for each in expected]
-    times = [(each["start"], each["end"]) for each in found]
-    np.testing.assert_allclose(times, [each["timestamp"] for each in expected], 0, 0.1)
+    assert_timed_alike(json.loads(output_of(*given))["words"], expected)
+
+
+def test_whisper_translates_after_a_prompt(whisper):
+    program, _, listen = whisper
+    voice = ["espeak-ng", "-v", "de", "-s", "130", "--stdout", "Guten Morgen. Das Wetter ist gut."]
+    samples = load_audio(io.BytesIO(subprocess.check_output(voice)), RATE)
+    asked = {"language": "de", "task": "translate"}
+    ids = listen.tokenizer.get_prompt_ids("Good morning, Ada.", return_tensors="pt")
+    theirs = asked | {"num_beams": 1, "prompt_ids": ids}
+    expected = listen(samples, return_timestamps="word", generate_kwargs=theirs)["chunks"]
+    with wgtorch.Pipeline(wgtorch.load(program)) as transcribe:
+        found = transcribe((samples, RATE), timestamps="word", prompt="Good morning, Ada.", **asked)
+    assert_timed_alike([vars(each) for each in found], expected)
 
 
 def test_wav2vec2_from_the_command_line(wav2vec2, files):

@@ -99,7 +99,8 @@ class Generator:
         A model of speech detects its `language` by default, and Whisper's
         `task` may be `"translate"`. For NLLB and M2M100, `language` is the one to translate into,
         from `source_language`. `opening` replaces the ids that a decoder reads first, with None
-        for a language to detect.
+        for a language to detect. For each of Whisper's tokens, `on_alignment` is given its
+        alignment heads' scores over the frames, in the step that chose it.
         """
         return self._reply(prompt, False, None, settings)
 
