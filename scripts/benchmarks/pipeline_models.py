@@ -20,13 +20,13 @@ import torch
 import transformers
 
 import wgtorch
-from scripts.benchmarks.generation_models import tokenizer_of
 from wgtorch.program.memory import plan_memory
 from wgtorch.program.model import Program, Tensor
 
 _TOWER = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _TINY = dict(zip(_TOWER, (32, 32, 1, 2), strict=True))
 _BASE = dict(zip(_TOWER, (768, 3072, 12, 12), strict=True))
+_LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 _CHAT = (
     "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n"
@@ -37,17 +37,17 @@ _CHAT = (
 def smolvlm(scratch: Path, tiny: bool) -> Any:
     marks = ["<image>", "<global-img>", "<fake_token_around_image>", "<end_of_utterance>"]
     marks += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    tokenizer = tokenizer_of((512 if tiny else 49_280) - len(marks))
+    vocabulary = {token: at for at, token in enumerate(["<|endoftext|>", *_LETTERS])}
+    tokenizer = transformers.GPT2Tokenizer(vocabulary, [], pad_token="<|endoftext|>")
     tokenizer.add_tokens(marks, special_tokens=True)
-    tokenizer.pad_token = tokenizer.eos_token
     text = _TINY if tiny else dict(zip(_TOWER, (576, 1536, 30, 9), strict=True))
-    text = text | {"num_key_value_heads": 1 if tiny else 3, "vocab_size": len(tokenizer)}
+    text = text | {"num_key_value_heads": 1 if tiny else 3, "vocab_size": 512 if tiny else 49_280}
     config = transformers.Idefics3Config(
         text_config=text | {"model_type": "llama", "max_position_embeddings": 8192},
         vision_config=(_TINY if tiny else _BASE) | {"image_size": 512, "patch_size": 16},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         scale_factor=4,
-        pad_token_id=1,
+        pad_token_id=0,
     )
     images = transformers.Idefics3ImageProcessor(
         size={"longest_edge": 2048}, max_image_size={"longest_edge": 512}
@@ -85,8 +85,7 @@ def sd15(scratch: Path, tiny: bool) -> Any:
             layers_per_block=1 if tiny else 2,
         )
     _fill(unet, vae)
-    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokens = [*letters, *(f"{each}</w>" for each in letters), "<|startoftext|>", "<|endoftext|>"]
+    tokens = [*_LETTERS, *(f"{each}</w>" for each in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {token: at for at, token in enumerate(tokens)}
     text = transformers.CLIPTextConfig(**(_TINY if tiny else _BASE))
     betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}

@@ -75,34 +75,42 @@ class ClickMask(Task):
         count = len(clicks := np.concatenate([inside, outside]))
         require(count < slots, f"this model takes {slots - 1} points, not {count}")
 
-        latest, (source, contents) = session.kept(_latest_picture), _with_contents(given)
-        encoded = latest.get("contents") == contents
-        settings = ImageSettings.from_metadata(session.program.metadata)
-        picture = latest["picture"] if encoded else prepare(source, session.input.shape, settings)
+        def start(picture: Prepared) -> list[Any]:
+            places, labels = np.zeros((slots, 2), np.float32), np.full(slots, _NOT_A_POINT)
+            places[:count] = _in_frame(clicks, picture)
+            labels[:count] = [_INSIDE] * len(inside) + [_OUTSIDE] * len(outside)
+            # Where there is no box, the model was trained with one more point that is none.
+            rest = [count] if corners is None else range(slots, slots + self.box_tokens)
+            edges = np.zeros(4, np.float32) if corners is None else _in_frame(corners, picture)
+            prompt = (each[None, None] for each in (places, labels, edges.ravel()))
+            return session.submit("decoder", *prompt, np.array([*range(count), *rest]))
+
+        # The decoder works on the latest picture while the host finds out whether this is it.
+        latest = session.kept(_latest_picture)
+        picture: Any = latest.get("picture")
+        results = picture and start(picture)
+        source, contents = _with_contents(given)
+        if not (encoded := latest.get("contents") == contents):
+            settings = ImageSettings.from_metadata(session.program.metadata)
+            picture = prepare(source, session.input.shape, settings)
         for x, y in clicks[((clicks < 0) | (clicks > picture.size)).any(1)]:
             sides = "{} x {}".format(*picture.size)
             require(False, f"the point ({x:g}, {y:g}) is outside the picture, which is {sides}")
         latest.clear()  # A run that fails may have left another picture's embeddings.
         if not encoded:
             session.submit("encoder", picture.pixels)
-
-        places, labels = np.zeros((slots, 2), np.float32), np.full(slots, _NOT_A_POINT)
-        places[:count] = _in_frame(clicks, picture)
-        labels[:count] = [_INSIDE] * len(inside) + [_OUTSIDE] * len(outside)
-        # Where there is no box, the model was trained with one more point that is none.
-        rest = [count] if corners is None else range(slots, slots + self.box_tokens)
-        edges = np.zeros(4, np.float32) if corners is None else _in_frame(corners, picture).ravel()
-        prompt = (each[None, None] for each in (places, labels, edges))
-        results = session.submit("decoder", *prompt, np.array([*range(count), *rest]))
-        whole = [(slice(0, side), side) for side in results[0].shape[:1:-1]]
-        parts = (
-            [(span.filled, span.length) for span in picture.spans] if self.through_frame else whole
-        )
-        xs, ys = (places_in(own, *part) for own, part in zip(picture.size, parts, strict=True))
-        enlarge = session.kept(self._enlarger, session)
-        mask = enlarged(functools.partial(enlarge.submit, *results), xs, ys)
+            results = start(picture)
+        mask = self._enlarged(session, results, picture)
         latest |= {"contents": contents, "picture": picture}
         return mask
+
+    def _enlarged(self, session: Session, results: Any, picture: Prepared) -> NDArray[np.bool_]:
+        parts = [(span.filled, span.length) for span in picture.spans]
+        if not self.through_frame:
+            parts = [(slice(0, side), side) for side in results[0].shape[:1:-1]]
+        xs, ys = (places_in(own, *part) for own, part in zip(picture.size, parts, strict=True))
+        enlarger = session.kept(self._enlarger, session)
+        return enlarged(functools.partial(enlarger.submit, *results), xs, ys)
 
     def beside(self, whole: Program | Model) -> Mapping[str, Program]:
         encoder, decoder = self.require_programs(whole).values()

@@ -55,7 +55,7 @@ def places_in(own: int, kept: slice, length: int) -> NDArray[np.float32]:
     """Where each of `own` pixels lies in the `kept` part of a side, as `interpolate` has it."""
     count = kept.stop - kept.start
     centres = ((np.arange(own) + 0.5) * (count / own) - 0.5).clip(0, count - 1) + kept.start
-    return (centres * (2 / max(length - 1, 1)) - 1).astype(np.float32)
+    return np.asarray(centres * (2 / max(length - 1, 1)) - 1, np.float32)
 
 
 def enlarged(run: Callable[..., Any], xs: NDArray[Any], ys: NDArray[Any]) -> NDArray[np.bool_]:

@@ -68,7 +68,7 @@ class Task:
 
     def taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a call's options that `run` has a use for. An unknown one is refused."""
-        known = list(inspect.signature(self.run).parameters)[2:]
+        known = _options_of(type(self).run)
         for name, value in options.items():
             taken = value is None or name in (*known, *_FOR_ANY_TASK)
             require(taken, f"this model takes no {name}")
@@ -179,6 +179,11 @@ class Task:
         labels = Task.parse({"answer": "labels"})
         scored = program.metadata.get("labels") and labels.classes(program) is not None
         return labels if scored else None
+
+
+@functools.cache
+def _options_of(run: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(run).parameters)[3:]
 
 
 def is_driven(whole: Program | Model) -> bool:
