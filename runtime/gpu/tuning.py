@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.ops.core.sizes import Point
+from wgtorch.ops.packed_tiles import PREFIX, ROUNDINGS
 from wgtorch.program.model import Program
 from wgtorch.program.sizing import chosen_sizes
 from wgtorch.runtime.compiler.compilation import Compilation
@@ -132,7 +133,8 @@ def _contest(loaded: LoadedPlan, position: int, steps: dict[str, native.Step], u
     for name in sorted(seconds, key=seconds.__getitem__):
         if seconds[name] > MARGIN * seconds[dispatch.kernel]:
             break
-        if all(map(_agree, answer(name), expected)):
+        packed = any(each.startswith(PREFIX) for each in (name, dispatch.kernel))
+        if all(_agree(*pair, packed) for pair in zip(answer(name), expected, strict=True)):
             choice = name
             break
         rejected.append(name)
@@ -150,9 +152,12 @@ def measure(device: Device, steps: Sequence[native.Step]) -> list[float]:
     return [float(taken) / count for taken, count in zip(best, repeats, strict=True)]
 
 
-def _agree(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
+def _agree(actual: NDArray[Any], expected: NDArray[Any], packed: bool) -> bool:
     # Identical elements include what neither kernel wrote, which may be anything.
     differs = actual.view(f"u{actual.itemsize}") != expected.view(f"u{actual.itemsize}")
     got, wanted = actual[differs].astype(np.float64), expected[differs].astype(np.float64)
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return np.allclose(got, wanted, 0, AGREEMENT[expected.dtype.name] * scale, equal_nan=True)
+    share = AGREEMENT[expected.dtype.name]
+    if packed and share:  # Its sums are rounded to f16, however the result is stored.
+        share = ROUNDINGS * AGREEMENT["float16"]
+    return np.allclose(got, wanted, 0, share * scale, equal_nan=True)

@@ -21,6 +21,7 @@ from wgtorch.ops.matrix_units import NVIDIA
 from wgtorch.ops.packed_tiles import PREFIX, ROUNDINGS
 from wgtorch.reference.distance import HALF_UNIT, distance
 from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.gpu import tuning
 
 LAPTOP = Target(f16=True)
 ROOMY = Calibration(8, 8, 64)
@@ -239,3 +240,15 @@ def test_a_gpu_takes_them_for_large_problems_unless_it_has_matrix_units():
         )
         assert first.startswith(PREFIX)
         assert not any(name.startswith(PREFIX) for name in rest)
+
+
+@pytest.mark.slow
+def test_tuning_takes_their_answer_for_the_same(half_device, monkeypatch):
+    times = {"packed": 1e-6, "staged": 1, "direct": 1}
+    program = layer()
+    names = compile_program(program, half_device.target).dispatches[0].candidates
+    seconds = [times[name.split("-")[0]] for name in names]
+    monkeypatch.setattr(tuning, "measure", lambda device, steps: seconds)
+    (tuned,) = tuning.tune(program, half_device)
+    assert tuned.choice.startswith(PREFIX)
+    assert not tuned.rejected

@@ -6,8 +6,10 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import wgtorch
 from tests.marks import slow
 from tests.operators import test_winograd as winograd
 from tests.operators.harness import all_cases, kernel_choices, plans
@@ -179,3 +181,12 @@ def test_the_player_with_shader_f16(dawn, exported, name):
     assert (result["report"]["ok"], result["report"]["firstFailure"]) == (True, None)
     for actual, expected in zip(result["outputs"], model.expected, strict=True):
         assert relative_error(actual, expected) <= TOLERANCES["fp16"]
+
+
+@pytest.mark.slow
+def test_the_player_verifies_products_in_packed_f16(dawn, site):
+    program, x = two_layers(1024), np.random.default_rng(0).normal(size=(1024, 128)).astype("f2")
+    url = site.publish("packed", program, references=[wgtorch.record_references(program, [x])])
+    result = dawn({"url": url, "inputs": [x.ravel().tolist()]})
+    assert "packed-" in json.dumps(result["report"])
+    assert (result["report"]["ok"], result["report"]["firstFailure"]) == (True, None)
