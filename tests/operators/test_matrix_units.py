@@ -47,10 +47,10 @@ def rising(*shape):
     return Tensor(shape, "float32", lambda random, n: random.normal(size=n) * growth, True)
 
 
-def cached(rows, features, width, window=0, cap=0.0):
+def cached(rows, features, width, window=0, cap=0.0, more=()):
     (table, tokens), ring = places(*rows), window and window + 41
     caches = [weights(SLOTS * (ring or CONTEXT), 2, n) for n in (features, width)]
-    rest = ring, window, features**-0.5, cap, weights(4)
+    rest = ring, window, features**-0.5, cap, weights(4), *more
     return Case(CACHED_ATTENTION, floats(tokens, 4, features), *caches, table, *rest)
 
 
@@ -64,6 +64,7 @@ CASES = [
     slow(conv(image(2, 12, 13, 11), weights(37, 12, 3, 3), weights(37), padding=1)),
     slow(RISING),
     slow(cached(MIXED, 13, 19, window=37, cap=1.5)),
+    slow(cached(MIXED, 16, 16, window=30, more=(floats(45, 4, 19), True))),
     slow(INT4),
     slow(Case("linear", floats(256, 512), weights(256, 512), None)),
     slow(Case("bmm", floats(3, 5, 7), floats(3, 7, 11, order=(0, 2, 1)))),
