@@ -118,6 +118,8 @@ def generate(
     require(pictures or len(files or ()) <= 1, "this model reads one file: give -i once")
     require(not (pictures and raw), "pictures go in a chat: leave out --raw")
     file = files[0] if files and not pictures else None
+    text_only = "this model has no encoder, and reads no picture or recording: give only --prompt"
+    require(file is None or SOURCE in loaded.input_shapes, text_only)
     looks = encodes_pictures(loaded)
     facts = Generation.of(loaded)
     require(facts.tokenizer, "this program has no tokenizer: export it with one")
@@ -141,7 +143,6 @@ def generate(
     elif looks and file is not None and not holds_arrays(file):
         given = file
     elif file is not None:
-        require(SOURCE in loaded.input_shapes, "this model has no encoder: give --prompt")
         source = [port for port in input_ports(loaded) if port.name == SOURCE]
         (given,) = read_inputs([file], source, loaded.metadata)
     changes = {
