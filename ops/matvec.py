@@ -82,6 +82,7 @@ def _launch(graph: Graph, product: _Product, activation: str | None = None) -> V
 
     def kernels() -> list[Kernel]:
         typical = replace(problem, m=graph.typical(problem.m))
+        half = product.a.located().block.half
         return [
             Kernel(
                 name,
@@ -91,7 +92,7 @@ def _launch(graph: Graph, product: _Product, activation: str | None = None) -> V
                 {**constants, "tile": tile},
                 tile.trips(problem),
             )
-            for name, tile in ranked(graph.target, typical, weights, bool(norm))
+            for name, tile in ranked(graph.target, typical, weights, bool(norm), half)
         ]
 
     family, shape = "quantized" if product.bits else "matmul", (1, problem.m, problem.n)

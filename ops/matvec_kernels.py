@@ -6,7 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from wgtorch.ops import gemm
+from wgtorch.ops import gemm, packed_tiles
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET, Target
 from wgtorch.ops.gemm import Problem
@@ -15,6 +15,8 @@ FEW_ROWS = 4
 """A decoder lays a float weight out in rows if A can have as few as this."""
 MANY_ROWS = 48
 """With more, teams read each weight too often, by more than their cost function knows."""
+BATCH_ROWS = 8
+"""So few leave most of a tile of the core empty, and share the unpacking of a quantised weight."""
 
 
 def chunk_of(problem: Problem) -> int:
@@ -32,6 +34,7 @@ class Teams:
 
     A team has `along * slices` members, and each loads `depth` chunks of each column in a step.
     A gated layer has two `weights`. If A is `normed`, its squares are added up as well.
+    A `looped` one takes a chunk's levels a few at a time, and may multiply them `packed` in f16.
     """
 
     rows: int
@@ -43,10 +46,13 @@ class Teams:
     subgroup: bool = False
     weights: int = 1
     normed: bool = False
+    looped: bool = False
+    packed: bool = False
 
     @property
     def name(self) -> str:
-        kind = "subgroup" if self.subgroup else "teams"
+        kind = "subgroup" if self.subgroup else "looped" if self.looped else "teams"
+        kind = packed_tiles.PREFIX * self.packed + kind
         lanes = f"{self.along}x{self.teams}x{self.slices}"
         return f"{kind}-{self.rows}x{self.columns}-{lanes}-d{self.depth}"
 
@@ -96,7 +102,7 @@ class Teams:
         depth = ceil_div(turns, ceil_div(turns, deepest))
         slices = ceil_div(chunks, along * turns)
         sizes = min(self.rows, problem.m), columns, along, teams, slices, depth
-        return Teams(*sizes, self.subgroup, self.weights, self.normed)
+        return Teams(*sizes, self.subgroup, self.weights, self.normed, self.looped, self.packed)
 
     def groups(self, problem: Problem) -> int:
         return ceil_div(problem.m, self.rows) * ceil_div(problem.n, self.width)
@@ -105,7 +111,9 @@ class Teams:
         return ceil_div(chunks_of(problem), self.members * self.depth)
 
     def trips(self, problem: Problem) -> int:
-        return self.steps(problem) + (2 * self.members + 4) * 3 * ceil_div(self.sums, self.threads)
+        again = self.packed * problem.quads * ceil_div(self.results, self.threads)
+        loops = self.steps(problem) * (1 + 5 * self.looped) + again
+        return loops + (2 * self.members + 4) * 3 * ceil_div(self.sums, self.threads)
 
 
 TEAMS = (
@@ -123,6 +131,21 @@ TEAMS = (
     # No barriers: for a short K, and for software adapters.
     Teams(4, 4, 1, 16),
 )
+BATCH_TEAMS = (Teams(8, 2, 4, 4, slices=8, looped=True), Teams(8, 2, 4, 4, slices=16, looped=True))
+
+
+def _batch_teams(problem: Problem, cores: int, packs: bool) -> list[Teams]:
+    """The larger team comes first where the smaller would leave a core too little to do."""
+    small = BATCH_TEAMS[0]
+    idle = small.groups(problem) <= (4 if small.steps(problem) > 2 else 2) * cores
+    teams = BATCH_TEAMS[::-1] if idle else BATCH_TEAMS
+    return [*(replace(each, packed=True) for each in teams if packs), *teams]
+
+
+def _loop_repays(problem: Problem, cores: int) -> bool:
+    """In f32, where there is much code to fetch, and a core runs it for only a few workgroups."""
+    few = BATCH_TEAMS[0].groups(problem) <= 16 * cores
+    return few and problem.m > FEW_ROWS and problem.k >= 1024
 
 
 def _gpu_cost(tile: Teams, problem: Problem, cores: int) -> float:
@@ -165,17 +188,25 @@ def _ranked(
     memory: int,
     weights: int,
     normed: bool,
+    half: bool,
 ) -> tuple[tuple[str, Teams | gemm.AnyTile], ...]:
+    batch = problem.is_quantized and 1 < problem.m <= BATCH_ROWS
+
     def rank(tile: Teams | gemm.AnyTile) -> tuple[bool, float]:
         if isinstance(tile, gemm.AnyTile):
             cost = gemm.cost(tile, problem, software, cores)
+            cost = math.inf if batch and not software else cost
+        elif tile.looped:
+            leads = not software and (tile.packed or _loop_repays(problem, cores))
+            cost = 0 if leads else math.inf
         else:
             cost = _software_cost(tile, problem) if software else _gpu_cost(tile, problem, cores)
             cost = math.inf if problem.m > MANY_ROWS and not software else cost
         return tile.trips(problem) > LOOP_BUDGET, cost
 
     distinct: dict[Teams | gemm.AnyTile, str] = {}
-    for teams in TEAMS:
+    looped = _batch_teams(problem, cores, half and problem.packs) if batch else []
+    for teams in (*TEAMS, *looped):
         fitted = replace(teams, weights=weights, normed=normed).fitted(problem)
         if 4 * fitted.scratch <= memory and teams.subgroup <= subgroups:
             distinct.setdefault(fitted, teams.name)
@@ -187,7 +218,8 @@ def _ranked(
 
 
 def ranked(
-    target: Target, problem: Problem, weights: int = 1, normed: bool = False
+    target: Target, problem: Problem, weights: int = 1, normed: bool = False, half: bool = False
 ) -> tuple[tuple[str, Teams | gemm.AnyTile], ...]:
+    """`half` says that A is stored as float16."""
     device = target.software, target.subgroups, target.cores, target.workgroup_bytes
-    return _ranked(problem, *device, weights, normed)
+    return _ranked(problem, *device, weights, normed, half)

@@ -43,6 +43,10 @@ fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+{% if tile.looped %}
+{% import "matvec_batch.wgsl" as batch with context %}
+{{ batch.packed_declarations() if tile.packed }}
+{% endif %}
 {# What `emit` takes: the sum for each weight, then the squares. `form` wraps each. #}
 {% macro own_sums(r, c, form="%s") %}{% for w in weights %}{{ form % ("sum%s%d_%d" % (w, r, c)) }}{{ ", " if not loop.last }}{% endfor %}{{ ", " ~ form % "squares" if tile.normed }}{% endmacro %}
 {% macro folded_sums(item, count) %}{% for w in weights %}fold({{ item }} + {{ loop.index0 }} * RESULTS, 0, 1, {{ count }}){{ ", " if not loop.last }}{% endfor %}{{ ", fold(%d, 0, 1, %s)" % (tile.sums - 1, count) if tile.normed }}{% endmacro %}
@@ -94,7 +98,10 @@ fn kernel(group: i32, lane: i32) {
 {% endif %}
 {% endfor %}{% endfor %}
 {% endfor %}
-{% for d in depth %}
+{% if tile.looped %}
+{{ batch.add_chunk(rows, columns) }}
+{% endif %}
+{% for d in depth if not tile.looped %}
 {% set if_inside = "select(%%s, %%s, first + %d * MEMBERS < CHUNKS)" % d if d and CHUNKS % step_chunks else "%.0s%s" %}
     {
 {% for w in weights %}{% for r in rows %}{% for c in columns %}
@@ -195,6 +202,12 @@ fn emit(first_row: i32, first_column: i32, item: i32, {% for w in weights %}sum{
   let scale = inverseSqrt(squares / f32(K) + {{ literal(eps) }});
 {% endif %}
   if ({{ "m < M" if M % tile.rows else "true" }} && {{ "n < N" if N % tile.width else "true" }}) {
+{% if tile.packed %}
+    var total = sum;
+    if (!is_finite(sum)) { total = in_f32(m, n); }
+    store(0, m, n, total);
+{% else %}
     store(0, m, n, {{ "activated(%s) * %s" % (scaled % "sum", scaled % "sum_up") if tile.weights > 1 else scaled % "sum" }});
+{% endif %}
   }
 }
