@@ -22,6 +22,7 @@ from wgtorch.exporter.sources.capture import load_exported
 from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.exporter.sources.weights import load_weights
 from wgtorch.extras import explain_missing
+from wgtorch.interpreter import collecting_rarely
 
 _LIBRARIES = {"timm": "timm_models", "hf": "hugging_face.loading"}
 """The module of this package for each prefix. It is imported on use, with its library."""
@@ -65,6 +66,7 @@ def load_model(spec: str, weights: str | os.PathLike[str] | None = None) -> Load
     return model
 
 
+@collecting_rarely()
 def _source(prefix: str) -> Any:
     try:
         return importlib.import_module(f"{__package__}.{_LIBRARIES[prefix]}")
