@@ -66,14 +66,16 @@ export class Gpu {
   /**
    * Do GPU work, and reject on any error that it causes. Only the part of `work` before its first
    * wait is inside the error scopes, so that errors from a shared device's other users stay theirs.
+   * Work that `repeats` makes no shader and no large buffer, so one scope of the three will do.
    * @template T @param {string} doing @param {() => T | Promise<T>} work @returns {Promise<T>}
    */
-  async guard(doing, work) {
+  async guard(doing, work, repeats = false) {
     const { device } = this;
     this.closed.signal.throwIfAborted();
-    for (const filter of ERROR_FILTERS) device.pushErrorScope(filter);
+    const filters = repeats ? ERROR_FILTERS.slice(0, 1) : ERROR_FILTERS;
+    for (const filter of filters) device.pushErrorScope(filter);
     const outcome = Promise.allSettled([(async () => work())()]);
-    const scopes = ERROR_FILTERS.map(() => device.popErrorScope().catch(() => null));
+    const scopes = filters.map(() => device.popErrorScope().catch(() => null));
     const error = (await Promise.all(scopes)).find(Boolean);
     const [result] = await outcome;
     this.closed.signal.throwIfAborted();

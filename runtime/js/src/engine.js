@@ -44,6 +44,10 @@ export class Engine {
   /** The next run's dispatches, encoded during the last. @type {GPUCommandBuffer | undefined} */
   #ready;
   #pacer;
+  /** A generator runs one fit again and again. @type {WeakMap<Fit, {once: number, perKey: number}>} */
+  #totals = new WeakMap();
+  /** @type {GPUBuffer | undefined} */
+  #status;
 
   /** @param {Gpu} gpu @param {Variant} variant @param {Plan} plan @param {Download} download */
   constructor(gpu, variant, plan, download) {
@@ -61,6 +65,7 @@ export class Engine {
     this.buffers = plan.buffers.map(({ role, size }) =>
       gpu.buffer(size, (role === "sizes" ? UNIFORM : STORAGE) | COPY_SRC | COPY_DST),
     );
+    this.#status = this.buffers[plan.buffers.findIndex(({ role }) => role === "status")];
     // With room to read the largest results back, and the status, no size needs a new buffer.
     const lengths = plan.sizing ? plan.outputs.map((port) => port.maxLength ?? port.length) : [];
     this.transfers.reserve([0, ...lengths].map((length) => length * 4 + 4));
@@ -146,7 +151,7 @@ export class Engine {
     // At once, since the caller may pass these to the next run without waiting.
     const filled = given ? ports.map((port, i) => shaped(outputs[i], port)) : [];
 
-    const isLong = this.#pacer.isLong(this.#work(fit));
+    const isLong = this.#isLong(fit);
     const encode = () => {
       const encoder = device.createCommandEncoder();
       this.dispatch(encoder, fit);
@@ -175,7 +180,7 @@ export class Engine {
     const prepare = () => {
       if (!plan.sizing && !fit.quick && !isLong) this.#ready = encode();
     };
-    const results = await this.submit(record, reads, prepare).catch((error) => {
+    const results = await this.submit(record, reads, { meanwhile: prepare }).catch((error) => {
       if (outputs === "gpu") for (const { buffer } of targets) buffer.destroy();
       throw error;
     });
@@ -247,8 +252,9 @@ export class Engine {
       const columns = table ? values[groups[0]] : groups[0];
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, group);
-      // Chromium warns of an empty dispatch.
-      if (columns) pass.dispatchWorkgroups(columns, groups[1], groups[2]);
+      // Chromium warns of an empty dispatch. Each argument takes time to convert.
+      if (columns && groups[1] * groups[2] === 1) pass.dispatchWorkgroups(columns);
+      else if (columns) pass.dispatchWorkgroups(columns, groups[1], groups[2]);
     }
     pass.end();
   }
@@ -260,10 +266,25 @@ export class Engine {
    *   generator's step, no token attends to more than `keys`.
    */
   paced(encoder, fit, { start = 0, end, fresh = true, keys = 1 } = {}) {
+    if (!this.#isLong(fit, keys)) {
+      this.dispatch(encoder, fit, start, end, fresh);
+      return encoder;
+    }
     return this.#pacer.record(encoder, this.#work(fit, keys).slice(start, end), (own, from, to) => {
       const stop = to === undefined ? end : start + to;
       this.dispatch(own, fit, start + from, stop, fresh && !from);
     });
+  }
+
+  /** Whether a run takes several submissions. @param {Fit} fit */
+  #isLong(fit, keys = 1) {
+    let totals = this.#totals.get(fit);
+    if (!totals) {
+      const [once, withOne] = [0, 1].map((n) => this.#work(fit, n).reduce((a, b) => a + b, 0));
+      totals = { once, perKey: withOne - once };
+      this.#totals.set(fit, totals);
+    }
+    return this.#pacer.isLong(totals.once + keys * totals.perKey);
   }
 
   /** An estimate for each dispatch. @param {Fit} fit */
@@ -287,14 +308,15 @@ export class Engine {
   /**
    * Submit what `record` records, call `meanwhile`, and read back each [buffer, offset, size].
    * It rejects if a kernel reports a fault.
-   * @param {Recorder} record @param {Triple[]} reads @param {() => void} [meanwhile]
+   * @param {Recorder} record @param {Triple[]} reads
+   * @param {{meanwhile?: () => void, repeats?: boolean}} [options] It `repeats` the last run's commands.
    */
-  async submit(record, reads, meanwhile) {
+  async submit(record, reads, { meanwhile, repeats } = {}) {
     const { plan, buffers } = this;
-    const status = buffers[plan.buffers.findIndex(({ role }) => role === "status")];
+    const options = { status: this.#status, meanwhile, repeats };
     /** @type {Range[]} */
     const ranges = reads.map(([buffer, offset, size]) => [buffers[buffer], offset, size]);
-    const { results, fault } = await this.transfers.submit(record, ranges, { status, meanwhile });
+    const { results, fault } = await this.transfers.submit(record, ranges, options);
     // Verification finds an overflow by its result, and names the layer.
     const passed = this.verifying ? (plan.overflows ?? 0) : 0;
     need(fault <= passed, `The run failed: ${plan.faults[fault - 1]}.`);

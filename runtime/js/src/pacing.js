@@ -16,9 +16,9 @@ export class Pacer {
     this.#rate = software ? FIRST_SOFTWARE_RATE : FIRST_RATE;
   }
 
-  /** @param {number[]} work Of each dispatch. */
+  /** @param {number} work Of a whole run. */
   isLong(work) {
-    return work.reduce((sum, each) => sum + each, 0) > SECONDS * this.#rate;
+    return work > SECONDS * this.#rate;
   }
 
   /**

@@ -59,9 +59,9 @@ export class Transfers {
    * Submit what `record` records, call `meanwhile`, and read each range back. The `status` word
    * comes back behind the last range, which spares a mapping.
    * @param {Recorder} record @param {Range[]} ranges
-   * @param {{status?: GPUBuffer, meanwhile?: () => void}} [options]
+   * @param {{status?: GPUBuffer, meanwhile?: () => void, repeats?: boolean}} [options]
    */
-  async submit(record, ranges = [], { status, meanwhile } = {}) {
+  async submit(record, ranges = [], { status, meanwhile, repeats } = {}) {
     const sizes = ranges.length ? ranges.map(([, , size]) => size) : [0];
     const [last, end] = [sizes.length - 1, sizes[sizes.length - 1]];
     if (status || !ranges.length) sizes[last] += 4;
@@ -73,35 +73,36 @@ export class Transfers {
     // Firefox looks for finished work only every 100 ms, and whenever something is submitted.
     const isFirefox = globalThis.navigator?.userAgent?.includes("Firefox/");
     const nudging = isFirefox ? setInterval(() => device.queue.submit([]), 1) : undefined;
-    try {
-      await this.#gpu.guard("Running the model", () => {
-        /** @type {GPUCommandBuffer[]} */
-        const commands = [];
-        let encoder = device.createCommandEncoder();
-        if (status) encoder.clearBuffer(status);
-        const later = record(encoder, (encoded) => {
-          commands.push(encoder.finish(), encoded);
-          encoder = device.createCommandEncoder();
-          return encoder;
-        });
-        encoder = later ?? encoder;
-        for (const size of sizes) stages.push(this.#stage(size));
-        for (const [i, [buffer, offset, size]] of ranges.entries()) {
-          encoder.copyBufferToBuffer(buffer, offset, stages[i], 0, size);
-        }
-        if (status) encoder.copyBufferToBuffer(status, 0, stages[last], end, 4);
-        // Mapping waits only for work that uses the buffer, so the submission must touch it.
-        else if (!ranges.length) encoder.clearBuffer(stages[0], 0, 4);
-        device.queue.submit([...commands, encoder.finish()]);
-        for (const stage of this.#uploads.values()) {
-          if (stage.mapState === "unmapped") stage.mapAsync(GPUMapMode.WRITE).catch(() => {});
-        }
-        const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, sizes[i]));
-        meanwhile?.();
-        // New memory is slow at first, so it is written while the GPU works.
-        for (const [, , size] of ranges) results.push(new Uint8Array(size).fill(0).buffer);
-        return Promise.all(mapped);
+    const work = () => {
+      /** @type {GPUCommandBuffer[]} */
+      const commands = [];
+      let encoder = device.createCommandEncoder();
+      if (status) encoder.clearBuffer(status);
+      const later = record(encoder, (encoded) => {
+        commands.push(encoder.finish(), encoded);
+        encoder = device.createCommandEncoder();
+        return encoder;
       });
+      encoder = later ?? encoder;
+      for (const size of sizes) stages.push(this.#stage(size));
+      for (const [i, [buffer, offset, size]] of ranges.entries()) {
+        encoder.copyBufferToBuffer(buffer, offset, stages[i], 0, size);
+      }
+      if (status) encoder.copyBufferToBuffer(status, 0, stages[last], end, 4);
+      // Mapping waits only for work that uses the buffer, so the submission must touch it.
+      else if (!ranges.length) encoder.clearBuffer(stages[0], 0, 4);
+      device.queue.submit([...commands, encoder.finish()]);
+      for (const stage of this.#uploads.values()) {
+        if (stage.mapState === "unmapped") stage.mapAsync(GPUMapMode.WRITE).catch(() => {});
+      }
+      const mapped = stages.map((stage, i) => stage.mapAsync(GPUMapMode.READ, 0, sizes[i]));
+      meanwhile?.();
+      // New memory is slow at first, so it is written while the GPU works.
+      for (const [, , size] of ranges) results.push(new Uint8Array(size).fill(0).buffer);
+      return Promise.all(mapped);
+    };
+    try {
+      await this.#gpu.guard("Running the model", work, repeats);
     } catch (error) {
       for (const stage of stages) this.#gpu.free(stage);
       throw error;

@@ -273,8 +273,9 @@ export class Scheduler {
       const ended = engine.submit(
         record,
         ports.map(({ buffer, length }) => [buffer, 0, 4 * length]),
+        { repeats: !fresh },
       );
-      const results = Promise.all([ended, begun]).then(([outputs]) => outputs);
+      const results = begun ? Promise.all([ended, begun]).then(([outputs]) => outputs) : ended;
       // Steps that are abandoned may fail unheard.
       results.catch(() => {});
       this.#pending.push({ rows, names: ports.map(({ name }) => name), results });
