@@ -88,7 +88,7 @@ def find_matrices(program: Program) -> list[Matrix]:
         data = data.T if form.transposed else data
         shape, data = data.shape, data.reshape(-1, data.shape[-1])
         peers = alike.setdefault((shape, data.dtype, data[0].tobytes()), [])
-        if (matrix := next((m for m in peers if np.array_equal(m.data, data)), None)) is None:
+        if (matrix := next((m for m in peers if _are_equal(m.data, data)), None)) is None:
             module = call.source.module if call.source else ""
             matrix = Matrix(data, module or f"call {position}", len(data) // shape[-2])
             peers.append(matrix)
@@ -163,3 +163,9 @@ def rewritten(program: Program, packed: Mapping[Matrix, Packed]) -> Program:
             call = chain[layer.position]
             chain[layer.position] = replace(call, name=name, args=(*args, layer.result))
     return plan_memory(remove_dead_code(replace(program, chain=tuple(chain), values=tuple(values))))
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    """Tied weights mostly lie in the same memory."""
+    same_place = first.__array_interface__ == second.__array_interface__
+    return same_place or np.array_equal(first, second)

@@ -96,8 +96,7 @@ def measure(
         peak = _peak(finite := tensor)
         if not math.isfinite(peak):
             peak = _peak(finite := tensor.nan_to_num(0, 0, 0))
-        # Dividing first keeps the squares inside float32's range.
-        level = peak * float((finite / peak).norm()) / math.sqrt(tensor.numel()) if peak else 0
+        level = _norm(finite, peak) / math.sqrt(tensor.numel())
         counts = 2048 < peak <= HALF_MAX and bool((finite == finite.round()).all())
         if counts and not flow.program.sizes:  # Otherwise the next size may give the next number.
             counts = not finite.half().float().equal(finite)
@@ -148,6 +147,14 @@ def with_calibration(program: Program, ranges: Mapping[int, Range], slack: float
 def _peak(tensor: torch.Tensor) -> float:
     low, high = tensor.aminmax()
     return max(abs(float(low)), abs(float(high)))
+
+
+def _norm(tensor: torch.Tensor, peak: float) -> float:
+    """A division takes a copy, but keeps extreme squares inside float32's range."""
+    if peak and not 1e-9 < peak < 1e9:
+        return peak * _norm(tensor / peak, 1.0)
+    flat = tensor.reshape(-1)
+    return math.sqrt(flat.dot(flat))
 
 
 def _carries(call: Call) -> bool:

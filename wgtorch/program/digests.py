@@ -7,6 +7,7 @@ digests of its pieces, which every core can help to check.
 from __future__ import annotations
 
 import hashlib
+import threading
 
 PIECE_BYTES = 2**22
 _FEWEST_PIECES = 8
@@ -25,7 +26,16 @@ class Digests:
         self._pieces: list[hashlib._Hash] = []
 
     def update(self, data: bytes | memoryview) -> None:
-        self._whole.update(data)
+        if len(data) < PIECE_BYTES:
+            self._whole.update(data)
+            self._update_pieces(data)
+            return
+        beside = threading.Thread(target=self._whole.update, args=[data])
+        beside.start()
+        self._update_pieces(data)
+        beside.join()
+
+    def _update_pieces(self, data: bytes | memoryview) -> None:
         while data:
             if not self._room:
                 self._pieces.append(hashlib.sha256())

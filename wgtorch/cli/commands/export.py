@@ -30,6 +30,7 @@ from wgtorch.cli.options.tasks import LabelsOption, TaskOption, TokenizerOption,
 from wgtorch.cli.progress import VerboseOption, stages
 from wgtorch.cli.summary import summarise
 from wgtorch.errors import require
+from wgtorch.interpreter import collecting_rarely
 from wgtorch.program.files import ProgramFiles
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.stages import report_stage
@@ -140,11 +141,12 @@ def export(
     prompts = read_prompts(calibration or ()) if generate else []
     check_calibration(() if generate else calibration or ())
     with stages(f"Loading {model}", verbose):
-        from wgtorch import exporter
-        from wgtorch.cli.options.examples import owning_up, shaped, with_sized_networks
-        from wgtorch.exporter.pipeline import made_up_sample
-        from wgtorch.exporter.sources.loading import load_model
-        from wgtorch.precision.float16 import to_float16
+        with collecting_rarely():
+            from wgtorch import exporter
+            from wgtorch.cli.options.examples import owning_up, shaped, with_sized_networks
+            from wgtorch.exporter.pipeline import made_up_sample
+            from wgtorch.exporter.sources.loading import load_model
+            from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
         if shapes or method or not all(is_image(named_file(path)[1]) for path in files or ()):
