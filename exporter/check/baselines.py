@@ -17,6 +17,7 @@ from wgtorch.exporter.fx.internals import FakeTensor
 from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.exporter.trace.flat_call import FlatCall
 from wgtorch.exporter.trace.gradients import with_autograd_if_needed
+from wgtorch.exporter.trace.products import Products
 from wgtorch.exporter.trace.tracing import Trace
 
 
@@ -33,6 +34,7 @@ class Baseline:
 
     def _run(self, inputs: Sequence[torch.Tensor], steps: int, autograd: bool) -> Trial:
         with undisturbed(self.objects) as journal, torch.set_grad_enabled(autograd):
+            journal.products = products = Products()
             for _ in range(steps):
                 results = self.function([tensor.clone() for tensor in inputs])
             for t in results.values():
@@ -43,7 +45,8 @@ class Baseline:
             not any(isinstance(t, FakeTensor) for t in outputs.values()),
             "it returns a fake tensor, which an earlier trace left in some cache",
         )
-        return Trial(inputs, outputs, frozenset(journal.dtypes), journal.off_cpu, steps)
+        dtypes = frozenset(journal.dtypes)
+        return Trial(inputs, outputs, dtypes, journal.off_cpu, steps, products)
 
 
 def module_baseline(call: FlatCall) -> Baseline:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.fx import Node
 from wgtorch.exporter.fx.evaluation import evaluate
 from wgtorch.exporter.rewrite.aten_graph import Capture
 from wgtorch.exporter.sources.capture import graph_outputs
+from wgtorch.exporter.trace.products import Products
 
 aten = torch.ops.aten
 
@@ -43,11 +44,12 @@ class Trial:
     off_cpu: bool = False
     steps: int = 1
     """How often it ran on them in a row. The outputs are the last run's."""
+    products: Products = field(default_factory=Products)
 
 
 def differences(captured: Capture, trial: Trial) -> dict[str, str]:
     """How each output that both have differs, for those that do, in the trial's order."""
-    actual = graph_outputs(captured, trial.inputs, steps=trial.steps)
+    actual = graph_outputs(captured, trial.inputs, trial.products.evaluate, trial.steps)
     expected = {name: value for name, value in trial.outputs.items() if name in actual}
     found, gaps = {}, {}
     for name, wanted in expected.items():

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from wgtorch.errors import call_foreign
 from wgtorch.exporter.fx.internals import is_functorch_wrapped_tensor, pytree
 from wgtorch.exporter.fx.snapshots import restored, save, save_global_generators
+from wgtorch.exporter.trace.products import OPERATORS, Products
 
 _UNINITIALISED = {
     *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
@@ -38,6 +39,8 @@ class Journal(TorchFunctionMode):
         self.dtypes: set[torch.dtype] = set()
         """Those of the results."""
         self.off_cpu = False
+        self.products: Products | None = None
+        """If given, it is told of each."""
         self._known = WeakIdKeyDictionary()
         self._tensors: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
@@ -50,6 +53,8 @@ class Journal(TorchFunctionMode):
                 self._known[leaf] = True
                 self._tensors.append((leaf, leaf.data, leaf.detach().clone()))
         result = call_foreign(func, *args, **(kwargs or {}))
+        if self.products and func in OPERATORS and is_dense(result):
+            self.products.keep(OPERATORS[func], args, kwargs or {}, result)
         if func in _UNINITIALISED:  # As in a program.
             result.detach().zero_()
         for leaf in filter(is_dense, pytree.tree_leaves(result)):

@@ -15,6 +15,7 @@ from tests.exporter.support import Holder
 from tests.marks import sweep
 from wgtorch import WgtorchError
 from wgtorch.exporter.rewrite import decomposition
+from wgtorch.exporter.trace import products
 
 traced = torch.compiler.is_compiling
 
@@ -321,3 +322,28 @@ def test_umt5_matches_or_is_refused_at_its_attention(matches):
             wgtorch.export(module, kwargs={**ids, "use_cache": False})
     else:  # Some versions of transformers trace it rightly.
         assert wgtorch.export(module, kwargs={**ids, "use_cache": False}).output_ids
+
+
+def test_large_products_are_computed_once_for_each_set_of_inputs(monkeypatch):
+    def attend(x):
+        return F.linear(F.scaled_dot_product_attention(x, x, x).relu_(), weight=weight).relu_()
+
+    def evaluate(node, value_of, usual=products.evaluate):
+        computed.append(str(node.target))
+        return usual(node, value_of)
+
+    computed, weight = [], torch.randn(4, 4)
+    monkeypatch.setattr(products, "evaluate", evaluate)
+    wgtorch.export(attend, torch.randn(1, 1, products.FEWEST_ROWS, 4))
+    assert computed == ["aten.relu.default"] * 4
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": 2.0}, {"is_causal": True}, {"attn_mask": torch.eye(512) > 0}]
+)
+def test_a_large_product_that_is_traced_otherwise_is_refused(options):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, **(options if traced() else {}))
+
+    with pytest.raises(WgtorchError, match="differs from the module"):
+        wgtorch.export(attend, torch.randn(1, 1, 512, 4))
