@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 def test_what_a_bundler_leaves_of_load_and_run_is_small():
     page = 'import { load } from "./index.js"; (await load("/model/")).run([]);'
     command = [node_tool("esbuild"), "--bundle", "--minify", "--format=esm"]
+    command.append("--external:./webnn/backend.js")  # A page fetches it only to use WebNN.
     made = subprocess.run(command, input=page.encode(), cwd=PACKAGE, capture_output=True)
     assert b"createBindGroup" in made.stdout, made.stderr
     assert len(gzip.compress(made.stdout)) <= 12_000
@@ -105,4 +106,4 @@ def test_vite_builds_the_example_from_the_packed_file(page, site, application, t
     page.click("button")
     expect(page.get_by_role("status")).to_have_text("glad: 88.1%", timeout=60_000)
     fetched = " ".join(page.evaluate("performance.getEntries().map(({ name }) => name)"))
-    assert not re.search(r"/(boxes|images|audio|generator|verify|dist)-", fetched)
+    assert not re.search(r"/(boxes|images|audio|generator|verify|backend|dist)-", fetched)

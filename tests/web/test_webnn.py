@@ -1,7 +1,6 @@
 """WebNN, in the browser that WGTORCH_WEBNN_BROWSER names. Its pages have no WebGPU."""
 
 import io
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,9 @@ import wgtorch
 from tests.operators.harness import all_cases
 from tests.tasks import looking
 from tests.web import programs, webnn
-from tests.web.tools import node_tool
 from tests.web.visiting import choose, png, settle
 from wgtorch.ops.core.registry import BUILT_IN
 from wgtorch.runtime.compiler.webnn.lowering import LOWERINGS
-from wgtorch.web.scripts import PACKAGE
 
 NOT_RIGHT = dict(
     line.split("  ")[::-1]
@@ -90,16 +87,6 @@ def test_bundling_names_every_call_that_has_no_lowering(tmp_path):
     with pytest.raises(wgtorch.WgtorchError, match=r"(?s)digamma.*no lowering.*lgamma"):
         wgtorch.bundle(b.build([y]), tmp_path / "site", webnn=True)
     assert not (tmp_path / "site").exists()
-
-
-def test_a_bundler_takes_the_code_only_if_it_is_imported():
-    def bundled(page):
-        command = [node_tool("esbuild"), "--bundle", "--minify", "--format=esm"]
-        return subprocess.check_output(command, input=page.encode(), cwd=PACKAGE)
-
-    page = 'import { load } from "wgtorch"; load("/model/");'
-    assert b"MLGraphBuilder" not in bundled(page)
-    assert b"MLGraphBuilder" in bundled(f'import "wgtorch/webnn"; {page}')
 
 
 def test_a_list_takes_the_first_backend_that_works(visit):

@@ -37,6 +37,9 @@ def script_files(
         if webnn or path.parent.name != "webnn"
     }
     texts = {name: _with_vendored(name, text) for name, text in texts.items()}
+    if not webnn:  # Its import is never reached, but a bundler would look for the file.
+        loader = f"{_SOURCES}/load.js"
+        texts[loader] = texts[loader].replace('import("./webnn/backend.js")', "Promise.reject()")
     for name in entries:
         texts[name] = (PACKAGE / name).read_text("utf-8").replace('"./src/', f'"./{_SOURCES}/')
     if demo:

@@ -18,7 +18,7 @@
 import { Gpu, needWebGpu, requestDevice } from "./device.js";
 import { inLanes, openBundle } from "./download.js";
 import { Engine } from "./engine.js";
-import { need, WgtorchError } from "./errors.js";
+import { imported, need, WgtorchError } from "./errors.js";
 import { Networks } from "./networks.js";
 import { choosePlans } from "./plans.js";
 import { tiersOf } from "./shapes.js";
@@ -49,27 +49,16 @@ export function bundleFor(source, options) {
   return openBundle(source, options);
 }
 
-/**
- * WebNN's code adds itself here. No bundler can follow its `path`, so a page that does not import
- * "wgtorch/webnn" carries none of it.
- * @type {{path: string, load?: typeof loadOnGpu}}
- */
-export const webnn = { path: "./webnn/backend.js" };
+/** @typedef {typeof loadOnGpu} Loader */
 
-/** @type {Record<string, typeof loadOnGpu>} */
+/** @type {Record<string, Loader>} */
 const BACKENDS = {
   webgpu: loadOnGpu,
   async webnn(bundle, options, extras) {
     const made = bundle.manifest.editions[0].webnn;
     need(made, "The bundle was made without --webnn.", "unsupported");
-    if (!webnn.load)
-      await import(/* @vite-ignore */ /* webpackIgnore: true */ webnn.path).catch(() => {});
-    need(
-      webnn.load,
-      'WebNN\'s code is missing: with a bundler, import "wgtorch/webnn".',
-      "download",
-    );
-    return webnn.load(bundle, options, extras);
+    const { loadOnWebnn } = await imported(import("./webnn/backend.js"));
+    return loadOnWebnn(bundle, options, extras);
   },
 };
 

@@ -1,4 +1,4 @@
-// From a bundle to a model on WebNN. Importing this makes the backend known to `load`.
+// From a bundle to a model on WebNN.
 
 /** @import { Model } from "../../wgtorch.js" */
 /** @import { File } from "../format.js" */
@@ -6,7 +6,7 @@
 
 import { inLanes, parse } from "../download.js";
 import { need, WgtorchError } from "../errors.js";
-import { bytesOf, describe, editionOf, engines, filesIn, webnn } from "../load.js";
+import { bytesOf, describe, editionOf, engines, filesIn } from "../load.js";
 import { Engine } from "./engine.js";
 import { checkLimits } from "./replay.js";
 
@@ -26,7 +26,8 @@ async function fetchArrays({ sizes, transfers }, download) {
   return arrays;
 }
 
-webnn.load = async (bundle, options, { records, code }) => {
+/** @type {import("../load.js").Loader} */
+export const loadOnWebnn = async (bundle, options, { records, code }) => {
   const { signal, onProgress, powerPreference, accelerated, deviceType } = options;
   const { edition, precisions } = editionOf(bundle, options);
   const { float16 = deviceType === "npu" || powerPreference === "low-power" } = options;
