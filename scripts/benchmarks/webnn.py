@@ -4,7 +4,7 @@
     export WGTORCH_WEBNN_BROWSER=$(python scripts/webnn_browser.py)
     python -m scripts.benchmarks.webnn build/node_modules
 
-The two sides take turns, so that a busy machine slows both alike.
+The two sides take turns, so that a busy machine slows both alike. Each time is the best turn's.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 import threading
 from pathlib import Path
@@ -63,8 +62,8 @@ def row(browser: Browser, url: str, name: str, precision: str) -> str:
     if not errors[0] < MOST_ERROR[precision]:
         raise SystemExit(f"{name} in {precision} is wrong: its error is {errors[0]}")
     cells = [
-        *(f"{statistics.median(runs[side]):.1f}" for side in SIDES),
-        *(f"{statistics.median(each[side]['time'] for each in starts):.0f}" for side in SIDES),
+        *(f"{min(runs[side]):.1f}" for side in SIDES),
+        *(f"{min(each[side]['time'] for each in starts):.0f}" for side in SIDES),
         *(f"{error:.0e}" for error in errors),
     ]
     return f"| {' | '.join([name, precision, *cells])} |"

@@ -1,4 +1,4 @@
-"""Pictures and speech from a text: JavaScript's answers against Python's, and the page's views."""
+"""Pictures and speech from a text: the page's views."""
 
 import numpy as np
 import pytest
@@ -9,22 +9,9 @@ from playwright.sync_api import expect
 import wgtorch
 from tests.tasks import painters, voices
 from tests.tasks.several import exported
-from tests.web.test_twins import ASK
-from tests.web.twins import near, plain, sent
 from tests.web.visiting import HOLD, resized, settle, visit
 
 pytestmark = pytest.mark.slow
-
-_NOISE = np.random.default_rng(0).normal(size=(1, 4, 8, 8)).astype(np.float32)
-_PAINTING = [
-    ("A red fox!", {"steps": 3, "seed": 2**40 + 1}),
-    ("Zoë's owl. " * 99, {"steps": 2, "seed": 1, "negative_prompt": "snow", "latents": _NOISE}),
-    ("", {"steps": 1, "seed": 1, "guidance": 0}),
-]
-_SPEAKING = [
-    (" Kick, the  BOOKKEEPER! <unk> İ ț 7 ", {"seed": 2**40 + 1, "speed": 0.7}),
-    ("the red dog runs " * 16 + "home. And back.", {"seed": 1}),
-]
 
 
 def saved(page):
@@ -33,21 +20,10 @@ def saved(page):
     return download.value.path()
 
 
-def assert_twins(page, url, pipeline, cases, tolerance):
-    found = page.evaluate(ASK, [url, [[text, sent(options)] for text, options in cases]])
-    for (text, options), answer in zip(cases, found, strict=True):
-        assert answer == near(plain(pipeline(text, **options)), tolerance)
-
-
-@pytest.mark.filterwarnings("ignore:the prompt was cut")
-@pytest.mark.parametrize("make", [painters.stable_diffusion, painters.xl_turbo, painters.sd3])
-def test_pictures(page, site, device, make):
-    url = site.publish(make.__name__, exported(make))
-    with wgtorch.Pipeline(exported(make), device) as pipeline:
-        assert_twins(page, url, pipeline, _PAINTING, 1)
+def test_pictures(page, site, device):
+    url = site.publish("painter", model := exported(painters.stable_diffusion))
+    with wgtorch.Pipeline(model, device) as pipeline:
         expected = np.asarray(pipeline("fox", steps=2, seed=7), int)
-    if make is not painters.stable_diffusion:
-        return
     visit(page, url)
     page.fill("#text", "fox")
     page.fill("#steps", "100")
@@ -71,11 +47,8 @@ def test_pictures(page, site, device, make):
     assert abs(np.asarray(Image.open(saved(page)).convert("RGB")) - expected).max() <= 1
 
 
-def test_speech(page, site, device):
-    url = site.publish("mms", model := exported(voices.mms))
-    with wgtorch.Pipeline(model, device) as pipeline:
-        assert_twins(page, url, pipeline, _SPEAKING, 1e-3)
-    visit(page, url)
+def test_speech(page, site):
+    visit(page, site.publish("mms", exported(voices.mms)))
     page.fill("#text", "Hello")
     page.click("#read")
     settle(page)

@@ -102,6 +102,17 @@ def test_the_page_chats_about_a_picture(page, site, device, make):
     with wgtorch.Generator(model, device) as generator:
         expected = "".join(generator.chat([asking([CAT], "Who?")]))
     assert page.text_content("#messages .assistant") == expected
+    page.reload()
+    settle(page)
+    assert page.text_content("#messages .assistant") == expected
+    assert page.evaluate("messages.querySelector('img').naturalWidth") == CAT.width
+    choose(page, png(np.asarray(CUP)), "#attach-file")
+    page.get_by_label("Remove this picture").click()
+    page.fill("#message", "And?")
+    page.press("#message", "Enter")
+    page.wait_for_selector("#messages[aria-busy=false]")
+    settle(page)
+    assert page.locator("#messages img").count() == 1
 
 
 def test_the_page_reads_a_picture(page, site, device):

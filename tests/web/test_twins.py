@@ -17,14 +17,16 @@ import skimage.data
 from PIL import Image
 
 import wgtorch
+from tests.generation import seeing
 from tests.speech import models as speech
-from tests.tasks import looking, programs, several
+from tests.tasks import looking, painters, programs, several, voices
 from tests.tasks.checkpoints import LONG
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
 from wgtorch.tasks import scores, subtitles, voice
 from wgtorch.tasks.inputs import audio, lengths
+from wgtorch.tasks.task import kinds
 from wgtorch.web.scripts import PACKAGE
 
 
@@ -69,7 +71,17 @@ def told(program, **settings):
     return dataclasses.replace(program, metadata={**program.metadata, "task": task})
 
 
-# What makes a program, and the cases for it.
+NOISE = np.random.default_rng(0).normal(size=(1, 4, 8, 8)).astype(np.float32)
+PAINTING = [
+    Case(text, options, tolerance=1)
+    for text, options in (
+        ("A red fox!", {"steps": 3, "seed": 2**40 + 1}),
+        ("Zoë's owl. " * 99, {"steps": 2, "seed": 1, "negative_prompt": "snow", "latents": NOISE}),
+        ("", {"steps": 1, "seed": 1, "guidance": 0}),
+    )
+]
+
+# What makes a program, and the cases for it. A name starts with its task.
 ANSWERS = {
     "labels of texts": (
         programs.sentiment,
@@ -81,13 +93,16 @@ ANSWERS = {
         Case(CAT, refused="reads text"),
     ),
     "spans": (programs.names, Case("Zoe\u0308  Lee, <b>Ann Ann [SEP] PARIS"), Case("good")),
-    "pairs that are cut": (
+    "labels of pairs that are cut": (
         lambda: told(programs.sentiment(), pairs=True, truncate="left"),
         Case([("good", "bad bad"), ("good " * 20, "bad " * 9), ("good " * 9, "bad " * 9)]),
         Case([("good " * 2000, "bad " * 1500), ("good", "")]),
     ),
-    "pairs with no types": (programs.sentiment, Case([("good", "bad")], refused="token_type_ids")),
-    "a model that reads its padding": (
+    "labels of pairs with no types": (
+        programs.sentiment,
+        Case([("good", "bad")], refused="token_type_ids"),
+    ),
+    "labels of a model that reads its padding": (
         lambda: told(programs.sentiment(6), padding="none"),
         Case("good good bad good"),
         Case("good", refused="padding it to 6 would change"),
@@ -110,7 +125,7 @@ ANSWERS = {
         lambda: programs.embedder(pooling="max", normalise=True),
         Case("good bad"),
     ),
-    "zero-shot labels of pictures": (
+    "zero_shot of pictures": (
         partial(several.exported, several.clip),
         Case(CAT, {"labels": ["a cat", "Two  DOGS!", "é 猫 $&"]}),
         Case([CAT, CAT], {"labels": ["a cat", "a mat"], "template": "{} sat", "top": 1}),
@@ -118,21 +133,21 @@ ANSWERS = {
         Case("A cat's mat, 42", {"embed": "text"}),
         Case(CAT, {"labels": []}, refused="one or more texts"),
     ),
-    "zero-shot labels of texts": (
+    "labels of an NLI model": (
         partial(several.exported, several.nli),
         Case("the cat sat", {"labels": ["cat", "a dog", "mat"]}),
         Case("the cat sat " * 900, {"labels": ["cat", "a dog"], "multi_label": True}),
         Case("a dog", {"labels": ["cat"], "template": "on {}"}),
         Case("a dog", {"labels": ["cat " * 30]}, refused="more than this model's 24 tokens"),
     ),
-    "answers to questions": (
+    "question": (
         partial(several.exported, several.reader),
         Case([("a cat", "  The dogs  sat, é far."), ("dogs", f"{LONG} Far {LONG[::-1]} {LONG}")]),
         Case([("cat " * 30, LONG)], {"top": 2}),
         Case([("cat", " ")], refused="context is empty"),
         Case("a cat", refused="reads a pair of texts"),
     ),
-    "masks of clicks": (
+    "click_mask": (
         partial(several.exported, several.sam),
         Case(CAT, {"points": [[20, 9]]}),
         Case(CAT, {"points": [[3, 4], [9, 9]], "negative_points": [[25, 20]]}),
@@ -146,7 +161,7 @@ ANSWERS = {
         Case((programs.spoken("AA_A|B_b" * 5 + "|AB"), programs.RATE)),
         Case((programs.spoken("A_B|b", 44100), 44100)),
     ),
-    "dictation": (
+    "transcript of Whisper": (
         lambda: speech.transcriber(
             condition_on_prev_tokens=True,
             lang_to_id={"<|de|>": speech.TOKEN["de"], "<|zh|>": speech.TOKEN["fr"]},
@@ -165,7 +180,7 @@ ANSWERS = {
     "picture": (programs.upscaler, Case(CAT, tolerance=1), Case(CLEAR_CAT, tolerance=1)),
     "picture in windows": (lambda: programs.upscaler(window=8), Case(CAT, tolerance=1)),
     **{
-        f"pixels {name}": (partial(looking.echo, *how), Case(CAT), Case(CAT.rotate(90, expand=1)))
+        f"features {name}": (partial(looking.echo, *how), Case(CAT), Case(CAT.rotate(90, expand=1)))
         for name, how in looking.PREPARATIONS.items()
     },
     "mask": (partial(looking.mapper, "mask", 3), Case(CAT)),
@@ -181,9 +196,23 @@ ANSWERS = {
         lambda: networks.detector(ROWS, task={"answer": "boxes"}),
         Case(CAT, {"threshold": 0.2}),
     ),
+    "caption": (
+        partial(seeing.exported, seeing.trocr),
+        Case(CAT),
+        Case(CAT, {"max_new_tokens": 2}),
+    ),
+    **{
+        f"diffusion {make.__name__}": (partial(several.exported, make), *PAINTING)
+        for make in (painters.stable_diffusion, painters.xl_turbo, painters.sd3)
+    },
+    "voice": (
+        partial(several.exported, voices.mms),
+        Case(" Kick, the  BOOKKEEPER! <unk> İ ț 7 ", {"seed": 2**40 + 1, "speed": 0.7}, None, 1e-3),
+        Case("the red dog runs " * 16 + "home. And back.", {"seed": 1}, tolerance=1e-3),
+    ),
 }
-SLOW = {"zero-shot labels of pictures", "zero-shot labels of texts", "masks of clicks"}
-"""Those whose export takes more than a few seconds."""
+SLOW = ("zero_shot", "labels of an NLI model", "click_mask", "caption", "diffusion", "voice")
+"""The starts of those whose export takes more than a few seconds."""
 
 
 @pytest.fixture(scope="module")
@@ -219,8 +248,13 @@ ASK = f"""async ([url, cases]) => {{ {CONVERSIONS}
 }}"""
 
 
+def test_every_task_has_cases():
+    assert {name.split()[0] for name in ANSWERS} == set(kinds())
+
+
+@pytest.mark.filterwarnings("ignore:the prompt was cut")
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in ANSWERS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.startswith(SLOW)) for n in ANSWERS]
 )
 def test_answers(page, site, device, name):
     make, *cases = ANSWERS[name]

@@ -6,7 +6,7 @@
 import { loadAudio, subtitles } from "../pipeline.js";
 import { Capture } from "./capture.js";
 import { button, byId, element, figure, following, save, say } from "./dom.js";
-import { act, ask, fileTaker, offerFiles, session } from "./page.js";
+import { ask, fileTaker, offerFiles, session, whenFree } from "./page.js";
 import { showOutcome } from "./panels.js";
 import { listResults, openResults } from "./results.js";
 
@@ -123,10 +123,11 @@ export function open() {
   byId("aligning").hidden = !session.pipeline.model.outputs.some(
     ({ name }) => name === "alignment",
   );
+  const again = whenFree(refresh);
   for (const control of [language, translate, timed, byWord, prompt]) {
     control.onchange = () => {
       turn.abort();
-      act(refresh);
+      again();
     };
   }
   button("halt").onclick = () => turn.abort();
