@@ -131,6 +131,10 @@ def candidates(
         return not tile.staged, tile.chunk > 32 and (crowded or keys <= 32)
 
     fitting = sorted((tile for tile in TILES if tile.fits(problem, target)), key=waste)
+    # A slab is read even where a mask hides it. For a narrow head it repays only the tallest tile.
+    if min(keys, 2 * queries) >= SHORTEST_SPAN and not constants["mask"]:
+        slabs = SLAB_TILES if problem.value_vectors > 16 else SLAB_TILES[:1]
+        fitting = sorted([*(t for t in slabs if t.fits(problem, target)), *fitting], key=waste)
     tiles = [tiled(problem, tile, span, constants) for tile in fitting]
     if span:
         return tiles

@@ -11,6 +11,7 @@ import pytest
 
 import wgtorch
 from tests.marks import slow
+from tests.operators import test_batches as batches
 from tests.operators import test_winograd as winograd
 from tests.operators.harness import all_cases, kernel_choices, plans
 from tests.operators.test_packed import (
@@ -129,11 +130,12 @@ def test_every_kernel_variant_compiles_in_chromium(tint, shaders):
 def test_packed_f16_kernels_compile_in_chromium_and_translate(tint):
     target = Target(f16=True, workgroup_bytes=2**15)
     programs = [calibrated(case.build("float16")[0]) for case in (PRODUCT, INT4, RISING)]
+    programs += [batches.layer(5, 555, bits)[0] for bits in (4, 8)]
     found = {
         shader: name
         for program in (*programs, two_layers(size("rows", 100, 200)))
         for family, name in offered(program, target)
-        if name in (WHOLE, SLICED, ATTENTION)
+        if name in (WHOLE, SLICED, ATTENTION) or name.startswith("packed-looped")
         for shader in compile_program(
             program, dataclasses.replace(target, choices={family: name})
         ).shaders
