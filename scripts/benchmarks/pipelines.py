@@ -48,7 +48,7 @@ def smolvlm(model: Any) -> Iterator[Call]:
     content = [{"type": "image", "image": picture}, {"type": "text", "text": "What is this?"}]
 
     def call() -> object:
-        picture.putpixel((0, 0), (*divmod(next(count), 256), 0))
+        picture.paste((*divmod(next(count), 256), 0), (0, 0, 200, 200))
         return list(generator.chat([{"role": "user", "content": content}], max_new_tokens=1))
 
     with wgtorch.Generator(model) as generator:
@@ -64,10 +64,18 @@ def sd15(model: Any) -> Iterator[Call]:
 
 @contextlib.contextmanager
 def sam(model: Any) -> Iterator[Call]:
-    """A mask after a click on a photograph that it has encoded."""
+    """A mask after a click on a photograph that it has encoded. All its pixels are compared."""
     picture = made_up_picture(0).resize(PHOTOGRAPH)
     with wgtorch.Pipeline(model) as segment:
         yield lambda: segment(picture, points=[(600, 400)])
+
+
+@contextlib.contextmanager
+def sam_file(model: Any) -> Iterator[Call]:
+    """The same for a JPEG, of which only the bytes are compared."""
+    with tempfile.TemporaryDirectory() as folder, wgtorch.Pipeline(model) as segment:
+        made_up_picture(0).resize(PHOTOGRAPH).save(file := Path(folder) / "photograph.jpg")
+        yield lambda: segment(file, points=[(600, 400)])
 
 
 @contextlib.contextmanager
@@ -80,7 +88,9 @@ def mms(model: Any) -> Iterator[Call]:
         yield lambda: speak(speed=speed)
 
 
-CASES = {case.__name__: case for case in (smolvlm, sd15, sam, mms)}
+CASES = {case.__name__: case for case in (sam, sam_file, mms, smolvlm, sd15)}
+"""Each runs the model whose name it starts with. The slowest come last."""
+MODELS = [name for name in CASES if "_" not in name]
 
 
 def prepare(name: str, folder: Path, *, tiny: bool) -> None:
@@ -169,7 +179,7 @@ def time_all(folder: Path, names: list[str]) -> bool:
     for name in names:
         began = time.perf_counter()
         try:
-            with CASES[name](wgtorch.load(folder / name)) as call:
+            with CASES[name](wgtorch.load(folder / name.partition("_")[0])) as call:
                 figures[name] = measure(call)
         except Exception:
             traceback.print_exc()
@@ -187,8 +197,9 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--tiny", action="store_true", help="prepare toy models, to rehearse")
     args = parser.parse_args()
-    if not set(names := args.names or ["sam", "mms", "smolvlm", "sd15"]) <= CASES.keys():
-        parser.error(f"the names are {', '.join(CASES)}")
+    known = [*CASES] if args.phase == "time" else MODELS
+    if not set(names := args.names or known) <= {*known}:
+        parser.error(f"the names are {', '.join(known)}")
     if args.phase == "time":
         sys.exit(not time_all(args.output, names))
     for name in names:

@@ -24,6 +24,7 @@ from wgtorch.tasks.generation.pictures import as_tiles, digest_of, tiles_of, wit
 
 _RECENT_BYTES = 2**26
 """Of features that are kept although no KV cache holds their tokens."""
+_GLANCE = 8, 8
 
 
 class Encoder:
@@ -40,6 +41,7 @@ class Encoder:
         self._shape, *_ = program.input_shapes.values()
         self.runner = Runner(program, device)
         self._tiles = weakref.WeakValueDictionary[tuple[bytes, int], Tile]()
+        self._glances = weakref.WeakKeyDictionary[Tile, bytes]()
         self._recent = collections.deque[Tile]()
         self._lock = threading.Lock()
 
@@ -52,7 +54,9 @@ class Encoder:
         self.runner.close()
 
     def _encode(self, picture: Image.Image) -> Sequence[Tile]:
-        vision, digest = self._vision, digest_of(picture)
+        # Hashing takes as long as a few tiles, so a picture that is plainly new starts them first.
+        vision, glance = self._vision, picture.resize(_GLANCE, Image.Resampling.NEAREST).tobytes()
+        digest = digest_of(picture) if glance in self._glances.values() else b""
         counts = vision.counts(picture.size)
         kept = [self._tiles.get((digest, number)) for number in range(len(counts))]
         if all(kept):
@@ -63,8 +67,9 @@ class Encoder:
             blank = np.zeros((count, self._width), np.float32)
             features.append(GpuTensor.from_numpy(blank, self.runner.device))
             self.runner.submit(*inputs, out=features[-1:])
+        tiles = as_tiles(picture, digest or digest_of(picture), vision, features)
         self.runner.wait()  # An overflow is raised here, and its features are not kept.
-        tiles = as_tiles(picture, digest, vision, features)
+        self._glances[tiles[0]] = glance
         self._tiles.update((tile.key, tile) for tile in tiles)
         self._recent.extend(tiles)
         excess = sum(tile.count for tile in self._recent) - _RECENT_BYTES // (4 * self._width)
