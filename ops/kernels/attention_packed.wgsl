@@ -1,13 +1,13 @@
 {#
 Flash attention with both products in packed f16. A team of invocations has eight queries, which are
-the lanes of two vectors. For the first product each member has tile.keys of a chunk's keys, and for
+the lanes of two vectors. For the first product each member has four of a chunk's keys, and for
 the second eight columns of the values. The softmax, and the sums over chunks, are in f32.
 
 An invocation repeats a product in f32 if its scores are too large for f16 to tell apart, or if its
 weighted sums are not finite.
 #}
 {% import "packed.wgsl" as packed %}
-{% set keys, halves, columns = range(tile.keys), range(2), range(8) %}
+{% set keys, halves, columns = range(4), range(2), range(8) %}
 {% set lanes = "xyzw" %}
 {% set ragged = causal or KEYS % tile.chunk or SPAN % tile.chunk %}
 {% set chunk_quads = tile.chunk // 4 %}
@@ -47,7 +47,7 @@ fn four_queries(batch: i32, head: i32, first: i32, d: u32) -> mat4x4<f32> {
       for (var turn = 0u; turn < {{ quads // count }}u; turn++) {
         let a_at = turn * {{ count * a_pitch }}u + 2u * member;
         let b_at = turn * {{ count * tile.query_pitch }}u + 2u * team;
-{{ packed.multiply(rows, 2, range(count), quads, (a, "a_at", a_pitch, tile.members), (b, "b_at", tile.query_pitch, tile.teams)) }}
+{{ packed.multiply(rows, 2, count, quads, (a, "a_at", a_pitch, tile.members), (b, "b_at", tile.query_pitch, tile.teams)) }}
       }
 {%- endmacro %}
 
@@ -110,7 +110,7 @@ fn kernel(group: i32, lane: i32) {
 {% endfor %}{% endfor %}
     var bulk = Half4();
     {
-{{ multiply(tile.keys, KEY_VECTORS, "stage", tile.key_pitch, "queries") }}
+{{ multiply(4, KEY_VECTORS, "stage", tile.key_pitch, "queries") }}
 {% for n in keys %}{% for h in halves %}
       let product{{ n }}_{{ h }} = {{ packed.sums(n, h) }};
       score{{ n }}_{{ h }} = vec4<f32>(product{{ n }}_{{ h }});
@@ -149,15 +149,14 @@ fn kernel(group: i32, lane: i32) {
     let fade{{ h }} = exp(peak{{ h }} - origin{{ h }});
     peak{{ h }} = top{{ h }};
     total{{ h }} *= fade{{ h }};
-{% for four_keys in keys | batch(4) %}
     {
-{% for n in four_keys %}
-      let weight{{ loop.index0 }} = exp(score{{ n }}_{{ h }} - origin{{ h }});
+{% for n in keys %}
+      let weight{{ n }} = exp(score{{ n }}_{{ h }} - origin{{ h }});
 {% endfor %}
       total{{ h }} += weight0 + weight1 + weight2 + weight3;
-{% call(j) packed.keep("stage", "0u", tile.query_pitch, chunk_quads, "(member + %du * MEMBERS)" % loop.index0, "(team + %du * TEAMS)" % h, false) %}Half4(weight{{ j }}){% endcall %}
+{% call(j) packed.keep("stage", "0u", tile.query_pitch, chunk_quads, "member", "(team + %du * TEAMS)" % h, false) %}Half4(weight{{ j }}){% endcall %}
     }
-{% endfor %}{% endfor %}
+{% endfor %}
     workgroupBarrier();
 
 {{ multiply(8, chunk_quads, "values", tile.value_pitch, "stage") }}

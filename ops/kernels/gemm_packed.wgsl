@@ -1,7 +1,7 @@
 {#
 The matrix-product core in packed f16. gemm_frame.wgsl explains the terms that its forms share.
 
-It is a staged tile of gemm.wgsl whose `parts` are sums of a few terms in f16, and are then added to
+It is a staged tile of gemm.wgsl that adds up the terms of a step in f16, and then adds those parts to
 sums in f32. B is staged times about the square root of K, so that all the products that underflow
 cost no more than storing the result in float16 does. A result that is not finite, because a part
 overflowed or for any other reason, is worked out again in f32.
@@ -99,15 +99,11 @@ fn half_b(held: Held_b, quad: i32) -> Half4 {
     let following = min(step + 1, {{ steps - 1 }});
 {{ fetch_step("following") }}
     workgroupBarrier();
-{% for quads in range(tile.depth) | batch(tile.summed) %}
-    {
-{{ packed.parts(tile.rows, tile.vectors) }}
-{{ packed.multiply(tile.rows, tile.vectors, quads, tile.quads, ("scratch", "a_at", tile.a_pitch, tile.down), ("scratch", "b_at", tile.b_pitch, tile.across)) }}
+{{ packed.parts(4, tile.vectors) }}
+{{ packed.multiply(4, tile.vectors, tile.depth, tile.quads, ("scratch", "a_at", tile.a_pitch, 0), ("scratch", "b_at", tile.b_pitch, tile.across)) }}
 {% for r in rows %}{% for v in vectors %}
-      sum{{ r }}_{{ v }} += vec4<f32>({{ packed.sums(r, v) }});
+    sum{{ r }}_{{ v }} += vec4<f32>({{ packed.sums(r, v) }});
 {% endfor %}{% endfor %}
-    }
-{% endfor %}
     workgroupBarrier();
   }
 
@@ -115,38 +111,30 @@ fn half_b(held: Held_b, quad: i32) -> Half4 {
   var failed = 0u;
 {% for r in rows %}{% for v in vectors %}
   if (are_finite(sum{{ r }}_{{ v }})) {
-    emit(batch, first_row + 4 * i32(y) + {{ r // 4 * 4 * tile.down + r % 4 }}, first_vector + i32(x) + {{ v * tile.across }}, sum{{ r }}_{{ v }} * (1.0 / LIFT));
+    emit(batch, first_row + 4 * i32(y) + {{ r }}, first_vector + i32(x) + {{ v * tile.across }}, sum{{ r }}_{{ v }} * (1.0 / LIFT));
   } else {
     failed |= {{ 2 ** (r * tile.vectors + v) }}u;
   }
 {% endfor %}{% endfor %}
   for (; failed != 0u; failed &= failed - 1u) {
-    let r = firstTrailingBit(failed) / {{ tile.vectors }}u;
-    let m = first_row + i32(4u * (y + r / 4u * {{ tile.down }}u) + r % 4u);
+    let m = first_row + i32(4u * y + firstTrailingBit(failed) / {{ tile.vectors }}u);
     let vector = first_vector + i32(x + firstTrailingBit(failed) % {{ tile.vectors }}u * {{ tile.across }}u);
     emit(batch, m, vector, in_f32(batch, m, vector));
   }
 {% else %}
-{% set count = 4 * tile.down * tile.width %}
-  // Add up the slices, for four rows of each invocation at a time.
-  for (var four = 0u; four < {{ tile.rows // 4 }}u; four++) {
-{% for four_rows in rows | batch(4) %}
-    if (four == {{ loop.index0 }}u) {
-{% for r in four_rows %}{% for v in vectors %}
-      scratch[slice * {{ count }}u + y * {{ 4 * tile.width }}u + x + {{ r % 4 * tile.width + v * tile.across }}u] = narrowed(sum{{ r }}_{{ v }} * (1.0 / LIFT));
+{% set count = tile.height * tile.width %}
+  // Add up the slices.
+{% for r in rows %}{% for v in vectors %}
+  scratch[slice * {{ count }}u + y * {{ 4 * tile.width }}u + x + {{ r * tile.width + v * tile.across }}u] = narrowed(sum{{ r }}_{{ v }} * (1.0 / LIFT));
 {% endfor %}{% endfor %}
-    }
-{% endfor %}
-    workgroupBarrier();
-    for (var next = u32(lane); next < {{ count }}u; next += u32(THREADS)) {
-      let item = min(next, {{ count - 1 }}u);  // Its range is then plain to see.
-      let m = first_row + i32(four * {{ 4 * tile.down }}u + item / {{ tile.width }}u);
-      let vector = first_vector + i32(item % {{ tile.width }}u);
-      var total = vec4<f32>(scratch[item]){% for s in range(1, tile.slices) %} + vec4<f32>(scratch[item + {{ s * count }}u]){% endfor %};
-      if (!are_finite(total)) { total = in_f32(batch, m, vector); }
-      emit(batch, m, vector, total);
-    }
-    workgroupBarrier();
+  workgroupBarrier();
+  for (var next = u32(lane); next < {{ count }}u; next += u32(THREADS)) {
+    let item = min(next, {{ count - 1 }}u);  // Its range is then plain to see.
+    let m = first_row + i32(item / {{ tile.width }}u);
+    let vector = first_vector + i32(item % {{ tile.width }}u);
+    var total = vec4<f32>(scratch[item]){% for s in range(1, tile.slices) %} + vec4<f32>(scratch[item + {{ s * count }}u]){% endfor %};
+    if (!are_finite(total)) { total = in_f32(batch, m, vector); }
+    emit(batch, m, vector, total);
   }
 {% endif %}
 {% endblock %}

@@ -44,11 +44,11 @@ fn are_finite(x: vec4<f32>) -> bool {
 {% macro sums(r, v) %}folded(part{{ r }}_{{ 2 * v }}, part{{ r }}_{{ 2 * v + 1 }}){% endmacro %}
 
 {#
-Adds `some` of the `quads` in memory to the parts. A side is the memory, the place of the invocation's first four rows
+Adds `count` of the `quads` in memory to the parts. A side is the memory, the place of the invocation's first four rows
 in the first quad, the pitch, and the distance to its next four rows.
 #}
-{% macro multiply(rows, vectors, some, quads, a, b) %}
-{% for quad in some %}{% for pair in range(2) %}
+{% macro multiply(rows, vectors, count, quads, a, b) %}
+{% for quad in range(count) %}{% for pair in range(2) %}
       {
 {% for name, length, (memory, place, pitch, apart) in (("a", rows // 2, a), ("b", 2 * vectors, b)) %}{% for n in range(length) %}
         let {{ name }}{{ n }} = {{ memory }}[{{ place }} + {{ (pair * quads + quad) * pitch + n // 2 * 2 * apart + n % 2 }}u];

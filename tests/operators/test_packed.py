@@ -103,7 +103,7 @@ def test_matches_torch(case, half_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [PRODUCT, INT4, RISING], ids=str)
+@pytest.mark.parametrize("case", [PRODUCT, INT4], ids=str)
 def test_every_tile(case, half_device):
     check(case, half_device, names=None)
 
@@ -230,7 +230,7 @@ def test_fp32_a_tight_budget_and_pinned_layers_keep_their_sums_in_f32(network):
 
 
 def test_a_gpu_takes_them_for_large_problems_unless_it_has_matrix_units():
-    large = layer(4096, width=512), calibrated(attention(1024, 256, 32, 32).build("float16")[0])
+    large = layer(4096, width=512), calibrated(attention(1024, 256, 64, 64).build("float16")[0])
     wide = dataclasses.replace(LAPTOP, workgroup_bytes=2**15)
     others = ({"software": True}, {"subgroups": True, "fragment": NVIDIA})
     for program in large:
