@@ -42,10 +42,10 @@ _POINTS = 0, 2 / 3, -2 / 3, 3 / 2, -3 / 2
 """These magnify rounding less than the usual 0, ±1 and ±2."""
 _DISPATCH_CYCLES = 10_000
 """What a transform takes at least: most of it is fetching its unrolled code."""
-_MARGIN = 0.85
-"""A smaller gain would not repay compiling three shaders for one."""
+_LEAST_GAIN = 8000
+"""Cycles. Fewer would not repay compiling three shaders for one."""
 _MANY = 2**18
-"""Elements of one position. Past this, a large GPU is kept busy by coarse kernels."""
+"""Products at one position. With more, whole tiles are enough to keep a large GPU busy."""
 _THREADS = 64
 
 
@@ -115,7 +115,7 @@ def _chosen(
     cycles = {problem: pieces * _piece_cycles(target, problem) for problem, pieces in cuts}
     pixels = images * math.prod(axis.result for axis in axes)
     direct = gemm.of_call(graph, gemm.Problem(1, pixels, outputs, 9 * channels, gathers=True))
-    most = math.inf if wanted else _MARGIN * _product_cycles(target, direct)
+    most = math.inf if wanted else _product_cycles(target, direct) - _LEAST_GAIN
     return min(
         (each for each in cycles if cycles[each] < most), key=cycles.__getitem__, default=None
     )
@@ -140,7 +140,7 @@ def _cuts(
 def _piece_cycles(target: Target, problem: gemm.Problem) -> float:
     """The transforms wait for memory. A small GPU has less bandwidth for its arithmetic."""
     m, n, k = problem.m, problem.n, problem.k
-    bytes_a_cycle = target.cores * (12 if target.cores > Target.cores else 6)
+    bytes_a_cycle = target.cores * (12 if target.cores > Target.cores else 5)
     plain = 2 * (SIZE * SIZE * m * (k + n) + 9 * k * n) / bytes_a_cycle
     transformed = 4 * POSITIONS * (m * k + k * n + m * n) / bytes_a_cycle
     product = max(_product_cycles(target, problem), transformed)
@@ -180,24 +180,24 @@ def _piece(
         "ragged": any(axis.result % SIZE for axis in axes),
     }
 
-    def kernels(stage: str, elements: int, trips: int = 0) -> list[Kernel]:
-        """Fine ones have a quarter of the code and registers, and coarse ones load less often."""
-        offered = []
-        for name, share in ("fine", 1), ("coarse", 4):
-            settings, groups = constants | {"SHARE": share}, ceil_div(elements, share * _THREADS)
-            offered.append(
-                Kernel(name, f"winograd_{stage}.wgsl", groups, _THREADS, settings, trips)
-            )
-        many = graph.target.cores > Target.cores and elements > _MANY
-        return offered[:: -1 if many else 1]
-
     inputs, elements = {"x": x, "weight": weight}, (tiles + padded) * channels
-    both = graph.launch(FAMILY, kernels("operands", elements), inputs, [POSITIONS * elements])
+    groups = ceil_div(elements, _THREADS)
+    kernel = Kernel("operands", "winograd_operands.wgsl", groups, _THREADS, constants)
+    both = graph.launch(FAMILY, [kernel], inputs, [POSITIONS * elements])
     a = both.restride((POSITIONS, tiles, channels), (tiles * channels, channels, 1))
     b = both.restride((POSITIONS, channels, padded), (channels * padded, padded, 1), a.size)
+
+    def finishing(name: str, count: int) -> Kernel:
+        groups, trips = ceil_div(tiles * padded, count * _THREADS), 9 * channels // 4
+        settings = constants | {"ROWS": count}
+        return Kernel(name, "winograd_results.wgsl", groups, _THREADS, settings, trips)
+
+    # A row has a quarter of a tile's code and registers, but loads all of the tile's products.
+    kernels = [finishing("row", 1), finishing("tile", SIZE)]
+    if graph.target.cores > Target.cores and tiles * padded > _MANY:
+        kernels.reverse()
     inputs = {"products": _product(graph, a, b), **inputs}
-    finishing = kernels("results", tiles * padded, 9 * channels // 4)
-    return range(first, last), graph.launch(FAMILY, finishing, inputs, (last - first, outputs))
+    return range(first, last), graph.launch(FAMILY, kernels, inputs, (last - first, outputs))
 
 
 def _product(graph: Graph, a: Value, b: Value) -> Value:

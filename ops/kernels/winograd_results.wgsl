@@ -1,27 +1,27 @@
 {#
 Transforms products[POSITIONS, TILES, OUTPUTS] back to [pixel, output]. An invocation takes four
-outputs in SHARE rows of a tile: all, or one. If the last position says that the tile's pixels are too
+outputs in ROWS rows of a tile: all, or one. If the last position says that the tile's pixels are too
 uneven, or a result is not finite, it works them out from x and the weight, as a plain convolution.
 #}
 {% from "winograd.wgsl" import tiles %}
-{% set rows, columns = range(SHARE), range(SIZE) %}
+{% set rows, columns = range(ROWS), range(SIZE) %}
 {{ tiles(down, across) }}
 fn kernel(group: i32, lane: i32) {
   let element = u32(group * THREADS + lane) * 4u;
   let output = i32(element % u32(OUTPUTS));
-  let row = i32(element / u32(OUTPUTS) % u32(SIZE / SHARE));
-  let tile = i32(element / u32(OUTPUTS) / u32(SIZE / SHARE));
+  let row = i32(element / u32(OUTPUTS) % u32(SIZE / ROWS));
+  let tile = i32(element / u32(OUTPUTS) / u32(SIZE / ROWS));
   if (tile >= TILES) {
     return;
   }
-{% for factors in product_factors if SHARE == 1 %}
+{% for factors in product_factors if ROWS == 1 %}
   let factor{{ loop.index0 }} = vec4({{ factors | join(", ") }})[row];
 {% endfor %}
 {% for j in range(SIZE + 2) %}
 {% for i in range(SIZE + 2) %}
   let column{{ j }}_{{ i }} = load4_products({{ i * (SIZE + 2) + j }}, tile, output);
 {% endfor %}
-{% if SHARE == 1 %}
+{% if ROWS == 1 %}
   let row0_{{ j }} = {% for i in range(SIZE + 2) %}{{ " + " if i }}factor{{ i }} * column{{ j }}_{{ i }}{% endfor %};
 {% else %}
 {% for sum in of_products %}

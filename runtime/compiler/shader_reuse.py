@@ -42,7 +42,7 @@ _OF_WINOGRAD = (
 
 def usual(candidates: Mapping[str, Kernel], chosen: str) -> Kernel:
     """Rows and reductions take one size of team, and others the kernel with the fewest loads."""
-    names = ("team-32", "block-8", "fine", chosen)
+    names = ("team-32", "block-8", "row", chosen)
     return next(candidates[name] for name in names if name in candidates)
 
 

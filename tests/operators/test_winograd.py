@@ -18,8 +18,8 @@ from wgtorch.ops.core.target import Fragment, Target
 from wgtorch.runtime.compiler.compilation import compile_program
 
 WIDE = Target(f16=True, cores=128, workgroup_bytes=49_152)
-KERNELS = ["coarse", "fine"]
-FORCED = {"winograd": "coarse"}
+KERNELS = ["tile", "row"]
+FORCED = {"winograd": "tile"}
 
 
 def noise(*shape, dtype="float16"):
@@ -44,7 +44,7 @@ def in_torch(x, weight, bias=None, padding=(1, 1)):
     return torch.nn.functional.conv2d(*arrays, padding=padding).numpy()
 
 
-def forced(program, device, kernel="fine"):
+def forced(program, device, kernel="row"):
     runner = Runner(program, device, choices={"winograd": kernel})
     assert kernel in {dispatch.kernel for dispatch in runner.plan.dispatches}
     poison(runner)
@@ -58,7 +58,7 @@ def families(program, target):
 @pytest.mark.parametrize(
     ("kernel", "shape", "outputs", "padding"),
     [
-        ("coarse", (2, 7, 11, 5), 5, (0, 2)),
+        ("tile", (2, 7, 11, 5), 5, (0, 2)),
         *(slow(kernel, (3, 35, 13, 16), 23, (1, 0)) for kernel in KERNELS),
         *(slow(kernel, (1, 4, 1, 4), 8, (4, 1)) for kernel in KERNELS),
     ],
@@ -69,7 +69,7 @@ def test_each_kernel_matches_torch(device, kernel, shape, outputs, padding):
         assert_close(runner.run(x)[0], in_torch(x, weight, bias, padding))
 
 
-@pytest.mark.parametrize("kernel", [slow("coarse"), "fine"])
+@pytest.mark.parametrize("kernel", [slow("tile"), "row"])
 def test_no_pixel_spoils_results_whose_windows_lack_it(device, kernel):
     weight = noise(8, 32, 3, 3)
     weight[4:, 3] = 0
@@ -118,7 +118,7 @@ def centred(builder, y):
 
 
 @pytest.mark.parametrize(
-    ("room", "count", "plan_for"), [(168, 2, None), slow(96, 4, None), slow(84, 6, shared_plan)]
+    ("room", "count", "plan_for"), [(168, 2, None), slow(96, 3, None), slow(84, 6, shared_plan)]
 )
 def test_pieces_fit_their_room_and_keep_their_epilogue(device, monkeypatch, room, count, plan_for):
     monkeypatch.setattr(winograd, "MOST_BYTES", 4 * winograd.POSITIONS * room)
