@@ -13,13 +13,14 @@ from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import LOOP_BUDGET
 from wgtorch.ops.core.value import Value
 from wgtorch.ops.gemm_problem import MOST_MEMORY as MOST_MEMORY
+from wgtorch.ops.gemm_problem import InRegisters
 from wgtorch.ops.gemm_problem import Problem as Problem
 from wgtorch.ops.matrix_units import MatrixTile
 from wgtorch.ops.packed_tiles import PackedTile
 
 
 @dataclass(frozen=True)
-class Tile:
+class Tile(InRegisters):
     """How a workgroup shares out its part of the result; kernels/gemm.wgsl explains the terms.
 
     `depth` is the quads that an invocation multiplies in one step, and `memory` the bytes of
@@ -40,20 +41,7 @@ class Tile:
     @property
     def name(self) -> str:
         kind = "staged" if self.staged else "direct"
-        sizes = f"{self.rows}x{4 * self.vectors}-{self.down}x{self.across}x{self.slices}"
-        return f"{kind}-{sizes}-k{4 * self.depth}"
-
-    @property
-    def height(self) -> int:
-        return self.rows * self.down
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.across
-
-    @property
-    def threads(self) -> int:
-        return self.down * self.across * self.slices
+        return f"{kind}-{self.sizes}"
 
     @property
     def pitch(self) -> int:
@@ -89,13 +77,6 @@ class Tile:
             if 16 * tile.staging <= min(memory, MOST_MEMORY):
                 break
         return tile
-
-    def groups(self, problem: Problem) -> int:
-        tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
-        return problem.batch * tiles
-
-    def steps(self, problem: Problem) -> int:
-        return ceil_div(problem.quads, self.slices * self.depth)
 
     def trips(self, problem: Problem) -> int:
         return self.steps(problem) + self.depth + self.rows * self.vectors * (self.slices + 3)

@@ -1,7 +1,8 @@
-"""The sizes of a matrix product, by which its tiles are fitted and ranked."""
+"""The sizes of a matrix product, and what all the tiles that cut it up have in common."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,3 +60,58 @@ class Problem:
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
+
+
+class Tiling(ABC):
+    """A workgroup has `height` rows of `width` vectors, and takes `quads` of K in each step."""
+
+    @property
+    @abstractmethod
+    def height(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def quads(self) -> int: ...
+
+    def groups(self, problem: Problem) -> int:
+        tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
+        return problem.batch * tiles
+
+    def steps(self, problem: Problem) -> int:
+        return ceil_div(problem.quads, self.quads)
+
+
+class InRegisters(Tiling):
+    """Each of `down` x `across` x `slices` invocations keeps `rows` x `vectors` sums."""
+
+    rows: int
+    vectors: int
+    down: int
+    across: int
+    slices: int
+    depth: int
+
+    @property
+    def sizes(self) -> str:
+        lanes = f"{self.down}x{self.across}x{self.slices}"
+        return f"{self.rows}x{4 * self.vectors}-{lanes}-k{4 * self.depth}"
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.down
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.across
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.slices
+
+    @property
+    def quads(self) -> int:
+        return self.slices * self.depth

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from wgtorch.ops.core.sizes import ceil_div
 from wgtorch.ops.core.target import Fragment
-from wgtorch.ops.gemm_problem import Problem
+from wgtorch.ops.gemm_problem import Problem, Tiling
 
 PREFIX = "matrix-"
 """Starts the name of every kernel that may round its operands to f16."""
@@ -34,7 +34,7 @@ def pitch(fragment: Fragment, quads: int) -> int:
 
 
 @dataclass(frozen=True)
-class MatrixTile:
+class MatrixTile(Tiling):
     """A workgroup has `down` x `across` x `slices` subgroups, each with `rows` x `columns` sums.
 
     Each sum is a fragment. Slices split K between them, and a step takes `step` of K for each.
@@ -108,13 +108,6 @@ class MatrixTile:
         while 16 * tile.scratch > memory and tile.step % (2 * unit.k) == 0:
             tile = replace(tile, step=tile.step // 2)
         return tile
-
-    def groups(self, problem: Problem) -> int:
-        tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
-        return problem.batch * tiles
-
-    def steps(self, problem: Problem) -> int:
-        return ceil_div(problem.quads, self.quads)
 
     def trips(self, problem: Problem) -> int:
         """The driver that cuts loops short has no matrix units."""

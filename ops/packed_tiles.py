@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from wgtorch.ops.core.calibration import Calibration
 from wgtorch.ops.core.sizes import ceil_div, varies
-from wgtorch.ops.gemm_problem import MOST_MEMORY, Problem
+from wgtorch.ops.gemm_problem import MOST_MEMORY, InRegisters, Problem
 
 PREFIX = "packed-"
 """Starts the name of every kernel that adds up in f16."""
@@ -29,7 +29,7 @@ def suit(known: Calibration | None, problem: Problem) -> bool:
 
 
 @dataclass(frozen=True)
-class PackedTile:
+class PackedTile(InRegisters):
     """The fields are those of a staged `gemm.Tile`, whose `rows` are always four.
 
     A quad adds two terms to each half of a sum. Longer steps, and larger tiles, were slower.
@@ -46,25 +46,7 @@ class PackedTile:
 
     @property
     def name(self) -> str:
-        sizes = f"{self.rows}x{4 * self.vectors}-{self.down}x{self.across}x{self.slices}"
-        return f"{PREFIX}{sizes}-k{4 * self.depth}"
-
-    @property
-    def height(self) -> int:
-        return self.rows * self.down
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.across
-
-    @property
-    def threads(self) -> int:
-        return self.down * self.across * self.slices
-
-    @property
-    def quads(self) -> int:
-        """Those of K in one step."""
-        return self.slices * self.depth
+        return PREFIX + self.sizes
 
     @property
     def a_pitch(self) -> int:
@@ -89,13 +71,6 @@ class PackedTile:
             if 16 * tile.scratch <= min(memory, MOST_MEMORY):
                 break
         return tile
-
-    def groups(self, problem: Problem) -> int:
-        tiles = ceil_div(problem.m, self.height) * ceil_div(problem.vectors, self.width)
-        return problem.batch * tiles
-
-    def steps(self, problem: Problem) -> int:
-        return ceil_div(problem.quads, self.quads)
 
     def trips(self, problem: Problem) -> int:
         """If every result has to be worked out again."""
