@@ -2,7 +2,7 @@
 
 Usage: python -m scripts.benchmarks.page_memory [MEGABYTES]. It prints the peak growth of each
 process's resident memory, on a first visit and on a second. With a software adapter, the GPU
-process holds the weights themselves.
+process holds the weights themselves. What it shares with the page is counted once, as the page's.
 """
 
 from __future__ import annotations
@@ -54,11 +54,12 @@ def kind(process: int) -> str:
     return found[1] if found else "browser"
 
 
-def resident(process: int) -> int:
+def resident(process: int, kind: str) -> int:
     """Bytes, without the files that it has mapped."""
     with suppress(OSError):
         status = Path(f"/proc/{process}/status").read_text()
-        return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
+        counted = "Anon" if kind == "gpu-process" else "Anon|Shmem"
+        return 1024 * sum(map(int, re.findall(rf"Rss(?:{counted}):\s+(\d+)", status)))
     return 0
 
 
@@ -70,17 +71,18 @@ def visit(url: str, profile: Path) -> str:
             log = iter(browser.stderr or ())
             next(line for line in log if "<begin>" in line)
             kinds = {process: kind(process) for process in family(browser.pid)}
-            peaks = dict(before := {process: resident(process) for process in kinds})
+            peaks = dict(before := {each: resident(each, kinds[each]) for each in kinds})
             with ThreadPoolExecutor(1) as pool:
                 end = pool.submit(next, (line for line in log if "<end>" in line))
                 while not wait([end], 0.01).done:
-                    peaks = {each: max(peak, resident(each)) for each, peak in peaks.items()}
+                    peaks = {each: max(peaks[each], resident(each, kinds[each])) for each in kinds}
         finally:
             browser.terminate()
     grown = [(kinds[each], (peaks[each] - before[each]) / 1e6) for each in kinds]
     parts = ", ".join(f"{name} {size:.0f}" for name, size in grown if size >= 1)
     (outcome,) = re.findall('<end> (.*)"', end.result())
-    return f"{outcome} bytes of weights. Growth in MB: {parts}"
+    beyond = sum(size for _, size in grown) - int(outcome) / 1e6
+    return f"{outcome} bytes of weights. Growth in MB: {parts}. Beyond the weights: {beyond:.0f}"
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ import { tiersOf } from "./shapes.js";
 
 /** More would download no faster. Each lane holds a few copies of its file for a moment. */
 const MOST_LANES = 6;
-const BYTES_IN_LANES = 12 * 2 ** 20;
+const BYTES_IN_LANES = 8 * 2 ** 20;
 /** @type {WeakMap<Api.Model, Engine>} */
 export const engines = new WeakMap();
 

@@ -41,8 +41,15 @@ export class Store {
   /** @param {string} key @param {Uint8Array<ArrayBuffer>} bytes */
   async put(key, bytes) {
     const headers = { "Content-Length": `${bytes.length}` };
+    // Given an array, a response would hold a copy until it is collected.
+    const body = new ReadableStream({
+      start(stream) {
+        stream.enqueue(bytes);
+        stream.close();
+      },
+    });
     const kept = await this.#change(async (cache) => {
-      await cache.put(this.#folder + key, new Response(bytes, { headers }));
+      await cache.put(this.#folder + key, new Response(body, { headers }));
       return true;
     });
     this.#refused[kept ? "delete" : "add"](key);
