@@ -82,7 +82,7 @@ def sam_file(model: Any) -> Iterator[Call]:
 def mms(model: Any) -> Iterator[Call]:
     """A second of speech, or a little more."""
     with wgtorch.Pipeline(model) as voice:
-        speak, speed = functools.partial(voice, "the quick brown", seed=1), 1.0
+        speak, speed = functools.partial(voice, "the quick brown", seed=1), 4.0
         while len((sound := speak(speed=speed)).samples) < sound.rate:
             speed *= 0.95 * len(sound.samples) / sound.rate
         yield lambda: speak(speed=speed)
