@@ -15,29 +15,34 @@ CHAT = [asking([Image.fromarray(skimage.data.chelsea())], "Describe this picture
 
 
 @pytest.fixture(scope="module")
-def published():
-    """The picture is one tile, since a software adapter would take minutes for its usual 13."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
-    return model.eval(), transformers.AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
+def model():
+    return transformers.AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
 
 
-def reply_of(published, device, **options):
-    model, processor = published
+def one_tile(side):
+    """A software adapter takes minutes for each of the usual 13."""
+    processor = transformers.AutoProcessor.from_pretrained(NAME, do_image_splitting=False)
+    processor.image_processor.max_image_size = {"longest_edge": side}
+    processor.image_seq_len = (side // 64) ** 2
+    return processor
+
+
+def reply_of(model, processor, device, **options):
     whole = wgtorch.export_generator(model, processor=processor, context=128, **options)
     with wgtorch.Generator(whole, device) as generator:
         return "".join(generator.chat(CHAT, max_new_tokens=NEW))
 
 
-def test_it_describes_the_photograph_in_int4(published, device):
-    reply = reply_of(published, device, precision="fp16", quantize="int4", check=False)
+def test_it_describes_the_photograph_in_int4(model, device):
+    reply = reply_of(model, one_tile(512), device, precision="fp16", quantize="int4", check=False)
     assert "cat" in reply.lower().replace(".", " ").split(), reply
 
 
-def test_it_gives_its_librarys_answer(published, device):
-    model, processor = published
+def test_it_gives_its_librarys_answer(model, device):
+    processor = one_tile(256)
     given = processor.apply_chat_template(
         CHAT, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     ids = model.generate(**given, max_new_tokens=NEW, do_sample=False)
     expected = processor.decode(ids[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert reply_of(published, device, precision="fp16") == expected
+    assert reply_of(model, processor, device, precision="fp16") == expected
