@@ -39,7 +39,7 @@ def test_it_describes_the_photograph_in_int4(model, device):
 
 
 def test_it_gives_its_librarys_answer(model, device):
-    processor = one_tile(256)
+    processor = one_tile(256)  # Too small for it to see the cat, but a fifth of the work.
     given = processor.apply_chat_template(
         CHAT, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )

@@ -24,6 +24,7 @@ from tests.tasks.checkpoints import LONG
 from tests.web import programs as networks
 from tests.web.tools import tool
 from tests.web.twins import CONVERSIONS, near, plain, sent
+from wgtorch.program.vision import Patching
 from wgtorch.tasks import scores, subtitles, voice
 from wgtorch.tasks.inputs import audio, lengths
 from wgtorch.tasks.task import kinds
@@ -51,7 +52,20 @@ CUES = [
 ROWS = [[4, 6, 12, 10, 0.9, 0.1], [4, 6, 12, 10.5, 0.8, 0.1], [0, 4, 2, 6, 0.1, 0.3]]
 
 # A module of runtime/js/src with one of its exports, Python's function, and the arguments.
+SIDES = [(1, 1), (42, 70), (200, 1), (41, 8200), (451, 300), (4032, 3024)]
+
+
+def grid_of(picture, vision, patching):
+    columns, rows = patching.grid((picture["width"], picture["height"]))
+    return {"columns": columns, "rows": rows, "count": columns * rows}
+
+
 FUNCTIONS = [
+    *(
+        ("generation/tiles.js:gridOf", grid_of, {"width": w, "height": h}, {"count": 999}, patching)
+        for w, h in SIDES
+        for patching in (Patching(28, 3136, 10**5), Patching(32, 2**16, 2**19))
+    ),
     ("tasks/scores.js:chances", scores.chances, np.float32([2, -1, 0.5]), None),
     ("tasks/scores.js:chances", scores.chances, np.float32([0.25, 0.75]), None),
     ("tasks/scores.js:chances", scores.chances, np.float32([-3]), None),
