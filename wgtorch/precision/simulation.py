@@ -24,6 +24,8 @@ from wgtorch.reference.traits import aten_name
 Sample = Sequence[Array]
 Visitor = Callable[[int, torch.Tensor], torch.Tensor]
 Listener = Callable[[torch.Tensor], None]
+_ELEMENTS_AT_ONCE = 2**22
+"""A vocabulary's table takes a gigabyte, and so would each step of arithmetic on all of it."""
 
 
 def run(flow: Flow, sample: Sample, visit: Visitor, half_sums: bool = False) -> list[torch.Tensor]:
@@ -109,8 +111,11 @@ def sensitivities(flow: Flow, sample: Sample, half: Collection[int]) -> Mapping[
         values = tensor.detach()
 
         def record(gradient: torch.Tensor) -> None:
-            effect = gradient * (values.half().float() - values).nan_to_num(0, 0, 0)
-            shares[index] += float(effect.norm()) ** 2
+            count = 1 + values.numel() // _ELEMENTS_AT_ONCE
+            pieces = (t.chunk(count) if t.dim() else [t] for t in (gradient, values))
+            for slope, part in zip(*pieces, strict=True):
+                effect = slope * (part.half().float() - part).nan_to_num(0, 0, 0)
+                shares[index] += float(effect.norm()) ** 2
 
         return record if index in half else None
 
