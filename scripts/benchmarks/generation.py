@@ -30,16 +30,16 @@ from scripts.benchmarks.report import SIDES, shares, table
 
 _ALL = ("peer", "player", "batch", "schema")
 SUBJECTS = (
-    Subject("Llama-3.2-3B", prompts=(128, 1024, 8192), extras=("peer", "loads", "profile")),
-    Subject("Llama-3.2-1B", prompts=(128, 1024, 8192), extras=(*_ALL, "profile")),
-    Subject("Qwen3.5-0.8B", extras=("peer", "batch", "profile")),
+    Subject("Llama-3.2-3B", prompts=(128, 1024, 8192), extras=("peer", "cost")),
+    Subject("Llama-3.2-1B", prompts=(128, 1024, 8192), extras=(*_ALL, "cost", "profile")),
+    Subject("Qwen3.5-0.8B", extras=("peer", "batch")),
     Subject("LFM2-1.2B", extras=("peer", "batch")),
     Subject("Llama-0.8B"),
     Subject("SmolLM2-135M", extras=_ALL),
     Subject("Qwen3-0.6B", prompts=(128, 1024, 16_384)),
     Subject("Gemma-3-1B", prompts=(128, 1024, 32_000), extras=("default limits",)),
-    Subject("Llama-3.2-1B", "fp16", extras=("peer",)),
-    Subject("SmolLM2-135M", "fp16", extras=("peer",)),
+    Subject("Llama-3.2-1B", "fp16"),
+    Subject("SmolLM2-135M", "fp16"),
 )
 EXPORTED_CONTEXT = 2**17
 """The longest, since the cost of export must not depend on it."""
@@ -76,7 +76,10 @@ def prepare(subjects: Sequence[Subject], results: Results, ours: list[str], jobs
         if side == "peer":
             results.note(subject, "peer export", apart(models.export_peer, *given))
             return
-        results.note(subject, "export", apart(models.export_ours, *given, EXPORTED_CONTEXT))
+        # Only where its cost is compared does export make its checks. `error` checks every model.
+        check = "cost" in subject.extras
+        cost = apart(models.export_ours, *given, EXPORTED_CONTEXT, check)
+        results.note(subject, "export" if check else "unchecked export", cost)
         if "player" in subject.extras:
             apart(_bundle, subject.folder(root, "ours"), subject.folder(root, "site"))
         for each in ours:  # This fills the caches, side by side.
@@ -111,7 +114,7 @@ def measure(subject: Subject, results: Results, side: str) -> None:
         runner = functools.partial(sides.peer, subject, root)
     with tempfile.TemporaryDirectory() as empty:
         cache = _cache(root, subject, side)
-        if "loads" in subject.extras:
+        if "cost" in subject.extras:
             results.note(
                 subject, f"{side} cold", apart(runner, False, cache=(cache := Path(empty)))
             )

@@ -127,9 +127,9 @@ def expected_of(folder: Path) -> tuple[NDArray[Any], NDArray[Any]]:
         return saved["prompts"].astype(np.int32), saved["logprobs"]
 
 
-def export_ours(folder: Path, weights: str, context: int) -> dict[str, float]:
+def export_ours(folder: Path, weights: str, context: int, check: bool) -> dict[str, float]:
     command = ["wgtorch", "export", f"hf:{folder / 'checkpoint'}", "--generate", "--fp16"]
-    command += ["--quantize", weights] * (weights != "fp16")
+    command += ["--quantize", weights] * (weights != "fp16") + ["--no-check"] * (not check)
     return _cost(*command, "--context", str(context), "-o", str(folder / f"{weights}-ours"))
 
 

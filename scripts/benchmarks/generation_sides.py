@@ -36,7 +36,7 @@ class Subject:
     weights: str = "int4"
     prompts: tuple[int, ...] = (128, 1024)
     extras: tuple[str, ...] = ()
-    """Any of `peer`, `player`, `batch`, `schema`, `loads`, `profile` and `default limits`."""
+    """Any of `peer`, `player`, `batch`, `schema`, `cost`, `profile` and `default limits`."""
     tiny: bool = False
 
     @property

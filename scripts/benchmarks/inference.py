@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and find the exports")
     parser.add_argument("--export-only", action="store_true", help="with --keep, time nothing")
     parser.add_argument("--player", type=Path, metavar="NODE_MODULES", help="time it, in fp16")
+    parser.add_argument("--jobs", type=int, default=1, help="exports at once")
     parser.add_argument("--fp16", action="store_true", help="leave out fp32")
     parser.add_argument("--sides", nargs="*", choices=SIDES, default=SIDES, help="those to time")
     parser.add_argument(
@@ -77,7 +78,7 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         rows = rows_of(names, options.keep or Path(scratch), options.fp16 or bool(options.player))
-        prepare(rows, options.samples, bool(options.player))
+        prepare(rows, options.samples, bool(options.player), options.jobs)
         if options.export_only:
             return
         if options.player:
@@ -104,11 +105,11 @@ def rows_of(names: Sequence[str], exports: Path, only_fp16: bool) -> list[Row]:
     ]
 
 
-def prepare(rows: list[Row], samples: Path, player: bool) -> None:
+def prepare(rows: list[Row], samples: Path, player: bool, jobs: int) -> None:
     needed = "site" if player else "model.onnx"
     missing = [row for row in rows if not (row["folder"] / needed).exists()]
     print(f"Preparing {len(missing)} programs", flush=True)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(jobs) as pool:
         results = pool.map(lambda row: apart(_prepare, row, samples, player), missing)
         for row, failed in zip(missing, results, strict=True):
             if failed:

@@ -179,7 +179,6 @@ def build(name: str, samples: Path) -> Subject:
 
 def prepare(name: str, precision: str, folder: Path, samples: Path, peer: bool) -> None:
     """Write the inputs, eager's fp32 answer, a program and, for the peer, an ONNX file."""
-    torch.set_num_threads(1)
     folder.mkdir(parents=True, exist_ok=True)
     module, inputs = build(name, samples)
     with torch.no_grad():
