@@ -13,6 +13,7 @@ from wgtorch.ops.core.target import Target
 from wgtorch.program.loading import identity
 from wgtorch.program.model import Program
 from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.compiler.lowering import packs_f16
 from wgtorch.runtime.compiler.plan import Plan
 
 
@@ -25,7 +26,7 @@ def plan_for(
     if (known := identity(program)) is None:
         return compile_program(program, target, fuse=fuse, on_shader=on_shader)
     settings = dataclasses.replace(target, choices=dict(sorted(target.choices.items())))
-    name = cache.key(known, repr((settings, fuse)).encode())
+    name = cache.key(known, repr((settings, fuse, packs_f16())).encode())
     if (text := cache.read(name)) is None:
         plan = compile_program(program, target, fuse=fuse, on_shader=on_shader)
         cache.write(name, msgspec.json.encode(plan.to_json()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
+from wgtorch.environment import variable
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops import excitation
 from wgtorch.ops.core.constants import stored
@@ -180,6 +181,13 @@ def _lower_calls(
         values.update(zip(program.writes(call), done[key], strict=True))
 
 
+def packs_f16() -> bool:
+    """Whether the user leaves kernels free to add up in f16 where calibration allows."""
+    setting = variable("WGTORCH_PACKED_F16")
+    require(setting in ("", "0", "1"), f"WGTORCH_PACKED_F16 must be 0 or 1, not {setting!r}")
+    return setting != "0"
+
+
 def _lower_call(
     graph: Graph, chain: Chain, call: Call, values: dict[int, Value], halves: Collection[int]
 ) -> list[Value]:
@@ -190,7 +198,7 @@ def _lower_call(
     in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
     graph.fragment = graph.target.fragment if in_half else None
     stored_in_half = in_half and graph.target.f16 and graph.result_dtype == "float16"
-    graph.calibration = call.calibration if stored_in_half else None
+    graph.calibration = call.calibration if stored_in_half and packs_f16() else None
     graph.in_half = in_half
     newest_before, first_node = Block((), "float32").serial, len(graph.nodes)
     offers = filter(None, (each(chain, call) for each in PASSES if graph.fuse))

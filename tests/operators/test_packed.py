@@ -20,8 +20,10 @@ from wgtorch.ops.core.target import Target
 from wgtorch.ops.matrix_units import NVIDIA
 from wgtorch.ops.packed_tiles import PREFIX, ROUNDINGS
 from wgtorch.reference.distance import HALF_UNIT, distance
+from wgtorch.runtime.compiler.caching import plan_for
 from wgtorch.runtime.compiler.compilation import compile_program
 from wgtorch.runtime.gpu import tuning
+from wgtorch.web.variants import compile_variants
 
 LAPTOP = Target(f16=True)
 ROOMY = Calibration(8, 8, 64)
@@ -227,6 +229,25 @@ def test_fp32_a_tight_budget_and_pinned_layers_keep_their_sums_in_f32(network):
     assert not offered(calibrated(network[0]))
     assert not offered(wgtorch.to_float16(*network, budget=2 * error))
     assert not offered(wgtorch.to_float16(*network, keep_float32=["2", "4"]))
+
+
+def test_a_variable_turns_them_off_even_after_a_plan_was_cached(tmp_path, monkeypatch):
+    layer(4096, width=512).save(tmp_path)
+
+    def kernels():
+        program = wgtorch.load(tmp_path)
+        plans = [variant.plan for variant in compile_variants(program)]
+        plans.append(plan_for(program, LAPTOP, fuse=True, on_shader=lambda source: None))
+        return [plan.dispatches[0].kernel.startswith(PREFIX) for plan in plans]
+
+    first, *_, last = kernels()
+    assert first
+    assert last
+    monkeypatch.setenv("WGTORCH_PACKED_F16", "0")
+    assert not any(kernels())
+    monkeypatch.setenv("WGTORCH_PACKED_F16", "off")
+    with pytest.raises(WgtorchError, match="WGTORCH_PACKED_F16 must be 0 or 1"):
+        kernels()
 
 
 def test_a_gpu_takes_them_for_large_problems_unless_it_has_matrix_units():
