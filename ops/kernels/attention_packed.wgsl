@@ -5,6 +5,10 @@ the second eight columns of the values. The softmax, and the sums over chunks, a
 
 An invocation repeats a product in f32 if its scores are too large for f16 to tell apart, or if its
 weighted sums are not finite.
+
+Weights are measured from their own chunk's peak, and not the highest so far: beside a key that takes
+nearly all the weight, the other keys' products would underflow. The sums grow to match, by up to
+exp(MOST_RISE).
 #}
 {% import "packed.wgsl" as packed %}
 {% set keys, halves, columns = range(4), range(2), range(8) %}
@@ -14,6 +18,7 @@ weighted sums are not finite.
 const TEAMS = {{ tile.teams }}u;
 const MEMBERS = {{ tile.members }}u;
 const CHUNK = {{ tile.chunk }};
+const MOST_RISE = 16.0;
 
 {{ packed.declarations() }}
 var<workgroup> queries: array<Half4, {{ 2 * KEY_VECTORS * tile.query_pitch }}>;
@@ -135,7 +140,7 @@ fn kernel(group: i32, lane: i32) {
     }
 
 {% for h in halves %}
-    var top{{ h }} = peak{{ h }};
+    var top{{ h }} = peak{{ h }} + (log(max(total{{ h }}, vec4(1.0))) - MOST_RISE);
 {% for n in keys %}
     score{{ n }}_{{ h }} = vec4({% for r in range(4) %}masked(score{{ n }}_{{ h }}.{{ lanes[r] }}, bias(batch, head, query{{ h }} + {{ r }}, start + min({{ own(n) }}, last))){{ ", " if not loop.last }}{% endfor %});
 {% if ragged %}

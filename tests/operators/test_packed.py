@@ -150,6 +150,23 @@ def test_attention_on_large_operands_gets_the_right_answer(large, half_device):
         assert_rows_close(runner.run(q)[0], expected, name, roundings=4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sink", [0, 300])
+def test_small_values_survive_a_key_that_takes_nearly_all_the_weight(sink, half_device):
+    random, builder = np.random.default_rng(0), Builder()
+    q, k, v = (random.normal(size=(1, 1, n, 16)).astype("float16") for n in (8, 600, 600))
+    q, v = q / 4, np.abs(v) / 256
+    q[..., 0], k[..., 0] = 8, 0
+    k[..., sink, 0], v[..., sink, :] = 6, 0  # The others' weights are about exp(-12).
+    given = builder.input("q", q.shape, "float16")
+    pair = map(builder.constant, (k, v))
+    result = builder.call("aten.scaled_dot_product_attention.default", given, *pair)
+    program = calibrated(builder.build([result]))
+    (expected,) = results_in_torch(program, [q])
+    for name, runner in runners(program, half_device):
+        assert_rows_close(runner.run(q)[0], expected, name, roundings=16)
+
+
 def two_layers(rows):
     builder, random = Builder(), np.random.default_rng(0)
     x = builder.input("x", (rows, 128), "float16")
