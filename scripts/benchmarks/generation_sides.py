@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 import wgtorch
 from scripts.benchmarks.generation_models import expected_of
 from scripts.benchmarks.report import BACKENDS, by_kernel
+from wgtorch import Generator
 from wgtorch.runtime.gpu.profiling import profile_step, warm_up
 
 Figures = dict[str, Any]
@@ -107,7 +108,7 @@ def ours(subject: Subject, root: Path, side: str, whole: bool) -> Figures:
     """Unless `whole`, only the load is timed."""
     folder, began = subject.folder(root, "ours"), time.perf_counter()
     device, program = _device(subject, side), wgtorch.load(folder)
-    with wgtorch.Generator(program, device, context=subject.context) as generator:
+    with Generator(program, device, context=subject.context) as generator:
 
         def likeliest(prompt: Any) -> tuple[Sequence[int], Any]:
             (first,) = generator.generate(prompt, max_new_tokens=1, logprobs=LIKELIEST).logprobs
@@ -121,7 +122,7 @@ def ours(subject: Subject, root: Path, side: str, whole: bool) -> Figures:
         if "schema" in subject.extras:
             figures["schema"] = _timed(subject, _starter(generator, schema=_SCHEMA), 128)
     if "batch" in subject.extras:
-        with wgtorch.Generator(program, device, context=subject.context, batch=BATCH) as generator:
+        with Generator(program, device, context=subject.context, batch=BATCH) as generator:
             figures["batch"] = _timed(subject, _starter(generator), 128, BATCH)
     return figures | {"adapter": f"{device.name}, {device.info.driver}"}
 
