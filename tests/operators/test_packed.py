@@ -244,7 +244,8 @@ def test_conversion_calibrates_products_and_a_file_keeps_that(network, tmp_path)
 def test_fp32_a_tight_budget_and_pinned_layers_keep_their_sums_in_f32(network):
     error = wgtorch.to_float16(*network).metadata["float16"]["error"]
     assert not offered(calibrated(network[0]))
-    assert not offered(wgtorch.to_float16(*network, budget=2 * error))
+    assert not offered(wgtorch.to_float16(*network, budget=5 * error))
+    assert offered(wgtorch.to_float16(*network, budget=7 * error))
     assert not offered(wgtorch.to_float16(*network, keep_float32=["2", "4"]))
 
 

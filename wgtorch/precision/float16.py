@@ -109,7 +109,8 @@ def _to_float16(
     facts = asdict(Conversion(min(error, 1e30), len(inputs), decisions, _scales(rescaled)))
     result = replace(storage.narrowed(), metadata={**program.metadata, "float16": facts})
     if opset == "full":
-        limit = HALF_OUTPUTS if budget is None else budget
+        # A budget is a promise, and sums of like terms round the same way, so err twice as much.
+        limit = HALF_OUTPUTS if budget is None else budget / 2
         result = with_calibration(result, rescaled.ranges, limit / max(error, 1e-30))
     result = plan_memory(remove_dead_code(closed(result, program)))
     for line in describe(result):
