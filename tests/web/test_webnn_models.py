@@ -11,6 +11,7 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 import wgtorch
+from tests.runtime.test_foreign import folder  # noqa: F401
 from tests.web import models, webnn
 from tests.web.test_webnn import code, visit, webnn_tab  # noqa: F401
 from wgtorch.cli import main
@@ -54,6 +55,30 @@ def test_a_classifier_matches_torch(webnn_tab, code, name):  # noqa: F811
         [found] = webnn.replay(webnn_tab, code, program, [x.numpy()], float16)
         print(name, error := models.relative_error(found.ravel(), expected))
         assert error < limit
+
+
+def test_another_exporters_program_matches_torch(webnn_tab, code, folder):  # noqa: F811
+    single, half = (wgtorch.load(folder / f"program{end}.json") for end in ("", "-fp16"))
+    x, expected = (np.load(folder / f"{name}.npy") for name in ("input", "expected"))
+    for program, float16, limit in ((single, False, 1e-4), (half, False, 2e-2), (half, True, 2e-2)):
+        [found] = webnn.replay(webnn_tab, code, program, [x], float16)
+        print(folder.name, error := models.relative_error(found.ravel(), expected))
+        assert error < limit
+
+
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_quantised_weights_in_float16(webnn_tab, code, bits, device):  # noqa: F811
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(256, 256), torch.nn.GELU(), torch.nn.Linear(256, 128)
+    x = torch.randn(3, 256)
+    half = wgtorch.export(torch.nn.Sequential(*layers).eval(), (x,), precision="fp16")
+    program = wgtorch.quantize(half, bits)
+    assert "quantized_linear" in str(program.chain)
+    with wgtorch.Runner(program, device) as runner:
+        [expected] = runner.run(x.numpy())
+    wide, narrow = (webnn.replay(webnn_tab, code, program, [x.numpy()], n)[0] for n in (0, 1))
+    assert not np.array_equal(wide, narrow)
+    assert max(models.relative_error(each.ravel(), expected) for each in (wide, narrow)) < 2e-3
 
 
 def test_resnet_labels_the_cat(visit):  # noqa: F811
