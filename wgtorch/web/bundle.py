@@ -38,12 +38,16 @@ _Edition = dict[str, dict[Variant, Json | None]]
 
 @dataclass(frozen=True)
 class Bundle:
-    """`downloads` has the most bytes that a visitor fetches before a first answer, by precision."""
+    """`downloads` has the most bytes that a visitor fetches before a first answer, by precision.
+
+    `oversized` has, by program name, the bytes of a tensor that is past WebGPU's default limit.
+    """
 
     folder: Path
     view: str | None
     downloads: dict[str, int]
     size: int
+    oversized: dict[str, int]
 
 
 def bundle(
@@ -136,7 +140,7 @@ def bundle(
         for edition, entry in zip(editions, listed, strict=True)
     }
     size = sum(map(len, files.values()))
-    return Bundle(Path(folder), page["view"] if page else None, downloads, size)
+    return Bundle(Path(folder), page["view"] if page else None, downloads, size, _oversized(editions))
 
 
 def precision_of(whole: Program | Model) -> str:
@@ -178,6 +182,17 @@ def _ports(plan: Plan) -> str:
     shapes = (str([list(port.shape) for port in ports]) for ports in (plan.inputs, plan.outputs))
     sizes = (f", {s.name} {s.min}..{s.max} ({s.example} in the example)" for s in plan.sizes)
     return " -> ".join(shapes) + "".join(sizes)
+
+
+def _oversized(editions: Sequence[_Edition]) -> dict[str, int]:
+    """The most that any precision or Plan binds. A lone program's name is empty."""
+    needs = [
+        (variant.limits.get("maxStorageBufferBindingSize", 0), name)
+        for edition in editions
+        for name, variants in edition.items()
+        for variant in variants
+    ]
+    return {name: size for size, name in sorted(needs) if size}
 
 
 def _version(variant: Variant) -> int:

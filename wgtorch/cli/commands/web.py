@@ -118,6 +118,7 @@ def bundle(
         )
     fetched = " or ".join(f"{format_bytes(n)} for {kind}" for kind, n in result.downloads.items())
     lines = [f"Wrote {output} ({format_bytes(result.size)}). A visitor downloads {fetched}."]
+    lines += [_past_the_limit(programs[0], *each) for each in result.oversized.items()]
     if demo:
         shown = (
             f"has the {result.view} view"
@@ -126,6 +127,19 @@ def bundle(
         )
         lines.append(f"The page {shown}. Try it: wgtorch serve {typed(output)}")
     console.print(plain("\n".join(lines)), soft_wrap=True)
+
+
+def _past_the_limit(whole: Program | Model, name: str, size: int) -> str:
+    from wgtorch.program.networks import programs_of
+    from wgtorch.program.steps import SQUARES
+
+    sizes = programs_of(whole)[name].sizes
+    lower = "--max-pixels" if SQUARES in sizes else "--size" if sizes else "--input"
+    return (
+        f"{f'The program {name!r}' if name else 'It'} has a tensor of {-(-size // 2**20):,} MiB, "
+        "and WebGPU promises only 128. The page asks for more, and where a visitor's GPU does not "
+        f"allow it, says so and does not load. To fit, export it smaller, as with {lower}."
+    )
 
 
 def _programs_in(source: Path) -> list[Path]:
