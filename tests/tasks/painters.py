@@ -76,7 +76,7 @@ def sd3(folder):
     config = transformers.T5Config(vocab_size=30, d_model=72, d_kv=8, d_ff=16, num_layers=1)
     diffusers.StableDiffusion3Pipeline(
         transformer,
-        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, base_shift=0.9),
         _vae(shift_factor=0.06, scaling_factor=1.5),
         *_clip(),
         *_clip(pad_token="!"),

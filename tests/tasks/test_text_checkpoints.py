@@ -161,6 +161,14 @@ def test_models_of_several_networks_are_refused_by_name(tmp_path, command):
     Path("fox").mkdir()
     Path("fox/model_index.json").write_text('{"_class_name": "FluxPipeline"}')
     assert "diffusers' 'FluxPipeline'" in command("export", "hf:fox", "-o", "p").err
+    Path("unet").mkdir()
+    Path("unet/config.json").write_text('{"_class_name": "UNet2DModel", "_diffusers_version": "1"}')
+    assert "'UNet2DModel', which is one network" in command("export", "hf:unet", "-o", "p").err
+    parts = {"text_config": SIZES | {"vocab_size": 9}, "vision_config": sizes}
+    seer = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(**parts))
+    seer.save_pretrained("llava")
+    with pytest.raises(WgtorchError, match="give --generate, or call export_generator"):
+        export("hf:llava")
 
 
 def test_a_model_that_speaks_is_refused_by_name(tmp_path):

@@ -28,6 +28,7 @@ from wgtorch.exporter.sources.hugging_face.missing_weights import require_weight
 from wgtorch.exporter.sources.loaded_model import LoadedModel
 from wgtorch.exporter.sources.weights import some_of
 from wgtorch.extras import explain_missing
+from wgtorch.program.messages import brief
 
 _MODALITIES: dict[str, Any] = {
     "input_ids": text,
@@ -56,6 +57,11 @@ def load(name: str, *, pretrained: bool) -> LoadedModel:
     """A folder of weights alone gets no task: nothing says how its inputs are made."""
     if index := stored_json(name, "model_index.json"):
         return _of_diffusers(name, index)
+    if "_diffusers_version" in (config := stored_json(name, "config.json")):
+        raise WgtorchError(
+            f"hf:{name} is diffusers' {brief(config.get('_class_name'))}, which is one network. "
+            "Name its whole pipeline, whose folder has model_index.json, or export it from Python"
+        )
     if _is_of_sentence_transformers(name) and (model := _of_sentence_transformers(name)):
         return model
     missing: Collection[str] = ()
@@ -133,6 +139,8 @@ def _as_networks(module: Any, name: str, cause: str | None) -> LoadedModel:
         f"{type(module).__name__} {cause}, so hf: cannot give its answer. To export one of its "
         "networks for arrays, give example inputs, and the method if it is not forward"
     )
+    if module.can_generate() and type(module).__name__ not in _SPEAKERS:
+        refusal += ". If it writes text, give --generate, or call export_generator"
     return replace(loaded, refusal=refusal if cause else None)
 
 

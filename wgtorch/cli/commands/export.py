@@ -178,8 +178,6 @@ def export(
                 axes = axes.without_defaults()
             problem = f"{model} does not say what inputs it takes"
             problem = loaded.refusal or f"{problem}. Give --input 1x3x224x224, or -i FILE."
-            if loaded.refusal and getattr(loaded.module, "can_generate", bool)():
-                problem += ". If it writes text, give --generate"
             require(loaded.args or loaded.kwargs or loaded.networks or loaded.is_exported, problem)
             with owning_up(loaded, shapes or (), files or ()):
                 program = exporter.export(

@@ -15,7 +15,7 @@ import torch
 from wgtorch.errors import require
 from wgtorch.exporter.fx.patches import quietly
 from wgtorch.exporter.sources.hugging_face.diffusion import networks
-from wgtorch.exporter.sources.hugging_face.diffusion.schedules import schedules_of
+from wgtorch.exporter.sources.hugging_face.diffusion.schedules import MOST_STEPS, schedules_of
 from wgtorch.exporter.sources.hugging_face.text import tokenizer_settings
 from wgtorch.exporter.sources.loaded_model import Checkpoint, LoadedModel, noise
 from wgtorch.exporter.sources.processors import sharp_picture
@@ -80,7 +80,8 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
         shape[1] == pipeline.vae.config.latent_channels == (model.config.out_channels or shape[1])
     )
     require(plain, f"its {denoiser} reads more than latents, as one for inpainting does")
-    table, evaluations = schedules_of(pipeline.scheduler)
+    with quietly():  # Some schedulers log their advice for each number of steps.
+        table, evaluations = schedules_of(pipeline.scheduler, MOST_STEPS, **_shift(pipeline, shape))
     text, ids, tokenizers = _text(pipeline)
     decoder, guided = networks.Decoder(pipeline), networks.Denoiser(pipeline, model, sides)
     step = networks.Step(table, decoder.colours(shape))
@@ -139,6 +140,19 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
     )
 
 
+def _shift(pipeline: Any, shape: tuple[int, ...]) -> dict[str, float]:
+    """With dynamic shifting, SD3's pipeline shifts the schedule by the picture's size."""
+    config = pipeline.scheduler.config
+    if not (hasattr(pipeline, "transformer") and config.get("use_dynamic_shifting")):
+        return {}
+    from diffusers.pipelines.stable_diffusion_3.pipeline_stable_diffusion_3 import calculate_shift
+
+    rows, columns = (side // pipeline.transformer.config.patch_size for side in shape[2:])
+    line = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5}
+    ends = (config.get(key, default) for key, default in (line | {"max_shift": 1.16}).items())
+    return {"mu": calculate_shift(rows * columns, *ends)}
+
+
 def _text(pipeline: Any) -> tuple[Any, dict[str, torch.Tensor], list[dict[str, Any]]]:
     """The module, its example ids, and the settings of the tokenizer for each."""
     encoders, ids, settings = [], {}, []
@@ -149,6 +163,7 @@ def _text(pipeline: Any) -> tuple[Any, dict[str, torch.Tensor], list[dict[str, A
         masked = getattr(encoder.config, "use_attention_mask", False)
         require(not masked, f"its text_encoder{suffix} takes an attention mask")
         tokenizer = getattr(pipeline, f"tokenizer{suffix}")
+        require(tokenizer is not None, f"it has no tokenizer{suffix}")
         settings.append(tokenizer_settings(tokenizer))
         require(settings[-1], f"its tokenizer{suffix} is not built on the tokenizers library")
         length = networks.T5_TOKENS if suffix == "_3" else tokenizer.model_max_length

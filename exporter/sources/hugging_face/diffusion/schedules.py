@@ -38,12 +38,13 @@ class Schedules(NamedTuple):
     evaluations: tuple[int, ...]
 
 
-def schedules_of(scheduler: Any, most: int = MOST_STEPS) -> Schedules:
+def schedules_of(scheduler: Any, most: int = MOST_STEPS, **settings: float) -> Schedules:
+    """`settings` are what its pipeline gives `set_timesteps`."""
     tables, cause = [], "its weights are not finite"
     for steps in range(1, most + 1):
         try:
             with warnings.catch_warnings(action="ignore"):
-                rows = _rows(copy.deepcopy(scheduler), steps)
+                rows = _rows(copy.deepcopy(scheduler), steps, **settings)
         except _NotLinearError:
             raise WgtorchError(
                 f"a step of its {type(scheduler).__name__} is not a weighted sum of recent "
@@ -66,8 +67,8 @@ class _NotLinearError(Exception):
     pass
 
 
-def _rows(scheduler: Any, steps: int) -> NDArray[np.float64]:
-    scheduler.set_timesteps(steps)
+def _rows(scheduler: Any, steps: int, **settings: float) -> NDArray[np.float64]:
+    scheduler.set_timesteps(steps, **settings)
     count, width = len(scheduler.timesteps), 2 * _MEMORY
     options = {"eta": 0.0} if "eta" in inspect.signature(scheduler.step).parameters else {}
     scaled = getattr(scheduler, "scale_model_input", lambda sample, _: sample)
