@@ -30,6 +30,12 @@ def test_tokens_are_transformers(make):
         assert Task.recorded(model.metadata).tokens(text) == ids
 
 
+@pytest.mark.parametrize(("make", "lacking"), [(mms, "42мир"), (vits_of_speakers, "I42мир")])
+def test_what_a_voice_cannot_speak_is_named(make, lacking):
+    task = Task.recorded(load_model(f"hf:{folder_of(make)}").metadata)
+    assert task.unspoken("I keep 424, мир!") == lacking
+
+
 def test_a_long_text_is_cut_at_sentences_and_then_at_words():
     assert parts_of("One. Two, 3.5!\nThree") == ["One.", "Two, 3.5!", "Three"]
     assert parts_of("three four five") == ["three", " four five"]
@@ -57,6 +63,8 @@ def test_a_long_text_is_spoken_sentence_by_sentence(device):
         np.testing.assert_array_equal(both[: len(first)], first)
         assert 1.7 < len(both) / len(first) < 2.3
         assert len(speak(sentence, seed=1, speed=0.1).samples) > 5 * len(first)
+        with pytest.warns(UserWarning, match="cannot speak '3'"):
+            speak("3 dogs")
         for text, options, cause in [
             ("1984!", {}, "no character that this model can speak"),
             ("a", {"speaker": 1}, "speaker must be from 0 to 0"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -115,7 +116,15 @@ class Voice(Task):
         pieces = list(spoken(given))
         require(pieces, "the text has no character that this model can speak")
         require_finite(pieces, scores=False)
+        if unspoken := self.unspoken(given):
+            problem = f"the model cannot speak {brief(unspoken)}, which it left out"
+            warnings.warn(f"{problem}. Spell such words and numbers in its letters", stacklevel=2)
         return Sound(np.concatenate(pieces), self.rate)
+
+    def unspoken(self, text: str) -> str:
+        """Its letters and digits that the vocabulary lacks, once each."""
+        own = (each for each in dict.fromkeys(text) if each.isalnum())
+        return "".join(each for each in own if self.tokens(each) == self.tokens("\0"))
 
     def tokens(self, text: str) -> list[int]:
         known, whole = self.vocabulary, self.whole_tokens

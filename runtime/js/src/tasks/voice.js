@@ -56,6 +56,10 @@ export async function run(session, given, { seed, speaker = 0, speed = session.t
 
   await speak(given);
   need(pieces.length, "The text has no character that this model can speak.");
+  const lacking = String(tokens(task, "\0"));
+  const own = new Set(given.match(/[\p{L}\p{N}]/gu));
+  const unspoken = [...own].filter((each) => String(tokens(task, each)) === lacking).join("");
+  if (unspoken) console.warn(`The model cannot speak "${unspoken}", which it left out.`);
   const samples = new Float32Array(pieces.reduce((sum, { length }) => sum + length, 0));
   let at = 0;
   for (const piece of pieces) {
