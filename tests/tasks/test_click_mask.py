@@ -79,6 +79,7 @@ def test_a_picture_is_encoded_once_until_it_changes(device, monkeypatch, tmp_pat
             ({"points": (60, 30)}, r"a list of \(x, y\)"),
             ({"points": [(60, float("nan"))]}, r"a list of \(x, y\)"),
             ({"points": [(30, 90)]}, "outside the picture, which is 113 x 75"),
+            ({"box": (30, 80, 60, 99)}, "the box is outside the picture"),
             ({"points": [(1, 1)] * 64}, "takes 63 points"),
             ({"box": (9, 9, 3, 20)}, "left, top, right, bottom"),
         ]:

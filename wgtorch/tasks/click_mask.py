@@ -93,9 +93,11 @@ class ClickMask(Task):
         if not (encoded := latest.get("contents") == contents):
             settings = ImageSettings.from_metadata(session.program.metadata)
             picture = prepare(source, session.input.shape, settings)
+        beyond = "is outside the picture, which is {} x {}".format(*picture.size)
         for x, y in clicks[((clicks < 0) | (clicks > picture.size)).any(1)]:
-            sides = "{} x {}".format(*picture.size)
-            require(False, f"the point ({x:g}, {y:g}) is outside the picture, which is {sides}")
+            require(False, f"the point ({x:g}, {y:g}) {beyond}")
+        if corners is not None:  # A detector's box may reach past an edge.
+            require(((corners[0] < picture.size) & (corners[1] > 0)).all(), f"the box {beyond}")
         latest.clear()  # A run that fails may have left another picture's embeddings.
         if not encoded:
             session.submit("encoder", picture.pixels)

@@ -39,10 +39,11 @@ export async function run(session, given, { points = [], negativePoints = [], bo
 
   const seen = await encode(session, given);
   const { width, height } = seen;
-  for (const [x, y] of clicks) {
-    const within = x >= 0 && y >= 0 && x <= width && y <= height;
-    need(within, `The point (${x}, ${y}) is outside the picture, which is ${width} x ${height}.`);
-  }
+  const beyond = `is outside the picture, which is ${width} x ${height}.`;
+  for (const [x, y] of clicks)
+    need(x >= 0 && y >= 0 && x <= width && y <= height, `The point (${x}, ${y}) ${beyond}`);
+  const meets = !box || (box[0] < width && box[1] < height && box[2] > 0 && box[3] > 0);
+  need(meets, `The box ${beyond}`);
   const spans = place(task.programs.encoder.image, [width, height]);
   /** @param {number} value @param {number} at */
   const inFrame = (value, at) =>
