@@ -210,7 +210,8 @@ def _ways(processor: Any, vision: Vision) -> Iterator[ImageSettings]:
         require(not settings.refused, str(settings.refused))
         yield settings
         return
-    mean, std = (np.resize(each, 3).tolist() for each in (images.image_mean, images.image_std))
+    stated = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+    mean, std = (np.resize(each, 3).tolist() for each in stated)
     resamplers = ["torch", "pillow"][:: -1 if getattr(images, "backend", "pil") == "pil" else 1]
     # An older torchvision has no Lanczos filter, and transformers then uses the bicubic one.
     for name in dict.fromkeys([FILTERS[images.resample], "bicubic"]):

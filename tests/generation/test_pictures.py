@@ -27,6 +27,7 @@ from tests.generation.seeing import (
 from tests.generation.test_requests import serving
 from wgtorch import WgtorchError
 from wgtorch.cli import main
+from wgtorch.exporter.generation.picture_chat import PictureChat
 from wgtorch.tasks.generation.features import PictureToken, Tile, readable
 from wgtorch.tasks.generation.rehearsal import asking
 
@@ -77,6 +78,14 @@ def test_a_picture_that_attends_both_ways_is_not_cut():
     assert tokens[2:3] != [3] != tokens[2:3]
 
 
+@pytest.mark.parametrize("make", [idefics3, qwen2_5_vl])
+def test_a_processor_that_does_not_normalise_is_followed(make):
+    model, processor = make()
+    processor.image_processor.do_normalize = False
+    settings = PictureChat.of(model, processor, 512, None).settings
+    assert ([*settings.mean], [*settings.std]) == ([0] * 3, [1] * 3)
+
+
 @pytest.mark.slow
 def test_a_caption_is_the_librarys(device, tmp_path):
     CUP.save(path := tmp_path / "cup.png")
@@ -106,6 +115,8 @@ def test_a_conversation_gives_generates_tokens(make, device):
         plain = [{"role": "user", "content": "Who?"}]
         assert tokens_of(ask(generator, plain)) == their_reply(make, [asking([], "Who?")])
         assert tokens_of(ask(generator, [asking([CAT], "<image><boi>")]))
+        with pytest.raises(WgtorchError, match="as a part of a message"):
+            generator.complete(CAT)
         with pytest.raises(WgtorchError, match="no URL is fetched"):
             ask(generator, [asking(["https://example.org/cat.png"])])
         with pytest.raises(WgtorchError, match=r"message 0: .* reads no video"):

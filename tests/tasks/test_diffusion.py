@@ -118,6 +118,8 @@ def test_a_call_shows_its_steps_and_can_be_stopped(device):
             paint("fox " * 99, steps=1)
         for options, cause in [
             ({"steps": 101}, "from 1 to 100"),
+            ({"progress": True}, "progress must be a function"),
+            ({"latents": torch.zeros(1, 4, 8, 8).bfloat16()}, "latents is not an array"),
             ({"seed": -1}, "seed must be"),
             ({"guidance": float("nan")}, "guidance must be"),
             ({"latents": np.zeros((1, 4, 9, 9))}, r"shape \[1, 4, 8, 8\]"),

@@ -101,7 +101,8 @@ def _costs(program: Program, verbose: bool) -> Iterator[str]:
 
 
 def _next_command(path: str, generator: Program | None, task: Task | None) -> str:
-    if generator and Generation.of(generator).tokenizer:
+    takes_only_arrays = generator and encodes_pictures(generator) and not task
+    if generator and Generation.of(generator).tokenizer and not takes_only_arrays:
         hears = len(generator.input_shapes.get(SOURCE, ())) > 2
         given = _TRIALS["audio"] if hears else '--prompt "Hello"'
         given = _TRIALS["image"] if encodes_pictures(generator) else given

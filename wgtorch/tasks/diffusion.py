@@ -17,6 +17,7 @@ from wgtorch.program.generation import Tokenizing
 from wgtorch.program.messages import brief
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.runtime.inputs import as_numbers
 from wgtorch.tasks.seeds import chosen_seed, seed_of_draw
 from wgtorch.tasks.session import Session, require_finite
 from wgtorch.tasks.task import Count, Index, Shape, Task
@@ -180,7 +181,7 @@ def _first_noise(latents: Any, shape: Shape) -> NDArray[np.float32]:
         return np.zeros(shape, np.float32)
     problem = f"latents must be an array of finite numbers, of shape {list(shape)}"
     require(tuple(getattr(latents, "shape", ())) in (shape, shape[1:]), problem)
-    array = np.asarray(latents)
+    array = as_numbers(latents, "latents")
     require(array.dtype.kind in "fiu" and np.isfinite(array).all(), problem)
     return array.astype(np.float32).reshape(shape)
 

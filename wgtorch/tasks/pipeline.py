@@ -61,6 +61,9 @@ class Pipeline:
         threshold = options.get("threshold", 0)
         require(isinstance(top, Integral) and int(top) >= 0, f"top must be 0 or more, not {top!r}")
         require(isinstance(threshold, Real), f"threshold must be a number, not {threshold!r}")
+        for name in ("progress", "preview"):
+            told = options.get(name)
+            require(told is None or callable(told), f"{name} must be a function, not {told!r}")
         options = self.task.taken(options)
         with self._turn:
             if isinstance(given, list):

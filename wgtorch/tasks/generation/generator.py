@@ -215,6 +215,9 @@ class Generator:
             listens = len(self.program.input_shapes.get(SOURCE, ())) > 2
             require(not listens, "this model takes a recording's features or an array, not a text")
             prompt = self._codec.encode(prompt)
+        elif is_picture(prompt) and not isinstance(prompt, bytes):
+            way = "as a part of a message to chat" if self._pictures else "only to one that sees"
+            require(False, f"this model's prompt is a text or ids: give a picture {way}")
         if origin:
             prompt, marks = self._ids(prompt), set(known.values())
             at = 0 if prompt[0] in marks else -1
