@@ -30,10 +30,10 @@ def test_tokens_are_transformers(make):
         assert Task.recorded(model.metadata).tokens(text) == ids
 
 
-@pytest.mark.parametrize(("make", "lacking"), [(mms, "42мир"), (vits_of_speakers, "I42мир")])
+@pytest.mark.parametrize(("make", "lacking"), [(mms, "42ям"), (vits_of_speakers, "I42ям")])
 def test_what_a_voice_cannot_speak_is_named(make, lacking):
     task = Task.recorded(load_model(f"hf:{folder_of(make)}").metadata)
-    assert task.unspoken("I keep 424, мир!") == lacking
+    assert task.unspoken("I keep 424, ям!") == lacking
 
 
 def test_a_long_text_is_cut_at_sentences_and_then_at_words():

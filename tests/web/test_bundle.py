@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.operators.variable import size
+from tests.operators import variable
 from tests.tasks.programs import reciter
 from tests.web import programs
 from wgtorch import Builder, WgtorchError
@@ -61,7 +61,7 @@ def test_the_command_takes_a_folder_of_two_precisions(tmp_path, capsys):
 def test_the_command_says_when_a_tensor_is_past_the_default_limits(tmp_path, capsys):
     for most, past in ((2**25, False), (2**25 + 4, True)):
         b = Builder()
-        squares = b.input("x", (size("squares", 1, most, 6),))
+        squares = b.input("x", (variable.size("squares", 1, most, 6),))
         b.build([b.call("aten.neg.default", squares)]).save(source := tmp_path / str(most))
         assert main(["bundle", str(source), "--no-demo", "-o", str(tmp_path / "site")]) == 0
         said = capsys.readouterr().out

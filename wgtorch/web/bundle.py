@@ -139,8 +139,8 @@ def bundle(
         entry["precision"]: overhead + _most_bytes(store, edition, entry)
         for edition, entry in zip(editions, listed, strict=True)
     }
-    size = sum(map(len, files.values()))
-    return Bundle(Path(folder), page["view"] if page else None, downloads, size, _oversized(editions))
+    size, oversized = sum(map(len, files.values())), _oversized(editions)
+    return Bundle(Path(folder), page["view"] if page else None, downloads, size, oversized)
 
 
 def precision_of(whole: Program | Model) -> str:
