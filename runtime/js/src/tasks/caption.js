@@ -11,8 +11,10 @@ import { loadPicture } from "./inputs/image_files.js";
 export const OPTIONS = ["maxNewTokens", "onText"];
 
 /** @param {Session} session */
-const frameOf = ({ model, task }) =>
-  new Frame(engineOf(model).gpu, task.image, model.inputs[model.inputs.length - 1]);
+function frameOf({ model, task }) {
+  const [source] = model.inputs.filter(({ name }) => name === "source");
+  return new Frame(engineOf(model).gpu, task.image, source);
+}
 
 /** @param {Session} session @param {Picture} given @param {CallOptions} options */
 export async function run(session, given, { maxNewTokens, signal, onPicture, onText }) {
