@@ -21,6 +21,7 @@ from tests.generation.seeing import (
 )
 from tests.web.test_player import script
 from tests.web.visiting import choose, png, settle, visit
+from wgtorch.cli import main
 from wgtorch.tasks.generation.rehearsal import asking
 
 pytestmark = pytest.mark.slow
@@ -113,6 +114,23 @@ def test_the_page_chats_about_a_picture(page, site, device, make):
     page.wait_for_selector("#messages[aria-busy=false]")
     settle(page)
     assert page.locator("#messages img").count() == 1
+
+
+@pytest.mark.parametrize("make", [idefics3, trocr])
+def test_the_command_bundles_with_a_picture_to_start_with_and_to_check(page, site, make, tmp_path):
+    exported(make, **({} if make is trocr else {"chunk": 24})).save(tmp_path / "model")
+    CAT.save(tmp_path / "cat.png")
+    name = f"sampled-{make.__name__}"
+    words = [tmp_path / "model", "--verify", "-i", tmp_path / "cat.png", "-o", site.root / name]
+    assert main(["bundle", *map(str, words)]) == 0
+    visit(page, url := f"{site.url}{name}/")
+    page.wait_for_selector("#result-note:not(:empty)" if make is trocr else "#attached img")
+    body = """
+        const { loadGenerator } = await import(`${url}generate.js`);
+        const { verify } = await import(`${url}verify.js`);
+        return (await verify((await loadGenerator(url)).model)).ok;
+    """
+    assert script(page, url, body) is True
 
 
 def test_the_page_reads_a_picture(page, site, device):

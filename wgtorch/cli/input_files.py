@@ -72,6 +72,15 @@ def sample_inputs(
     return list(model_inputs(dataclasses.replace(program, metadata=metadata), paths[0]))
 
 
+def one_prompt(text: str | None, files: Sequence[Path] | None) -> Any:
+    """What a generator is checked on, or None."""
+    pictures = [path for path in files or () if is_image(path)]
+    arrays = read_inputs([path for path in files or () if path not in pictures], None)
+    given = [*([] if text is None else [text]), *pictures, *arrays]
+    require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
+    return given[0] if given else None
+
+
 def _is_call(program: Program | Model, paths: Sequence[Path] | None) -> bool:
     pictures = paths and all(is_image(named_file(path)[1]) for path in paths)
     return bool(pictures) and is_driven(program)

@@ -11,6 +11,7 @@ from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.steps import SOURCE
+from wgtorch.program.vision import sees
 from wgtorch.tasks.inputs.lengths import example, holding, lengths_of
 from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.rows import roles_of
@@ -30,6 +31,9 @@ def task_json(
     if task and task.programs:
         require(view is None, f"the {task.answer} task has its own view: leave out the view")
         return _settings(store, program, task) | _programs_json(program, task)
+    if sees(program):  # Its page is a chat, which attaches a sample to the first message.
+        require(view is None, "a chat about pictures has its own view: leave out the view")
+        return None
     image = _image_json(program)
     if ImageSettings.from_metadata(program.metadata).refused and not (view or has_sample):
         return None

@@ -14,7 +14,7 @@ from rich.box import SIMPLE_HEAD
 from rich.table import Table
 
 from wgtorch.cli.console import console, messages, plain, print_json
-from wgtorch.cli.input_files import input_ports, is_image, program_inputs, read_inputs
+from wgtorch.cli.input_files import input_ports, is_image, one_prompt, program_inputs
 from wgtorch.cli.options.calls import BoxOption, NegativePointsOption, PointsOption, clicks
 from wgtorch.cli.options.images import (
     CropOption,
@@ -146,7 +146,7 @@ def verify(
             require(not texts, "a generator reads --prompt, not --text")
             module = original.module if original else None
             heard = _recording(loaded, inputs, device) if prompt is None else None
-            source = heard[1] if heard else _prompt(prompt, inputs)
+            source = heard[1] if heard else one_prompt(prompt, inputs)
             given, made_up = {"inputs": source, "module": module}, False
         elif sees(loaded):
             require(not texts, "a generator reads --prompt, not --text")
@@ -230,14 +230,6 @@ def _recording(
     if not (isinstance(task, AudioTask) and files and len(files) == 1 and is_image(files[0])):
         return None
     return files[0], task.first_window(files[0], program.input_shapes[SOURCE], device)
-
-
-def _prompt(text: str | None, files: Sequence[Path] | None) -> Any:
-    pictures = [path for path in files or () if is_image(path)]
-    arrays = read_inputs([path for path in files or () if path not in pictures], None)
-    given = [*([] if text is None else [text]), *pictures, *arrays]
-    require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
-    return given[0] if given else None
 
 
 def _modules(model: LoadedModel) -> Any:

@@ -148,15 +148,23 @@ def _programs_in(source: Path) -> list[Path]:
 
 
 def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
-    from wgtorch.cli.input_files import sample_inputs
+    from wgtorch.cli.input_files import is_image, one_prompt, sample_inputs
+    from wgtorch.program.generation import generates
+    from wgtorch.program.steps import encodes_pictures
     from wgtorch.program.vision import sees
     from wgtorch.tasks.generation.rehearsal import asking
     from wgtorch.verification.recorded import record_references
 
     first = programs[0]
     inputs: Any = None
-    if paths:
-        inputs = asking(paths) if sees(first) else sample_inputs(first, paths, first.metadata)
+    if paths and sees(first):
+        inputs = asking(paths)
+    elif paths and generates(first):
+        fits = encodes_pictures(first) or not any(map(is_image, paths))
+        require(fits, "for this generator, -i takes an array of ids or features. Or leave it out")
+        inputs = one_prompt(None, paths)
+    elif paths:
+        inputs = sample_inputs(first, paths, first.metadata)
     report_stage("Running PyTorch for the references")
     return [record_references(program, inputs) for program in programs]
 
