@@ -196,7 +196,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all")
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--tiny", action="store_true", help="prepare toy models, to rehearse")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     known = [*CASES] if args.phase == "time" else MODELS
     if not set(names := args.names or known) <= {*known}:
         parser.error(f"the names are {', '.join(known)}")
