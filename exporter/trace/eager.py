@@ -23,6 +23,7 @@ _UNINITIALISED = {
 }
 _ONLY_READ = {
     *(F.linear, torch.addmm, torch.conv1d, torch.conv2d, torch.Tensor.is_floating_point),
+    torch.Tensor.__len__,
     *(torch.Tensor.dtype.__get__, torch.Tensor.device.__get__, torch.Tensor.shape.__get__),  # type: ignore[attr-defined]
 }
 """These see nearly all of a model's weights, which would otherwise be held twice."""

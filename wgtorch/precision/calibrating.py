@@ -17,11 +17,13 @@ from wgtorch.program.model import Program
 from wgtorch.reference.flow import Flow
 
 
-def costs(flow: Flow, sample: Sample, matrices: Sequence[Matrix]) -> dict[Matrix, float]:
+def costs(
+    flow: Flow, sample: Sample, matrices: Sequence[Matrix]
+) -> tuple[dict[Matrix, float], Sample | None]:
     """How much each matrix would add to the outputs' squared error, at equal numbers of bits.
 
     A weight moves in proportion to the largest of its group, so no matrix has to be rounded.
-    Nothing is found if the outputs have no derivative.
+    The outputs come second. Neither is found if they have no derivative.
     """
     layers = {layer.result: (m, layer) for m in matrices for layer in m.layers}
     wanted = {layer.input for _, layer in layers.values()}
@@ -48,9 +50,9 @@ def costs(flow: Flow, sample: Sample, matrices: Sequence[Matrix]) -> dict[Matrix
 
         return record
 
-    if not pull_back(flow, sample, watch):
-        return {}
-    return {matrix: cost for matrix, cost in found.items() if 0 < cost < math.inf}
+    if not (outputs := pull_back(flow, sample, watch)):
+        return {}, None
+    return {matrix: cost for matrix, cost in found.items() if 0 < cost < math.inf}, outputs
 
 
 def calibrated(

@@ -18,7 +18,7 @@ NEAREST = 0.5
 """The spread that is assumed of weights which were rounded elsewhere, in levels."""
 _REACHES = {4: (1.0, 0.875, 0.925, 0.9625, 1.0375, 1.075, 1.125), 8: (1.0, 0.992)}
 """Where a group's largest weight may fall, as a share of the lowest level. Past 1 it is clipped."""
-_CACHED = 2**17
+_CACHED = 2**18
 """The weights that each thread rounds at once, which stay in its processor's cache."""
 _COMPENSATED = 2**24
 _BLOCK = 64

@@ -107,7 +107,7 @@ def _quantize(
     report(0, len(matrices))
     with without_autocast(), torch.no_grad():
         stateless = _stateless(program)
-        cost = costs(stateless, next(in_a_row(program, fitted or measured)), matrices)
+        cost, first = costs(stateless, next(in_a_row(program, fitted or measured)), matrices)
         wide = _wide(matrices, cost) if bits == 4 else {}
         widths = {matrix: 8 if matrix in wide else bits for matrix in matrices}
         nearest = ((matrix, pack(matrix.data, count)) for matrix, count in widths.items())
@@ -116,7 +116,7 @@ def _quantize(
             packed[matrix] = each
             report(len(packed), len(matrices))
         result = rewritten(program, packed)
-        error = _loss(program, result, measured)
+        error = _loss(program, result, measured, None if fitted else first)
 
     shares = {matrix: share / 4 ** widths[matrix] for matrix, share in cost.items()}
     costliest = sorted(shares, key=shares.__getitem__, reverse=True)[:_COSTLIEST]
@@ -241,12 +241,18 @@ def _stateless(program: Program) -> Flow:
     return Flow(replace(opened(program), output_ids=program.output_ids))
 
 
-def _loss(original: Program, result: Program, samples: Sequence[Sample]) -> float | None:
-    """The largest relative L2 error of any float output, if there is one."""
+def _loss(
+    original: Program, result: Program, samples: Sequence[Sample], first: Sample | None
+) -> float | None:
+    """The largest relative L2 error of any float output, if there is one.
+
+    `first` is the original's outputs for the first sample, if they are known.
+    """
     before, after, errors = _stateless(original), _stateless(result), []
     if not any(map(before.is_float, original.output_ids)):
         return None
     for exact, own in zip(in_a_row(original, samples), in_a_row(result, samples), strict=True):
-        expected = [output.numpy() for output in run(before, exact, lambda index, x: x)]
+        known = None if errors else first
+        expected = known or [output.numpy() for output in run(before, exact, lambda index, x: x)]
         errors += rounding_error(after, [own], [expected], ())
     return min(max(errors), 1e30)  # JSON has no infinity.

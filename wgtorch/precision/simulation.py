@@ -126,10 +126,10 @@ def sensitivities(flow: Flow, sample: Sample, half: Collection[int]) -> Mapping[
 
 def pull_back(
     flow: Flow, sample: Sample, watch: Callable[[int, torch.Tensor], Listener | None]
-) -> bool:
+) -> Sample | None:
     """Give each tensor's listener the gradient of a random direction in the outputs.
 
-    False if an operator has no derivative.
+    It returns the outputs, or None if an operator has no derivative.
     """
 
     def visit(index: int, tensor: torch.Tensor) -> torch.Tensor:
@@ -149,15 +149,16 @@ def pull_back(
 
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.enable_grad():
-        outputs = [output for output in run(flow, sample, visit) if output.requires_grad]
+        results = run(flow, sample, visit)
+        outputs = [output for output in results if output.requires_grad]
         directions = [
             torch.randn(output.shape, generator=generator) / _norm(output) for output in outputs
         ]
         try:
             torch.autograd.backward(outputs, directions)
         except RuntimeError:
-            return False
-    return True
+            return None
+    return [result.detach().numpy() for result in results]
 
 
 def _drop_gradient(leaf: torch.Tensor) -> None:
