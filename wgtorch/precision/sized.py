@@ -9,8 +9,18 @@ import numpy as np
 
 from wgtorch.ops.core.sizes import shape_at, symbols_of
 from wgtorch.precision.simulation import Sample
-from wgtorch.program.model import Scalar
-from wgtorch.program.steps import GRID, PLACES, SHIFTS, TOTAL, is_packed, reads_squares
+from wgtorch.program.capacity import RECURRENT
+from wgtorch.program.model import Program, Scalar
+from wgtorch.program.steps import (
+    GRID,
+    LENGTH,
+    PLACES,
+    ROWS,
+    SHIFTS,
+    TOTAL,
+    is_packed,
+    reads_squares,
+)
 from wgtorch.reference.flow import Flow
 from wgtorch.reference.traits import aten_name, traits
 
@@ -60,8 +70,9 @@ def stretched(flow: Flow, samples: Sequence[Sample]) -> Iterator[Sample]:
         return
     symbols, points = flow.program.sizes, [flow.sizes_of(sample) for sample in samples]
     usable = [(point, s) for point, s in zip(points, samples, strict=True) if all(point.values())]
+    apart = (LENGTH, ROWS) if _repeats_alike(flow.program) else ()
     for group in _multiplying(flow) if usable else ():
-        most = {name: symbols[name].max for name in group}
+        most = {name: symbols[name].max for name in group if name not in apart}
         if not any(most.items() <= point.items() for point in points):
             point, sample = min(usable, key=lambda pair: np.prod([*(pair[0] | most).values()]))
             shapes = (shape_at(shape, point | most) for _, shape, _ in flow.ports())
@@ -69,6 +80,15 @@ def stretched(flow: Flow, samples: Sequence[Sample]) -> Iterator[Sample]:
                 array[np.ix_(*(np.arange(n) % m for n, m in zip(shape, array.shape, strict=True)))]
                 for array, shape in zip(sample, shapes, strict=True)
             ]
+
+
+def _repeats_alike(program: Program) -> bool:
+    """Whether it is a step whose tokens meet only by their places in a KV cache.
+
+    A repeated token then has the same place, and gives the same values again.
+    """
+    recurrent = any(RECURRENT in name for name in program.input_names)
+    return is_packed(program) and ROWS in program.sizes and not recurrent
 
 
 def _multiplying(flow: Flow) -> list[list[str]]:
