@@ -248,7 +248,7 @@ def _loss(
 
     `first` is the original's outputs for the first sample, if they are known.
     """
-    before, after, errors = _stateless(original), _stateless(result), []
+    before, after, errors = _stateless(original), _stateless(result), list[float]()
     if not any(map(before.is_float, original.output_ids)):
         return None
     for exact, own in zip(in_a_row(original, samples), in_a_row(result, samples), strict=True):
