@@ -17,7 +17,6 @@ from tests.speech.models import EXTRACTOR, RATE, TOKEN, sound, tokenizer, transc
 from tests.web.tools import tool
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.generation.transcripts import library_words, mistimed
-from wgtorch.program.writer import version_of
 from wgtorch.tasks.subtitles import subtitles
 from wgtorch.tasks.words import token_ends, words_of
 from wgtorch.web.scripts import PACKAGE
@@ -129,7 +128,7 @@ def test_a_model_without_its_alignment_heads_times_only_segments(device):
             tokenizer=tokenizer(),
             check=False,
         )
-    assert version_of(program) == "2"
+    assert len(program.output_ids) == 1
     with Pipeline(program, device) as transcribe:
         assert transcribe((SHORT, RATE), timestamps="segment")
         with pytest.raises(WgtorchError, match="cannot time words: export it again"):

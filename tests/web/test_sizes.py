@@ -197,7 +197,8 @@ def test_a_new_size_makes_nothing_and_does_just_the_plans_work(page, wide):
         for (const {{ batch, length }} of {json.dumps(sizes)}) {{
             await model.run([ramp(batch, length), ramp(batch, length)]);
             const {{ tier }} = engine.fit([[batch, length], [batch, length]]);
-            fitted.push([tier, dispatched.splice(0), mapped.splice(0).map((call) => call[2])]);
+            const groups = dispatched.splice(0).map(([x, y = 1, z = 1]) => [x, y, z]);
+            fitted.push([tier, groups, mapped.splice(0).map((call) => call[2])]);
         }}
         return [made.flat(), fitted];
     """
