@@ -1,7 +1,9 @@
 import gc
 import os
 import tempfile
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +16,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: a long sweep, run only with --slow")
-    config.addinivalue_line("filterwarnings", "ignore::wgtorch.errors.SoftwareAdapterWarning")
     # The developer's own tuning results must not decide which kernels are tested.
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
@@ -30,6 +31,24 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_software_adapter_warning():
+    """It comes once, in whichever test opens a device first, so no test may see it.
+
+    A filter would not do: a test's own filters, and `pytest.warns`, come before it.
+    """
+    from wgtorch.errors import SoftwareAdapterWarning
+    from wgtorch.runtime.gpu import device
+
+    def warn(message, category=None, stacklevel=1):
+        if category is not SoftwareAdapterWarning:
+            warnings.warn(message, category, stacklevel + 1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "warnings", SimpleNamespace(warn=warn))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -273,6 +273,13 @@ def test_a_software_adapter_is_announced_once(device):
     assert output.count("is a software adapter") == device.software
 
 
+@pytest.mark.filterwarnings("error")
+def test_no_test_is_warned_for_being_the_first_to_open_a_device(device):
+    from wgtorch.runtime.gpu.device import _open
+
+    assert _open.__wrapped__(device.gpu.adapter, True, frozenset()).name == device.name
+
+
 def test_a_destroyed_device():
     run("""
         import logging
