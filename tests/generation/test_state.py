@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.runtime.gpu import native, pacing
 from wgtorch.runtime.gpu.profiling import profile_step
 from wgtorch.runtime.gpu.stepper import IN_FLIGHT
+from wgtorch.tasks.generation import beams, decoding, reply
 
 TEXT = [2 + 7 * n % 250 for n in range(90)]
 
@@ -94,6 +96,21 @@ def test_beams(pair, settings):
     model, generator = pair
     tokens = list(generator.generate(TEXT[:12], max_new_tokens=8, **settings))
     assert tokens == greedy(model, TEXT[:12], max_new_tokens=8, **settings)
+
+
+def test_the_outcome_of_beams_counts_the_search(pair, monkeypatch):
+    """By a clock that ticks once for each step of the search."""
+    (_, generator), steps, best = pair, [None], beams._best
+    monkeypatch.setattr(beams, "_best", lambda *given: steps.append(None) or best(*given))
+    request = {"max_new_tokens": 5, "min_new_tokens": 5, "num_beams": 2}
+    generator.generate(TEXT[:12], **request).finish()
+    clock = SimpleNamespace(perf_counter=lambda: len(steps) + 1e-6 * next(readings))
+    readings = itertools.count()
+    for module in (decoding, reply):
+        monkeypatch.setattr(module, "time", clock)
+    outcome = generator.generate(TEXT[:12], **request).finish().outcome
+    assert outcome.tokens_per_second == pytest.approx(4 / 5, abs=1e-3)
+    assert outcome.reused == 11
 
 
 def test_a_slow_device_reads_a_prompt_in_many_submissions(pair, monkeypatch):

@@ -150,9 +150,11 @@ def test_beams_find_what_pythons_do(page, chat):
     url, generator = chat
     request = {"num_beams": 3, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3}
     request["max_new_tokens"] = 6
-    body = "return all(generator.generate(given.prompt, given.request));"
-    found = in_page(page, url, body, prompt=PROMPT, request=camel(request))
-    assert found == list(generator.generate(PROMPT, **request))
+    body = """const ask = () => all(generator.generate(given.prompt, given.request));
+        return [await ask(), await ask(), generator.outcome];"""
+    found, again, outcome = in_page(page, url, body, prompt=PROMPT, request=camel(request))
+    assert found == again == list(generator.generate(PROMPT, **request))
+    assert outcome["reused"] == outcome["promptTokens"] - 1
 
 
 @pytest.mark.slow

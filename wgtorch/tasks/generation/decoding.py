@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
@@ -45,7 +46,8 @@ class Outcome:
 
     `stop` is `end` for an end token, `length` for `max_new_tokens`, `context` for a full context,
     `stop` for a stop string, and None until then. Of the prompt's tokens, `reused` were still in
-    the cache. `language` is the one that a model of speech detected.
+    the cache. `language` is the one that a model of speech detected. Beam search gives its tokens
+    together at the end, and its `first_token_seconds` is the time to its first step.
     """
 
     prompt_tokens: int = 0
@@ -200,6 +202,7 @@ class Decoder:
         if not wanted:
             outcome.stop = "length"
             return
+        began = time.perf_counter()
         if detects:
             at = prompt.index(NO_TOKEN)
             job = Job(prompt[at - 1 : at], 1, Choice(banned=Ban.AS_A_LANGUAGE), source=source)
@@ -207,7 +210,7 @@ class Decoder:
                 prompt[at] = self._token(outcome, steering, job, 1)
             outcome.language = next(k for k, v in facts.languages.items() if v == prompt[at])
         if searches:
-            logits = functools.partial(self._logits, outcome, steering, source)
+            logits = functools.partial(self._logits, outcome, steering, source, began)
             found = beams.search(logits, prompt, count, settings, facts, last)
             job = Job(prompt + found, 0, Choice())
         else:
@@ -230,7 +233,8 @@ class Decoder:
                 yield NO_TOKEN
             for made in range(1, count + 1):
                 token = self._token(outcome, steering, job, length + made - 1)
-                outcome.reused = min(job.reused, length - 1)
+                if not searches:
+                    outcome.reused = min(job.reused, length - 1)
                 if made == count and last is not None:
                     token, outcome.stop = last, "length"
                 elif token in facts.end_tokens:
@@ -270,7 +274,12 @@ class Decoder:
                     self._scheduler.advance(job)
 
     def _logits(
-        self, outcome: Outcome, steering: Steering, source: Source | None, texts: list[list[int]]
+        self,
+        outcome: Outcome,
+        steering: Steering,
+        source: Source | None,
+        began: float,
+        texts: list[list[int]],
     ) -> list[NDArray[Any]]:
         jobs = [Job(list(text), 1, Choice(), source=source, reads=[LOGITS]) for text in texts]
         for job in jobs:  # Beams part anywhere after the prompt.
@@ -278,6 +287,9 @@ class Decoder:
         with self._submitted(steering, *jobs):
             for job in jobs:
                 self._token(outcome, steering, job, job.length)
+        if not outcome.first_token_seconds:
+            outcome.seconds = outcome.first_token_seconds = time.perf_counter() - began
+            outcome.reused = min(jobs[0].reused, outcome.prompt_tokens - 1)
         return [job.results[0][LOGITS] for job in jobs]
 
 

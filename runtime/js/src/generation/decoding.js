@@ -161,7 +161,7 @@ export class Decoder {
       else if (prompt.includes(NO_TOKEN)) await this.#detect(turn, request);
       if (wanted && settings.numBeams > 1) {
         /** @param {number[][]} texts */
-        const logits = (texts) => this.#logits(turn, request, texts);
+        const logits = (texts) => this.#logits(turn, request, began, texts);
         const found = await search(logits, prompt, count, settings, facts, last);
         job = new Job([...prompt, ...found], 0, {});
       }
@@ -172,9 +172,9 @@ export class Decoder {
         if (made === count && last !== null) [token, outcome.stop] = [last, "length"];
         else if (facts.endTokens.includes(token)) outcome.stop = "end";
         else if (made === count) outcome.stop = made === wanted ? "length" : "context";
-        outcome.reused = Math.min(job.reused, prompt.length - 1);
+        if (settings.numBeams <= 1) outcome.reused = Math.min(job.reused, prompt.length - 1);
         outcome.seconds = (performance.now() - began) / 1000;
-        if (made === 1) outcome.firstTokenSeconds = outcome.seconds;
+        if (made === 1) outcome.firstTokenSeconds ||= outcome.seconds;
         const taken = outcome.seconds - outcome.firstTokenSeconds;
         outcome.tokensPerSecond = taken && (made - 1) / taken;
         const at = prompt.length + made - 1 - job.length;
@@ -195,12 +195,16 @@ export class Decoder {
     outcome.language = Object.keys(languages).find((code) => languages[code] === prompt[at]);
   }
 
-  /** @param {Turn} turn @param {Request} request @param {number[][]} texts */
-  async #logits(turn, { prompt, source }, texts) {
+  /** @param {Turn} turn @param {Request} request @param {number} began @param {number[][]} texts */
+  async #logits(turn, { prompt, source, outcome }, began, texts) {
     // Beams part anywhere after the prompt.
     const options = { source, reads: ["logits"], checkpoint: prompt.length - 1 };
     const jobs = texts.map((text) => turn.start(new Job([...text], 1, {}, options)));
     for (const job of jobs) await this.#token(turn, job, job.length);
+    if (!outcome.firstTokenSeconds) {
+      outcome.seconds = outcome.firstTokenSeconds = (performance.now() - began) / 1000;
+      outcome.reused = Math.min(jobs[0].reused, prompt.length - 1);
+    }
     return jobs.map(({ results }) => results[0].logits);
   }
 
