@@ -21,7 +21,7 @@ from wgtorch.runtime.inputs import match_inputs
 class ModelRunner:
     """What `Runner(model)` gives. `programs` has a Runner for each program, by name."""
 
-    def __init__(self, model: Model, device: Device, load: Callable[[Program], Any]) -> None:
+    def __init__(self, model: Model, device: Device, load: Callable[[str, Program], Any]) -> None:
         self.model, self.device = model, device
         self.programs: dict[str, Any] = {}
         self._ports = [Port(name, t.shape, t.dtype, 0) for name, t in model.inputs.items()]
@@ -29,7 +29,7 @@ class ModelRunner:
         with contextlib.ExitStack() as loaded:
             for name, program in model.programs.items():
                 with located(f"program '{name}'"):
-                    self.programs[name] = loaded.enter_context(load(program))
+                    self.programs[name] = loaded.enter_context(load(name, program))
             self._loaded = loaded.pop_all()
 
     @property

@@ -69,7 +69,7 @@ class Runner:
         if not isinstance(program, Model):
             return super().__new__(cls)
         opened = open_device(device)
-        return ModelRunner(program, opened, functools.partial(cls, device=opened, **options))
+        return ModelRunner(program, opened, lambda _, each: cls(each, opened, **options))
 
     def __init__(
         self,

@@ -115,6 +115,8 @@ export interface CallOptions {
   onPreview?: (picture: ImageData) => void;
   /** The safety checker made the picture black. The default is a warning. */
   onWithheld?: (message: string) => void;
+  /** The device had no room for the whole picture, so it was decoded in tiles. The default is a warning. */
+  onTiled?: (message: string) => void;
   /** Boxes score above this. The default is 0.5. */
   threshold?: number;
   /** The name of one of the embedder's own prompts, such as "query". */

@@ -45,6 +45,21 @@ def stable_diffusion(folder):
     ).save_pretrained(folder)
 
 
+def oblong(folder):
+    """Its picture is 80 x 104. The decoder's largest tensor has 520 KiB, or 256 in tiles of 64."""
+    stable_diffusion(folder)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "block_out_channels": (16, 4, 4, 4)}
+    ups = {"up_block_types": ["UpDecoderBlock2D"] * 4, "norm_num_groups": 2}
+    diffusers.AutoencoderKL(**blocks, **ups).save_pretrained(folder / "vae")
+    unet = _unet(cross_attention_dim=32)
+    unet.register_to_config(sample_size=(10, 13))
+    unet.save_pretrained(folder / "unet")
+
+
+ROOM_FOR_TILES = 400 * 2**10
+"""A binding limit under which `oblong` is decoded in tiles of 64 pixels."""
+
+
 def xl_turbo(folder):
     """Its scheduler draws noise at each step, and its second tokenizer pads with "!"."""
     torch.manual_seed(0)

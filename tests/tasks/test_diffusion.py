@@ -1,7 +1,8 @@
 """Texts to pictures, against diffusers' pipelines and schedulers."""
 
+import copy
 import dataclasses
-from types import SimpleNamespace
+import warnings
 
 import diffusers
 import numpy as np
@@ -10,14 +11,24 @@ import torch
 from PIL import Image
 
 import wgtorch
-from tests.tasks.painters import BETAS, latent_consistency, sd3, stable_diffusion, xl_turbo
+from tests.tasks.painters import (
+    BETAS,
+    ROOM_FOR_TILES,
+    latent_consistency,
+    oblong,
+    sd3,
+    stable_diffusion,
+    xl_turbo,
+)
 from tests.tasks.several import exported, folder_of
 from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.check.answers.diffusion import with_our_noise
 from wgtorch.exporter.custom_ops.seeded import Drawing
+from wgtorch.exporter.pipeline import made_up_sample
 from wgtorch.exporter.sources.hugging_face.diffusion import networks
 from wgtorch.exporter.sources.hugging_face.diffusion.schedules import schedules_of
 from wgtorch.tasks.diffusion import CARRIED, Diffusion
+from wgtorch.tasks.tiled_decoding import in_tiles
 
 SCHEDULERS = {
     "Euler": {"use_karras_sigmas": True, "prediction_type": "v_prediction"},
@@ -67,19 +78,40 @@ def test_the_table_takes_the_schedulers_steps(name):
 
 
 @torch.no_grad()
-def test_a_decoder_that_would_not_fit_is_tiled_as_diffusers_tiles_it():
+def test_tiles_are_blended_as_diffusers_blends_them():
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "block_out_channels": (4, 4)}
     vae = diffusers.AutoencoderKL(
-        **blocks, up_block_types=["UpDecoderBlock2D"] * 2, norm_num_groups=2
+        **blocks, up_block_types=["UpDecoderBlock2D"] * 2, norm_num_groups=2, sample_size=16
     )
-    decoder, latents = networks.Decoder(SimpleNamespace(vae=vae)), torch.randn(1, 4, 13, 17)
-    whole = decoder(latents)["picture"]
-    assert decoder.tile_to_fit((26, 34), limit=26 * 34 * 16) is None
-    assert decoder.tile_to_fit((26, 34), limit=20 * 20 * 16) == 16
-    theirs = vae.decode(latents / vae.config.scaling_factor).sample[0].permute(1, 2, 0) / 2 + 0.5
-    torch.testing.assert_close(decoder(latents)["picture"], theirs, atol=1e-4, rtol=0)
-    assert (theirs - whole).abs().max() > 0.01
+
+    def decode(latents):
+        return vae.decode(latents).sample[0].permute(1, 2, 0).numpy()
+
+    ours = in_tiles(decode, latents := torch.randn(1, 4, 13, 17), side=8, scale=2)
+    assert abs(ours - decode(latents)).max() > 0.01
+    vae.enable_tiling()
+    np.testing.assert_allclose(ours, decode(latents), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_only_a_device_with_no_room_decodes_in_tiles(device, precision):
+    theirs, small, model = library(oblong), copy.copy(device), exported(oblong)
+    room, limit = ROOM_FOR_TILES, 1
+    if precision == "fp16":
+        model = wgtorch.to_float16(model, [made_up_sample(model)])
+        room, limit = room // (1 + device.target.f16), 4
+    small.target = dataclasses.replace(device.target, binding_bytes=room)
+    asked = {"num_inference_steps": 1, "guidance_scale": 1, "seed": 1}
+    with Pipeline(model, device) as paint, warnings.catch_warnings(action="error"):
+        whole = paint("fox", steps=1, guidance=1, seed=1)
+    assert gap(whole, with_our_noise(theirs, "fox", **asked)) <= limit
+    with Pipeline(model, small) as paint, pytest.warns(UserWarning, match="tiles of 64 pixels"):
+        tiled = paint("fox", steps=1, guidance=1, seed=1)
+    theirs.vae.tile_sample_min_size, theirs.vae.tile_latent_min_size = 64, 8
+    theirs.vae.enable_tiling()
+    assert gap(tiled, with_our_noise(theirs, "fox", **asked)) <= limit < gap(tiled, whole)
 
 
 def test_a_scheduler_that_clips_is_refused_by_name():

@@ -1,5 +1,8 @@
 """Pictures and speech from a text: the page's views."""
 
+import copy
+import dataclasses
+
 import numpy as np
 import pytest
 import soundfile
@@ -10,6 +13,8 @@ import wgtorch
 from tests.tasks import painters, voices
 from tests.tasks.several import exported
 from tests.web.visiting import HOLD, resized, settle, visit
+from wgtorch.web import variants
+from wgtorch.web.bundle import bundle
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +50,36 @@ def test_pictures(page, site, device):
     page.evaluate("release()")
     settle(page)
     assert abs(np.asarray(Image.open(saved(page)).convert("RGB")) - expected).max() <= 1
+
+
+PAINT = """async ([url, room]) => {
+    const { pipeline } = await import(`${url}pipeline.js`);
+    const { requestDevice } = await import(`${url}wgtorch.js`);
+    const device = await requestDevice(), limits = {}, told = [];
+    for (const name in device.limits) limits[name] = device.limits[name];
+    if (room) limits.maxStorageBufferBindingSize = room;
+    Object.defineProperty(device, "limits", { value: limits });
+    const paint = await pipeline(url, { device });
+    const onTiled = (message) => told.push(message);
+    const { data } = await paint("fox", { steps: 1, guidance: 1, seed: 1, onTiled });
+    paint.destroy();
+    return [[...data], told];
+}"""
+
+
+@pytest.mark.filterwarnings("ignore:this device has no room")
+def test_only_a_device_with_no_room_decodes_in_tiles(page, site, device, monkeypatch):
+    model, small = exported(painters.oblong), copy.copy(device)
+    limit = {"binding_bytes": painters.ROOM_FOR_TILES}
+    small.target = dataclasses.replace(device.target, **limit)
+    monkeypatch.setattr(variants, "_DEFAULT", dataclasses.replace(variants._DEFAULT, **limit))
+    assert bundle(model, site.root / "tiles", demo=False).oversized == {}
+    for own, room in ((device, None), (small, painters.ROOM_FOR_TILES)):
+        found, told = page.evaluate(PAINT, [f"{site.url}tiles/", room])
+        with wgtorch.Pipeline(model, own) as paint:
+            expected = np.asarray(paint("fox", steps=1, guidance=1, seed=1).convert("RGBA"), int)
+        assert abs(np.reshape(found, expected.shape) - expected).max() <= 1
+        assert ["tiles of 64 pixels" in each for each in told] == [True] * bool(room)
 
 
 def test_speech(page, site):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.errors import require
+from wgtorch.ops.core.sizes import example
 from wgtorch.program.generation import Tokenizing
 from wgtorch.program.messages import brief
 from wgtorch.program.model import Program
@@ -22,6 +23,7 @@ from wgtorch.tasks.seeds import chosen_seed, seed_of_draw
 from wgtorch.tasks.session import Session, require_finite
 from wgtorch.tasks.task import Count, Index, Shape, Task
 from wgtorch.tasks.text import Tokenizer
+from wgtorch.tasks.tiled_decoding import Pixels, decoders, in_tiles
 
 CARRIED = ("latents", "history", "sample", "timestep")
 """The outputs of `start` that each `step` replaces."""
@@ -65,6 +67,9 @@ class Diffusion(Task):
         require(fits, "the diffusion task needs a tokenizer and a pad token for each text encoder")
         carried = {f"next_{port}" for port in CARRIED} <= programs["step"].outputs.keys()
         require(carried and any(self.evaluations), "the diffusion task needs a scheduler's step")
+
+    def forms(self, name: str, program: Program) -> Iterable[Program]:
+        return decoders(program) if name == "vae_decoder" else [program]
 
     def classes_in(self, given: Shape, *outputs: Shape) -> int | None:
         return 0
@@ -110,7 +115,7 @@ class Diffusion(Task):
             for prompt, weight in passes:
                 session.submit(self.denoiser, np.array([prompt]), np.array([weight], np.float32))
                 session.carry(f"{self.denoiser}.prediction", "start.prediction")
-            *_, glimpse = session.submit("step", seed_of_draw(seed, done), np.array([row]))
+            made, *_, glimpse = session.submit("step", seed_of_draw(seed, done), np.array([row]))
             for port in CARRIED:
                 session.carry(f"step.next_{port}", f"start.{port}")
             if preview or progress:  # Reading waits for the step, so the count is of finished ones.
@@ -119,7 +124,7 @@ class Diffusion(Task):
                     preview(small)
                 if progress:
                     progress(done, len(rows))
-        return self._decoded(session)
+        return self._decoded(session, made)
 
     def rows_for(self, steps: Any) -> range:
         most = int(np.flatnonzero(self.evaluations)[-1]) + 1
@@ -148,9 +153,9 @@ class Diffusion(Task):
             warnings.warn(f"the {name} was cut to the model's {limit} tokens", stacklevel=3)
         return arrays
 
-    def _decoded(self, session: Session) -> Image.Image:
-        (pixels,) = session.submit("vae_decoder")
-        verdict = session.submit("safety_checker") if self.safety_checker else []
+    def _decoded(self, session: Session, latents: Any) -> Image.Image:
+        pixels, checker = _pixels(session, latents), session.programs.get("safety_checker")
+        verdict = checker.engine.submit(pixels) if checker else []
         picture, excess = _picture(pixels), [np.asarray(each) for each in verdict]
         require_finite(excess, scores=False)
         if not any(each > 0 for each in excess):
@@ -170,6 +175,24 @@ class Diffusion(Task):
 
     def rows(self, answer: Image.Image) -> list[tuple[str, ...]]:
         return [(f"A picture of {answer.width} x {answer.height} pixels.",)]
+
+
+def _pixels(session: Session, latents: Any) -> Any:
+    form, engine = session.forms.get("vae_decoder"), session.programs["vae_decoder"].engine
+    if form is None or not form.sizes:
+        return engine.submit(latents)[0]
+
+    def decode(tile: Any) -> Pixels:
+        return np.array(engine.run(tile)[0], np.float32)
+
+    side = max(size.max for size in form.sizes.values())
+    scale = example(form.outputs["picture"].shape[0]) // example(form.inputs["latents"].shape[2])
+    warnings.warn(
+        "this device has no room for the whole picture, so it is decoded in tiles of "
+        f"{side * scale} pixels, as with diffusers' enable_tiling",
+        stacklevel=4,
+    )
+    return in_tiles(decode, np.asarray(latents), side, scale)
 
 
 def _tokenizers(task: Diffusion) -> list[Tokenizer]:

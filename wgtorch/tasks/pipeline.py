@@ -29,7 +29,7 @@ class Pipeline:
         problem = f"expected a Program, not {type(program).__name__}: wgtorch.load reads one"
         require(isinstance(program, Program | Model), problem)
         self.program, self.task = program, task_of(program)
-        self._session = Session.open(program, device)
+        self._session = Session.open(program, device, self.task.forms)
         self._turn = threading.RLock()
 
     def __call__(self, given: Any, **options: Any) -> Any:

@@ -43,6 +43,8 @@ class Session:
         self.truncated = 0
         """How many texts have been cut to the model's length."""
         self.tokens_read = 0
+        self.forms: dict[str, Program] = {}
+        """Of a Model on a device: each program, in the form in which it was loaded."""
         self._kept: dict[Callable[..., Any], Any] = {}
         self._beside = contextlib.ExitStack()
         self._tensors: dict[str, Any] = {}
@@ -71,13 +73,34 @@ class Session:
         self._tensors[earlier] = self._tensors[result]
 
     @staticmethod
-    def open(program: Program | Model, device: DeviceChoice) -> Session:
+    def open(
+        program: Program | Model,
+        device: DeviceChoice,
+        forms: Callable[[str, Program], Iterable[Program]],
+    ) -> Session:
         # Bundling reads tasks too, and must start no GPU driver.
+        from wgtorch.runtime.compiler.memory import TooLargeError
+        from wgtorch.runtime.gpu.device import open_device
+        from wgtorch.runtime.gpu.model_runner import ModelRunner
         from wgtorch.runtime.gpu.runner import Runner
         from wgtorch.tasks.generation.generator import Generator
 
-        engine: Any = Generator if generation.generates(program) else Runner
-        return Session(program, engine(program, device))
+        if generation.generates(program):
+            return Session(program, Generator(program, device))
+        if isinstance(program, Program):
+            return Session(program, Runner(program, device))
+        opened = open_device(device)
+
+        def first_that_fits(name: str, stored: Program) -> Runner:
+            *larger, smallest = forms(name, stored)
+            for form in larger:
+                with contextlib.suppress(TooLargeError):
+                    return Runner(form, opened)
+            return Runner(smallest, opened)
+
+        session = Session(program, ModelRunner(program, opened, first_that_fits))
+        session.forms = {name: each.program for name, each in session.engine.programs.items()}
+        return session
 
     def beside(self, program: Program) -> Any:
         """A Runner on the same device, until this closes, for a program of `Task.beside`."""

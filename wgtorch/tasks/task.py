@@ -9,7 +9,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -87,6 +87,10 @@ class Task:
         require(isinstance(whole, Model) and [*whole.programs] == [*self.programs], problem)
         assert isinstance(whole, Model)
         return whole.programs
+
+    def forms(self, name: str, program: Program) -> Iterable[Program]:
+        """Those in which a Model's program can be loaded. A device takes the first that fits."""
+        return [program]
 
     def beside(self, whole: Program | Model) -> Mapping[str, Program]:
         """Programs that follow from the settings, and so are not stored. A bundle compiles them."""

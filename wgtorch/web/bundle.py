@@ -26,7 +26,7 @@ from wgtorch.web.page import page_json
 from wgtorch.web.scripts import LEFT_OUT, VERSION, script_bytes, script_files
 from wgtorch.web.store import Json, Store, files_in
 from wgtorch.web.task_record import task_json
-from wgtorch.web.variants import Variant, add_weights, compile_variants, plan_json
+from wgtorch.web.variants import Variant, add_weights, compile_forms, plan_json
 from wgtorch.web.webnn import add_graph
 
 if TYPE_CHECKING:
@@ -156,17 +156,22 @@ def _has_halves(program: Program) -> bool:
 def _compiled(store: Store, whole: Program | Model, references: References | None) -> _Edition:
     """It also adds their weights and references to the store."""
     edition: _Edition = {}
+    task = Task.of(whole) if isinstance(whole, Model) else None
     for name, program in programs_of(whole).items():
         with located(f"program '{name}'") if name else nullcontext():
             if generates(program):
                 problem = "it generates text, and so needs a bundle of its own"
                 require(not name or sees(whole), problem)
                 program = with_sampler(program)
-            variants = compile_variants(program)
-            add_weights(store, variants, program)
+            forms = list(compile_forms(task.forms(name, program) if task else [program]))
+            for form, variants in forms:
+                add_weights(store, variants, form)
         own = references and (references.programs or {"": references})[name]
         edition[name] = {
-            each: add_checks(store, (each, "checks"), program, each.plan, own) if own else None
+            each: add_checks(store, (each, "checks"), form, each.plan, own)
+            if own and not each.form  # The references have the first form's shapes.
+            else None
+            for form, variants in forms
             for each in variants
         }
     return edition
@@ -185,12 +190,13 @@ def _ports(plan: Plan) -> str:
 
 
 def _oversized(editions: Sequence[_Edition]) -> dict[str, int]:
-    """The most that any precision or Plan binds. A lone program's name is empty."""
+    """The most that any precision or Plan of a last form binds. A lone program has no name."""
     needs = [
         (variant.limits.get("maxStorageBufferBindingSize", 0), name)
         for edition in editions
         for name, variants in edition.items()
         for variant in variants
+        if variant.form == max(each.form for each in variants)
     ]
     return {name: size for size, name in sorted(needs) if size}
 
@@ -228,6 +234,7 @@ def _variant_json(store: Store, variant: Variant, checks: Json | None) -> Json:
         "software": variant.target.software,
         "cores": variant.target.cores,
         **({"fragment": vars(variant.target.fragment)} if variant.target.fragment else {}),
+        **({"form": variant.form} if variant.form else {}),
         "limits": variant.limits,
         "features": sorted(variant.plan.features),
         "bytes": plan["size"] + sum(transfer["file"]["size"] for transfer in weights),

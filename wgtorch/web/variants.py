@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from wgtorch.errors import WgtorchError
@@ -36,11 +36,15 @@ _SUBGROUP_BUILTIN = re.compile(r"\b(subgroup[A-Z_]|quad(Broadcast|Swap)|num_subg
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """`quick` does what `plan` does, in the same buffers, while the shaders of `plan` compile."""
+    """`quick` does what `plan` does, in the same buffers, while the shaders of `plan` compile.
+
+    `form` is its place among the forms that a task gives its program.
+    """
 
     plan: Plan
     target: Target
     quick: Plan | None = None
+    form: int = 0
 
     @property
     def limits(self) -> dict[str, int]:
@@ -58,6 +62,20 @@ class Variant:
             ),
         )
         return {name: needed for name, needed, default in needs if needed > default}
+
+
+def compile_forms(forms: Iterable[Program]) -> Iterator[tuple[Program, list[Variant]]]:
+    """Each with its variants, down to the first that every device has room for."""
+    for form, program in enumerate(listed := list(forms)):
+        try:
+            variants = [replace(each, form=form) for each in compile_variants(program)]
+        except TooLargeError:
+            if program is listed[-1]:
+                raise
+            continue
+        yield program, variants
+        if not any("maxStorageBufferBindingSize" in each.limits for each in variants):
+            return
 
 
 def compile_variants(program: Program) -> list[Variant]:

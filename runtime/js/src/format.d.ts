@@ -136,6 +136,8 @@ export interface Variant {
   /** Older bundles have neither. The limits are those needed beyond WebGPU's defaults. */
   cores?: number;
   limits?: Record<string, number>;
+  /** Above 0, a form of the program for a device with less room, such as a decoder of tiles. */
+  form?: number;
   /** What the matrix units must multiply, in subgroups of at most `lanes`. */
   fragment?: { m: number; n: number; k: number; lanes: number; operand: string };
   /** Of the plan and its weights. */

@@ -97,12 +97,13 @@ function runnable(device, variants, options) {
   /** @param {Variant} variant */
   const lacks = (variant) => LIMITS.find((name) => (variant.limits?.[name] ?? 0) > limits[name]);
   const fitting = offered.filter((variant) => !lacks(variant));
-  const short = lacks(offered[0]);
+  const [smallest] = offered.filter(({ form }) => form === offered.at(-1)?.form);
+  const short = lacks(smallest);
   if (short) {
-    const needs = `The model needs a ${short} of ${offered[0].limits?.[short]}`;
+    const needs = `The model needs a ${short} of ${smallest.limits?.[short]}`;
     need(fitting.length, `${needs}, and the device has ${limits[short]}.`, "unsupported");
   }
-  return fitting;
+  return fitting.filter(({ form }) => form === fitting[0].form);
 }
 
 /** Whether the adapter has the fragments that a variant needs. @param {any} info @param {Variant} variant */

@@ -30,6 +30,8 @@ export const verify = async (model, { onProgress } = {}) => {
 async function verifyProgram(model, onProgress) {
   const engine = engineOf(model);
   need(!engine.verifying, "The model is already being verified.");
+  const tiled = "This device decodes in tiles, and the references are of the whole picture.";
+  need(!engine.variant.form, tiled, "unsupported");
   need(engine.variant.checks, "The bundle has no references: bundle it with --verify.");
   engine.claim();
   engine.verifying = true;

@@ -45,6 +45,9 @@ export function open() {
       ...{ steps, guidance, seed, signal, negativePrompt: negative.value || undefined },
       onPreview: show,
       onProgress: ({ done, total }) => say("text-note", `Step ${done} of ${total}`),
+      onTiled(message) {
+        note += ` ${message}`;
+      },
       onWithheld(message) {
         note = message;
       },

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -14,6 +14,7 @@ import torch
 
 from wgtorch.errors import require
 from wgtorch.exporter.fx.patches import quietly
+from wgtorch.exporter.shapes.declaring import Axis, Declared
 from wgtorch.exporter.sources.hugging_face.diffusion import networks
 from wgtorch.exporter.sources.hugging_face.diffusion.schedules import MOST_STEPS, schedules_of
 from wgtorch.exporter.sources.hugging_face.text import tokenizer_settings
@@ -85,9 +86,6 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
     text, ids, tokenizers = _text(pipeline)
     decoder, guided = networks.Decoder(pipeline), networks.Denoiser(pipeline, model, sides)
     step = networks.Step(table, decoder.colours(shape))
-    if tile := decoder.tile_to_fit(sides):
-        same = "as with diffusers' enable_tiling"
-        warnings.warn(f"the picture is decoded in tiles of {tile} pixels, {same}", stacklevel=2)
 
     # Each network's examples are what those before it give.
     loaded: dict[str, LoadedModel] = {}
@@ -111,6 +109,10 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
     sources = {port: carried[port] for port in ("latents", "history")}
     add("step", step, place, sources | {"prediction": f"{denoiser}.prediction"})
     add("vae_decoder", decoder, {}, {"latents": "step.next_latents"})
+    # Its sides vary, so that a device with no room for the whole picture can decode tiles.
+    axes = Declared({("latents", 2): Axis("latent_height", 1, height)})
+    axes["latents", 3] = Axis("latent_width", 1, width)
+    loaded["vae_decoder"] = replace(loaded["vae_decoder"], default_axes=lambda *_: axes)
     if checks := getattr(pipeline, "safety_checker", None) is not None:
         add("safety_checker", _checker(pipeline, sides), {}, {"picture": "vae_decoder.picture"})
 

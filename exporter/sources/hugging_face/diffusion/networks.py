@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -21,8 +20,6 @@ from wgtorch.exporter.sources.hugging_face.diffusion.schedules import (
 )
 
 T5_TOKENS = 256
-_TENSOR_BYTES = 2**30
-"""Past this, few GPUs can bind a tensor. SDXL's decoder takes exactly this in float32."""
 _FILTERS = {2: "bilinear", 3: "bicubic"}
 """By PIL's numbers."""
 _ROUNDED = 0.0005
@@ -160,36 +157,8 @@ class Decoder(nn.Module):
         self.mean = nn.Buffer(torch.tensor(mean or 0.0).view(-1, 1, 1))
 
     def forward(self, latents: Tensor) -> dict[str, Tensor]:
-        latents = latents * self.spread + self.mean
-        picture = self._tiled(latents) if self.vae.use_tiling else self.vae.decode(latents).sample
+        picture = self.vae.decode(latents * self.spread + self.mean).sample
         return {"picture": (picture[0] / 2 + 0.5).permute(1, 2, 0)}
-
-    def tile_to_fit(self, sides: tuple[int, int], limit: int = _TENSOR_BYTES) -> int | None:
-        """The side of a tile in pixels, if the whole picture needs a tensor over the limit."""
-        vae, channels = self.vae, self.vae.config.block_out_channels
-        pixels = limit // (4 * max(channels[:2]))  # The last block takes in the one before's width.
-        if sides[0] * sides[1] <= pixels:
-            return None
-        side: int = 2 ** (math.isqrt(pixels).bit_length() - 1)
-        vae.tile_sample_min_size, vae.tile_latent_min_size = side, side >> (len(channels) - 1)
-        vae.enable_tiling()
-        return side
-
-    def _tiled(self, latents: Tensor) -> Tensor:
-        """diffusers' own blends a line of pixels at a time, which would be thousands of calls."""
-        vae, side = self.vae, self.vae.tile_latent_min_size
-        stride = int(side * (1 - vae.tile_overlap_factor))
-        overlap = int(vae.tile_sample_min_size * vae.tile_overlap_factor)
-        kept = vae.tile_sample_min_size - overlap
-        rows: list[list[Tensor]] = []
-        for top in range(0, latents.shape[2], stride):
-            row: list[Tensor] = []
-            for left in range(0, latents.shape[3], stride):
-                tile = vae.decode(latents[:, :, top : top + side, left : left + side]).sample
-                tile = _faded(rows[-1][len(row)].mT, tile.mT, overlap).mT if rows else tile
-                row.append(_faded(row[-1], tile, overlap) if row else tile)
-            rows.append(row)
-        return torch.cat([torch.cat([t[..., :kept, :kept] for t in row], 3) for row in rows], 2)
 
     def colours(self, shape: tuple[int, ...]) -> Tensor:
         """The linear map that comes nearest to it, on latents of broad patches."""
@@ -200,13 +169,6 @@ class Decoder(nn.Module):
         given = functional.pad(latents[0].flatten(1).T, (0, 1), value=1)
         colours: Tensor = torch.linalg.pinv(given) @ pixels.flatten(1).T
         return colours
-
-
-def _faded(before: Tensor, tile: Tensor, overlap: int) -> Tensor:
-    """The tile, fading in from the end of the one before it along the last axis."""
-    count = min(before.shape[-1], tile.shape[-1], overlap)
-    edge = before[..., -count:].lerp(tile[..., :count], torch.arange(count) / count)
-    return torch.cat([edge, tile[..., count:]], -1)
 
 
 class SafetyChecker(nn.Module):

@@ -9,10 +9,11 @@ import { enough, textsOf } from "./inputs/text.js";
 import { framed } from "./inputs/tokens.js";
 import { rowsOf } from "./scores.js";
 import { chosenSeed, seedOfDraw } from "./seeds.js";
+import { inTiles } from "./tiled_decoding.js";
 
 export const OPTIONS = [
   ...["negativePrompt", "steps", "guidance", "seed", "latents"],
-  ...["onPreview", "onWithheld"],
+  ...["onPreview", "onWithheld", "onTiled"],
 ];
 const CARRIED = ["latents", "history", "sample", "timestep"];
 const [NEGATIVE, PROMPT] = [0, 1];
@@ -57,10 +58,15 @@ export async function run(session, given, options) {
     }
   }
 
-  const [decoded] = await session.submit("vae_decoder", []);
+  const tiled = model.programs.vae_decoder.inputs[0].varying;
+  const [decoded] = tiled
+    ? [await inTiles(session.program("vae_decoder"), await session.fetch("step", "next_latents"))]
+    : await session.submit("vae_decoder", []);
   const picture = pictureOf(decoded ?? (await session.fetch("vae_decoder", "picture")));
   if (!task.safetyChecker) return picture;
-  const [excess] = await session.submit("safety_checker", []);
+  const [excess] = tiled
+    ? await session.program("safety_checker").run([decoded])
+    : await session.submit("safety_checker", []);
   if (rowsOf(excess, 1, false)[0][0] <= 0) return picture;
   onWithheld(WITHHELD);
   picture.data.set(picture.data.map((_, at) => (at % 4 < 3 ? 0 : 255)));
