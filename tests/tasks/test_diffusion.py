@@ -95,6 +95,7 @@ def test_tiles_are_blended_as_diffusers_blends_them():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fp16 ranges")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_only_a_device_with_no_room_decodes_in_tiles(device, precision):
     theirs, small, model = library(oblong), copy.copy(device), exported(oblong)

@@ -13,6 +13,7 @@ import wgtorch
 from tests.tasks import painters, voices
 from tests.tasks.several import exported
 from tests.web.visiting import HOLD, resized, settle, visit
+from wgtorch.exporter.pipeline import made_up_sample
 from wgtorch.web import variants
 from wgtorch.web.bundle import bundle
 
@@ -62,24 +63,28 @@ PAINT = """async ([url, room]) => {
     const paint = await pipeline(url, { device });
     const onTiled = (message) => told.push(message);
     const { data } = await paint("fox", { steps: 1, guidance: 1, seed: 1, onTiled });
+    const { verify } = await import(`${url}verify.js`);
+    const verdict = await verify(paint.model.programs.vae_decoder).then(({ ok }) => ok, String);
     paint.destroy();
-    return [[...data], told];
+    return [[...data], told, verdict];
 }"""
 
 
-@pytest.mark.filterwarnings("ignore:this device has no room")
+@pytest.mark.filterwarnings("ignore:this device has no room", "ignore:fp16 ranges")
 def test_only_a_device_with_no_room_decodes_in_tiles(page, site, device, monkeypatch):
     model, small = exported(painters.oblong), copy.copy(device)
     limit = {"binding_bytes": painters.ROOM_FOR_TILES}
     small.target = dataclasses.replace(device.target, **limit)
     monkeypatch.setattr(variants, "_DEFAULT", dataclasses.replace(variants._DEFAULT, **limit))
-    assert bundle(model, site.root / "tiles", demo=False).oversized == {}
+    references = [wgtorch.record_references(model, made_up_sample(model))]
+    assert bundle(model, site.root / "tiles", demo=False, references=references).oversized == {}
     for own, room in ((device, None), (small, painters.ROOM_FOR_TILES)):
-        found, told = page.evaluate(PAINT, [f"{site.url}tiles/", room])
+        found, told, verdict = page.evaluate(PAINT, [f"{site.url}tiles/", room])
         with wgtorch.Pipeline(model, own) as paint:
             expected = np.asarray(paint("fox", steps=1, guidance=1, seed=1).convert("RGBA"), int)
         assert abs(np.reshape(found, expected.shape) - expected).max() <= 1
         assert ["tiles of 64 pixels" in each for each in told] == [True] * bool(room)
+        assert "decodes in tiles" in verdict if room else verdict is True
 
 
 def test_speech(page, site):
