@@ -192,11 +192,16 @@ def _vision(model: Any, processor: Any, ids: torch.Tensor, tiles: int, context: 
     vision = Vision(placeholder, run, token, count)
     if family == "gemma3":
         return replace(vision, whole=processor.full_image_sequence, both_ways=True)
+    images = processor.image_processor
     if family not in TILED:
-        return vision
-    images, edge = processor.image_processor, processor.fake_image_token
+        if not getattr(images, "do_pad", False) or not hasattr(images, "pad_to_square"):
+            return vision
+        red, green, blue = (int(255 * each) for each in images.image_mean)
+        return replace(vision, border=(red, green, blue))
+    edge = processor.fake_image_token
     overview = getattr(processor, "global_image_tag", None) or processor.global_image_token
-    side, longest = images.max_image_size["longest_edge"], images.size["longest_edge"]
+    side = images.max_image_size["longest_edge"]
+    longest = images.size["longest_edge"] if images.do_resize else None
     tile = edge + "<row_{row}_col_{column}>" + run
     tiling = Tiling(side, longest, bool(images.do_image_splitting), tile)
     return replace(vision, whole=f"{edge}{overview}{run}{edge}", tiling=tiling)
@@ -206,6 +211,9 @@ def _ways(processor: Any, vision: Vision) -> Iterator[ImageSettings]:
     """Those in which it may prepare a tile. The likelier come first."""
     images = processor.image_processor
     if not (vision.tiling or vision.patching):
+        if vision.border:  # The settings are for what comes after.
+            images = copy.copy(images)
+            images.do_pad = False
         settings = follow(images).settings
         require(not settings.refused, str(settings.refused))
         yield settings

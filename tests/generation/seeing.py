@@ -88,6 +88,19 @@ def llava():
     return T.LlavaForConditionalGeneration(config), processor
 
 
+def llava_padded():
+    model, processor = llava()
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": 32}
+    processor.image_processor = T.LlavaImageProcessor(**sizes, do_pad=True)
+    return model, processor
+
+
+def idefics3_unscaled():
+    model, processor = idefics3()
+    processor.image_processor.do_resize = False
+    return model, processor
+
+
 def gemma3():
     layers = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
     config = T.Gemma3Config(

@@ -18,7 +18,9 @@ from tests.generation.seeing import (
     exported,
     gemma3,
     idefics3,
+    idefics3_unscaled,
     llava,
+    llava_padded,
     qwen2_5_vl,
     qwen3_5,
     qwen3_vl,
@@ -121,6 +123,18 @@ def test_a_conversation_gives_generates_tokens(make, device):
             ask(generator, [asking(["https://example.org/cat.png"])])
         with pytest.raises(WgtorchError, match=r"message 0: .* reads no video"):
             ask(generator, [{"role": "user", "content": [{"type": "video"}]}])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [llava_padded, idefics3_unscaled])
+def test_a_processor_that_pads_or_does_not_scale_is_followed(make, device):
+    with wgtorch.Generator(exported(make, chunk=24), device) as generator:
+        for picture in (CAT, CUP.rotate(90, expand=True), CAT.resize((21, 10))):
+            chat = [asking([picture], "Who?")]
+            assert tokens_of(ask(generator, chat)) == their_reply(make, chat)
+        if make is llava_padded:
+            with pytest.raises(WgtorchError, match="pads it to a square"):
+                tokens_of(ask(generator, [asking([Image.new("RGB", (9000, 1))], "Who?")]))
 
 
 @pytest.mark.slow

@@ -13,7 +13,9 @@ from tests.generation.seeing import (
     exported,
     gemma3,
     idefics3,
+    idefics3_unscaled,
     llava,
+    llava_padded,
     qwen2_5_vl,
     qwen3_5,
     qwen3_vl,
@@ -52,7 +54,10 @@ ASK = """
 """
 
 
-@pytest.mark.parametrize("make", [idefics3, llava, gemma3, qwen2_5_vl, qwen3_vl, qwen3_5])
+@pytest.mark.parametrize(
+    "make",
+    [idefics3, idefics3_unscaled, llava, llava_padded, gemma3, qwen2_5_vl, qwen3_vl, qwen3_5],
+)
 def test_chats_about_pictures(page, site, device, make):
     model = exported(make, chunk=24)
     url = site.publish(make.__name__, model, demo=False)

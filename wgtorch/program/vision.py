@@ -20,6 +20,7 @@ from wgtorch.program.steps import FEATURES
 
 KEY, VISION, TEXT = "vision", "vision", "text"
 _Count = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
+_Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Sides = tuple[int, int]
 """A width and a height."""
 
@@ -28,12 +29,12 @@ Sides = tuple[int, int]
 class Tiling:
     """Idefics3's. A picture is scaled to `longest`, stretched to whole tiles of `side`, and cut.
 
-    The text of each tile is `tile`, with its {row} and {column}. The whole picture follows as one
-    tile more.
+    With no `longest` it is not scaled. The text of each tile is `tile`, with its {row} and
+    {column}. The whole picture follows as one tile more.
     """
 
     side: _Count
-    longest: _Count
+    longest: _Count | None
     split: bool
     tile: str
 
@@ -44,9 +45,11 @@ class Tiling:
         def shorter(longer: int) -> int:
             return int(longer / ratio if wide else longer * ratio)
 
-        short = shorter(self.longest)
-        short = max(short + short % 2, 1)
-        scaled = (self.longest, short) if wide else (short, self.longest)
+        scaled = sides
+        if self.longest:
+            short = shorter(self.longest)
+            short = max(short + short % 2, 1)
+            scaled = (self.longest, short) if wide else (short, self.longest)
         ratio, wide = scaled[0] / scaled[1], scaled[0] >= scaled[1]
         long = math.ceil(max(scaled) / self.side) * self.side
         short = max(math.ceil(shorter(long) / self.side), 1) * self.side
@@ -100,7 +103,8 @@ class Vision:
 
     That text has `count` of `token`. With `patching` it has one, and is repeated for each square,
     of which there are up to `count`. The tokens attend to each other `both_ways`, or else causally.
-    Transparent pixels are laid `on_white`, or else keep their colour.
+    Transparent pixels are laid `on_white`, or else keep their colour. With a `border`, a picture
+    is first made square with that colour.
     """
 
     placeholder: str
@@ -111,6 +115,7 @@ class Vision:
     both_ways: bool = False
     on_white: bool = False
     patching: Patching | None = None
+    border: tuple[_Level, _Level, _Level] | None = None
 
     @staticmethod
     def of(step: Program) -> Vision:

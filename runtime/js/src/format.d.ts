@@ -45,10 +45,11 @@ export interface Vision {
   whole: string;
   token: number;
   count: number;
-  tiling: { side: number; longest: number; split: boolean; tile: string } | null;
+  tiling: { side: number; longest: number | null; split: boolean; tile: string } | null;
   patching: { side: number; least: number; most: number; window: number } | null;
   bothWays: boolean;
   onWhite: boolean;
+  border: number[] | null;
   /** The ids that go round a conversation whose template does not begin it. */
   before: number[];
   after: number[];

@@ -26,6 +26,8 @@ from wgtorch.tasks.inputs.images import eight_bit, prepare
 
 _SOURCES = ("image", "path", "url")
 """The keys under which transformers looks for a part's picture."""
+_LARGEST_SQUARE = 8192
+"""A long thin picture is small, and its square is not."""
 _STRIP = 256
 """Rows that are hashed at once, so that a large picture is not copied."""
 
@@ -138,7 +140,20 @@ def tiles_of(
             yield [canvas.squares(side, number, 1)]
         yield [canvas.resized((side, side)).squares(side, 0, 1)]
     else:
+        picture = _squared(picture, vision.border) if vision.border else picture
         yield [prepare(picture, shape, settings).pixels]
+
+
+def _squared(picture: Image.Image, colour: tuple[int, int, int]) -> Image.Image:
+    (width, height), side = picture.size, max(picture.size)
+    require(
+        side <= _LARGEST_SQUARE,
+        f"the picture is {width} x {height}, and this model pads it to a square, whose side can be "
+        f"at most {_LARGEST_SQUARE:,}: shrink it",
+    )
+    square = Image.new("RGB", (side, side), colour)
+    square.paste(picture, ((side - width) // 2, (side - height) // 2))
+    return square
 
 
 def as_tiles(

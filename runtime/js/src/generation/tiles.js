@@ -8,6 +8,7 @@ import { rounded } from "../tasks/inputs/lengths.js";
 import { fixedPoint, resize, taps } from "../tasks/inputs/resampling.js";
 
 const THINNEST = 200;
+const LARGEST_SQUARE = 8192;
 
 /**
  * The squares of a picture, by transformers' `smart_resize`.
@@ -72,7 +73,8 @@ export function layoutOf(tiling, { width, height }) {
     wide >= tall
       ? [long, round(Math.floor(long / (wide / tall)))]
       : [round(Math.floor(long * (wide / tall))), long];
-  const first = scaled([width, height], longest, (short) => Math.max(short + (short % 2), 1));
+  const even = (/** @type {number} */ short) => Math.max(short + (short % 2), 1);
+  const first = longest ? scaled([width, height], longest, even) : [width, height];
   const whole = (/** @type {number} */ length) => Math.max(Math.ceil(length / side), 1) * side;
   const last = scaled(first, whole(Math.max(...first)), whole);
   const [columns, rows] = split && Math.max(...last) > side ? last.map((n) => n / side) : [0, 0];
@@ -93,9 +95,10 @@ export function textOf(vision, picture) {
 }
 
 /** In the order of their tokens. @param {ImageData} given @param {Vision} vision */
-export async function* tilesOf(given, { tiling, image }) {
+export async function* tilesOf(given, { tiling, image, border }) {
   const [{ sizes, columns, rows }, side] = [layoutOf(tiling, given), tiling?.side ?? 0];
-  const picture = sizes.reduce((last, sides) => resized(last, sides, image), given);
+  const whole = border ? squared(given, border) : given;
+  const picture = sizes.reduce((last, sides) => resized(last, sides, image), whole);
   /** @type {ImageBitmapOptions} */
   const asStored = { colorSpaceConversion: "none" };
   for (let at = 0; at < rows * columns; at++) {
@@ -103,6 +106,28 @@ export async function* tilesOf(given, { tiling, image }) {
     yield createImageBitmap(picture, left, top, side, side, asStored);
   }
   yield createImageBitmap(picture, asStored);
+}
+
+/** @param {ImageData} picture @param {number[]} colour */
+function squared({ data, width, height }, colour) {
+  const side = Math.max(width, height);
+  need(
+    side <= LARGEST_SQUARE,
+    `The picture is ${width} × ${height}, and this model pads it to a square, whose side can be ` +
+      `at most ${LARGEST_SQUARE}: shrink it.`,
+  );
+  const square = new ImageData(side, side);
+  new Uint32Array(square.data.buffer).fill(
+    new Uint32Array(Uint8Array.of(...colour, 255).buffer)[0],
+  );
+  const [left, top] = [width, height].map((length) => Math.floor((side - length) / 2));
+  for (let y = 0; y < height; y++) {
+    square.data.set(
+      data.subarray(4 * y * width, 4 * (y + 1) * width),
+      4 * ((top + y) * side + left),
+    );
+  }
+  return square;
 }
 
 /** On 8 bits, in the library's own arithmetic. @param {ImageData} picture @param {number[]} sides @param {Image} filter */
