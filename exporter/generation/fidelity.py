@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, GenerationMixin
 
-from wgtorch.errors import WgtorchError, call_foreign, refusing, require
-from wgtorch.exporter.fx.snapshots import restored, save
+from wgtorch.errors import WgtorchError, refusing, require
 from wgtorch.exporter.generation.step import PackedStep, SizedStep, Step, positions_argument
 from wgtorch.exporter.trace.eager import undisturbed
 from wgtorch.program.steps import Row
@@ -23,40 +20,9 @@ _SHORT, _SHORT_CHUNK, _NEW_TOKENS = 7, 3, 3
 _TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
 _HALF_TOLERANCE = 5e-2
 """Relative L2 errors. The two differ only in how their sums are split."""
-_FOLDED_TOLERANCE = 3e-5
-"""Folded layers may dampen a fault, so any doubt is left to the model's own weights."""
 _FAR = 100_000
 _LOUD = 1e3
 """One row of values this large shows among thousands, and still fits in float16."""
-_LARGE, _FOLDS = 2**20, 16
-
-
-class _Folded(TorchFunctionMode):
-    """A large linear layer sums its input's blocks, and reads only one block of its weights.
-
-    That is another model with the same code, in which every feature still reaches every output.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and args[1:] and type(args[1]) is torch.nn.Parameter:
-            x, weight, *bias = args
-            if weight.numel() >= _LARGE and weight.shape[-1] % _FOLDS == 0:
-                x = x.unflatten(-1, (_FOLDS, -1)).sum(-2)
-                args = x, weight[..., : x.shape[-1]], *bias
-        return call_foreign(func, *args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def _trying_folded(model: Any) -> Iterator[None]:
-    """A failure only ends the block, and the model keeps nothing that it computed there."""
-    with restored([*save([model])]), contextlib.suppress(WgtorchError), refusing(str), _Folded():
-        yield
-
-
-def _can_fold(model: Any, source: torch.Tensor | None) -> bool:
-    """With a source, a step remembers what the encoder's real weights gave."""
-    large = any(weight.numel() >= _LARGE for weight in model.parameters())
-    return large and source is None and model.dtype in _TOLERANCE
 
 
 def made_up_tokens(model: Any, count: int) -> torch.Tensor:
@@ -75,16 +41,7 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def try_packing(model: Any, limit: int, source: torch.Tensor | None = None) -> tuple[int, bool]:
     """The limit of a packed step, and whether it can take several rows. Raises if there is none."""
-    if _can_fold(model, source):  # Only the model's own weights may count against it.
-        with _trying_folded(model):
-            longest, packs = _packing(model, limit, source, _FOLDED_TOLERANCE)
-            if packs:
-                return longest, packs
-    return _packing(model, limit, source, _TOLERANCE.get(model.dtype, _HALF_TOLERANCE))
-
-
-def _packing(model: Any, limit: int, source: Any, tolerance: float) -> tuple[int, bool]:
-    ids = made_up_tokens(model, 12)
+    tolerance, ids = _TOLERANCE.get(model.dtype, _HALF_TOLERANCE), made_up_tokens(model, 12)
     texts, wanted = (ids[:, :_SHORT], ids[:, _SHORT:]), []
     (first,), (second,) = (text.tolist() for text in texts)
     for text in texts:
@@ -120,25 +77,10 @@ def _packing(model: Any, limit: int, source: Any, tolerance: float) -> tuple[int
 
 
 def require_same_logits(step: Step, context: int, source: torch.Tensor | None) -> None:
-    """The later prompts try how the code treats positions, which folded layers show for less.
-
-    The model's own weights read the first, and all of them if the folded layers disagree.
-    """
-    prompts = list(_boundaries(step, context, step.chunk))
-    if _can_fold(step.model, source):
-        with _trying_folded(step.model):
-            _compare(step, context, source, prompts, _FOLDED_TOLERANCE)
-            del prompts[1:]
-    _compare(step, context, source, prompts, _TOLERANCE.get(step.model.dtype, _HALF_TOLERANCE))
-
-
-def _compare(
-    step: Step, context: int, source: Any, prompts: Sequence[tuple[str, int, int]], tolerance: float
-) -> None:
     """Prompts follow one another as in a generator, each reusing what it can of the KV cache."""
     model, text = step.model, made_up_tokens(step.model, context)
     trials = []
-    for what, length, piece in prompts:
+    for what, length, piece in _boundaries(step, context, step.chunk):
         with undisturbed(step):
             prompt = text[:, : min(length, context - _NEW_TOKENS)]
             trials.append((what, piece, *_generated(model, prompt, source)))
@@ -148,7 +90,7 @@ def _compare(
             actual = torch.cat(list(_stepped(step, slot, tokens, len(expected), piece, source)))
             error = _error(actual, expected)
             require(
-                error <= tolerance,
+                error <= _TOLERANCE.get(model.dtype, _HALF_TOLERANCE),
                 f"{type(model).__name__} gives other logits (by {error:.2g}) when it reads {what}, "
                 "with its keys and values kept, than in its own generate(). It may look ahead, "
                 "keep other state, or depend on its prepare_inputs_for_generation.",

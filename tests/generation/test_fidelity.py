@@ -1,7 +1,6 @@
-"""Export's shortcuts for a large model find what the long way finds."""
+"""A generator's export finds planted faults, and measures its ranges on enough tokens."""
 
 import pytest
-import torch
 
 import wgtorch
 from tests.generation.models import decoder, hybrid, with_rope
@@ -17,8 +16,7 @@ from wgtorch.reference.flow import Flow
 
 
 @pytest.fixture
-def large(monkeypatch):
-    monkeypatch.setattr(fidelity, "_LARGE", 1024)
+def llama():
     model = with_rope("llama", rope_type="default")
     with eager_attention(model):
         yield model
@@ -28,50 +26,23 @@ def compare(model):
     fidelity.require_same_logits(PackedStep(model, 64, 32, 64).eval(), 64, None)
 
 
-def test_whole_weights_read_only_the_short_prompt(large):
-    layer, counts = large.model.layers[0].mlp.up_proj, {True: [], False: []}
-
-    def count(module, given, result):
-        whole = torch.allclose(result, given[0] @ module.weight.T, atol=1e-4)
-        counts[whole].append(result.shape[1])
-
-    layer.register_forward_hook(count)
-    assert fidelity.try_packing(large, 64) == (64, True)
-    assert not counts[True]
-    compare(large)
-    assert max(counts[True]) < 10 < 32 < max(counts[False])
-
-
 @pytest.mark.parametrize("feature", [0, 31])
-def test_a_fault_that_needs_a_long_prompt_is_found(large, feature):
+def test_a_fault_that_needs_a_long_prompt_is_found(llama, feature):
     def disturb(module, given):
         x = given[0].clone()
         x[:, 36:, feature] += 0.1  # It counts from the start of the step, not of the text.
         return (x,)
 
-    large.model.layers[0].mlp.up_proj.register_forward_pre_hook(disturb)
+    llama.model.layers[0].mlp.up_proj.register_forward_pre_hook(disturb)
     with pytest.raises(WgtorchError, match=r"other logits .* past a chunk"):
-        compare(large)
+        compare(llama)
 
 
-def test_a_layer_that_mixes_tokens_is_found(large):
-    layer = large.model.layers[0].mlp.up_proj
+def test_a_layer_that_mixes_tokens_is_found(llama):
+    layer = llama.model.layers[0].mlp.up_proj
     layer.register_forward_hook(lambda module, given, y: y + 0.01 * y.cumsum(1))
     with pytest.raises(WgtorchError, match="other logits"):
-        fidelity.try_packing(large, 64)
-
-
-def test_folded_layers_neither_refuse_a_model_nor_leave_anything_in_it(large):
-    def spoil(module, given, result):
-        if not torch.allclose(result, given[0] @ module.weight.T, atol=1e-4):
-            module.spoiled = True
-            return result * torch.nan
-        return result
-
-    large.lm_head.register_forward_hook(spoil)
-    assert fidelity.try_packing(large, 64) == (64, True)
-    compare(large)
-    assert not hasattr(large.lm_head, "spoiled")
+        fidelity.try_packing(llama, 64)
 
 
 def flow_and_samples(model):
