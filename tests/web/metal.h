@@ -30,10 +30,12 @@ template <class T, int N> struct vec : lanes<T, N> {
   T operator[](int i) const { return (&this->x)[i]; }
   vec(vec<T, 2> front, T z, T w) : lanes<T, N>{front.x, front.y, z, w} {}
   vec<T, 2> pair(int i) const { return {(*this)[i], (*this)[i + 1]}; }
+  vec rotated() const { return {(*this)[1], (*this)[2], (*this)[3], (*this)[0]}; }
   vec splat(int i) const { return (*this)[i]; }
 };
 #define xy pair(0)
 #define zw pair(2)
+#define yzwx rotated()
 #define xxxx splat(0)
 #define yyyy splat(1)
 #define zzzz splat(2)

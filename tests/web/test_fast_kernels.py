@@ -25,7 +25,7 @@ def play(page, site, tmp_path, monkeypatch):
         assert set(choices.values()) <= {dispatch.kernel for dispatch in plan.dispatches}
         shaders = tuple(shader.replace(*fault) for shader in plan.shaders)
         only = [variants.Variant(dataclasses.replace(plan, shaders=shaders), target)]
-        monkeypatch.setattr("wgtorch.web.bundle.compile_variants", lambda program: only)
+        monkeypatch.setattr(variants, "compile_variants", lambda program: only)
         references = [wgtorch.record_references(program, inputs)]
         url = site.publish(f"{tmp_path.name}-{len(fault[0])}", program, references=references)
         given = {"url": url, "inputs": [each.ravel().tolist() for each in inputs]}
