@@ -4,7 +4,7 @@
     python -m scripts.benchmarks.generation -o results
 
 writes results/generation.json and prints tables. docs/performance.md explains the measures. The
-models take 40 GB there, and a later run with the same folder finds them and adds to the figures.
+models take tens of GB there. A later run with the same folder finds them and adds to the figures.
 """
 
 from __future__ import annotations
@@ -12,21 +12,20 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import math
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import wgtorch
 from scripts.benchmarks import generation_models as models
 from scripts.benchmarks import generation_sides as sides
-from scripts.benchmarks.generation_sides import Figures, Subject
+from scripts.benchmarks.generation_sides import Subject
 from scripts.benchmarks.processes import apart
-from scripts.benchmarks.report import SIDES, shares, table
+from scripts.benchmarks.report import SIDES, each_side, figure_at, shares, table
+from scripts.benchmarks.runners import Figures
 
 _ALL = ("peer", "player", "batch", "schema")
 SUBJECTS = (
@@ -113,48 +112,44 @@ def measure(subject: Subject, results: Results, side: str) -> None:
     if side == "peer":
         runner = functools.partial(sides.peer, subject, root)
     with tempfile.TemporaryDirectory() as empty:
-        cache = _cache(root, subject, side)
+        cache = Path(empty) if "cost" in subject.extras else _cache(root, subject, side)
         if "cost" in subject.extras:
-            results.note(
-                subject, f"{side} cold", apart(runner, False, cache=(cache := Path(empty)))
-            )
+            results.note(subject, f"{side} cold", apart(runner, False, cache=cache))
         results.note(subject, side, apart(runner, True, cache=cache))
         if side != "peer" and "profile" in subject.extras:
             profiles = apart(sides.profiles, subject, root, side, cache=cache)
             results.note(subject, f"{side} profile", profiles)
 
 
-def _figure(row: Any, *path: str) -> float:
-    for key in path:
-        row = row.get(key, {})
-    return row if isinstance(row, float) else math.nan
-
-
 def tables(rows: dict[str, Figures]) -> str:
-    def each(row: Figures, style: str, *path: str, suffix: str = "") -> str:
-        return " / ".join(f"{_figure(row, side + suffix, *path):{style}}" for side in SIDES)
-
     speed = [
-        [name, length, each(row, ",.1f", length, "first"), each(row, ",.0f", length, "rate")]
+        [
+            name,
+            length,
+            each_side(row, ",.1f", length, "first"),
+            each_side(row, ",.0f", length, "rate"),
+        ]
         for name, row in rows.items()
         for length in filter(str.isdigit, next((row[s] for s in SIDES if s in row), ()))
     ]
     others = [
         [
             name,
-            *(each(row, ",.0f", part, "rate") for part in ("batch", "schema")),
-            f"{_figure(row, 'player', '128', 'rate'):,.0f}",
-            each(row, ".3f", "error"),
+            *(each_side(row, ",.0f", part, "rate") for part in ("batch", "schema")),
+            f"{figure_at(row, 'player', '128', 'rate'):,.0f}",
+            each_side(row, ".3f", "error"),
         ]
         for name, row in rows.items()
     ]
     costs = [
         [
             name,
-            each(row, ",.0f", "MB"),
-            *(each(row, ",.0f", "load", suffix=suffix) for suffix in (" cold", "")),
+            each_side(row, ",.0f", "MB"),
+            *(each_side(row, ",.0f", "load", suffix=suffix) for suffix in (" cold", "")),
             *(
-                " / ".join(f"{_figure(row, side, part):.1f}" for side in ("export", "peer export"))
+                " / ".join(
+                    f"{figure_at(row, side, part):.1f}" for side in ("export", "peer export")
+                )
                 for part in ("seconds", "peak GB")
             ),
         ]

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 import wgtorch
 from scripts.benchmarks.generation_models import expected_of
 from scripts.benchmarks.report import BACKENDS, by_kernel
+from scripts.benchmarks.runners import Figures
 from wgtorch import Generator
 from wgtorch.runtime.gpu.profiling import profile_step, warm_up
 
-Figures = dict[str, Any]
 Start = Callable[[NDArray[Any], int], Iterator[Any]]
 """From prompts and a count of new tokens, to something that yields once for each of them."""
 BATCH, LIKELIEST = 8, 20

@@ -16,17 +16,19 @@ SIDES = ("plain", "matrix", "peer")
 BACKENDS = {"plain": "wgpu", "matrix": "dawn"}
 
 
-def _figure(row: Row, column: str, measure: str) -> float:
+def figure_at(row: Any, *path: str) -> float:
     """NaN where a runtime failed or is absent."""
-    return float(row.get(column, {}).get(measure, math.nan))
+    for key in path:
+        row = row.get(key, {})
+    return math.nan if isinstance(row, dict) else float(row)
 
 
 def _speed_up(row: Row, side: str, measure: str) -> float:
-    return _figure(row, "peer", measure) / _figure(row, side, measure)
+    return figure_at(row, "peer", measure) / figure_at(row, side, measure)
 
 
-def _each(row: Row, measure: str, style: str, suffix: str = "") -> str:
-    return " / ".join(f"{_figure(row, side + suffix, measure):{style}}" for side in SIDES)
+def each_side(row: Row, style: str, *path: str, suffix: str = "") -> str:
+    return " / ".join(f"{figure_at(row, side + suffix, *path):{style}}" for side in SIDES)
 
 
 def table(headings: str, lines: Iterable[Sequence[str]]) -> str:
@@ -41,7 +43,7 @@ def _label(row: Row) -> list[str]:
 
 def _compared(row: Row, measure: str) -> list[str]:
     return [
-        _each(row, measure, ".2f"),
+        each_side(row, ".2f", measure),
         " / ".join(f"{_speed_up(row, side, measure):.1f}x" for side in SIDES[:2]),
     ]
 
@@ -64,7 +66,7 @@ def _gpu_microseconds(row: Row) -> float:
 
 
 def _working_bytes(row: Row) -> float:
-    return _figure(row, "plain", "activations") - _figure(row, "plain", "input_bytes")
+    return figure_at(row, "plain", "activations") - figure_at(row, "plain", "input_bytes")
 
 
 def by_kernel(profile: Iterable[dict[str, Any]]) -> Counter[str]:
@@ -90,20 +92,24 @@ def tables(rows: list[Row]) -> str:
             *_label(row),
             *_compared(row, "latency"),
             *_compared(row, "resident"),
-            _each(row, "error", ".1e"),
+            each_side(row, ".1e", "error"),
         ]
         for row in models + untuned + large
     ]
     loading = [
-        [*_label(row), _each(row, "load", ".0f"), _each(row, "load", ".0f", " again")]
+        [
+            *_label(row),
+            each_side(row, ".0f", "load"),
+            each_side(row, ".0f", "load", suffix=" again"),
+        ]
         for row in models + untuned + large
     ]
     resources = [
         [
             row["name"],
-            f"{_figure(row, 'plain', 'dispatches'):.0f}",
+            f"{figure_at(row, 'plain', 'dispatches'):.0f}",
             f"{_working_bytes(row) / 1e6:.1f}",
-            f"{_figure(row, 'plain', 'input_bytes') / 1e6:.1f}",
+            f"{figure_at(row, 'plain', 'input_bytes') / 1e6:.1f}",
             *(shares(by_kernel(row.get(side, {}).get("profile", []))) for side in SIDES[:2]),
         ]
         for row in [*halves.values(), *large]
@@ -113,8 +119,8 @@ def tables(rows: list[Row]) -> str:
         [
             name,
             *(
-                f"{_figure(row, 'plain', measure) / _figure(halves[name], 'plain', measure):.1f}x"
-                for measure in ("latency", "resident", "activations")
+                f"{figure_at(row, 'plain', key) / figure_at(halves[name], 'plain', key):.1f}x"
+                for key in ("latency", "resident", "activations")
             ),
         ]
         for row in batches
@@ -123,11 +129,11 @@ def tables(rows: list[Row]) -> str:
     single = [
         [
             *_label(row),
-            _each(row, "resident", ".3f"),
+            each_side(row, ".3f", "resident"),
             f"{_gpu_microseconds(row):.1f}",
-            f"{_figure(row, 'plain', 'flops') / _gpu_microseconds(row) / 1e6 or math.nan:.1f}",
-            _each(row, "error", ".1e"),
-            f"{_figure(row, 'cuda', 'resident'):.3f}",
+            f"{figure_at(row, 'plain', 'flops') / _gpu_microseconds(row) / 1e6 or math.nan:.1f}",
+            each_side(row, ".1e", "error"),
+            f"{figure_at(row, 'cuda', 'resident'):.3f}",
         ]
         for row in operators
     ]
@@ -163,7 +169,7 @@ def chart(rows: list[Row], path: Path) -> None:
             (-0.2, "plain", "wgtorch", "#2563eb"),
             (0.2, "peer", "ONNX Runtime WebGPU", "#b6bcc6"),
         ):
-            times = [_figure(row, side, measure) for row in models]
+            times = [figure_at(row, side, measure) for row in models]
             places = [position + shift for position in range(len(models))]
             bars = axes.barh(places, times, 0.38, label=name, color=colour)
             axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
