@@ -1,5 +1,7 @@
 """Texts to sound, against transformers' tokenizer and model."""
 
+import sys
+
 import numpy as np
 import pytest
 import soundfile
@@ -75,13 +77,15 @@ def test_a_long_text_is_spoken_sentence_by_sentence(device):
 
 
 @pytest.mark.slow
-def test_the_commands(command):
+def test_the_commands(command, monkeypatch):
     exported(mms).save("voice")
     made = command("convert", "voice", "--fp16", "-o", "half")
     assert made.status == 0, made.err
     expected = theirs(mms, "Hello", 1)
     for name, share in [("voice", 1e-3), ("half", 2e-2)]:
-        ran = command("run", name, "--text", "Hello", "--seed", "1", "-o", "hello.wav")
+        with monkeypatch.context() as plain:
+            plain.setitem(sys.modules, "soundfile", None)  # Only the tests install it.
+            ran = command("run", name, "--text", "Hello", "--seed", "1", "-o", "hello.wav")
         assert ran.status == 0, ran.err
         samples, rate = soundfile.read("hello.wav")
         assert rate == 16000

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import warnings
+import wave
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -144,10 +145,10 @@ class Voice(Task):
         return ids
 
     def write(self, answer: Sound, path: Path) -> None:
-        import soundfile
-
-        with replacing(path) as draft:
-            soundfile.write(draft, answer.samples.clip(-1, 1), answer.rate, format="WAV")
+        levels = np.rint(32767 * answer.samples.clip(-1, 1)).astype(np.int16)
+        with replacing(path) as draft, wave.open(str(draft), "wb") as file:
+            file.setparams((1, levels.itemsize, answer.rate, len(levels), "NONE", ""))
+            file.writeframes(levels.tobytes())
 
     def as_json(self, answer: Sound) -> Any:
         return {"seconds": len(answer.samples) / answer.rate, "rate": answer.rate}
