@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,16 @@ class Expected(Protocol):
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> str: ...
+
+
+class InputPort(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def input_ports(program: Program | Model) -> list[InputPort]:
+    return [InputPort(name, each.shape, each.dtype) for name, each in program.inputs.items()]
 
 
 def storage_of(dtype: str) -> Storage:

@@ -12,10 +12,10 @@ import pytest
 import wgtorch
 from tests.program.samples import network
 from wgtorch import Builder, WgtorchError
-from wgtorch.cli.input_files import input_ports
 from wgtorch.ops.core.registry import OPERATORS
 from wgtorch.program.model import Tensor
 from wgtorch.runtime.compiler.compilation import compile_program
+from wgtorch.runtime.inputs import input_ports
 
 NUMBERS = [0, 1, 2, 3, -1, -2, 7, 2**31, -(2**31) - 1, 2**63, 10**400, 0.5, 1e-320, 1e39, -1e308]
 JUNK = [*NUMBERS, True, False, None, "", "nan", "float16", "int64", "bool", "\ud800", "}", [], {}]

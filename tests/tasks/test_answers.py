@@ -15,7 +15,8 @@ from tests.operators.variable import size
 from tests.tasks import programs
 from tests.web.programs import classifier, detector, mixer
 from wgtorch import Pipeline, WgtorchError
-from wgtorch.cli.input_files import input_ports, read_inputs
+from wgtorch.cli.input_files import read_inputs
+from wgtorch.runtime.inputs import input_ports
 from wgtorch.tasks.labels import Label
 from wgtorch.tasks.spans import Span
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from wgtorch.cli.commands.bench import bench, tune
+from wgtorch.cli.commands.bundle import bundle
 from wgtorch.cli.commands.convert import convert
 from wgtorch.cli.commands.devices import devices
 from wgtorch.cli.commands.export import export
@@ -16,7 +17,6 @@ from wgtorch.cli.commands.inspect import inspect
 from wgtorch.cli.commands.run import run
 from wgtorch.cli.commands.serve import serve
 from wgtorch.cli.commands.verify import verify
-from wgtorch.cli.commands.web import bundle
 from wgtorch.cli.parsing import Command, Group
 from wgtorch.errors import WgtorchError
 from wgtorch.importing import import_code

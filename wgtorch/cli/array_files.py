@@ -18,14 +18,11 @@ from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import largest
 from wgtorch.program import limits
 from wgtorch.program.messages import brief, located
+from wgtorch.runtime.inputs import InputPort
 from wgtorch.writing import replacing
 
 _ARCHIVES = (".npz", ".safetensors")
 _ARRAYS = (".npy", *_ARCHIVES)
-
-
-Port = tuple[str, Sequence[int], str]
-"""An input's name, shape and dtype, in an `InputPort` or a plain tuple."""
 
 
 def holds_arrays(path: Path) -> bool:
@@ -36,7 +33,7 @@ def holds_arrays(path: Path) -> bool:
     return path.suffix.lower() in _ARRAYS
 
 
-def read_arrays(path: Path, ports: Sequence[Port] | None = None) -> dict[str, NDArray[Any]]:
+def read_arrays(path: Path, ports: Sequence[InputPort] | None = None) -> dict[str, NDArray[Any]]:
     """A file's arrays: those named as ports if there are any, or else all. Never unpickles."""
     suffix = path.suffix.lower()
     with located(path):
@@ -65,11 +62,11 @@ def _read_npy(file: IO[bytes]) -> NDArray[Any]:
     return array.astype(np.float64)
 
 
-def _chosen(keys: Sequence[str], ports: Sequence[Port] | None) -> Sequence[str]:
+def _chosen(keys: Sequence[str], ports: Sequence[InputPort] | None) -> Sequence[str]:
     return [name for name, _, _ in ports or () if name in keys] or keys
 
 
-def _read_safetensors(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
+def _read_safetensors(path: Path, ports: Sequence[InputPort] | None) -> dict[str, NDArray[Any]]:
     with safetensors.safe_open(utf8_name(path), "numpy") as tensors:
         keys = _chosen(tensors.keys(), ports)
         for key in keys:
@@ -81,7 +78,7 @@ def _read_safetensors(path: Path, ports: Sequence[Port] | None) -> dict[str, NDA
         return {key: tensors.get_tensor(key) for key in keys}
 
 
-def _read_npz(path: Path, ports: Sequence[Port] | None) -> dict[str, NDArray[Any]]:
+def _read_npz(path: Path, ports: Sequence[InputPort] | None) -> dict[str, NDArray[Any]]:
     # A small archive can unpack to anything, so it gets only the room that the inputs could need.
     room = limits.TENSOR_BYTES
     if ports is not None:

@@ -21,6 +21,16 @@ def plain(text: object, style: str = "") -> Text:
     return Text(re.sub(unsafe, lambda match: ascii(match[0])[1:-1], str(text)), style)
 
 
+def say(text: object, style: str = "") -> None:
+    """A result. Its lines are not broken, so paths and commands in it can be copied."""
+    console.print(plain(text, style), soft_wrap=True)
+
+
+def remark(text: object, style: str = "dim") -> None:
+    """The same, on standard error."""
+    messages.print(plain(text, style), soft_wrap=True)
+
+
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 

@@ -6,33 +6,23 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wgtorch.cli.array_files import Port, holds_arrays, read_arrays
+from wgtorch.cli.array_files import holds_arrays, read_arrays
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point, largest, smallest, symbols_of, value_at, varies
 from wgtorch.program.messages import brief, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.runtime.inputs import TOKENIZER_DEFAULTS, require_usual
+from wgtorch.runtime.inputs import TOKENIZER_DEFAULTS, InputPort, input_ports, require_usual
 from wgtorch.tasks.inputs.images import load_image, prepare
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.looking import MASK
 from wgtorch.tasks.task import Task, is_driven
-
-
-class InputPort(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-def input_ports(program: Program | Model) -> list[InputPort]:
-    return [InputPort(name, each.shape, each.dtype) for name, each in program.inputs.items()]
 
 
 def program_inputs(
@@ -74,7 +64,7 @@ def sample_inputs(
 
 def one_prompt(text: str | None, files: Sequence[Path] | None) -> Any:
     """What a generator is checked on, or None."""
-    pictures = [path for path in files or () if is_image(path)]
+    pictures = [path for path in files or () if is_media(path)]
     arrays = read_inputs([path for path in files or () if path not in pictures], None)
     given = [*([] if text is None else [text]), *pictures, *arrays]
     require(len(given) <= 1, "a generator reads one prompt: --prompt, or -i with ids or features")
@@ -82,11 +72,12 @@ def one_prompt(text: str | None, files: Sequence[Path] | None) -> Any:
 
 
 def _is_call(program: Program | Model, paths: Sequence[Path] | None) -> bool:
-    pictures = paths and all(is_image(named_file(path)[1]) for path in paths)
+    pictures = paths and all(is_media(named_file(path)[1]) for path in paths)
     return bool(pictures) and is_driven(program)
 
 
-def is_image(path: Path) -> bool:
+def is_media(path: Path) -> bool:
+    """A file that holds no arrays is taken for a picture or a recording."""
     return not holds_arrays(path)
 
 
@@ -98,7 +89,7 @@ def named_file(path: Path) -> tuple[str, Path]:
 
 def read_inputs(
     paths: Sequence[Path] | None,
-    ports: Sequence[Port] | None,
+    ports: Sequence[InputPort] | None,
     metadata: Mapping[str, Any] | None = None,
 ) -> list[NDArray[Any]]:
     """One array for each port, or with `ports=None` every array that the files hold.
@@ -119,7 +110,7 @@ def read_inputs(
         case {"origin": {"parameters": [*parameters]}}:
             unread.update(map(str, parameters))
     unread -= {*names, "labels"}
-    others = [(name, (), "") for name in sorted(unread)]
+    others = [InputPort(name, (), "") for name in sorted(unread)]
 
     def give(name: str, item: Path | NDArray[Any]) -> None:
         require(name in names, f"there is no input {brief(name)}. The inputs are: {wanted}")
@@ -130,7 +121,7 @@ def read_inputs(
         name, file = named_file(path)
         if file != path and (name in names or file.exists()):
             give(name, file)
-        elif is_image(path):
+        elif is_media(path):
             require(path.exists(), f"{path}: no such file")
             queue.append(path)
         elif (arrays := read_arrays(path, [*ports, *others])).keys() & names:
@@ -148,7 +139,7 @@ def read_inputs(
     items: list[Path | NDArray[Any]] = []
     for port in ports:
         name, shape, _ = port
-        pictures = [item for item in items if isinstance(item, Path) and is_image(item)]
+        pictures = [item for item in items if isinstance(item, Path) and is_media(item)]
         if name == MASK and pictures and name not in given and not queue:
             settings = ImageSettings.from_metadata(metadata)
             masks = [prepare(each, inputs[-1].shape[1:], settings).mask for each in pictures]
@@ -178,12 +169,12 @@ def _require_spare(path: Path, key: str, array: NDArray[Any]) -> None:
 
 
 def _read_port(
-    items: Sequence[Path | NDArray[Any]], port: Port, metadata: Mapping[str, Any] | None
+    items: Sequence[Path | NDArray[Any]], port: InputPort, metadata: Mapping[str, Any] | None
 ) -> NDArray[Any]:
     first, (name, shape, dtype) = items[0], port
     if not isinstance(first, Path):
         return first
-    if not is_image(first):
+    if holds_arrays(first):
         arrays = read_arrays(first, [port])
         require(len(arrays) == 1, f"{first} holds {brief(list(arrays))}: which one is {name}?")
         return next(iter(arrays.values()))

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from wgtorch.cli.console import messages, plain
+from wgtorch.cli.console import messages, plain, remark
 from wgtorch.cli.diagnostics import only_ours
 from wgtorch.stages import Listener, listening, report_stage
 
@@ -32,7 +32,7 @@ def step(text: str) -> Iterator[Callable[[int, int], None]]:
         show(text, 0, None)
         yield partial(show, text)
     if (seconds := time.perf_counter() - start) >= 1:
-        messages.print(plain(f"{text}: {seconds:.1f} s", "dim"), soft_wrap=True)
+        remark(f"{text}: {seconds:.1f} s")
 
 
 @contextmanager
@@ -71,22 +71,22 @@ def _lines(*, announce: bool) -> Iterator[Listener]:
     start = spoke = time.monotonic()
     current, seen, finished = "", set[str](), threading.Event()
 
-    def say(text: str) -> None:
+    def log(text: str) -> None:
         nonlocal spoke
         spoke = time.monotonic()
-        messages.print(plain(text, "dim"), soft_wrap=True)
+        remark(text)
 
     def show(stage: str, done: int, total: int | None) -> None:
         nonlocal current
         current = _counted(stage, done, total)
         if announce and stage not in seen:
             seen.add(stage)
-            say(stage)
+            log(stage)
 
     def remind() -> None:
         while not finished.wait(spoke + LONGEST_SILENCE - time.monotonic()):
             if time.monotonic() >= spoke + LONGEST_SILENCE:
-                say(f"{current} ({time.monotonic() - start:.0f} s)")
+                log(f"{current} ({time.monotonic() - start:.0f} s)")
 
     (reminder := threading.Thread(target=remind, daemon=True)).start()
     try:

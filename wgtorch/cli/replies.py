@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from wgtorch.cli.console import messages, plain, print_json
+from wgtorch.cli.console import messages, plain, print_json, remark
+from wgtorch.web.store import in_camel_case
 
 if TYPE_CHECKING:
     from wgtorch.tasks.dictation import Dictation
@@ -56,14 +57,9 @@ def _end(said: dict[str, Any], outcome: Outcome, as_json: bool) -> None:
     if as_json:
         figures = {**asdict(outcome), "tokens_per_second": outcome.tokens_per_second}
         figures = {k: v for k, v in figures.items() if v is not None or k != "language"}
-        print_json(said | {_camel(name): value for name, value in figures.items()})
+        print_json(said | in_camel_case(figures))
         return
     print()
     first = f"the first after {1e3 * outcome.first_token_seconds:,.0f} ms"
     rate = f"{outcome.new_tokens} tokens at {outcome.tokens_per_second:,.1f} a second, {first}."
-    messages.print(plain(rate, "dim"), soft_wrap=True)
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(map(str.title, rest))
+    remark(rate)

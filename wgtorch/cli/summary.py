@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from wgtorch.cli.console import console, format_bytes, plain
+from wgtorch.cli.console import format_bytes, say
 from wgtorch.precision.conversion import Conversion, Quantization
 from wgtorch.program.files import ProgramFiles
 from wgtorch.program.generation import Generation, generates
@@ -64,7 +64,7 @@ def summarise(
         lines.append(f"It has {sum(len(each.chain) for each in programs.values()):,} calls.")
     siblings = len(list(path.parent.glob("program*.json")))
     lines.append(_next_command(typed(path.parent if siblings == 1 else path), generator, task))
-    console.print(plain("\n".join(lines)), soft_wrap=True)
+    say("\n".join(lines))
 
 
 def typed(path: Path) -> str:

@@ -75,7 +75,7 @@ def stretched(flow: Flow, samples: Sequence[Sample]) -> Iterator[Sample]:
         most = {name: symbols[name].max for name in group if name not in apart}
         if not any(most.items() <= point.items() for point in points):
             point, sample = min(usable, key=lambda pair: np.prod([*(pair[0] | most).values()]))
-            shapes = (shape_at(shape, point | most) for _, shape, _ in flow.ports())
+            shapes = (shape_at(shape, point | most) for shape in flow.program.input_shapes.values())
             yield [
                 array[np.ix_(*(np.arange(n) % m for n, m in zip(shape, array.shape, strict=True)))]
                 for array, shape in zip(sample, shapes, strict=True)

@@ -67,12 +67,6 @@ class Flow:
             self._specialised[key] = Flow(specialised(self.program, point))
         return self._specialised[key]
 
-    def ports(self) -> list[tuple[str, tuple[int, ...], str]]:
-        """The name, shape and dtype of each tensor input."""
-        names = dict(zip(self.program.input_ids, self.program.input_names, strict=True))
-        tensors = ((names[index], self.program.tensor(index)) for index in self.inputs)
-        return [(name, tensor.shape, tensor.dtype) for name, tensor in tensors]
-
     def start(self, inputs: Sequence[Array]) -> dict[int, Array]:
         """The tensors that exist before the first call."""
         return {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}

@@ -13,8 +13,7 @@ from wgtorch.program.sizing import chosen_sizes
 from wgtorch.program.state import initial_state, opened
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import flatten_inputs, split_arguments, synthetic_inputs
-from wgtorch.runtime.compiler.plan import Port
-from wgtorch.runtime.inputs import match_inputs
+from wgtorch.runtime.inputs import input_ports, match_inputs
 from wgtorch.tasks.rehearsal import made_up_item, rehearsed_inputs
 from wgtorch.tasks.task import Task, is_driven
 
@@ -31,8 +30,7 @@ def model_inputs(
     is_item = isinstance(inputs, str | os.PathLike) or hasattr(inputs, "getbands")
     if is_item and is_driven(model):
         return _of_task(model, inputs, kwargs or {})
-    ports = [Port(name, each.shape, each.dtype, 0) for name, each in model.inputs.items()]
-    return match_inputs(ports, *split_arguments(inputs, kwargs))
+    return match_inputs(input_ports(model), *split_arguments(inputs, kwargs))
 
 
 def made_up_inputs(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +17,15 @@ from wgtorch.program.sizing import chosen_sizes, specialised
 from wgtorch.program.steps import KEY, is_packed, made_up_inputs
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.traits import aten_name, traits
-from wgtorch.runtime.inputs import argument_name, as_numbers, check_inputs, match_inputs
+from wgtorch.runtime.inputs import (
+    argument_name,
+    as_numbers,
+    check_inputs,
+    input_ports,
+    match_inputs,
+)
 
 MADE_UP = "The inputs were made up. Real ones can reach ranges that these do not."
-
-
-class _Port(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -48,7 +48,7 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
     export, so they are skipped.
     """
     inputs, kwargs = split_arguments(inputs, kwargs)
-    ports = [_Port(*port) for port in flow.ports()]
+    ports = input_ports(flow.program)
     positional: list[Any] = []
     for argument in inputs:
         # Inputs are named by their paths, so a dict's keys may come in any order.
@@ -60,7 +60,7 @@ def flatten_inputs(flow: Flow, inputs: Any, kwargs: Mapping[str, Any] | None = N
     named = {name: a for key, value in kwargs.items() for name, a in _leaves(value, key)}
     given = zip(ports, match_inputs(ports, positional, named), strict=True)
     arrays = [as_numbers(argument, f"input '{port.name}'") for port, argument in given]
-    arrays = check_inputs([_Port(*port) for port in flow.at(arrays).ports()], arrays, {})
+    arrays = check_inputs(input_ports(flow.at(arrays).program), arrays, {})
     return [
         array if array.dtype.kind == "f" else array.astype(port.dtype)
         for array, port in zip(arrays, ports, strict=True)
@@ -123,7 +123,7 @@ def synthetic_inputs(program: Program, seed: int = 0, sizes: Point | None = None
     program = specialised(program, chosen_sizes(program, sizes or {}))
     flow, generator = Flow(program), np.random.default_rng(seed)
     arrays = []
-    for index, (name, shape, dtype) in zip(flow.inputs, flow.ports(), strict=True):
+    for index, (name, shape, dtype) in zip(flow.inputs, input_ports(program), strict=True):
         if dtype == "bool" or (name.lower().endswith("mask") and not _table_rows(flow, index)):
             mask = _padding_mask(name, shape, generator)
             arrays.append(mask.astype("float32" if flow.is_float(index) else dtype))

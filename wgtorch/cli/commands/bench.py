@@ -11,7 +11,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from wgtorch.cli.console import console, format_bytes, plain, print_json
+from wgtorch.cli.console import console, format_bytes, plain, print_json, say
 from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.running import DeviceOption, InputsOption, JsonOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
@@ -86,13 +86,11 @@ def tune(
     else:
         changed = sum(result.choice != result.default for result in results)
         summary = f"{changed} of {len(results)} problems have a faster kernel on {opened.name}"
-        console.print(plain(f"{summary}: {before:.3f} ms of kernels became {after:.3f} ms."))
+        say(f"{summary}: {before:.3f} ms of kernels became {after:.3f} ms.")
         for result in results:
             for name in result.rejected:
-                console.print(plain(f"{name} gave another answer on {result.key}", "red"))
-        console.print(
-            plain(f"Saved to {file}, which every later run reads.", "dim"), soft_wrap=True
-        )
+                say(f"{name} gave another answer on {result.key}", "red")
+        say(f"Saved to {file}, which every later run reads.", "dim")
     if any(result.rejected for result in results):
         raise typer.Exit(1)
 
@@ -135,7 +133,7 @@ def _print_benchmark(result: Benchmark, top: int) -> None:
         summary.add_row(plain(label, "bold"), plain(text))
     console.print(summary)
     if result.dispatch_count and not result.dispatches:
-        console.print(plain("This adapter gave no timestamps, so dispatches are not timed.", "dim"))
+        say("This adapter gave no timestamps, so dispatches are not timed.", "dim")
     if not (top and result.dispatches):
         return
     total = sum(row.microseconds for row in result.dispatches)

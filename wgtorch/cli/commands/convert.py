@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.calibration import read_calibration
@@ -18,7 +15,13 @@ from wgtorch.cli.options.images import (
     with_image_options,
 )
 from wgtorch.cli.options.precision import (
+    BudgetOption,
+    CalibrationOption,
+    Fp16Option,
+    KeepFloat32Option,
     Opset,
+    OpsetOption,
+    OutputOption,
     QuantizeOption,
     quantized,
     require_sound_precision,
@@ -40,26 +43,15 @@ _MADE_UP_SAMPLES = 3
 
 def convert(
     program: ProgramArgument,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the program.")
-    ],
-    fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
+    output: OutputOption,
+    fp16: Fp16Option = False,
     quantize: QuantizeOption = None,
-    opset: Annotated[
-        Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
-    ] = Opset.full,
+    opset: OpsetOption = Opset.full,
     sizes: SizesOption = None,
     inputs: InputsOption = None,
-    calibration: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="PATH...", help="Typical inputs: files, or a folder."),
-    ] = None,
-    keep_float32: Annotated[
-        list[str] | None, typer.Option(metavar="MODULE", help="A path or glob to leave in fp32.")
-    ] = None,
-    budget: Annotated[
-        float | None, typer.Option(metavar="ERROR", help="The relative L2 error for fp16.")
-    ] = None,
+    calibration: CalibrationOption = None,
+    keep_float32: KeepFloat32Option = None,
+    budget: BudgetOption = None,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,

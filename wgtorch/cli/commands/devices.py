@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from wgtorch.cli.console import console, plain, print_json
+from wgtorch.cli.console import print_json, say
 from wgtorch.cli.options.running import JsonOption
 
 
@@ -27,5 +27,5 @@ def devices(as_json: JsonOption = False) -> None:
             *["matrix units"] * adapter.matrix_units,
             f"bindings up to {adapter.binding_bytes / 2**20:,.0f} MiB",
         ]
-        console.print(plain(adapter.name, "bold"), soft_wrap=True)
-        console.print(plain(f"  {', '.join(features)}\n  {adapter.driver}"), soft_wrap=True)
+        say(adapter.name, "bold")
+        say(f"  {', '.join(features)}\n  {adapter.driver}")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from wgtorch.cli.commands.export_generator import exported_generator
-from wgtorch.cli.input_files import is_image, named_file, sample_inputs
+from wgtorch.cli.input_files import is_media, named_file, sample_inputs
 from wgtorch.cli.options.calibration import check_calibration, read_calibration, read_prompts
 from wgtorch.cli.options.images import (
     CropOption,
@@ -19,7 +19,13 @@ from wgtorch.cli.options.images import (
     with_image_options,
 )
 from wgtorch.cli.options.precision import (
+    BudgetOption,
+    CalibrationOption,
+    Fp16Option,
+    KeepFloat32Option,
     Opset,
+    OpsetOption,
+    OutputOption,
     QuantizeOption,
     quantized,
     require_sound_precision,
@@ -37,12 +43,6 @@ from wgtorch.stages import report_stage
 from wgtorch.tasks.task import Task
 
 
-def _fp16_option(name: str, help: str, metavar: str) -> Any:
-    return typer.Option(
-        name, help=help, metavar=metavar, rich_help_panel="With --fp16 or --quantize"
-    )
-
-
 def export(
     model: Annotated[
         str,
@@ -51,9 +51,7 @@ def export(
             help="file.py:name, package.module:name, timm:NAME, hf:NAME, a .pt2 or a .pte.",
         ),
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the program.")
-    ],
+    output: OutputOption,
     shapes: Annotated[
         list[str] | None,
         typer.Option(
@@ -77,25 +75,15 @@ def export(
     method: Annotated[
         str | None, typer.Option(metavar="NAME", help="The method to export. Default: forward.")
     ] = None,
-    opset: Annotated[
-        Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
-    ] = Opset.full,
+    opset: OpsetOption = Opset.full,
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Do not compare the exported graph with the module.")
     ] = False,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")] = False,
+    fp16: Fp16Option = False,
     quantize: QuantizeOption = None,
-    calibration: Annotated[
-        list[Path] | None,
-        _fp16_option("--calibration", "Typical inputs: files, or a folder.", "PATH"),
-    ] = None,
-    keep_float32: Annotated[
-        list[str] | None,
-        _fp16_option("--keep-float32", "A module path or glob to leave in fp32.", "MODULE"),
-    ] = None,
-    budget: Annotated[
-        float | None, _fp16_option("--budget", "The relative L2 error for fp16.", "ERROR")
-    ] = None,
+    calibration: CalibrationOption = None,
+    keep_float32: KeepFloat32Option = None,
+    budget: BudgetOption = None,
     generate: Annotated[
         bool, typer.Option("--generate", help="Export a language model for `wgtorch generate`.")
     ] = False,
@@ -149,7 +137,7 @@ def export(
             from wgtorch.precision.float16 import to_float16
 
         loaded = load_model(model, weights)
-        if shapes or method or not all(is_image(named_file(path)[1]) for path in files or ()):
+        if shapes or method or not all(is_media(named_file(path)[1]) for path in files or ()):
             loaded = loaded.alone()
         program: Any
         if generate:

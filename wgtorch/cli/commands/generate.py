@@ -12,8 +12,9 @@ import typer
 
 from wgtorch.cli.array_files import holds_arrays
 from wgtorch.cli.commands.transcribe import check_subtitles, transcribe
-from wgtorch.cli.console import messages, plain
-from wgtorch.cli.input_files import input_ports, read_inputs
+from wgtorch.cli.console import messages, remark
+from wgtorch.cli.input_files import read_inputs
+from wgtorch.cli.options.panels import Panel
 from wgtorch.cli.options.running import DeviceOption, JsonOption, ProgramArgument
 from wgtorch.cli.progress import step
 from wgtorch.cli.replies import show_reply
@@ -23,6 +24,7 @@ from wgtorch.program.generation import Generation
 from wgtorch.program.loading import load
 from wgtorch.program.steps import SOURCE, encodes_pictures
 from wgtorch.program.vision import sees, step_of
+from wgtorch.runtime.inputs import input_ports
 from wgtorch.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -30,14 +32,8 @@ if TYPE_CHECKING:
 
 
 _BOM = "\ufeff"
-
-
-def _setting(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="In place of the model's own")
-
-
-def _shaping(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="The reply")
+_setting = Panel("In place of the model's own")
+_shaping = Panel("The reply")
 
 
 def generate(
@@ -214,7 +210,7 @@ def _chat(
     """At a terminal, Ctrl-C stops only the reply, and a message that is refused only itself."""
     typed, said = sys.stdin.isatty(), opening
     if typed:
-        messages.print(plain("Ctrl-C stops a reply, /new starts again, and Ctrl-D leaves.", "dim"))
+        remark("Ctrl-C stops a reply, /new starts again, and Ctrl-D leaves.")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="strict")
     while True:
@@ -234,7 +230,7 @@ def _chat(
             except WgtorchError as error:
                 if not typed:
                     raise
-                messages.print(plain(f"{error}\n/new starts again.", "red"), soft_wrap=True)
+                remark(f"{error}\n/new starts again.", "red")
 
 
 def _asked(text: str, pictures: list[Path]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from wgtorch.cli.console import console, format_bytes, plain, print_json
+from wgtorch.cli.console import console, format_bytes, plain, print_json, say
 from wgtorch.cli.options.running import DeviceOption, JsonOption
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
 from wgtorch.cli.progress import step
@@ -217,9 +217,9 @@ def _print_report(report: Mapping[str, Any]) -> None:
         verdict = f"Runs on {device['adapter']}: {device['dispatches']} dispatches; {sizes}."
     else:
         verdict = f"Does not run on {device['adapter'] or 'this machine'}: {device['reason']}"
-    console.print(plain(verdict, "green" if device["runs"] else "red"), soft_wrap=True)
+    say(verdict, "green" if device["runs"] else "red")
     webnn = report["webnn"].get("reason", "It can be bundled for WebNN, with --webnn.")
-    console.print(plain(webnn), soft_wrap=True)
+    say(webnn)
 
 
 def _print_rows(rows: Mapping[str, Sequence[str]]) -> None:

@@ -11,11 +11,10 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 from rich.table import Table
-from rich.text import Text
 
 from wgtorch.cli.array_files import check_destination, write_arrays
 from wgtorch.cli.commands.run_task import answer, as_report, print_answers, wants_answer
-from wgtorch.cli.console import console, messages, plain, print_json
+from wgtorch.cli.console import console, plain, print_json, remark, say
 from wgtorch.cli.input_files import program_inputs
 from wgtorch.cli.options.calls import (
     BoxOption,
@@ -130,7 +129,7 @@ def run(
             print_json(as_report(answers, similarities=similarities))
         else:
             print_answers(answers)
-            messages.print(_closing(answers.facts), soft_wrap=True)
+            remark(_closing(answers.facts))
         return
     if output is not None:
         check_destination(output, len(loaded.outputs))
@@ -207,10 +206,10 @@ def _print_report(report: Mapping[str, Any]) -> None:
             console.print(table)
         if len(output["top"]) > _LABELLED_ROWS:
             console.print(f"  --json has the labels of all {len(output['top'])} items.")
-    console.print(_closing(report), soft_wrap=True)
+    say(_closing(report), "dim")
 
 
-def _closing(report: Mapping[str, Any]) -> Text:
+def _closing(report: Mapping[str, Any]) -> str:
     written = f" Wrote {report['file']}." if report["file"] else ""
     at = f" at {describe(report['sizes'])}" if report.get("sizes") else ""
-    return plain(f"Ran{at} on {report['adapter']}.{written}", "dim")
+    return f"Ran{at} on {report['adapter']}.{written}"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rich.table import Table
 
 from wgtorch.cli.array_files import check_destination, holds_arrays, write_arrays
-from wgtorch.cli.console import console, plain
-from wgtorch.cli.input_files import is_image
+from wgtorch.cli.console import console, plain, say
+from wgtorch.cli.input_files import is_media
 from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program.model import Program
@@ -42,7 +42,7 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
         return True
     if output is None:
         return task.reads != "image" or task.answer in ("picture", "boxes")
-    return task.reads != "image" or (task.answer in _DRAWN and is_image(output))
+    return task.reads != "image" or (task.answer in _DRAWN and is_media(output))
 
 
 def answer(
@@ -125,20 +125,20 @@ def print_answers(answers: Answers) -> None:
         for item, each in zip(given, found, strict=True):
             if len(given) > 1:
                 name = item[1] if isinstance(item, tuple) else str(item)
-                console.print(plain(name, "bold"), soft_wrap=True)
+                say(name, "bold")
             _print_rows(task.rows(each) or [(f"  No {task.answer}.",)])
 
 
 def _print_ranking(title: str, scores: Sequence[float], texts: Sequence[str]) -> None:
     """As plain lines, since a table of thousands of rows is slow to lay out."""
-    console.print(plain(title, "bold"), soft_wrap=True)
+    say(title, "bold")
     ranked = sorted(zip(scores, texts, strict=True), key=lambda each: -each[0])
     _print_rows([(f"{score:8.3f}  {text}",) for score, text in ranked])
 
 
 def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
     if len(rows[0]) == 1:
-        console.print(plain("\n".join(line for (line,) in rows)), soft_wrap=True)
+        say("\n".join(line for (line,) in rows))
         return
     table = Table.grid(padding=(0, 2), pad_edge=True)
     table.add_column(justify="right")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from wgtorch.cli.console import console, messages, plain
+from wgtorch.cli.console import remark, say
+from wgtorch.cli.options.panels import Panel
 from wgtorch.cli.options.running import DeviceOption
 from wgtorch.cli.progress import step
 from wgtorch.cli.summary import typed
@@ -24,10 +25,7 @@ from wgtorch.program.vision import sees, step_of
 from wgtorch.tasks.task import Task
 
 _BATCH, _QUEUE, _BODY_MIB, _PICTURES_MIB = 4, 64, 4, 16
-
-
-def _of_api(help: str, metavar: str, **more: Any) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="For a program", **more)
+_of_api = Panel("For a program")
 
 
 def serve(
@@ -110,10 +108,10 @@ def serve(
             requests=running + (_QUEUE if max_queue is None else max_queue),
         )
         with model, suppress(KeyboardInterrupt):
-            console.print(plain(f"Serving {source} at {server.url} (Ctrl-C stops)"), soft_wrap=True)
+            say(f"Serving {source} at {server.url} (Ctrl-C stops)")
             if not server.is_private:
                 note = "Any machine that reaches this one can use the model, with no key."
-                messages.print(plain(note, "yellow"), soft_wrap=True)
+                remark(note, "yellow")
             server.serve(model, readable(name or folder.name), access)
 
 
@@ -131,12 +129,12 @@ def _serve_bundles(folder: Path, bundles: list[Path], host: str, port: int) -> N
     from wgtorch.web.server import Server
 
     with Server(folder, host, port) as server, suppress(KeyboardInterrupt):
-        console.print(plain(f"Serving {folder} at {server.url} (Ctrl-C stops)"), soft_wrap=True)
+        say(f"Serving {folder} at {server.url} (Ctrl-C stops)")
         for inner in bundles:
             if inner != folder:
                 address = quote(os.fsencode(inner.relative_to(folder).as_posix()))
-                console.print(plain(f"A bundle is at {server.url}{address}/"), soft_wrap=True)
+                say(f"A bundle is at {server.url}{address}/")
         if not server.is_private:
             note = "Other machines can read this folder. Their browsers need HTTPS for WebGPU."
-            messages.print(plain(note, "yellow"), soft_wrap=True)
+            remark(note, "yellow")
         server.serve_forever()

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from numpy.typing import NDArray
-from rich.box import SIMPLE_HEAD
-from rich.table import Table
 
-from wgtorch.cli.console import console, messages, plain, print_json
-from wgtorch.cli.input_files import input_ports, is_image, one_prompt, program_inputs
+from wgtorch.cli.commands.verify_report import print_report
+from wgtorch.cli.console import messages, print_json, remark
+from wgtorch.cli.input_files import is_media, one_prompt, program_inputs
 from wgtorch.cli.options.calls import BoxOption, NegativePointsOption, PointsOption, clicks
 from wgtorch.cli.options.images import (
     CropOption,
@@ -23,6 +22,7 @@ from wgtorch.cli.options.images import (
     StdOption,
     with_image_options,
 )
+from wgtorch.cli.options.panels import Panel
 from wgtorch.cli.options.running import DeviceOption, InputsOption, ProgramArgument
 from wgtorch.cli.options.shapes import SizesOption, given_sizes
 from wgtorch.cli.options.texts import PairsOption, TextsOption, items_of
@@ -34,24 +34,17 @@ from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.steps import SOURCE
 from wgtorch.program.vision import sees
+from wgtorch.runtime.inputs import input_ports
 from wgtorch.tasks.listening import AudioTask
 from wgtorch.tasks.task import Task, is_driven
 from wgtorch.writing import write_file
 
 if TYPE_CHECKING:
     from wgtorch.exporter.sources.loaded_model import LoadedModel
-    from wgtorch.verification.report import Report, Row
-
-_FAILURES_SHOWN = 8
-_LARGEST_SHOWN = 4
 
 
-def _file(name: str, help: str, metavar: str = "FILE") -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Files")
-
-
-def _limit(help: str) -> Any:
-    return typer.Option(help=help, metavar="NUMBER", rich_help_panel="Tolerances")
+_file = Panel("Files")
+_limit = Panel("Tolerances")
 
 
 def verify(
@@ -78,21 +71,31 @@ def verify(
     device: DeviceOption = None,
     repeats: Annotated[int, typer.Option(min=1, help="Runs of the plan, to expose races.")] = 2,
     everything: Annotated[bool, typer.Option("--all", help="Print every call's row.")] = False,
-    json_file: Annotated[Path | None, _file("--json", "Write all of it as JSON. - prints.")] = None,
-    html_file: Annotated[Path | None, _file("--html", "Write it as one web page.")] = None,
+    json_file: Annotated[
+        Path | None, _file("Write all of it as JSON. - prints.", "FILE", "--json")
+    ] = None,
+    html_file: Annotated[Path | None, _file("Write it as one web page.", "FILE", "--html")] = None,
     save_failure: Annotated[
-        Path | None, _file("--save-failure", "Write the first failing call as a program.", "DIR")
+        Path | None, _file("Write the first failing call as a program.", "DIR", "--save-failure")
     ] = None,
     save_references: Annotated[
-        Path | None, _file("--save-references", "Write torch's activations, for --references.")
+        Path | None,
+        _file("Write torch's activations, for --references.", "FILE", "--save-references"),
     ] = None,
     references: Annotated[
-        Path | None, _file("--references", "Verify against saved activations, without torch.")
+        Path | None,
+        _file("Verify against saved activations, without torch.", "FILE", "--references"),
     ] = None,
-    factor: Annotated[float, _limit("Multiplies every derived limit.")] = 1.0,
-    rtol: Annotated[float | None, _limit("A fixed relative limit for each element.")] = None,
-    atol: Annotated[float | None, _limit("A fixed absolute limit for each element.")] = None,
-    output_limit: Annotated[float | None, _limit("The outputs' relative L2 limit.")] = None,
+    factor: Annotated[float, _limit("Multiplies every derived limit.", "NUMBER")] = 1.0,
+    rtol: Annotated[
+        float | None, _limit("A fixed relative limit for each element.", "NUMBER")
+    ] = None,
+    atol: Annotated[
+        float | None, _limit("A fixed absolute limit for each element.", "NUMBER")
+    ] = None,
+    output_limit: Annotated[
+        float | None, _limit("The outputs' relative L2 limit.", "NUMBER")
+    ] = None,
     mean: MeanOption = None,
     std: StdOption = None,
     crop: CropOption = None,
@@ -133,7 +136,7 @@ def verify(
         heard = None
         asked: dict[str, Any] = {"labels": texts, **clicks(points, negative_points, box)}
         original = original.alone() if original and isinstance(loaded, Program) else original
-        driven = is_driven(loaded) and all(is_image(path) for path in inputs or ())
+        driven = is_driven(loaded) and all(is_media(path) for path in inputs or ())
         clicked = points or negative_points or box
         require(
             not clicked or (driven and not references), "points and boxes are for SAM's picture"
@@ -170,7 +173,7 @@ def verify(
             items = items_of(texts or (), own or Task.of(loaded), pairs)
             arrays = text_inputs(loaded, items) if items else arrays
             if metadata == loaded.metadata and not sizes:  # Otherwise the user has prepared them.
-                items += [path for path in inputs or () if path.is_file() and is_image(path)]
+                items += [path for path in inputs or () if path.is_file() and is_media(path)]
             original = original and original.for_task(loaded.metadata)
             given, made_up = (
                 _module_call(original, loaded, arrays) if original else ({"inputs": arrays}, False)
@@ -203,7 +206,7 @@ def verify(
     if json_file == Path("-"):
         print_json(report.to_json())
     else:
-        _print_report(report, everything)
+        print_report(report, everything)
         if json_file:
             _write(json_file, json.dumps(report.to_json(), indent=2, allow_nan=False))
     if html_file:
@@ -227,7 +230,7 @@ def _recording(
 ) -> tuple[Path, Any] | None:
     """The file and its first window, if a generator that listens is given a recording."""
     task = Task.of(program)
-    if not (isinstance(task, AudioTask) and files and len(files) == 1 and is_image(files[0])):
+    if not (isinstance(task, AudioTask) and files and len(files) == 1 and is_media(files[0])):
         return None
     return files[0], task.first_window(files[0], program.input_shapes[SOURCE], device)
 
@@ -279,65 +282,4 @@ def _write(path: Path, text: str) -> None:
 
 
 def _wrote(path: Path) -> None:
-    messages.print(plain(f"Wrote {path}", "dim"), soft_wrap=True)
-
-
-def _print_report(report: Report, everything: bool) -> None:
-    rows = report.rows if everything else _rows_that_matter(report)
-    if rows:
-        console.print(_table(rows, console.width))
-    if len(rows) < len(report.rows):
-        which = "largest own errors" if not report.failures else "first failures"
-        at = f" at {report.where}" if report.where else ""
-        legend = f"The {which}, of {len(report.rows)} calls{at}. --all prints every row."
-        console.print(legend, style="dim", soft_wrap=True)
-    console.print(plain(f"Checked on {report.device}.", "dim"), soft_wrap=True)
-    for output in report.shown_outputs:
-        console.print(plain(report.describe(output), "" if output.ok else "red"), soft_wrap=True)
-    for other, line in zip(report.others, report.elsewhere, strict=True):
-        console.print(plain(line, "" if other.ok else "red"), soft_wrap=True)
-    for note in report.notes:
-        console.print(plain(note, "yellow"), soft_wrap=True)
-    colour = "red" if report.failed else "green" if report.ok else "yellow"
-    console.print(plain(report.verdict, f"bold {colour}"), soft_wrap=True)
-
-
-def _rows_that_matter(report: Report) -> Sequence[Row]:
-    if report.failures:
-        return report.failures[:_FAILURES_SHOWN]
-    ranked = sorted(report.rows, key=lambda row: -row.error.relative if row.error else 0)
-    return sorted(ranked[:_LARGEST_SHOWN], key=lambda row: row.index)
-
-
-def _table(rows: Sequence[Row], width: int) -> Table:
-    """A narrow terminal gets the columns that say who is to blame."""
-
-    def error(distance: Any, measure: str) -> str:
-        return f"{getattr(distance, measure):.1e}" if distance else "fused"
-
-    def cells(row: Row) -> dict[str, tuple[int, str]]:
-        span = "" if row.minimum is None else f"{row.minimum:.3g} to {row.maximum:.3g}"
-        return {
-            "call": (0, str(row.index)),
-            "operator": (0, row.short_op),
-            "module": (0, row.place),
-            "shape": (100, "x".join(map(str, row.shape))),
-            "dtype": (110, row.dtype),
-            "own max": (130, error(row.error, "largest")),
-            "own L2": (0, error(row.error, "relative")),
-            "so far max": (160, error(row.accumulated, "largest")),
-            "so far L2": (0, error(row.accumulated, "relative")),
-            "range": (140, span),
-            "non-finite": (180, str(row.non_finite)),
-            "near overflow": (180, str(row.near_overflow)),
-            "result": (0, row.result),
-        }
-
-    table = Table(box=SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    shown = [name for name, (needed, _) in cells(rows[0]).items() if width >= needed]
-    for name in shown:
-        table.add_column(name, overflow="fold", no_wrap=name not in ("operator", "module"))
-    for row in rows:
-        texts = cells(row)
-        table.add_row(*(plain(texts[name][1]) for name in shown), style="" if row.ok else "red")
-    return table
+    remark(f"Wrote {path}")

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wgtorch.cli.array_files import holds_arrays, read_arrays
-from wgtorch.cli.input_files import input_ports, is_image, sample_inputs
+from wgtorch.cli.input_files import is_media, sample_inputs
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import smallest
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.runtime.inputs import input_ports
 
 _EMPTY = "is empty, so there is nothing to calibrate on"
 
@@ -34,9 +35,9 @@ def read_calibration(
 
     files = _sample_files(paths)
     ports, flow = input_ports(program), Flow(program) if isinstance(program, Program) else None
-    images = [file for file in files if is_image(file)]
+    images = [file for file in files if is_media(file)]
     batch = max(smallest(ports[0].shape[0]), 1) if ports and len(ports[0].shape) == 4 else 1
-    groups = [[file] for file in files if not is_image(file)]
+    groups = [[file] for file in files if holds_arrays(file)]
     for start in range(0, len(images), batch):
         groups.append([images[(start + offset) % len(images)] for offset in range(batch)])
     samples = []
@@ -96,4 +97,4 @@ def _is_picture(path: Path) -> bool:
 
 def _is_sample(path: Path) -> bool:
     picture = _is_picture(path)
-    return path.is_file() and not path.name.startswith(".") and (picture or not is_image(path))
+    return path.is_file() and not path.name.startswith(".") and (picture or holds_arrays(path))

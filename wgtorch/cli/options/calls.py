@@ -5,32 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import typer
-
+from wgtorch.cli.options.panels import Panel
 from wgtorch.errors import WgtorchError, require
 
-
-def _option(name: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="What to look for")
-
+_option = Panel("What to look for")
 
 CandidatesOption = Annotated[
-    list[str] | None, _option("--labels", "For CLIP or an NLI model to choose from.", "LABEL...")
+    list[str] | None, _option("For CLIP or an NLI model to choose from.", "LABEL...", "--labels")
 ]
 TemplateOption = Annotated[
-    str | None, _option("--template", "The sentence that each label is put in, at its {}.", "TEXT")
+    str | None, _option("The sentence that each label is put in, at its {}.", "TEXT", "--template")
 ]
 MultiLabelOption = Annotated[
-    bool, _option("--multi-label", "An NLI model scores each label by itself.")
+    bool, _option("An NLI model scores each label by itself.", None, "--multi-label")
 ]
 PointsOption = Annotated[
-    list[str] | None, _option("--point", "For SAM: pixels of what to mask.", "X,Y...")
+    list[str] | None, _option("For SAM: pixels of what to mask.", "X,Y...", "--point")
 ]
 NegativePointsOption = Annotated[
-    list[str] | None, _option("--negative-point", "For SAM: pixels to leave out.", "X,Y...")
+    list[str] | None, _option("For SAM: pixels to leave out.", "X,Y...", "--negative-point")
 ]
 BoxOption = Annotated[
-    str | None, _option("--box", "For SAM: round what to mask.", "LEFT,TOP,RIGHT,BOTTOM")
+    str | None, _option("For SAM: round what to mask.", "LEFT,TOP,RIGHT,BOTTOM", "--box")
 ]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from wgtorch.cli.array_files import read_arrays
-from wgtorch.cli.input_files import is_image, named_file
+from wgtorch.cli.array_files import holds_arrays, read_arrays
+from wgtorch.cli.input_files import is_media, named_file
 from wgtorch.cli.options.shapes import Input, Range, parse_input
 from wgtorch.errors import require
 from wgtorch.exporter.fx.refusals import ExamplesError
@@ -64,7 +64,7 @@ def owning_up(model: LoadedModel, shapes: Sequence[str], files: Sequence[Path]) 
     try:
         yield
     except ExamplesError as error:
-        arrays = any(not is_image(named_file(path)[1]) for path in files)
+        arrays = any(holds_arrays(named_file(path)[1]) for path in files)
         if shapes:
             error.advice = (
                 "wgtorch made the example inputs by filling the shapes of --input with ones. "
@@ -125,7 +125,7 @@ def _from_files(
     model: LoadedModel, files: Sequence[Path], method: str | None
 ) -> list[tuple[str, Any]]:
     paths = [] if isinstance(model.module, Path) else [named_file(path) for path in files]
-    if any(is_image(path) for _, path in paths):
+    if any(is_media(path) for _, path in paths):
         require(
             model.args or model.kwargs or model.is_exported,
             model.refusal or "an image has to be resized: give --input 1x3x224x224 as well",

@@ -5,24 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import typer
-
+from wgtorch.cli.options.panels import Panel
 from wgtorch.errors import WgtorchError
 from wgtorch.program.metadata import overridden
 
+_option = Panel("Images as inputs")
 
-def _image_option(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Images as inputs")
-
-
-MeanOption = Annotated[str | None, _image_option("Subtracted from pixels in 0..1.", "R,G,B")]
-StdOption = Annotated[str | None, _image_option("Divides the pixels after that.", "R,G,B")]
+MeanOption = Annotated[str | None, _option("Subtracted from pixels in 0..1.", "R,G,B")]
+StdOption = Annotated[str | None, _option("Divides the pixels after that.", "R,G,B")]
 CropOption = Annotated[
     float | None,
-    _image_option("Keep proportions and take this central part. 0 stretches.", "FRACTION"),
+    _option("Keep proportions and take this central part. 0 stretches.", "FRACTION"),
 ]
 InterpolationOption = Annotated[
-    str | None, _image_option("nearest, bilinear, bicubic, lanczos, box or hamming.", "NAME")
+    str | None, _option("nearest, bilinear, bicubic, lanczos, box or hamming.", "NAME")
 ]
 
 

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+from wgtorch.cli.options.panels import Panel
 
-
-def _option(name: str, help: str, metavar: str) -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Pictures and speech")
-
+_option = Panel("Pictures and speech")
 
 SeedOption = Annotated[
-    int | None, _option("--seed", "Repeats a result. The default is a new one.", "N")
+    int | None, _option("Repeats a result. The default is a new one.", "N", "--seed")
 ]
 StepsOption = Annotated[
-    int | None, _option("--steps", "Of diffusion. The default is the pipeline's.", "N")
+    int | None, _option("Of diffusion. The default is the pipeline's.", "N", "--steps")
 ]
 GuidanceOption = Annotated[
-    float | None, _option("--guidance", "How closely to follow the text. 0 for Turbo.", "X")
+    float | None, _option("How closely to follow the text. 0 for Turbo.", "X", "--guidance")
 ]
 NegativePromptOption = Annotated[
-    str | None, _option("--negative-prompt", "What the picture should not show.", "TEXT")
+    str | None, _option("What the picture should not show.", "TEXT", "--negative-prompt")
 ]
-SpeakerOption = Annotated[int | None, _option("--speaker", "Which of a voice's, from 0.", "N")]
-SpeedOption = Annotated[float | None, _option("--speed", "Of speech. 1 is usual.", "X")]
+SpeakerOption = Annotated[int | None, _option("Which of a voice's, from 0.", "N", "--speaker")]
+SpeedOption = Annotated[float | None, _option("Of speech. 1 is usual.", "X", "--speed")]

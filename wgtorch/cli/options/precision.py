@@ -1,14 +1,16 @@
-"""The flags for precision and operator set, which `export` and `convert` share."""
+"""The flags that `export` and `convert` share: precision, operator set and destination."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from wgtorch.cli.options.panels import Panel
 from wgtorch.errors import require
 from wgtorch.program.networks import Whole
 
@@ -18,14 +20,30 @@ class Scheme(StrEnum):
     int4 = "int4"
 
 
-QuantizeOption = Annotated[
-    Scheme | None, typer.Option(help="Pack the weights of linear layers and embeddings.")
-]
-
-
 class Opset(StrEnum):
     full = "full"
     base = "base"
+
+
+_option = Panel("With --fp16 or --quantize")
+
+OutputOption = Annotated[
+    Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the program.")
+]
+OpsetOption = Annotated[
+    Opset, typer.Option(help="base writes only what the TypeScript engine runs.")
+]
+Fp16Option = Annotated[bool, typer.Option("--fp16", help="Store floats in half precision.")]
+QuantizeOption = Annotated[
+    Scheme | None, typer.Option(help="Pack the weights of linear layers and embeddings.")
+]
+CalibrationOption = Annotated[
+    list[Path] | None, _option("Typical inputs: files, or a folder.", "PATH...")
+]
+KeepFloat32Option = Annotated[
+    list[str] | None, _option("A module path or glob to leave in fp32.", "MODULE")
+]
+BudgetOption = Annotated[float | None, _option("The relative L2 error for fp16.", "ERROR")]
 
 
 def require_sound_precision(

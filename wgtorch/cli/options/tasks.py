@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
+from wgtorch.cli.options.panels import Panel
 from wgtorch.cli.text_files import read_text
 from wgtorch.errors import require
 from wgtorch.program.generation import Tokenizing
@@ -17,24 +16,20 @@ from wgtorch.program.messages import located
 from wgtorch.tasks.task import KEY, Task, kinds
 
 _QUOTED = re.compile(r'"([^"]|"")+"')
-
-
-def _option(name: str, help: str, metavar: str) -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="The task")
-
+_option = Panel("The task")
 
 TaskOption = Annotated[
     list[str] | None,
     _option(
-        "--task",
         f"{', '.join(kinds())} or none, then any settings. Default: the model's own.",
         "ANSWER [KEY=VALUE...]",
+        "--task",
     ),
 ]
 TokenizerOption = Annotated[
-    str | None, _option("--tokenizer", "For a model that reads text.", "tokenizer.json|hf:NAME")
+    str | None, _option("For a model that reads text.", "tokenizer.json|hf:NAME", "--tokenizer")
 ]
-LabelsOption = Annotated[Path | None, _option("--labels", "Class names, one a line.", "FILE")]
+LabelsOption = Annotated[Path | None, _option("Class names, one a line.", "FILE", "--labels")]
 
 
 def with_task_options(

@@ -5,28 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import typer
-
+from wgtorch.cli.options.panels import Panel
 from wgtorch.errors import require
 from wgtorch.tasks.question import Question
 from wgtorch.tasks.task import Task
 
+_option = Panel("Texts as inputs")
 
-def _option(name: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=help, metavar=metavar, rich_help_panel="Texts as inputs")
-
-
-TextsOption = Annotated[list[str] | None, _option("--text", "For a model of text.", "TEXT...")]
+TextsOption = Annotated[list[str] | None, _option("For a model of text.", "TEXT...", "--text")]
 PairsOption = Annotated[
     bool | None,
-    _option("--pairs/--no-pairs", "Pair the first text with each other one, as for a reranker."),
+    _option(
+        "Pair the first text with each other one, as for a reranker.", None, "--pairs/--no-pairs"
+    ),
 ]
-PromptOption = Annotated[str | None, _option("--prompt", "Put before each text to embed.", "TEXT")]
+PromptOption = Annotated[str | None, _option("Put before each text to embed.", "TEXT", "--prompt")]
 PromptNameOption = Annotated[
-    str | None, _option("--prompt-name", "Use the embedder's own prompt of this name.", "NAME")
+    str | None, _option("Use the embedder's own prompt of this name.", "NAME", "--prompt-name")
 ]
 SimilaritiesOption = Annotated[
-    bool, _option("--similarities", "With --json, give them however many embeddings there are.")
+    bool,
+    _option("With --json, give them however many embeddings there are.", None, "--similarities"),
 ]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from wgtorch.cli.console import console, format_bytes, plain
+from wgtorch.cli.console import format_bytes, say
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -83,7 +83,7 @@ def bundle(
     verbose: VerboseOption = False,
 ) -> None:
     """Write a static folder that runs a program in the browser."""
-    from wgtorch.cli.input_files import is_image, named_file
+    from wgtorch.cli.input_files import is_media, named_file
     from wgtorch.program.loading import load
     from wgtorch.tasks.task import Task
     from wgtorch.web import bundle as bundling
@@ -98,7 +98,7 @@ def bundle(
             programs.append(dataclasses.replace(program, metadata=metadata | overrides))
         files = [named_file(path)[1] for path in inputs or ()]
         listens = (task := Task.recorded(programs[0].metadata)) and task.reads == "audio"
-        sample = files[0] if demo and files and is_image(files[0]) and not listens else None
+        sample = files[0] if demo and files and is_media(files[0]) and not listens else None
         problem = "-i takes an image for the page, or needs --verify"
         require(verify or len(files) == (sample is not None), problem)
 
@@ -126,7 +126,7 @@ def bundle(
             else "shows no task (see --view, and export's --task)"
         )
         lines.append(f"The page {shown}. Try it: wgtorch serve {typed(output)}")
-    console.print(plain("\n".join(lines)), soft_wrap=True)
+    say("\n".join(lines))
 
 
 def _past_the_limit(whole: Program | Model, name: str, size: int) -> str:
@@ -148,7 +148,7 @@ def _programs_in(source: Path) -> list[Path]:
 
 
 def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[References]:
-    from wgtorch.cli.input_files import is_image, one_prompt, sample_inputs
+    from wgtorch.cli.input_files import is_media, one_prompt, sample_inputs
     from wgtorch.program.generation import generates
     from wgtorch.program.steps import encodes_pictures
     from wgtorch.program.vision import sees
@@ -160,7 +160,7 @@ def _record(programs: list[Program | Model], paths: list[Path] | None) -> list[R
     if paths and sees(first):
         inputs = asking(paths)
     elif paths and generates(first):
-        fits = encodes_pictures(first) or not any(map(is_image, paths))
+        fits = encodes_pictures(first) or not any(map(is_media, paths))
         require(fits, "for this generator, -i takes an array of ids or features. Or leave it out")
         inputs = one_prompt(None, paths)
     elif paths:
