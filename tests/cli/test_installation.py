@@ -6,6 +6,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +25,16 @@ import torch
 torch.manual_seed(0)
 """
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs the last commit"),
-]
+
+def test_every_package_is_listed():
+    """setuptools cannot discover those that lie outside `wgtorch/`, and leaves out the unlisted."""
+    found = {
+        ".".join(("wgtorch", *path.parent.relative_to(ROOT).parts)).replace(".wgtorch", "")
+        for folder in ("wgtorch", "ops", "runtime", "exporter")
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    assert set(settings["tool"]["setuptools"]["packages"]) == found
 
 
 def run(*command):
@@ -36,6 +43,8 @@ def run(*command):
     return finished.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="installs the last commit")
 @pytest.mark.parametrize("source", ["wheel", "git URL", "editable, without symlinks"])
 def test_the_whole_job(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
