@@ -12,8 +12,6 @@ from wgtorch.exporter.sources.loading import load_model
 from wgtorch.tasks.embedding import Embedding
 from wgtorch.tasks.task import Task
 
-SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-
 
 def test_a_picture_has_the_processors_sides(tmp_path):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])

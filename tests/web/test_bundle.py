@@ -16,7 +16,7 @@ from wgtorch.cli import main
 from wgtorch.web import store
 from wgtorch.web.bundle import bundle
 from wgtorch.web.folder import write_folder
-from wgtorch.web.scripts import LEFT_OUT
+from wgtorch.web.scripts import stubs
 from wgtorch.web.variants import for_browser
 
 
@@ -186,7 +186,7 @@ def test_the_page_and_its_scripts_are_the_same_for_every_model(tmp_path):
         bundle(program, tmp_path / name)
     chat, picture = contents(tmp_path / "chat"), contents(tmp_path / "picture")
     differing = {name for name in chat.keys() & picture.keys() if chat[name] != picture[name]}
-    assert differing == {"bundle.json", *LEFT_OUT}
+    assert differing == {"bundle.json", *stubs(tokenises=False, webnn=True)}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_the_page_imports_only_public_names_and_all_at_once():
     for path in DEMO.glob("*.js"):
         outside = re.findall(r'"\.\./([^"]+)"', path.read_text("utf-8"))
         assert all((PACKAGE / name).is_file() and "/" not in name for name in outside), path
-    files = script_files(demo=True, generates=False, tokenises=False)
+    files = script_files(demo=True, generates=False, tokenises=False, webnn=False)
     assert b'<link rel="modulepreload" href="player/shapes.js" />' in files["index.html"]
     assert b'import "./player/shapes.js";' in files["wgtorch.js"]
 

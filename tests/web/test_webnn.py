@@ -106,7 +106,7 @@ def test_a_list_takes_the_first_backend_that_works(visit):
 
 def test_webgpu_follows_a_bundle_without_webnn(page, site):
     url = site.publish("no-webnn", programs.affine(), demo=False)
-    assert not (site.root / "no-webnn/player/webnn").exists()
+    assert not (site.root / "no-webnn/player/webnn/engine.js").exists()
     script = """async (url) => {
         const { load } = await import(url + "wgtorch.js");
         const model = await load(url, { backend: ["webnn", "webgpu"] });

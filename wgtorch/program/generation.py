@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeGuard
 import msgspec
 import numpy as np
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.ops.cache import WRITE_CACHE
 from wgtorch.ops.sampling import MOST_BIASES, NEXT_TOKEN, TOP_LOGPROBS, Ban, Choice
 from wgtorch.program.builder import Builder
@@ -22,6 +22,7 @@ from wgtorch.program.contents import State, renumbered
 from wgtorch.program.last_tokens import picked_early
 from wgtorch.program.loading import derived
 from wgtorch.program.memory import plan_memory
+from wgtorch.program.metadata import converted
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import specialised
@@ -85,8 +86,7 @@ class Settings:
         given = {k: np.asarray(v).tolist() for k, v in changes.items() if v is not None}
         if "min_new_tokens" in given:  # It takes the other's place, even when it is 0.
             given.setdefault("min_length", 0)
-        settings: Settings = _converted(vars(self) | given, Settings, "a setting is wrong")
-        return settings
+        return converted(vars(self) | given, Settings, "a setting is wrong")
 
     def long_enough(self, length: int) -> int:
         """The length from which a text may end, after a prompt of this one."""
@@ -177,7 +177,7 @@ class Generation:
             "this program does not generate: export the model with wgtorch.export_generator, or "
             "`wgtorch export --generate`",
         )
-        facts: Generation = _converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
+        facts = converted(program.metadata[KEY], Generation, f"metadata.{KEY}")
         shapes = list(program.input_shapes.values())
         packed, start = is_packed(program), program.sizes.get(START)
         seeing = [(FEATURES, PICTURED), (FEATURES, PICTURED, SHIFTS)] if packed else []
@@ -307,10 +307,3 @@ def _followed_by(first: Program, second: Program) -> Program:
         state=(*first.state, *state),
     )
     return plan_memory(joined)
-
-
-def _converted(document: Any, kind: type, what: str) -> Any:
-    try:
-        return msgspec.convert(document, kind)
-    except msgspec.ValidationError as error:
-        raise WgtorchError(f"{what}: {error}") from None

@@ -70,13 +70,6 @@ def load(path: str | os.PathLike[str]) -> Program | Model:
         return _whole(programs, document)
 
 
-def load_program(path: str | os.PathLike[str]) -> Program:
-    """As `load`, for what cannot take a model of several programs."""
-    if isinstance(loaded := load(path), Model):
-        raise WgtorchError(f"{path} is a model of {', '.join(loaded.programs)}, not one program")
-    return loaded
-
-
 def identity(program: Program) -> bytes | None:
     """A digest of the files that a program was loaded from, if they alone decide its Plans."""
     return _IDENTITIES.get(program)

@@ -1,14 +1,17 @@
-"""The parts of a program's metadata that say how its inputs are prepared."""
+"""Reading a program's metadata, and the part of it that says how pictures are prepared."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from wgtorch.errors import require
+import msgspec
+
+from wgtorch.errors import WgtorchError, require
 from wgtorch.program.messages import brief
 
+_T = TypeVar("_T")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _CHOICES = {
     "interpolation": INTERPOLATIONS,
@@ -137,6 +140,14 @@ def overridden(image: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
         dropped += _PLACEMENT if "crop" in given else ()
         merged[_INNER] = {name: value for name, value in inner.items() if name not in dropped}
     return merged
+
+
+def converted(document: Any, kind: type[_T], what: str) -> _T:
+    """JSON as a dataclass, or an error that starts with `what`."""
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise WgtorchError(f"{what}: {error}") from None
 
 
 def _real(number: object) -> bool:

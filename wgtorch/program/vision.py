@@ -12,8 +12,9 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from wgtorch.errors import WgtorchError, require
+from wgtorch.errors import require
 from wgtorch.program.generation import generates
+from wgtorch.program.metadata import converted
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.steps import FEATURES
@@ -119,10 +120,7 @@ class Vision:
 
     @staticmethod
     def of(step: Program) -> Vision:
-        try:
-            return msgspec.convert(step.metadata.get(KEY), Vision)
-        except msgspec.ValidationError as error:
-            raise WgtorchError(f"metadata.{KEY}: {error}") from None
+        return converted(step.metadata.get(KEY), Vision, f"metadata.{KEY}")
 
     def as_metadata(self) -> dict[str, Any]:
         return {KEY: msgspec.json.decode(msgspec.json.encode(self))}

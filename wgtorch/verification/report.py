@@ -68,8 +68,10 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every call and output passed. It is also the truth value of the report."""
-        """Whether the program was shown to be right. An inconclusive report is not ok."""
+        """Whether the program was shown to be right. An inconclusive report is not ok.
+
+        It is also the truth value of the report.
+        """
         return not self.failed and not self.blank_outputs
 
     @property

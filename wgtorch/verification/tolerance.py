@@ -19,16 +19,12 @@ from wgtorch.reference.distance import (
     HALF_UNIT,
     SINGLE_NORMAL,
     UNIT,
-    Distance,
     magnitudes,
     typical_size,
 )
 from wgtorch.reference.flow import Array
 from wgtorch.reference.traits import traits
 from wgtorch.runtime.compiler.plan import Dispatch
-
-# Pickles name `Distance` as this module's.
-__all__ = ["Distance", "Rule", "Tolerance", "combine", "half_allowance", "rule_for"]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from wgtorch.web import generating
 from wgtorch.web.checks import add_checks
 from wgtorch.web.folder import write_folder
 from wgtorch.web.page import page_json
-from wgtorch.web.scripts import LEFT_OUT, VERSION, script_bytes, script_files
+from wgtorch.web.scripts import VERSION, script_bytes, script_files, stubs
 from wgtorch.web.store import Json, Store, files_in
 from wgtorch.web.task_record import task_json
 from wgtorch.web.variants import Variant, add_weights, compile_forms, plan_json
@@ -130,7 +130,7 @@ def bundle(
     tokenises = any(record and record.get("tokenizer") for record in (generator, task))
     scripts = script_files(demo=demo, generates=bool(generator), tokenises=tokenises, webnn=webnn)
     files = store.files | scripts
-    written = write_folder(Path(folder), manifest, files, afterwards={} if tokenises else LEFT_OUT)
+    written = write_folder(Path(folder), manifest, files, stubs(tokenises=tokenises, webnn=webnn))
 
     common = files_in([task, generator, page and page["sample"]])
     overhead = written + script_bytes(scripts, manifest) + sum(common.values())

@@ -18,16 +18,9 @@ _SOURCES = "player"
 """The package's `src` in a bundle, whose folder may be a site that has a `src` of its own."""
 _STATIC_IMPORT = re.compile(r'^(?:import|export) [^;()]*?"(\.[^"]+)";', re.MULTILINE)
 VERSION: str = json.loads((PACKAGE / "package.json").read_bytes())["version"]
-LEFT_OUT = {
-    f"vendor/{package.name}.js": b'throw new Error("use the scripts of a bundle that has text.");\n'
-    for package in vendor.PACKAGES
-}
-"""For a bundle with no text. A bundler follows every import, even one that will never run."""
 
 
-def script_files(
-    *, demo: bool, generates: bool, tokenises: bool, webnn: bool = False
-) -> dict[str, bytes]:
+def script_files(*, demo: bool, generates: bool, tokenises: bool, webnn: bool) -> dict[str, bytes]:
     """By their paths in a bundle. None depends on the model, so any manifest goes with them."""
     entries = [path.name for path in PACKAGE.glob("*.js") if path.stem != "index"]
     entries = [name for name in entries if generates or name != "generate.js"]
@@ -37,9 +30,6 @@ def script_files(
         if webnn or path.parent.name != "webnn"
     }
     texts = {name: _with_vendored(name, text) for name, text in texts.items()}
-    if not webnn:  # Its import is never reached, but a bundler would look for the file.
-        loader = f"{_SOURCES}/load.js"
-        texts[loader] = texts[loader].replace('import("./webnn/backend.js")', "Promise.reject()")
     for name in entries:
         texts[name] = (PACKAGE / name).read_text("utf-8").replace('"./src/', f'"./{_SOURCES}/')
     if demo:
@@ -52,6 +42,16 @@ def script_files(
     files = {path.name: path.read_bytes() for path in types}
     files |= {name: text.encode() for name, text in texts.items()}
     return dict(sorted((files | (vendor.vendored_files() if tokenises else {})).items()))
+
+
+def stubs(*, tokenises: bool, webnn: bool) -> dict[str, bytes]:
+    """For the modules that a bundle lacks. A bundler follows every import, even one never run."""
+    needs = {} if webnn else {f"{_SOURCES}/webnn/backend.js": "WebNN"}
+    needs |= {f"vendor/{package.name}.js": "text" for package in vendor.PACKAGES if not tokenises}
+    return {
+        name: f'throw new Error("use the scripts of a bundle that has {what}.");\n'.encode()
+        for name, what in needs.items()
+    }
 
 
 def script_bytes(scripts: Mapping[str, bytes], manifest: Json) -> int:
