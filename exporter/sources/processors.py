@@ -117,7 +117,7 @@ def _colours(process: Process, processor: Any, mode: str) -> ImageSettings:
 
     def middle(colour: str) -> NDArray[Any]:
         pixels = process(Image.new("RGB", (301, 301), colour).convert(mode)).astype(np.float64)
-        # Padding is all round the picture, or else after it.
+        # Padding is all around the picture, or else after it.
         return pixels[:, [0, pixels.shape[1] // 2], [0, pixels.shape[2] // 2]]
 
     black, white, red = map(middle, ("black", "white", "red"))

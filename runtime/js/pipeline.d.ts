@@ -95,7 +95,7 @@ export interface CallOptions {
   points?: readonly (readonly number[])[];
   /** For SAM: pixels to leave out of the mask. */
   negativePoints?: readonly (readonly number[])[];
-  /** For SAM: `[left, top, right, bottom]` round what to mask. */
+  /** For SAM: `[left, top, right, bottom]` around what to mask. */
   box?: readonly number[];
   /** For a diffusion model: what the picture should not show. */
   negativePrompt?: string;
@@ -146,7 +146,7 @@ export interface CallOptions {
   onTile?: (tile: { piece: ImageData; x: number; y: number }) => void;
   onProgress?: (progress: { done: number; total: number }) => void;
   onPicture?: (seen: Seen) => void;
-  /** Each run of the model, or of one `program` of it, timed without the work round it. */
+  /** Each run of the model, or of one `program` of it, timed without the work around it. */
   onRun?: (run: { inputs: Input[]; milliseconds: number; program?: string }) => void;
 }
 

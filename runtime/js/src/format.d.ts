@@ -50,7 +50,7 @@ export interface Vision {
   bothWays: boolean;
   onWhite: boolean;
   border: number[] | null;
-  /** The ids that go round a conversation whose template does not begin it. */
+  /** The ids that go around a conversation whose template does not begin it. */
   before: number[];
   after: number[];
   image: Image;

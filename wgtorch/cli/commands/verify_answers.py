@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class WrongAnswer(Report):
-    """Every call may be right, and the work round them wrong."""
+    """Every call may be right, and the work around them wrong."""
 
     problem: str = ""
 

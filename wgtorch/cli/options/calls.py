@@ -26,7 +26,7 @@ NegativePointsOption = Annotated[
     list[str] | None, _option("For SAM: pixels to leave out.", "X,Y...", "--negative-point")
 ]
 BoxOption = Annotated[
-    str | None, _option("For SAM: round what to mask.", "LEFT,TOP,RIGHT,BOTTOM", "--box")
+    str | None, _option("For SAM: around what to mask.", "LEFT,TOP,RIGHT,BOTTOM", "--box")
 ]
 
 

@@ -1,7 +1,7 @@
 """Keeping control tokens that were typed in a message as text, while the template's own stay.
 
 Before the template runs, each is replaced by a stand-in that no message can hold. The rendered
-prompt is then tokenised in pieces: round the stand-ins as usual, and for them as plain text.
+prompt is then tokenised in pieces: around the stand-ins as usual, and for them as plain text.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ const WORDS = new RegExp(`[${LETTER}]+|[^${LETTER}\\s]+`, "gu");
 const utf8 = new TextEncoder();
 
 /**
- * Without the special tokens that go round a text. Offsets count UTF-16 units.
+ * Without the special tokens that go around a text. Offsets count UTF-16 units.
  * @param {any} tokenizer @param {string} text @returns {Token[]}
  */
 export function tokensOf(tokenizer, text) {
