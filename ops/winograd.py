@@ -47,6 +47,7 @@ _LEAST_GAIN = 8000
 _MANY = 2**18
 """Products at one position. With more, whole tiles are enough to keep a large GPU busy."""
 _THREADS = 64
+_LARGEST_TILE = max(gemm.TILES, key=lambda tile: tile.height * tile.width)
 
 
 def _powers(count: int) -> Any:
@@ -207,7 +208,7 @@ def _product(graph: Graph, a: Value, b: Value) -> Value:
     def kernels() -> list[Kernel]:
         """With operands in float32, the largest tile leaves a core registers for one workgroup."""
         offered = ranked() if callable(ranked) else ranked
-        return sorted(offered, key=lambda kernel: kernel.name == "staged-8x8-16x16x1-k16")
+        return sorted(offered, key=lambda kernel: kernel.name == _LARGEST_TILE.name)
 
     shape = (POSITIONS, problem.m, problem.n)
     return graph.launch("matmul", kernels, {"a": a, "b": b}, shape, flops=problem.flops)

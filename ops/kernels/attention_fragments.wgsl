@@ -7,6 +7,7 @@ Scaling a row of sums takes the same detour. So the origin of the softmax does n
 peak, but moves only when a weight would otherwise outgrow f16.
 #}
 {% import "fragments.wgsl" as fragments %}
+{% import "slots.wgsl" as slots %}
 {% set unit = tile.fragment %}
 {% set cached = WINDOW is defined %}
 {% set rows, depth, columns = range(tile.rows), range(tile.depth), range(tile.columns) %}
@@ -64,24 +65,15 @@ fn keep_sums(place: u32, four: vec4<f32>) {
 {% endif %}
 }
 
-{# Each invocation has every THREADS-th quad of `count` lines. A `guard` keeps out those past the last. #}
-{% macro each_slot(count, quads) %}
-{% for n in range((count * quads + THREADS - 1) // THREADS) %}
-{% set slot = "u32(lane + %d)" % (n * THREADS) %}
-{% set guard = "if (%s < %du) " % (slot, count * quads) if (n + 1) * THREADS > count * quads else "" %}
-{{ caller(n, "(%s / %du)" % (slot, quads), "(%s %% %du)" % (slot, quads), guard) -}}
-{% endfor %}
-{% endmacro %}
-
 {% macro fetch(name, start, declare="") %}
 {% set sharing, quads, vectors = ("KEY_SHARING", key_quads, KEY_VECTORS) if name == "k" else ("VALUE_SHARING", value_quads, VALUE_VECTORS) %}
-{% call(n, key, d, guard) each_slot(tile.chunk, quads) %}
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, quads, THREADS) %}
     {{ declare }}next_{{ name }}{{ n }} = fetch4_{{ name }}(batch, head / {{ sharing }}, min({{ start }} + i32{{ key }}, end - 1), 4 * i32(min({{ d }}, {{ vectors - 1 }}u)));
 {% endcall %}
 {% endmacro %}
 
 {% macro keep_keys() %}
-{% call(n, key, d, guard) each_slot(tile.chunk, key_quads) %}
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, key_quads, THREADS) %}
     {{ guard }}{ scratch[{{ key }} * KEY_PITCH + {{ d }}] = {{ fragments.bits("next_k%d" % n, "%s < %du" % (d, KEY_VECTORS) if key_quads != KEY_VECTORS else "") }}; }
 {% endcall %}
 {% endmacro %}
@@ -115,23 +107,23 @@ fn attend({{ "" if cached else "batch: i32, " }}head: i32, split: i32, first: i3
   look_from(query, past_last);
 {% endif %}
 
-{% call(n, line, d, guard) each_slot(tile.queries, key_quads) %}
+{% call(n, line, d, guard) slots.in_lines(tile.queries, key_quads, THREADS) %}
   var q{{ n }} = select(vec4(0.0), load4_q(batch, head, min(first + i32{{ line }}, past_last - 1), 4 * i32(min({{ d }}, {{ KEY_VECTORS - 1 }}u))), {{ d }} < {{ KEY_VECTORS }}u);
 {% endcall %}
 {{ fetch("k", "begin", "var ") }}
 {{ fetch("v", "begin", "var ") }}
   var growth = 1.0;
   if (SHRINKS) {
-{% call(n, line, d, guard) each_slot(tile.queries, key_quads) %}
+{% call(n, line, d, guard) slots.in_lines(tile.queries, key_quads, THREADS) %}
     {{ guard }}{ if (overflowed(excess_over_half4(q{{ n }}))) { atomicMax(&shifts[{{ line }}], shift_to_fit_half(q{{ n }})); } }
 {% endcall %}
     workgroupBarrier();
-{% call(n, line, d, guard) each_slot(tile.queries, key_quads) %}
+{% call(n, line, d, guard) slots.in_lines(tile.queries, key_quads, THREADS) %}
     {{ guard }}{ q{{ n }} *= from_bits((127u - atomicLoad(&shifts[{{ line }}])) << 23u); }
 {% endcall %}
     growth = from_bits((127u + atomicLoad(&shifts[row])) << 23u);
   }
-{% call(n, line, d, guard) each_slot(tile.queries, key_quads) %}
+{% call(n, line, d, guard) slots.in_lines(tile.queries, key_quads, THREADS) %}
   {{ guard }}{ scratch[{{ line }} * KEY_PITCH + {{ d }}] = {{ fragments.bits("q%d" % n) }}; }
 {% endcall %}
   workgroupBarrier();
@@ -173,7 +165,7 @@ fn attend({{ "" if cached else "batch: i32, " }}head: i32, split: i32, first: i3
 
     // This chunk's values, and the next one's keys.
 {{ keep_keys() }}
-{% call(n, key, d, guard) each_slot(tile.chunk, value_quads) %}
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, value_quads, THREADS) %}
     {{ guard }}{ scratch[VALUE_START + {{ key }} * VALUE_PITCH + {{ d }}] = {{ fragments.bits("next_v%d" % n) }}; }
 {% endcall %}
 {{ fetch("k", "start + 2 * CHUNK") }}

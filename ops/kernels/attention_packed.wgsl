@@ -11,6 +11,7 @@ nearly all the weight, the other keys' products would underflow. The sums grow t
 exp(MOST_RISE).
 #}
 {% import "packed.wgsl" as packed %}
+{% import "slots.wgsl" as slots %}
 {% set keys, halves, columns = range(4), range(2), range(8) %}
 {% set lanes = "xyzw" %}
 {% set ragged = causal or KEYS % tile.chunk or SPAN % tile.chunk %}
@@ -89,7 +90,7 @@ fn kernel(group: i32, lane: i32) {
     let last = {{ "min(CHUNK, end - start) - 1" if ragged else "CHUNK - 1" }};
     // Loads start before the barrier, so that they wait while slower invocations finish.
 {% for name, sharing, width in (("k", "KEY_SHARING", KEY_VECTORS), ("v", "VALUE_SHARING", VALUE_VECTORS)) %}
-{% call(n, slot, guard) packed.each_slot(chunk_quads * width, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(chunk_quads * width, THREADS) %}
     let four_{{ name }}{{ n }} = {{ slot }} / {{ width }}u;
     let vector_{{ name }}{{ n }} = {{ slot }} % {{ width }}u;
 {% for j in range(4) %}
@@ -98,12 +99,12 @@ fn kernel(group: i32, lane: i32) {
 {% endcall %}
 {% endfor %}
     workgroupBarrier();
-{% call(n, slot, guard) packed.each_slot(chunk_quads * KEY_VECTORS, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(chunk_quads * KEY_VECTORS, THREADS) %}
     {{ guard }}{
 {% call(j) packed.keep("stage", "0u", tile.key_pitch, KEY_VECTORS, "vector_k%d" % n, "four_k%d" % n, true) %}Half4(k{{ n }}_{{ j }}){% endcall %}
     }
 {% endcall %}
-{% call(n, slot, guard) packed.each_slot(chunk_quads * VALUE_VECTORS, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(chunk_quads * VALUE_VECTORS, THREADS) %}
     {{ guard }}{
 {% call(j) packed.keep("values", "0u", tile.value_pitch, chunk_quads, "four_v%d" % n, "vector_v%d" % n, false) %}Half4(v{{ n }}_{{ j }}){% endcall %}
     }

@@ -12,6 +12,7 @@ piece of the keys and values while it multiplies the one before.
 
 Over a KV cache, `attend` takes the queries of one sequence through some of its keys.
 #}
+{% import "slots.wgsl" as slots %}
 {% set cached = WINDOW is defined %}
 {% set past_last = "past_last" if cached else "QUERIES" %}
 {% set begin = "begin" if cached else "split * SPAN" %}
@@ -56,32 +57,23 @@ fn are_hidden(added: vec4<f32>) -> bool {
   return all(bitcast<vec4<u32>>(added) - 0xfe000000u <= vec4(0x01800000u));
 }
 
-{# Each invocation has every THREADS-th vector of a chunk of `width` vectors a key. #}
-{% macro each_slot(width, count=tile.chunk) %}
-{% for n in range((count * width + THREADS - 1) // THREADS) %}
-{% set slot = "u32(lane + %d)" % (n * THREADS) %}
-{% set guard = "if (%s < %du) " % (slot, count * width) if (n + 1) * THREADS > count * width else "" %}
-{{ caller(n, "i32(%s / %du)" % (slot, width), "i32(%s %% %du)" % (slot, width), guard) -}}
-{% endfor %}
-{% endmacro %}
-
 {% macro fetch_chunk(start, declare="") %}
 {% for name, sharing, width in (("k", "KEY_SHARING", KEY_VECTORS), ("v", "VALUE_SHARING", VALUE_VECTORS)) %}
-{% call(n, key, d, guard) each_slot(width) %}
-    {{ declare }}next_{{ name }}{{ n }} = fetch4_{{ name }}(batch, head / {{ sharing }}, min({{ start }} + {{ key }}, end - 1), 4 * {{ d }});
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, width, THREADS) %}
+    {{ declare }}next_{{ name }}{{ n }} = fetch4_{{ name }}(batch, head / {{ sharing }}, min({{ start }} + i32{{ key }}, end - 1), 4 * i32{{ d }});
 {% endcall %}
 {% endfor %}
 {% endmacro %}
 
 {% macro fetch_part(start, base, declare="") %}
-{% call(n, key, d, guard) each_slot(DEPTH) %}
-      {{ declare }}next{{ n }} = fetch4_k(batch, head / KEY_SHARING, min({{ start }} + {{ key }}, end - 1), 4 * min({{ base }} + {{ d }}, KEY_VECTORS - 1));
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, DEPTH, THREADS) %}
+      {{ declare }}next{{ n }} = fetch4_k(batch, head / KEY_SHARING, min({{ start }} + i32{{ key }}, end - 1), 4 * min({{ base }} + i32{{ d }}, KEY_VECTORS - 1));
 {% endcall %}
 {% endmacro %}
 
 {% macro fetch_slab(start, declare="") %}
-{% call(n, key, d, guard) each_slot(VALUE_VECTORS, tile.slab) %}
-      {{ declare }}next_v{{ n }} = fetch4_v(batch, head / VALUE_SHARING, min({{ start }} + {{ key }}, end - 1), 4 * {{ d }});
+{% call(n, key, d, guard) slots.in_lines(tile.slab, VALUE_VECTORS, THREADS) %}
+      {{ declare }}next_v{{ n }} = fetch4_v(batch, head / VALUE_SHARING, min({{ start }} + i32{{ key }}, end - 1), 4 * i32{{ d }});
 {% endcall %}
 {% endmacro %}
 
@@ -159,10 +151,10 @@ fn kernel(group: i32, lane: i32) {
     let is_needed = {% if skips %}!({% for n in keys %}are_hidden(added{{ n }}){{ " && " if not loop.last }}{% endfor %}){% else %}true{% endif %};
 {% if tile.staged %}
     workgroupBarrier();
-{% call(n, key, d, guard) each_slot(KEY_VECTORS) %}
-    {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = widen_k(next_k{{ n }}); }
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, KEY_VECTORS, THREADS) %}
+    {{ guard }}{ stage[i32{{ key }} * KEY_PITCH + i32{{ d }}] = widen_k(next_k{{ n }}); }
 {% endcall %}
-{% call(n, key, d, guard) each_slot(VALUE_VECTORS) %}
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, VALUE_VECTORS, THREADS) %}
     {{ guard }}{ values[lane + {{ n * THREADS }}] = widen_v(next_v{{ n }}); }
 {% endcall %}
     workgroupBarrier();
@@ -179,8 +171,8 @@ fn kernel(group: i32, lane: i32) {
 {{ fetch_part("start", "base", "let ") }}
 {% endif %}
       workgroupBarrier();
-{% call(n, key, d, guard) each_slot(DEPTH) %}
-      {{ guard }}{ stage[{{ key }} * KEY_PITCH + {{ d }}] = widen_k(next{{ n }}); }
+{% call(n, key, d, guard) slots.in_lines(tile.chunk, DEPTH, THREADS) %}
+      {{ guard }}{ stage[i32{{ key }} * KEY_PITCH + i32{{ d }}] = widen_k(next{{ n }}); }
 {% endcall %}
 {% if tile.slab %}
       let is_last = base + DEPTH >= KEY_VECTORS;
@@ -218,7 +210,7 @@ fn kernel(group: i32, lane: i32) {
 {% if tile.slab %}
     for (var slab = 0; slab < CHUNK; slab += {{ tile.slab }}) {
       if (slab > 0) { workgroupBarrier(); }
-{% call(n, key, d, guard) each_slot(VALUE_VECTORS, tile.slab) %}
+{% call(n, key, d, guard) slots.in_lines(tile.slab, VALUE_VECTORS, THREADS) %}
       {{ guard }}{ stage[lane + {{ n * THREADS }}] = widen_v(next_v{{ n }}); }
 {% endcall %}
 {{ fetch_slab("start + slab + %d" % tile.slab) }}

@@ -8,6 +8,7 @@ overflowed or for any other reason, is worked out again in f32.
 #}
 {% extends "gemm_frame.wgsl" %}
 {% import "packed.wgsl" as packed %}
+{% import "slots.wgsl" as slots %}
 {% set works_in_half = true %}
 {% set rows, vectors = range(tile.rows), range(tile.vectors) %}
 {% set steps = (QUADS + tile.quads - 1) // tile.quads %}
@@ -43,12 +44,12 @@ fn half_b(held: Held_b, quad: i32) -> Half4 {
 {# A slot is four rows, or columns, of one quad. Past K the operands repeat, and A is kept as zeros. #}
 {% macro fetch_step(step, declare="") %}
 {% set quad = "min(%s * STEP_QUADS + i32(%s), QUADS - 1)" if ragged else "(%s * STEP_QUADS + i32(%s))" %}
-{% call(n, slot, guard) packed.each_slot(a_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(a_count, THREADS) %}
 {% for j in range(4) %}
     {{ declare }}next_a{{ n }}_{{ j }} = fetch_a(batch, row{{ n }}_{{ j }}, 4 * {{ quad % (step, "quad_a%d" % n) }});
 {% endfor %}
 {% endcall %}
-{% call(n, slot, guard) packed.each_slot(b_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(b_count, THREADS) %}
 {% for j in range(4) %}
 {% if tile.b_rows %}
     {{ declare }}next_b{{ n }}_{{ j }} = fetch_quad(weight_row(batch, 4 * (first_vector + i32(vector_b{{ n }})) + {{ j }}), {{ quad % (step, "quad_b%d" % n) }});
@@ -69,27 +70,27 @@ fn half_b(held: Held_b, quad: i32) -> Half4 {
 {% for r in rows %}{% for v in vectors %}
   var sum{{ r }}_{{ v }} = vec4(0.0);
 {% endfor %}{% endfor %}
-{% call(n, slot, guard) packed.each_slot(a_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(a_count, THREADS) %}
   let quad_a{{ n }} = {{ slot }} % {{ tile.quads }}u;
   let vector_a{{ n }} = {{ slot }} / {{ tile.quads }}u;
 {% for j in range(4) %}
   let row{{ n }}_{{ j }} = row_of(batch, first_row + 4 * i32(vector_a{{ n }}) + {{ j }});
 {% endfor %}
 {% endcall %}
-{% call(n, slot, guard) packed.each_slot(b_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(b_count, THREADS) %}
   let quad_b{{ n }} = {{ slot }} {{ "%% %du" % tile.quads if tile.b_rows else "/ %du" % tile.width }};
   let vector_b{{ n }} = {{ slot }} {{ "/ %du" % tile.quads if tile.b_rows else "%% %du" % tile.width }};
 {% endcall %}
 {{ fetch_step(0, "var ") }}
   for (var step = 0; step < {{ steps }}; step++) {
-{% call(n, slot, guard) packed.each_slot(a_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(a_count, THREADS) %}
     {{ guard }}{
 {% call(j) packed.keep("scratch", "0u", tile.a_pitch, tile.quads, "quad_a%d" % n, "vector_a%d" % n, true) %}
       half_a(next_a{{ n }}_{{ j }}, {{ "step * STEP_QUADS + i32(quad_a%d) < QUADS" % n if ragged else "true" }})
 {% endcall %}
     }
 {% endcall %}
-{% call(n, slot, guard) packed.each_slot(b_count, THREADS) %}
+{% call(n, slot, guard) slots.wrapping(b_count, THREADS) %}
     {{ guard }}{
 {% call(j) packed.keep("scratch", "B_START", tile.b_pitch, tile.quads, "quad_b%d" % n, "vector_b%d" % n, tile.b_rows) %}
       half_b(next_b{{ n }}_{{ j }}, step * STEP_QUADS + i32(quad_b{{ n }}))

@@ -59,11 +59,3 @@ in the first quad, the pitch, and the distance to its next four rows.
       }
 {% endfor %}{% endfor %}
 {%- endmacro %}
-
-{# Each invocation has every `threads`-th of `count` slots. The last ones may repeat an earlier slot. #}
-{% macro each_slot(count, threads) %}
-{% for n in range((count + threads - 1) // threads) %}
-{% set slot, over = "(u32(lane) + %du)" % (n * threads), (n + 1) * threads > count %}
-{{ caller(n, "(%s %% %du)" % (slot, count) if over else slot, "if (lane < %d) " % (count - n * threads) if over else "") -}}
-{% endfor %}
-{%- endmacro %}

@@ -194,8 +194,7 @@ def _lower_call(
     program = chain.program
     declared = [program.tensor(index) for index in program.writes(call)]
     graph.result_dtype = declared[0].dtype if declared else None
-    dtypes = {program.tensor(index).dtype for index in program.reads(call)}
-    in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
+    in_half = program.in_half(program.reads(call))
     graph.fragment = graph.target.fragment if in_half else None
     stored_in_half = in_half and graph.target.f16 and graph.result_dtype == "float16"
     graph.calibration = call.calibration if stored_in_half and packs_f16() else None

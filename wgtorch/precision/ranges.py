@@ -133,9 +133,7 @@ def with_calibration(program: Program, ranges: Mapping[int, Range], slack: float
 
     def calibration(call: Call) -> Calibration | None:
         reads, writes = program.reads(call), program.writes(call)
-        dtypes = {program.tensor(index).dtype for index in (*reads, *writes)}
-        in_half = {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
-        if not (in_half and find(call.name).terms and slack >= 2):
+        if not (program.in_half((*reads, *writes)) and find(call.name).terms and slack >= 2):
             return None
         operands = [index for index in reads if program.tensor(index).data is None]
         return Calibration(peak(operands), peak(writes), float(int(min(slack, _MOST_SLACK))))

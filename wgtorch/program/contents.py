@@ -195,6 +195,11 @@ class Contents:
         """Indices of the tensors that a call defines."""
         return self._tensors(call.args[-1:])
 
+    def in_half(self, indices: Sequence[int]) -> bool:
+        """Whether there are floats among these tensors, and all are float16."""
+        dtypes = {self.tensor(index).dtype for index in indices}
+        return {dtype for dtype in dtypes if dtype.startswith("float")} == {"float16"}
+
     def arguments(self, call: Call, tensors: Mapping[int, Any]) -> list[Any]:
         """A call's arguments as Python values, each tensor replaced by `tensors[its index]`."""
         return [self._argument(index, tensors) for index in call.args[:-1]]
