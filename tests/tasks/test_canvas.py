@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from wgtorch.exporter.sources.processors import sharp_picture
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.runtime.gpu.device import open_device
 from wgtorch.tasks.inputs.canvas import GpuCanvas, resized
+from wgtorch.tasks.inputs.images import strips_of
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -29,3 +31,10 @@ def test_every_pixel_is_torchs(own, interpolation, device):
         canvas = resized(picture, sizes, settings, place)
         assert isinstance(canvas, GpuCanvas) == bool(place)
         np.testing.assert_allclose(canvas.squares(7, 2, 11), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (301, 500), (70_000, 3)])
+def test_strips_hold_every_pixel_once(size):
+    levels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    joined = b"".join(map(bytes, strips_of(Image.fromarray(levels))))
+    assert (np.frombuffer(joined, np.uint8).reshape(*size[::-1], 4)[..., :3] == levels).all()

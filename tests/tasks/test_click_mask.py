@@ -74,6 +74,12 @@ def test_a_picture_is_encoded_once_until_it_changes(device, monkeypatch, tmp_pat
             last = segment(file, points=[(60, 30)])
             assert runs.count("encoder") == count
         assert (last == first).all()
+        large = CAT.resize((301, 500))
+        for count, corner in enumerate(((0, 0), (300, 499), (0, 217)), 5):
+            large.putpixel(corner, (1, 2, 3))
+            for _ in range(2):
+                segment(large, points=[(60, 30)])
+                assert runs.count("encoder") == count
         for options, cause in [
             ({}, "say what to mask"),
             ({"points": (60, 30)}, r"a list of \(x, y\)"),

@@ -20,6 +20,7 @@ def resized(planes, sides):
 def test_a_mask_of_any_size_is_cut_from_its_frame_and_enlarged(device):
     cut = resized(torch.tensor(MASKS), (20, 28))[:, 1:2, :13, 2:]
     with Runner(enlarging(MASKS.shape, (20, 28)), device) as runner:
+        assert not runner.plan.faults
         for height, width in ((1, 1), (9, 16), (TILE + 3, 21), (5, TILE + 19)):
             places = places_in(width, slice(2, 28), 28), places_in(height, slice(0, 13), 20)
             found = enlarged(functools.partial(runner.submit, MASKS, SCORES), *places)

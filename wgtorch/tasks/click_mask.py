@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import itertools
+import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +22,7 @@ from wgtorch.program.messages import brief
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
-from wgtorch.tasks.inputs.images import Prepared, prepare, upright
+from wgtorch.tasks.inputs.images import Prepared, prepare, strips_of, upright
 from wgtorch.tasks.looking import takes_a_picture
 from wgtorch.tasks.outline import enlarged, enlarging, places_in
 from wgtorch.tasks.session import Session
@@ -90,7 +93,8 @@ class ClickMask(Task):
         picture: Any = latest.get("picture")
         results = picture and start(picture)
         source, contents = _with_contents(given)
-        if not (encoded := latest.get("contents") == contents):
+        pairs = itertools.zip_longest(contents(), latest.get("contents", ()))
+        if not (encoded := all(itertools.starmap(operator.eq, pairs))):
             settings = ImageSettings.from_metadata(session.program.metadata)
             picture = prepare(source, session.input.shape, settings)
         beyond = "is outside the picture, which is {} x {}".format(*picture.size)
@@ -98,21 +102,23 @@ class ClickMask(Task):
             require(False, f"the point ({x:g}, {y:g}) {beyond}")
         if corners is not None:  # A detector's box may reach past an edge.
             require(((corners[0] < picture.size) & (corners[1] > 0)).all(), f"the box {beyond}")
+        known = latest.copy()
         latest.clear()  # A run that fails may have left another picture's embeddings.
         if not encoded:
             session.submit("encoder", picture.pixels)
             results = start(picture)
-        mask = self._enlarged(session, results, picture)
-        latest |= {"contents": contents, "picture": picture}
+            known = {"picture": picture, "contents": [*map(copy.copy, contents())]}
+            known["grid"] = self._grid(picture, results[0].shape)
+        enlarger = session.kept(self._enlarger, session)
+        mask = enlarged(functools.partial(enlarger.submit, *results), *known["grid"])
+        latest |= known
         return mask
 
-    def _enlarged(self, session: Session, results: Any, picture: Prepared) -> NDArray[np.bool_]:
+    def _grid(self, picture: Prepared, masks: Shape) -> list[NDArray[np.float32]]:
         parts = [(span.filled, span.length) for span in picture.spans]
         if not self.through_frame:
-            parts = [(slice(0, side), side) for side in results[0].shape[:1:-1]]
-        xs, ys = (places_in(own, *part) for own, part in zip(picture.size, parts, strict=True))
-        enlarger = session.kept(self._enlarger, session)
-        return enlarged(functools.partial(enlarger.submit, *results), xs, ys)
+            parts = [(slice(0, side), side) for side in masks[:1:-1]]
+        return [places_in(own, *part) for own, part in zip(picture.size, parts, strict=True)]
 
     def beside(self, whole: Program | Model) -> Mapping[str, Program]:
         encoder, decoder = self.require_programs(whole).values()
@@ -144,14 +150,16 @@ def _latest_picture() -> dict[str, Any]:
     return {}
 
 
-def _with_contents(given: Any) -> tuple[Any, Any]:
-    """A picture that can be read again, and what it holds: a file or an image may have changed."""
+def _with_contents(given: Any) -> tuple[Any, Callable[[], Iterable[Any]]]:
+    """A picture that can be read again, and what it holds in pieces. It may have changed."""
     if isinstance(given, str | os.PathLike) and os.path.isfile(given):
         with contextlib.suppress(OSError):  # Reading it as a picture gives the message.
-            return given, Path(given).read_bytes()
+            data = Path(given).read_bytes()
+            return given, lambda: [data]
     picture = upright(given, "RGB")
     source = given if isinstance(given, Image.Image) else picture
-    return source, (picture.mode, picture.size, picture.tobytes())
+    pieces = strips_of if picture.mode == "RGB" else lambda deep: [deep.tobytes()]
+    return source, lambda: itertools.chain([(picture.mode, picture.size)], pieces(picture))
 
 
 def _numbers(given: Any) -> NDArray[np.float64] | None:

@@ -26,6 +26,7 @@ def enlarging(masks: Sequence[int], frame: Sequence[int] | None) -> Program:
     """It samples the best mask, first resized to any `frame`, at `ys` and `xs` from -1 to 1.
 
     Each number has a bit for each of its pixels. All are -1 if a mask or a score is not finite.
+    It has no index and no integer sum, so there is no fault to read back with them.
     """
     builder = Builder()
     call = builder.call
@@ -34,7 +35,9 @@ def enlarging(masks: Sequence[int], frame: Sequence[int] | None) -> Program:
     given = builder.input("masks", masks), builder.input("scores", masks[:2])
     ys, xs = builder.input("ys", [rows, 1]), builder.input("xs", [words, BITS])
 
-    best = call("aten.index_select.default", given[0], 1, call("aten.argmax.default", given[1], 1))
+    numbers = builder.constant(np.arange(masks[1], dtype=np.int32).reshape(-1, 1, 1))
+    chosen = call("aten.eq.Tensor", numbers, call("aten.argmax.default", given[1], 1))
+    best = call("aten.sum.dim_IntList", call("aten.mul.Tensor", given[0], chosen), [1], True)
     if frame:
         best = call("aten.upsample_bilinear2d.vec", best, list(frame), False, None)
     places = call("aten.view_copy.default", xs, [1, words * BITS]), ys
@@ -42,8 +45,8 @@ def enlarging(masks: Sequence[int], frame: Sequence[int] | None) -> Program:
     grid = call("aten.stack.default", spread, 3)
     logits = call("aten.grid_sampler_2d.default", best, grid, _BILINEAR, _BORDER, True)
     inside = call("aten.gt.Scalar", call("aten.view_copy.default", logits, [rows, words, BITS]), 0)
-    bits = call("aten.mul.Tensor", inside, builder.constant(2 ** np.arange(BITS, dtype=np.int32)))
-    packed = call("aten.sum.dim_IntList", bits, [2])
+    worth = builder.constant(np.exp2(np.arange(BITS)).astype(np.float32))
+    packed = call("aten.sum.dim_IntList", call("aten.mul.Tensor", inside, worth), [2])
 
     total = call("aten.add.Tensor", *(call("aten.sum.default", each, None) for each in given))
     spoilt = (call(f"aten.{test}.default", total) for test in ("isnan", "isinf"))
@@ -60,12 +63,10 @@ def places_in(own: int, kept: slice, length: int) -> NDArray[np.float32]:
 
 def enlarged(run: Callable[..., Any], xs: NDArray[Any], ys: NDArray[Any]) -> NDArray[np.bool_]:
     """`run` is the program's, given its masks and scores."""
-    mask = np.empty((len(ys), len(xs)), bool)
-    for top, left in itertools.product(*(range(0, side, TILE) for side in mask.shape)):
-        across = xs[left : left + TILE]
-        words = np.resize(across, (-(-len(across) // BITS), BITS))
-        packed = np.asarray(run(ys[top : top + TILE, None], words)[0])
-        require(packed[0, 0] >= 0, NOT_FINITE)
-        bits = np.unpackbits(packed.astype("<u2").view(np.uint8), 1, len(across), "little")
-        mask[top : top + TILE, left : left + TILE] = bits.view(bool)
-    return mask
+    words, step = np.resize(xs, (-(-len(xs) // BITS), BITS)), TILE // BITS
+    packed = np.empty((len(ys), len(words)), "<u2")
+    for top, left in itertools.product(range(0, len(ys), TILE), range(0, len(words), step)):
+        tile = np.asarray(run(ys[top : top + TILE, None], words[left : left + step])[0])
+        require(tile[0, 0] >= 0, NOT_FINITE)
+        packed[top : top + TILE, left : left + step] = tile
+    return np.unpackbits(packed.view(np.uint8), 1, len(xs), "little").view(bool)

@@ -125,7 +125,8 @@ class Voice(Task):
     def unspoken(self, text: str) -> str:
         """Its letters and digits that the vocabulary lacks, once each."""
         own = (each for each in dict.fromkeys(text) if each.isalnum())
-        return "".join(each for each in own if self.tokens(each) == self.tokens("\0"))
+        lacking = self.tokens("\0")
+        return "".join(each for each in own if self.tokens(each) == lacking)
 
     def tokens(self, text: str) -> list[int]:
         known, whole = self.vocabulary, self.whole_tokens

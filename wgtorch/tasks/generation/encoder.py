@@ -47,11 +47,23 @@ class Encoder:
 
     def encoded(self, prompt: Prompt) -> Prompt:
         with self._lock:
-            return with_features(prompt, self._vision, self._encode)
+            try:
+                return with_features(prompt, self._vision, self._encode)
+            finally:
+                self._wait()
 
     def close(self) -> None:
         self._recent.clear()
         self.runner.close()
+
+    def _wait(self) -> None:
+        """An overflow is raised here, and then no features are kept."""
+        try:
+            self.runner.wait()
+        except BaseException:
+            self._tiles.clear()
+            self._recent.clear()
+            raise
 
     def _encode(self, picture: Image.Image) -> Sequence[Tile]:
         # Hashing takes as long as a few tiles, so a picture that is plainly new starts them first.
@@ -68,7 +80,6 @@ class Encoder:
             features.append(GpuTensor.from_numpy(blank, self.runner.device))
             self.runner.submit(*inputs, out=features[-1:])
         tiles = as_tiles(picture, digest or digest_of(picture), vision, features)
-        self.runner.wait()  # An overflow is raised here, and its features are not kept.
         self._glances[tiles[0]] = glance
         self._tiles.update((tile.key, tile) for tile in tiles)
         self._recent.extend(tiles)

@@ -86,12 +86,13 @@ def shifts_of(prompt: Sequence[int]) -> NDArray[np.int32]:
 
 def runs(tokens: Sequence[int]) -> Iterator[tuple[Tile, int, int, int]]:
     """For adjacent rows of one tile: the tile, the first row, its place, and how many there are."""
-
-    def run_of(pair: tuple[int, Any]) -> tuple[Tile, int] | None:
-        at, token = pair
-        return (token.tile, at - token.row) if isinstance(token, PictureToken) else None
-
-    for run, group in itertools.groupby(enumerate(tokens), run_of):
+    keys = [
+        (token.tile, at - token.row) if isinstance(token, PictureToken) else None
+        for at, token in enumerate(tokens)
+    ]
+    at = 0
+    for run, group in itertools.groupby(keys):
+        count = len([*group])
         if run:
-            places = [at for at, _ in group]
-            yield run[0], places[0] - run[1], places[0], len(places)
+            yield run[0], at - run[1], at, count
+        at += count

@@ -20,6 +20,7 @@ from wgtorch.runtime.gpu import native
 from wgtorch.runtime.gpu.device import Device
 from wgtorch.runtime.gpu.loaded import USAGE
 from wgtorch.runtime.gpu.resident import GpuTensor
+from wgtorch.tasks.inputs.images import strips_of
 from wgtorch.tasks.inputs.placement import Span
 from wgtorch.tasks.inputs.resampling import fixed_point, resample, taps
 
@@ -139,11 +140,19 @@ def resized(
     canvas: Canvas | GpuCanvas = Canvas(image, settings)
     most = 4 * max(*image.size, *map(max, sizes)) ** 2
     if device and settings.resampler == "torch" and most <= device.target.binding_bytes:
-        words = np.frombuffer(image.tobytes("raw", "RGBX"), np.int32).reshape(image.size[::-1])
-        canvas = GpuCanvas(device, GpuTensor.from_numpy(words, device), settings)
+        canvas = GpuCanvas(device, _uploaded(image, device), settings)
     for sides in sizes:
         canvas = canvas.resized(sides)
     return canvas
+
+
+def _uploaded(image: Image.Image, device: Device) -> GpuTensor:
+    with device.reporting("upload a picture"):
+        buffer, at = device.gpu.create_buffer(size=4 * image.width * image.height, usage=USAGE), 0
+        for strip in strips_of(image):
+            device.gpu.queue.write_buffer(buffer, at, strip)
+            at += len(strip)
+    return GpuTensor(buffer, image.size[::-1], "int32")
 
 
 @functools.lru_cache(16)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 """By the number of channels."""
+_STRIP_PIXELS = 2**16
 
 
 class Prepared(NamedTuple):
@@ -113,6 +114,24 @@ def eight_bit(source: Any, mode: str | None) -> Image:
     if picture.mode in MODES.values():
         return picture
     return fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8)).convert(mode or "RGB")
+
+
+def strips_of(picture: Image) -> Iterator[bytearray]:
+    """An RGB or RGBA picture's rows, four bytes to a pixel. Each strip overwrites the last.
+
+    Pillow keeps them so, and pasting copies them several times faster than `tobytes`.
+    """
+    from PIL.Image import frombuffer
+
+    (width, height), strip = picture.size, bytearray()
+    rows = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        sides = width, min(rows, height - top)
+        if len(strip) != 4 * width * sides[1]:
+            strip = bytearray(4 * width * sides[1])
+            mapped = frombuffer("RGBX", sides, strip, "raw", "RGBX", 0, 1)
+        mapped.im.paste(picture.im, (0, -top, width, height - top))
+        yield strip
 
 
 def _name_of(source: Any, needs: str = "a picture is") -> str:
