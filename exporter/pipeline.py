@@ -192,9 +192,7 @@ def owning(program: Program, borrowing: Program) -> Program:
     lent, values = set(map(memory, borrowing.values)), list(program.values)
     for index, entry in enumerate(values):
         if isinstance(entry, Tensor) and entry.data is not None and memory(entry) in lent:
-            data = entry.data.copy()
-            data.flags.writeable = False
-            values[index] = replace(entry, data=data)
+            values[index] = Tensor.constant(entry.data.copy())
     return replace(program, values=tuple(values))
 
 

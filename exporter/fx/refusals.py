@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wgtorch.errors import WgtorchError
+from wgtorch.program.messages import first_few
 
 _MODULES_NAMED = 6
 
@@ -68,9 +69,7 @@ def refuse(refusals: Sequence[Refusal], headline: str, advice: str) -> ExportErr
         text.append(f"  {operator}: {reason}")
         for line, modules in lines.items():
             names = [f"'{module}'" if module else "the top-level module" for module in modules]
-            more = len(names) - _MODULES_NAMED
-            rest = f" and {more} more" if more > 0 else ""
-            text.append(f"    in {', '.join(names[:_MODULES_NAMED])}{rest}")
+            text.append(f"    in {first_few(names, _MODULES_NAMED)}")
             if line:
                 text.append(f"      at {line}")
     return ExportError("\n".join(text), advice)

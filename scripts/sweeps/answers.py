@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from wgtorch import Program, WgtorchError
 from wgtorch.errors import refusing
@@ -93,6 +94,8 @@ def judge(case: Case, unseen: Unseen) -> Outcome:
 
 def main(cases: Mapping[str, Case], unseen: Unseen, expected: Mapping[str, str]) -> int:
     """`expected` has the verdict of each case that is not right. Any other verdict gives 1."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", metavar="NAME", help="the cases to run; by default all")
     names = parser.parse_args().names or list(cases)

@@ -110,6 +110,4 @@ def cases() -> dict[str, answers.Case]:
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     sys.exit(answers.main(cases(), unseen, EXPECTED))

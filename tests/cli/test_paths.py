@@ -37,6 +37,15 @@ def test_a_tilde_is_the_home_folder(command, home, words):
     assert os.listdir() == ["home"]
 
 
+def test_bundles_and_references_go_to_the_home_folder_too(home, device, monkeypatch):
+    monkeypatch.chdir(home.parent)
+    program = wgtorch.load("~/p")
+    wgtorch.record_references(program).save("~/r.safetensors")
+    assert wgtorch.verify(program, references="~/r.safetensors", device=device).ok
+    assert wgtorch.bundle(program, "~/site", demo=False).folder == home / "site"
+    assert os.listdir() == ["home"]
+
+
 def test_a_folder_that_is_called_tilde_can_be_named(command, home):
     doubling((3,)).save("./~/p")
     assert command("inspect", "./~/p", "--json").json["inputs"][0]["shape"] == [3]

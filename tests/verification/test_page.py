@@ -1,7 +1,5 @@
 """The HTML report, in Chromium, on a phone's screen."""
 
-import os
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import wgtorch
 from tests.verification.models import build, subject, with_argument, with_call
+from tests.web.tools import tool
 from wgtorch.program.model import Source
 from wgtorch.verification.rows import Outcome
 
@@ -20,9 +19,7 @@ WIDTH = 360
 
 @pytest.fixture(scope="module")
 def tab():
-    chromium = shutil.which(os.environ.get("WGTORCH_CHROMIUM", "chromium"))
-    if chromium is None:
-        pytest.skip("chromium is not installed")
+    chromium = tool("chromium")
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update"]
         browser = playwright.chromium.launch(executable_path=chromium, args=quiet)

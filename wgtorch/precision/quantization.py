@@ -21,6 +21,7 @@ from wgtorch.precision.layers import Matrix, find_matrices, rewritten, routers, 
 from wgtorch.precision.levels import pack
 from wgtorch.precision.networks import pins_by_program, samples_by_program
 from wgtorch.precision.simulation import Sample, in_a_row, rounding_error, run
+from wgtorch.program.messages import first_few
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, Whole
 from wgtorch.program.passes import remove_dead_code
@@ -229,9 +230,7 @@ def _decisions(reasons: Mapping[Matrix, str]) -> list[str]:
     for matrix, reason in reasons.items():
         by_reason[reason].append(matrix.name)
     return [
-        f"Kept the weights of {', '.join(names[:3])}"
-        + f" and {len(names) - 3} more" * (len(names) > 3)
-        + f" {reason}."
+        f"Kept the weights of {first_few(names, 3)} {reason}."
         for reason, names in by_reason.items()
     ]
 

@@ -74,8 +74,7 @@ class Builder:
         with located("constant"):
             check_type(data.shape, data.dtype.name)
         data = np.array(data, data.dtype.name, order="C", copy=data.flags.writeable or None)
-        data.flags.writeable = False
-        return self._tensor(Tensor(data.shape, data.dtype.name, data))
+        return self._tensor(Tensor.constant(data))
 
     def state(self, name: str, initial: ArrayLike, shape: Sequence[int] | None = None) -> Ref:
         """A tensor that lasts between runs, as a run finds it. `initial` broadcasts to `shape`."""

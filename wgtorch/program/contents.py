@@ -28,6 +28,12 @@ class Tensor:
     data: NDArray[Any] | None = field(default=None, repr=False)
     pool: int | None = None
 
+    @staticmethod
+    def constant(data: NDArray[Any]) -> Tensor:
+        """It takes the array as it is, and makes it read-only."""
+        data.flags.writeable = False
+        return Tensor(data.shape, data.dtype.name, data)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from wgtorch.errors import WgtorchError
@@ -16,6 +16,11 @@ _BRIEF.maxstring, _BRIEF.maxlist, _BRIEF.maxlevel = 100, 12, 2
 def brief(value: object) -> str:
     """Something from a file, short enough for a message and with control characters escaped."""
     return _BRIEF.repr(value)
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """As in `a, b and 3 more`."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def describe_call(program: Contents, position: int) -> str:

@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wgtorch.program.contents import State, renumbered, with_items
 from wgtorch.program.inference import with_defaults
@@ -167,7 +166,8 @@ def _with_batch_norm(
         return None
     indices = [*layer.args[:-1]]
     indices += [-1] * (3 - len(indices))  # A linear layer may leave its bias off.
-    indices[weight_at], indices[bias_at] = _constant(table, new_weight), _constant(table, new_bias)
+    indices[weight_at] = table.add(Tensor.constant(new_weight))
+    indices[bias_at] = table.add(Tensor.constant(new_bias))
     return layer.name, indices
 
 
@@ -189,11 +189,6 @@ def _arguments(program: Program, call: Call) -> list[Any]:
     """Every argument, defaults included, with tensors as their entries."""
     given = program.arguments(call, {index: program.values[index] for index in program.reads(call)})
     return with_defaults(call.name, given)
-
-
-def _constant(table: Table, data: NDArray[Any]) -> int:
-    data.flags.writeable = False
-    return table.add(Tensor(data.shape, data.dtype.name, data))
 
 
 def _merged(first: Source | None, second: Source | None) -> Source | None:

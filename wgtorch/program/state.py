@@ -43,9 +43,8 @@ def closed(rewritten: AnyProgram, original: Contents) -> AnyProgram:
     ports = rewritten.input_ids[inputs:], rewritten.output_ids[outputs:]
     for each, read, write in zip(original.state, *ports, strict=True):
         data = np.asarray(original.tensor(each.initial).data, rewritten.tensor(read).dtype)
-        data.flags.writeable = False
         state.append(State(each.name, read, write, len(values)))
-        values.append(Tensor(data.shape, data.dtype.name, data))
+        values.append(Tensor.constant(data))
     return replace(
         rewritten,
         values=tuple(values),

@@ -28,7 +28,7 @@ from wgtorch.program.contents import (
 from wgtorch.program.inference import check_type, infer, interchangeable
 from wgtorch.program.limits import check_limit
 from wgtorch.program.memory import byte_size, lifetimes
-from wgtorch.program.messages import brief, describe_call, describe_value, located
+from wgtorch.program.messages import brief, describe_call, describe_value, first_few, located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.sizing import Sizing
 from wgtorch.program.structure import check_structure
@@ -221,9 +221,8 @@ def _check_operators(program: Contents) -> None:
         if call.name not in OPERATORS:
             unknown.setdefault(call.name, describe_call(program, position))
     if unknown:
-        more = f" and {len(unknown) - 20} more" if len(unknown) > 20 else ""
         raise WgtorchError(
-            f"unknown operator at {', '.join([*unknown.values()][:20])}{more}; "
+            f"unknown operator at {first_few([*unknown.values()], 20)}; "
             "`wgtorch inspect --operators` lists the supported ones. Register your own first: "
             "`wgtorch --import FILE.py ...`"
         )

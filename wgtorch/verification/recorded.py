@@ -16,6 +16,7 @@ import safetensors
 from wgtorch.environment import utf8_name
 from wgtorch.errors import WgtorchError, require
 from wgtorch.ops.core.sizes import Point
+from wgtorch.program.files import as_path
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.state import opened
@@ -76,8 +77,8 @@ class References:
             metadata[f"{at}drift"] = json.dumps(step.drift)
             if step.element_drift is not None:
                 metadata[f"{at}element_drift"] = json.dumps(step.element_drift)
-        save_tensors(Path(path), tensors, metadata)
-        return Path(path)
+        save_tensors(file := as_path(path), tensors, metadata)
+        return file
 
 
 def record_references(
@@ -140,7 +141,7 @@ def _record_model(model: Model, runs: Iterable[tuple[str, Any]], module: Any) ->
 def load_references(path: str | os.PathLike[str], program: Program | Model) -> References:
     """Open saved references. Each activation is read from the file when it is asked for."""
     try:
-        file: Any = safetensors.safe_open(utf8_name(path), "numpy")
+        file: Any = safetensors.safe_open(utf8_name(as_path(path)), "numpy")
         metadata = file.metadata() or {}
         version = metadata.get("wgtorch_references", "")
         require(version, "it holds no references: `wgtorch verify --save-references` writes them")

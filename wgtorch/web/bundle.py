@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from wgtorch.errors import require
 from wgtorch.ops.core.target import Target
+from wgtorch.program.files import as_path
 from wgtorch.program.generation import generates, with_sampler
 from wgtorch.program.messages import located
 from wgtorch.program.model import Program
@@ -79,7 +80,7 @@ def bundle(
     programs = programs if isinstance(programs, Sequence) else [programs]
     valid = programs and all(isinstance(program, Program | Model) for program in programs)
     require(valid, "bundle takes a Program, a Model or a list of them: wgtorch.load reads one")
-    require(isinstance(folder, str | os.PathLike), f"expected a path, not {type(folder).__name__}")
+    folder = as_path(folder)
     precisions = [precision_of(program) for program in programs]
     problem = f"a bundle holds one program of each precision, but got {' and '.join(precisions)}"
     require(len(set(precisions)) == len(precisions), problem)
@@ -92,7 +93,7 @@ def bundle(
     store = Store()
     graphs = [add_graph(store, *pair) for pair in zip_longest(programs, references) if webnn]
     generator = generating.json_of(store, programs)
-    picture = Path(sample) if sample else None
+    picture = as_path(sample) if sample else None
     task = task_json(store, programs[0], view, bool(sample))
     page = page_json(store, programs[0], task, picture) if demo else None
     if page and webnn:
@@ -130,7 +131,7 @@ def bundle(
     tokenises = any(record and record.get("tokenizer") for record in (generator, task))
     scripts = script_files(demo=demo, generates=bool(generator), tokenises=tokenises, webnn=webnn)
     files = store.files | scripts
-    written = write_folder(Path(folder), manifest, files, stubs(tokenises=tokenises, webnn=webnn))
+    written = write_folder(folder, manifest, files, stubs(tokenises=tokenises, webnn=webnn))
 
     common = files_in([task, generator, page and page["sample"]])
     overhead = written + script_bytes(scripts, manifest) + sum(common.values())
@@ -140,7 +141,7 @@ def bundle(
         for edition, entry in zip(editions, listed, strict=True)
     }
     size, oversized = sum(map(len, files.values())), _oversized(editions)
-    return Bundle(Path(folder), page["view"] if page else None, downloads, size, oversized)
+    return Bundle(folder, page["view"] if page else None, downloads, size, oversized)
 
 
 def precision_of(whole: Program | Model) -> str:

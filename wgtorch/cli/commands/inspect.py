@@ -20,6 +20,7 @@ from wgtorch.ops.core.sizes import Point, shape_at, varies
 from wgtorch.program import generation, steps
 from wgtorch.program.loading import load
 from wgtorch.program.memory import byte_size
+from wgtorch.program.messages import first_few
 from wgtorch.program.model import Program, Source, Tensor
 from wgtorch.program.networks import Model, programs_of
 from wgtorch.program.sizing import chosen_sizes
@@ -236,10 +237,7 @@ def _state_rows(state: Sequence[Mapping[str, Any]]) -> list[str]:
     by_type = defaultdict(list)
     for each in state:
         by_type[_type(each)].append(each["name"])
-    return [
-        f"{', '.join(names[:2])}{f' and {len(names) - 2} more' * (len(names) > 2)}: {kind}"
-        for kind, names in by_type.items()
-    ]
+    return [f"{first_few(names, 2)}: {kind}" for kind, names in by_type.items()]
 
 
 def _generation_rows(facts: Mapping[str, Any]) -> list[str]:

@@ -23,6 +23,7 @@ from wgtorch.exporter.fx.internals import OpOverload
 from wgtorch.exporter.fx.provenance import module_path, place_of
 from wgtorch.exporter.lower.lowering import lower
 from wgtorch.exporter.rewrite.aten_graph import Capture
+from wgtorch.program.messages import first_few
 from wgtorch.program.model import Program
 from wgtorch.program.origin import Origin
 from wgtorch.program.passes import merge_duplicates, remove_dead_code
@@ -78,10 +79,7 @@ class Counterparts:
         return list(dict.fromkeys(root for node in changed for root in self._roots(node)))
 
     def describe(self, nodes: Sequence[Node]) -> str:
-        names = list(dict.fromkeys(map(self._name, nodes)))
-        return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (
-            len(names) > _NAMED
-        )
+        return first_few(list(dict.fromkeys(map(self._name, nodes))), _NAMED)
 
     def _name(self, node: Node) -> str:
         if node.op == "placeholder":
