@@ -3,7 +3,8 @@
 from tests.generation.models import byte_tokenizer
 
 CITY = {"city": {"$ref": "#/$defs/name"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
-_PLACE = {"properties": CITY, "$defs": {"name": {"type": "string"}}}
+_MAYBE = {"note": {"type": ["string", "null"]}, "unit": {"type": "string", "nullable": True}}
+_PLACE = {"properties": CITY | _MAYBE, "$defs": {"name": {"type": "string"}}}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": _PLACE}},
     {"type": "function", "function": {"name": "now"}},
@@ -11,6 +12,7 @@ TOOLS = [
 WEATHER, NOW = ("weather", {"city": "12", "days": 3}), ("now", {})
 _ARGUMENTS = '{"city": "12", "days": 3}'
 _JSON, _NOW = f'{{"name": "weather", "arguments": {_ARGUMENTS}}}', '{"name": "now"}'
+_ASTRAY = '<tool_call>{"name": "weather", "args": {"days": 3}}</tool_call>'
 _HARMONY = "<|start|> <|channel|> <|message|> <|end|> <|call|> <|constrain|>"
 _THINK = "<think> </think>"
 
@@ -47,6 +49,28 @@ FORMATS = {
     "llama's tag": ("<|python_tag|>", "", f"<|python_tag|>{_JSON}; {_NOW}", "", "", [WEATHER, NOW]),
     "llama's xml": ("", "", f"<function=weather>{_ARGUMENTS}</function>", "", "", [WEATHER]),
     "json answer": ("", "", '{"name": "Ada"}', "", '{"name": "Ada"}', []),
+    "answer that names a tool": ("", "", _NOW, "", _NOW, []),
+    "answer in brackets": (
+        f"{_THINK} <tool_call> </tool_call>",
+        "",
+        f"<think>Hm</think>\n[Looking]<s> it up.<tool_call>{_JSON}</tool_call>",
+        *("Hm", "[Looking] it up.", [WEATHER]),
+    ),
+    "arguments astray": ("", "", _ASTRAY, "", _ASTRAY, []),
+    "optional texts": (
+        "",
+        "",
+        "<tool_call><function=weather><parameter=note>None</parameter><parameter=unit>null"
+        "</parameter><parameter=city>null</parameter></function></tool_call>",
+        *("", "", [("weather", {"note": None, "unit": None, "city": "null"})]),
+    ),
+    "names that are not python's": (
+        "",
+        "",
+        "<|tool_call_start|>[get-time(from='a(b=1)', x-id=-1)]<|tool_call_end|>",
+        *("", "", [("get-time", {"from": "a(b=1)", "x-id": -1})]),
+    ),
+    "call in an argument": ("", "", "[now(at=day(n=1))]", "", "[now(at=day(n=1))]", []),
     "mistral": ("[TOOL_CALLS]", "", f"[TOOL_CALLS] [{_JSON}, {_NOW}]", "", "", [WEATHER, NOW]),
     "magistral": (
         "[THINK] [/THINK] [TOOL_CALLS] [ARGS]",

@@ -1,5 +1,6 @@
 """Reading replies, and the masks of grammars. No model runs here."""
 
+import itertools
 import json
 import random
 import re
@@ -13,12 +14,13 @@ from tests.generation.models import byte_tokenizer
 from tests.generation.replies import FORMATS, SCHEMA, STOPS, TOOLS, with_markers
 from wgtorch import WgtorchError
 from wgtorch.exporter.generation.texts import tokenizing
-from wgtorch.tasks.generation.calls import parameters_of, schema_with_calls
+from wgtorch.tasks.generation.calls import parameters_of
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.constraints import Grammars
 from wgtorch.tasks.generation.decoding import Outcome
-from wgtorch.tasks.generation.markers import Format
+from wgtorch.tasks.generation.markers import Format, Splitter
 from wgtorch.tasks.generation.reply import Reader, Reply
+from wgtorch.tasks.generation.schemas import schema_with_calls
 
 END = 1
 
@@ -45,6 +47,20 @@ def test_each_format_whether_its_markers_are_special_or_not(name):
         reply = reply_of(codec, [*codec.encode(written), END], format)
         assert "".join(reply) == reply.text == text
         assert (reply.reasoning, called(reply)) == (reasoning, calls)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_reply_reads_the_same_wherever_its_pieces_divide(name):
+    markers, prompt, written, *expected = FORMATS[name]
+    written, seeded = written.replace("<s>", ""), random.Random(0)
+    for count in range(6):
+        splitter = Splitter(Format(markers.split(), prompt, True, parameters_of(TOOLS)))
+        cuts = [0, *sorted(seeded.sample(range(len(written)), count)), len(written)]
+        found = [each for a, b in itertools.pairwise(cuts) for each in splitter.push(written[a:b])]
+        found += splitter.push("", last=True)
+        texts = ["".join(v for k, v in found if k == kind) for kind in ("reasoning", "text")]
+        calls = [tuple(v["function"].values()) for k, v in found if k == "call"]
+        assert [*texts, calls] == expected
 
 
 @pytest.mark.parametrize(("written", "stops", "text"), STOPS)
@@ -91,6 +107,29 @@ def test_every_walk_through_the_masks_fits(name):
         assert not reply.text
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 0.001},
+        {"type": "number", "minimum": -1.001, "exclusiveMaximum": -1},
+        {"type": "array", "items": {"const": {"uniqueItems": False}}, "uniqueItems": False},
+        {"const": {"$ref": "#", "$id": "a"}},
+    ],
+)
+def test_an_argument_fits_at_the_edges_of_its_schema(schema):
+    codec, tools = codec_of(byte_tokenizer()), {"f": {"properties": {"const": schema}}}
+    tools["f"]["required"] = ["const"]
+    for seed in range(8):
+        ((_, given),) = called(walked(codec, seed, schema_with_calls(None, tools), tools=tools))
+        jsonschema.validate(given["const"], schema)
+
+
+def test_an_answer_with_a_grammar_has_no_stray_bytes_of_its_prompt():
+    codec = codec_of(byte_tokenizer())
+    reader = Reader(codec, Format(constrained=True), (), codec.encode("世")[:2], lambda _: False)
+    assert reader.push(*codec.encode("a")) == [("text", "a")]
+
+
 def test_a_regular_expression_holds_for_sentencepiece_too():
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁cat", *"acdgot"]
     t5 = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
@@ -105,6 +144,8 @@ def test_a_regular_expression_holds_for_sentencepiece_too():
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 3}}, "minimum"),
+        ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"schema": {"const": 10**30}}, str(10**30)),
         ({"regex": "(?=a)b"}, "look-around"),
     ],
 )

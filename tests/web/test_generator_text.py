@@ -127,6 +127,15 @@ def test_typed_control_tokens_and_characters_that_span_tokens():
     assert_same(chat_ml(), typed_chats(), [(ids[n:-1], ids[:n]) for n in range(9)])
 
 
+def test_a_marker_counts_by_the_text_before_it_and_a_grammar_by_none():
+    tokenizer = with_markers("a<think>", special=False)
+    given = {"ids": tokenizer.encode("a<think>b"), "cut": tokenizer.encode("世")[:2]}
+    body = """const [text, { ids, cut }] = [await textOf(given), given];
+        const fitted = read(text, ids, cut, { constrained: true });
+        return Promise.all([read(text, ids, [], { chat: true }), fitted].map(said));"""
+    assert in_node(body, record_of(tokenizer) | given) == [["", "a<think>b", []]] * 2
+
+
 def test_sentencepiece_and_its_spaces():
     tokenizer = pieces_tokenizer(clean_up_tokenization_spaces=True, chat_template=CHAT_ML)
     seeded = random.Random(0)

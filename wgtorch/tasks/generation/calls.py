@@ -26,6 +26,9 @@ _GEMMA = re.compile(r"call:([\w.-]+)(\{.*)", re.DOTALL)
 _GEMMA_PART = re.compile(
     rf'(<\|"\|>|<escape>)(.*?)\1|{_STRING}|(?<=[{{,])\s*([^\s"<:,{{}}\[\]]+)(?=\s*:)', re.DOTALL
 )
+_PYTHON_STRING = r"""("{3}|'{3}|"|')(?:\\.|[^\\])*?\1"""
+_PYTHON_NAME = re.compile(rf"{_PYTHON_STRING}|(?<![\w.-])([\w.-]+)(?=\s*[(=])", re.DOTALL)
+"""Of a function or an argument. Python would refuse `get-time` or `from`, so it parses their hex."""
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -40,37 +43,16 @@ def parameters_of(tools: Any) -> dict[str, Any]:
     return found
 
 
-def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Any:
-    """A schema for a call of any of the tools, or else for the answer, if that has one."""
-    parts = {} if schema is None else {"answer": schema}
-    options: list[Any] = [{"$ref": f"#/$defs/{name}"} for name in parts]
-    for number, (name, parameters) in enumerate(tools.items()):
-        closed = {"additionalProperties": False} if "properties" in parameters else {}
-        parts[f"tool{number}"] = {"type": "object", **closed, **parameters}
-        fields = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
-        call = {"type": "object", "properties": fields, "required": list(fields)}
-        options.append(call | {"additionalProperties": False})
-    return {"anyOf": options, "$defs": {k: _moved(v, f"#/$defs/{k}") for k, v in parts.items()}}
+def calls_in(text: str, tools: Mapping[str, Any], *, marked: bool) -> list[Call]:
+    """None of them, unless the whole text is calls.
 
-
-def _moved(schema: Any, place: str) -> Any:
-    """Its references to its own parts still hold."""
-    if isinstance(schema, list):
-        return [_moved(each, place) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(each, place) for key, each in schema.items()}
-    if isinstance(ref := schema.get("$ref"), str) and ref.startswith("#"):
-        moved["$ref"] = place + ref[1:]
-    return {k: v for k, v in moved.items() if not (k in ("$id", "$schema") and isinstance(v, str))}
-
-
-def calls_in(text: str, tools: Mapping[str, Any]) -> list[Call]:
-    """None of them, unless the whole text is calls."""
+    One that is not `marked` may be an answer, so it must name a tool and have arguments.
+    """
     try:
-        return [_call(each) for each in _parsed(text.strip(), tools)]
+        calls = [_call(each, marked) for each in _parsed(text.strip(), tools)]
     except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError):
         return []
+    return calls if marked or all(each["function"]["name"] in tools for each in calls) else []
 
 
 def is_inside_a_string(text: str) -> bool:
@@ -78,9 +60,11 @@ def is_inside_a_string(text: str) -> bool:
     return text.lstrip()[:1] in ("{", "[") and '"' in re.sub(_STRING, "", text, flags=re.DOTALL)
 
 
-def _call(written: Any) -> Call:
+def _call(written: Any, marked: bool) -> Call:
     written = written.get("function", written)
-    name, arguments = written["name"], written.get("arguments", written.get("parameters", {}))
+    # Any other key may hold the arguments, which must not be taken for none.
+    absent: Any = {} if marked and written.keys() <= {"name", "id", "type"} else None
+    name, arguments = written["name"], written.get("arguments", written.get("parameters", absent))
     arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError(written)
@@ -102,7 +86,8 @@ def _parsed(text: str, tools: Mapping[str, Any]) -> list[Any]:
         listed = _BETWEEN_VALUES.sub(lambda found: found[1] or ",", text)
         values = json.loads(f"[{listed}]", strict=False, parse_constant=int)
         return [each for v in values for each in (v if isinstance(v, list) else [v])]
-    lines = [line.value for line in ast.parse(text).body]  # type: ignore[attr-defined]
+    body = ast.parse(_PYTHON_NAME.sub(_hexed, text)).body
+    lines = [line.value for line in body]  # type: ignore[attr-defined]
     return [_from_python(call) for line in lines for call in getattr(line, "elts", [line])]
 
 
@@ -134,7 +119,10 @@ def _options(schema: Any, whole: Any) -> list[Any]:
 def _typed(text: str, options: list[Any]) -> Any:
     """XML has no quotes, so only the schema tells the text 12 from the number."""
     listed = (value for each in options for value in (each.get("const"), *each.get("enum", ())))
-    if text in listed or any("string" in each.get("type", ()) for each in options):
+    types = [each.get("type", ()) for each in options]
+    nullable = any("null" in each for each in types) or any(o.get("nullable") for o in options)
+    is_null = nullable and text in ("null", "None")
+    if text in listed or (not is_null and any("string" in each for each in types)):
         return text
     with contextlib.suppress(ValueError):
         return msgspec.json.decode(text)
@@ -148,12 +136,20 @@ def _gemma_as_json(part: re.Match[str]) -> str:
 
 
 def _from_python(call: Any) -> Any:
-    if ast.unparse(call.func) == "print" and len(call.args) == 1:  # As Gemma 3 writes them.
+    name = _unhexed(call.func.id)
+    if name == "print" and len(call.args) == 1:  # As Gemma 3 writes them.
         return _from_python(call.args[0])
-    if call.args or not all(each.arg for each in call.keywords):
+    if call.args:
         raise ValueError("an argument has no name")
-    arguments = {each.arg: _literal(each.value) for each in call.keywords}
-    return {"name": ast.unparse(call.func), "arguments": arguments}
+    return {"name": name, "arguments": {_unhexed(k.arg): _literal(k.value) for k in call.keywords}}
+
+
+def _hexed(part: re.Match[str]) -> str:
+    return f"_{part[2].encode().hex()}" if part[2] else part[0]
+
+
+def _unhexed(name: str) -> str:
+    return bytes.fromhex(name[1:]).decode()
 
 
 class _JsonConstants(ast.NodeTransformer):

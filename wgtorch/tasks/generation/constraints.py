@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from wgtorch.errors import WgtorchError, require
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.markers import CHANNEL, END, MESSAGE, REASONING, START, Format
+from wgtorch.tasks.generation.schemas import enforceable
 
 Mask = NDArray[np.uint32]
 Masks = Generator[Mask, int, None]
@@ -72,8 +73,7 @@ class Grammars:
         thought = self._thought(format)
         lead = '" " ' if self._loses_a_space and not (continues or thought) else ""
         if regex is None:
-            what, grammar = "schema", LLMatcher.grammar_from_json_schema(schema, overrides=_JSON)
-            body = f"%json {json.dumps(json.loads(grammar)['grammars'][0]['json_schema'])}"
+            what, body = "schema", f"%json {_with_options(schema)}"
         else:
             what, body = "regular expression", f"/{llguidance.regex_to_lark(regex)}/"
         lark = f"{_ANY_TOKENS}\nstart: {lead}body\nbody: {body}"
@@ -131,6 +131,14 @@ class Grammars:
         flags = np.zeros(32 * self._words, np.bool_)
         flags[[token for token in tokens if token < len(flags)]] = True
         return np.packbits(flags, bitorder="little").view(np.uint32)
+
+
+def _with_options(schema: Any) -> str:
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(enforceable(schema), overrides=_JSON)
+    except (ValueError, OverflowError) as error:
+        raise WgtorchError(f"the schema cannot be enforced: {error}") from None
+    return json.dumps(json.loads(grammar)["grammars"][0]["json_schema"])
 
 
 def _brief(problem: str) -> str:

@@ -26,7 +26,7 @@ from wgtorch.program.steps import ALIGNMENT, FEATURES, SOURCE, encodes_pictures
 from wgtorch.program.vision import Vision, step_of
 from wgtorch.runtime.gpu.device import DeviceChoice
 from wgtorch.runtime.inputs import as_array, as_numbers
-from wgtorch.tasks.generation.calls import parameters_of, schema_with_calls
+from wgtorch.tasks.generation.calls import parameters_of
 from wgtorch.tasks.generation.codec import Codec
 from wgtorch.tasks.generation.decoding import Decoder, Outcome, Steering
 from wgtorch.tasks.generation.encoder import Encoder
@@ -35,6 +35,7 @@ from wgtorch.tasks.generation.markers import Format
 from wgtorch.tasks.generation.pictures import PictureCodec
 from wgtorch.tasks.generation.reply import Logprob, Reader, Reply
 from wgtorch.tasks.generation.request import Request, offered
+from wgtorch.tasks.generation.schemas import schema_with_calls
 from wgtorch.tasks.generation.templates import listed_tools
 from wgtorch.tasks.inputs.images import is_picture, load_image
 

@@ -85,15 +85,17 @@ class Splitter:
 
     def heeds(self, special: str) -> bool:
         """Whether a special token means something where it stands."""
-        within = self._kind in ("call", "header")
+        within = self._kind == "header" or (self._kind == "call" and self._is_marked)
         return within or any(each.startswith(special) for each in self._markers())
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
         self._held += text
-        while found := self._first_marker():
-            before, marker, self._held = self._held.partition(found)
-            self._add(before)
-            if self._kind == "text":
+        while marker := self._first_marker():
+            before, _, self._held = self._held.partition(marker)
+            if before:  # It may change which markers count.
+                self._held = marker + self._held
+                self._add(before)
+            elif self._kind == "text":
                 self._open(marker)
             else:
                 self._close(marker)
@@ -107,20 +109,25 @@ class Splitter:
         pieces, self._pieces = self._pieces, []
         return pieces
 
+    @property
+    def _is_marked(self) -> bool:
+        return bool(self._opener or self._name)
+
     def _enter(self, kind: str, opener: str = "", *closers: str) -> None:
         self._kind, self._opener, self._closers, self._body = kind, opener, closers, ""
 
     def _markers(self) -> list[str]:
         format = self._format
-        if self._kind != "text":
+        if self._closers:
             return list(self._closers)
-        if format.constrained and self._answered:
+        begun = self._answered or self._kind == "call"
+        if format.constrained and begun:
             return []
-        anew = format.chat and not (self._answered or format.constrained)
+        anew = format.chat and not (begun or format.constrained)
         markers = [*(REASONING if anew else self._own), *(REASONING[each] for each in self._own)]
         markers += [START, CHANNEL, *_HARMONY_ENDS] if format.is_harmony else []
         if format.tools and not format.constrained:
-            markers += [*_CALLS, *([] if self._answered else [_FUNCTION])]
+            markers += [*_CALLS, *([] if begun else [_FUNCTION])]
         return markers
 
     def _first_marker(self) -> str | None:
@@ -140,6 +147,7 @@ class Splitter:
 
     def _close(self, marker: str) -> None:
         kind, opener, body, name = self._kind, self._opener, self._body, self._name
+        marked = self._is_marked
         if kind == "call" and marker and is_inside_a_string(body):
             self._body += marker
             return
@@ -152,9 +160,8 @@ class Splitter:
             elif "analysis" in body:
                 self._enter("reasoning", "", END)
         elif kind == "call":
-            tools, again = self._format.tools, marker == opener != ""
-            calls = calls_in(name + body, tools)
-            if calls and (opener or name or all(c["function"]["name"] in tools for c in calls)):
+            again = bool(marker) and (marker == opener or not marked)
+            if calls := calls_in(name + body, self._format.tools, marked=marked):
                 self._pieces += [Piece("call", call) for call in calls]
                 self._space, self._trims, self._called = "", True, True
             else:  # What cannot be read as a call is not lost.
@@ -174,8 +181,8 @@ class Splitter:
         elif self._kind != "text":
             self._body += text
         elif format.tools and not self._answered and text.lstrip().startswith(_BARE_CALLS):
-            self._enter("call")
-            self._body = text
+            self._enter("call")  # It may prove to be an answer, so any marker of one ends it.
+            self._body = text.lstrip() if self._trims and not format.constrained else text
         elif text:
             trims = self._trims and not (self._answered or format.constrained)
             text = text.lstrip() if trims else self._space + text

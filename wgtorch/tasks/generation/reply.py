@@ -45,6 +45,8 @@ class Reader:
         self._detokenizer, self._splitter = codec.detokenizer(after), Splitter(format)
         self._cleaner = Cleaner(codec.facts.clean_up_spaces and not format.constrained)
         self._stopper, self.stopped = Stopper(stops), False
+        if format.constrained:  # A grammar does not finish the prompt's last character.
+            self._detokenizer.drop_unfinished()
 
     def push(self, token: int | None) -> list[Piece]:
         """None is the end."""

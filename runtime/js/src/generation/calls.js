@@ -14,7 +14,7 @@ const GEMMA_PART = new RegExp(
   "gs",
 );
 const PYTHON_PART =
-  /("""|'''|"|')((?:\\.|[^\\])*?)\1|([\p{L}_][\p{L}\d_.]*)\s*([(=])?|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?|,(?=\s*[)\]}])|[()]/gisu;
+  /("""|'''|"|')((?:\\.|[^\\])*?)\1|([\p{L}_][\p{L}\d_.-]*)\s*([(=])?|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?|,(?=\s*[)\]}])|[()]/gisu;
 const ESCAPE = /\\(?:(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8})|(.))/gs;
 /** @type {Record<string, string>} */
 const ESCAPED = { n: "\n", t: "\t", r: "\r", "\n": "", "\\": "\\", '"': '"', "'": "'" };
@@ -54,10 +54,15 @@ function moved(schema, place) {
   return Object.fromEntries(entries);
 }
 
-/** None of them, unless the whole text is calls. @param {string} text @param {Tools} tools */
-export function callsIn(text, tools) {
+/**
+ * None of them, unless the whole text is calls. One that is not `marked` may be an answer, so it
+ * must name a tool and have arguments.
+ * @param {string} text @param {Tools} tools @param {boolean} marked
+ */
+export function callsIn(text, tools, marked) {
   try {
-    return parsed(text.trim(), tools).map(callOf);
+    const calls = parsed(text.trim(), tools).map((each) => callOf(each, marked));
+    return marked || calls.every((each) => tools.has(each.function.name)) ? calls : [];
   } catch {
     return [];
   }
@@ -67,9 +72,12 @@ export function callsIn(text, tools) {
 export const isInsideAString = (text) =>
   /^\s*[{[]/.test(text) && text.replace(new RegExp(STRING, "gs"), "").includes('"');
 
-/** @param {any} written @returns {ToolCall} */
-function callOf(written) {
-  const { name, parameters = {}, arguments: given = parameters } = written.function ?? written;
+/** @param {any} written @param {boolean} marked @returns {ToolCall} */
+function callOf(written, marked) {
+  const call = written.function ?? written;
+  // Any other key may hold the arguments, which must not be taken for none.
+  const plain = marked && Object.keys(call).every((key) => ["name", "id", "type"].includes(key));
+  const { name, parameters = plain ? {} : null, arguments: given = parameters } = call;
   const found = typeof given === "string" ? JSON.parse(given) : given;
   if (typeof name !== "string" || Object.getPrototypeOf(found) !== Object.prototype) {
     throw new SyntaxError(name);
@@ -137,7 +145,10 @@ function optionsOf(schema, whole) {
 /** XML has no quotes, so only the schema tells the text 12 from the number. @param {string} text @param {any[]} options */
 function typed(text, options) {
   const listed = options.flatMap((each) => [each?.const, ...(each?.enum ?? [])]);
-  if (listed.includes(text) || options.some((each) => each?.type?.includes("string"))) return text;
+  const allows = (/** @type {string} */ type) => options.some((each) => each?.type?.includes(type));
+  const nullable = allows("null") || options.some((each) => each?.nullable);
+  const isNull = nullable && ["null", "None"].includes(text);
+  if (listed.includes(text) || (!isNull && allows("string"))) return text;
   for (const json of [text, fromPython(text)]) {
     try {
       return JSON.parse(json);
@@ -155,6 +166,7 @@ function fromPython(text) {
   return text.replace(PYTHON_PART, (all, quote, string, name, next) => {
     if (quote) return JSON.stringify(unescaped(string));
     if (next === "=") return `"${name}":`;
+    if (next && closers.includes("}}")) return all; // An argument is a literal, and never a call.
     if (next || all === "(") {
       // Gemma 3 prints its calls.
       const call = name === "print" ? ["", ""] : [`{"name":"${name}","arguments":{`, "}}"];

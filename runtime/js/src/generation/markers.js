@@ -83,7 +83,7 @@ export class Splitter {
 
   /** Whether a special token means something where it stands. @param {string} special */
   heeds(special) {
-    const within = this.#kind === "call" || this.#kind === "header";
+    const within = this.#kind === "header" || (this.#kind === "call" && this.#isMarked);
     return within || this.#markers().some((each) => each.startsWith(special));
   }
 
@@ -91,9 +91,11 @@ export class Splitter {
   push(text, last = false) {
     this.#held += text;
     for (let marker = this.#firstMarker(); marker; marker = this.#firstMarker()) {
-      this.#add(this.#take(this.#held.indexOf(marker)));
-      this.#take(marker.length);
-      if (this.#kind === "text") this.#open(marker);
+      const before = this.#held.indexOf(marker);
+      const taken = this.#take(before || marker.length);
+      // What comes before it may change which markers count.
+      if (before) this.#add(taken);
+      else if (this.#kind === "text") this.#open(marker);
       else this.#close(marker);
     }
     const held = last ? 0 : unfinished(this.#held, this.#markers());
@@ -101,6 +103,10 @@ export class Splitter {
     if (last && this.#kind === "call") this.#close("");
     else if (last && this.#kind === "text" && !this.#called) this.#give("text", this.#space);
     return this.#pieces.splice(0);
+  }
+
+  get #isMarked() {
+    return Boolean(this.#opener || this.#name);
   }
 
   /** @param {number} length */
@@ -122,14 +128,15 @@ export class Splitter {
 
   #markers() {
     const { chat, constrained, tools } = this.#format;
-    if (this.#kind !== "text") return this.#closers;
-    if (constrained && this.#answered) return [];
-    const [anew, calls] = [chat && !this.#answered && !constrained, tools.size && !constrained];
+    if (this.#closers.length) return this.#closers;
+    const begun = this.#answered || this.#kind === "call";
+    if (constrained && begun) return [];
+    const [anew, calls] = [chat && !begun && !constrained, tools.size && !constrained];
     return [
       ...(anew ? Object.keys(REASONING) : this.#own),
       ...this.#own.map((each) => REASONING[each]),
       ...(isHarmony(this.#format) ? [START, CHANNEL, ...HARMONY_ENDS] : []),
-      ...(calls ? [...Object.keys(CALLS), ...(this.#answered ? [] : [FUNCTION])] : []),
+      ...(calls ? [...Object.keys(CALLS), ...(begun ? [] : [FUNCTION])] : []),
     ];
   }
 
@@ -150,6 +157,7 @@ export class Splitter {
   /** @param {string} marker */
   #close(marker) {
     const [kind, opener, body, name] = [this.#kind, this.#opener, this.#body, this.#name];
+    const marked = this.#isMarked;
     if (kind === "call" && marker && isInsideAString(body)) {
       this.#body += marker;
       return;
@@ -161,9 +169,9 @@ export class Splitter {
       if (this.#name) this.#enter("call", "", ...HARMONY_ENDS);
       else if (body.includes("analysis")) this.#enter("reasoning", "", END);
     } else if (kind === "call") {
-      const [{ tools }, again] = [this.#format, marker && marker === opener];
-      const calls = callsIn(name + body, tools);
-      if (calls.length && (opener || name || calls.every((c) => tools.has(c.function.name)))) {
+      const again = marker && (marker === opener || !marked);
+      const calls = callsIn(name + body, this.#format.tools, marked);
+      if (calls.length) {
         for (const value of calls) this.#pieces.push({ kind: "call", value });
         [this.#space, this.#trims, this.#called] = ["", true, true];
       } else {
@@ -186,8 +194,8 @@ export class Splitter {
     } else if (this.#kind !== "text") {
       this.#body += given;
     } else if (tools.size && !this.#answered && BARE_CALL.test(given)) {
-      this.#enter("call");
-      this.#body = given;
+      this.#enter("call"); // It may prove to be an answer, so any marker of one ends it.
+      this.#body = this.#trims && !constrained ? given.trimStart() : given;
     } else if (given) {
       const trims = this.#trims && !this.#answered && !constrained;
       const text = trims ? given.trimStart() : this.#space + given;

@@ -30,6 +30,8 @@ export class Reader {
     this.#splitter = new Splitter(format);
     this.#cleaner = new Cleaner(text.facts.cleanUpSpaces && !format.constrained);
     this.#stopper = new Stopper(stops);
+    // A grammar does not finish the prompt's last character.
+    if (format.constrained) this.#detokenizer.dropUnfinished();
   }
 
   /** Null is the end. @param {number | null} token @returns {Api.Piece[]} */

@@ -1,0 +1,72 @@
+"""JSON schemas rewritten: for a call of a tool, and round what llguidance would let through."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from wgtorch.errors import require
+
+Schema = dict[str, Any]
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NEAR_ZERO = 1e-30
+
+
+def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Schema:
+    """A schema for a call of any of the tools, or else for the answer, if that has one."""
+    parts = {} if schema is None else {"answer": schema}
+    options: list[Any] = [{"$ref": f"#/$defs/{name}"} for name in parts]
+    for number, (name, parameters) in enumerate(tools.items()):
+        closed = {"additionalProperties": False} if "properties" in parameters else {}
+        parts[f"tool{number}"] = {"type": "object", **closed, **parameters}
+        fields = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
+        call = {"type": "object", "properties": fields, "required": list(fields)}
+        options.append(call | {"additionalProperties": False})
+    moved = {k: _changed(v, functools.partial(_moved, f"#/$defs/{k}")) for k, v in parts.items()}
+    return {"anyOf": options, "$defs": moved}
+
+
+def enforceable(schema: Schema) -> Any:
+    """A schema for which every text that llguidance allows fits the given one."""
+    return _changed(schema, _tightened)
+
+
+def _changed(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """With the change made to it and to each schema within it."""
+    if isinstance(schema, list):
+        return [_changed(each, change) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+
+    def within(key: str, value: Any) -> Any:
+        if key in _BY_NAME and isinstance(value, dict):
+            return {name: _changed(each, change) for name, each in value.items()}
+        return value if key in _DATA else _changed(value, change)
+
+    return change({key: within(key, value) for key, value in schema.items()})
+
+
+def _moved(place: str, schema: Schema) -> Schema:
+    """Its references to its own parts still hold."""
+    if isinstance(ref := schema.get("$ref"), str) and ref.startswith("#"):
+        schema["$ref"] = place + ref[1:]
+    return {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
+
+
+def _tightened(schema: Schema) -> Schema:
+    for key, sign in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
+        # Of a range with no other whole number, such as (0, 0.5], llguidance allows the bound.
+        bound = schema.get(key)
+        if isinstance(bound, int | float) and bound % 1 == 0 and sign * bound >= 0:
+            schema[key] = math.nextafter(bound, sign * math.inf) if bound else sign * _NEAR_ZERO
+    least, required = schema.get("minProperties"), schema.get("required", [])
+    if isinstance(least, int) and isinstance(required, list):
+        require(
+            least <= len(required) + 1,
+            "the schema cannot be enforced: a name that is written twice would count twice "
+            "towards minProperties. List the names in required.",
+        )
+    return {key: value for key, value in schema.items() if (key, value) != ("uniqueItems", False)}
