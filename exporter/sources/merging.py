@@ -45,11 +45,12 @@ def _twin(model: Any) -> tuple[Any, Any]:
         f"{kinds and type(kinds[0]).__name__} adds learned tokens to the prompt, which cannot be "
         "merged into the weights: only adapters such as LoRA can",
     )
-    shared = {id(each): torch.nn.Parameter(each.data, False) for each in model.parameters()}
-    twin, tuned = (
-        copy.deepcopy(model, shared),
-        sys.modules["peft"].tuners.tuners_utils.BaseTunerLayer,
-    )
+    peft = sys.modules["peft"]
+    tuned = peft.tuners.tuners_utils.BaseTunerLayer
+    shared: dict[int, Any] = {id(p): torch.nn.Parameter(p.data, False) for p in model.parameters()}
+    # A tied adapter's arguments hold results of autograd, which cannot be copied.
+    given = (vars(each).get("kwargs") for each in model.modules() if isinstance(each, tuned))
+    twin = copy.deepcopy(model, shared | {id(each): each for each in given})
     layers = [layer for layer in twin.modules() if isinstance(layer, tuned)]
     for part in (part for layer in layers for part in layer.modules()):
         # This also parts an adapted embedding from the output layer that is tied to it.
@@ -57,5 +58,11 @@ def _twin(model: Any) -> tuple[Any, Any]:
             setattr(part, name, torch.nn.Parameter(weight.data.clone(), False))
     with refusing(lambda error: f"the adapter cannot be merged into the weights: {error}"):
         if layers and all(layer.disable_adapters for layer in layers):
-            return twin, twin.float().unload()
-        return twin, twin.float().merge_and_unload(safe_merge=True)
+            for layer in (layer for layer in layers if layer.merged):
+                layer.unmerge()
+            base = twin.float().unload()
+        else:
+            base = twin.float().merge_and_unload(safe_merge=True)
+    if isinstance(twin, peft.PeftModelForCausalLM):  # As its generate() does.
+        base.generation_config = twin.generation_config
+    return twin, base

@@ -8,6 +8,7 @@ import transformers
 import wgtorch
 from tests.generation.models import byte_tokenizer, decoder, greedy
 from wgtorch.exporter.sources.loading import load_model
+from wgtorch.exporter.sources.merging import merged
 
 PROMPT = list(range(40, 51))
 
@@ -43,6 +44,43 @@ def test_export_merges_an_adapter_too(device):
         torch.testing.assert_close(runner(x), expected)
     assert torch.equal(model(x), expected)
     assert wgtorch.verify(program, x, module=model, device=device).ok
+
+
+KINDS = {
+    "dora": lambda: peft.LoraConfig(target_modules="all-linear", use_dora=True),
+    "tied": lambda: peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True),
+    "saved": lambda: peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+    "tokens": lambda: peft.TrainableTokensConfig(token_indices=PROMPT[:2]),
+    "ia3": lambda: peft.IA3Config(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_adapter_merges_to_its_logits(kind):
+    base, ids = decoder(layers=1), torch.tensor([PROMPT])
+    base.config.tie_word_embeddings = True
+    base.tie_weights()
+    model = peft.get_peft_model(base, KINDS[kind]()).eval()
+    with torch.no_grad():
+        for weight in (each for each in model.parameters() if each.requires_grad):
+            weight += 0.1 * torch.randn_like(weight)
+        expected = model(ids).logits
+        torch.testing.assert_close(merged(model)(ids).logits, expected, rtol=1e-4, atol=1e-4)
+        assert torch.equal(model(ids).logits, expected)
+
+
+def test_an_adapter_that_was_merged_and_then_disabled_is_left_out():
+    model, ids = tuned(decoder(layers=1), layers=["q_proj"]), torch.tensor([PROMPT])
+    model.merge_adapter()
+    with model.disable_adapter():
+        torch.testing.assert_close(merged(model)(ids).logits, model(ids).logits)
+
+
+def test_a_fine_tunes_own_generation_config_is_followed():
+    model = tuned(decoder(layers=1), layers=["q_proj"])
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=3)
+    assert greedy(merged(model), PROMPT) == greedy(model, PROMPT)
 
 
 def test_learned_prompts_are_refused_by_name():
