@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -16,6 +17,7 @@ from tests.web.test_generate import PROMPT, camel, chat, in_page  # noqa: F401
 from tests.web.test_generator_text import in_node
 from tests.web.test_player import script
 from wgtorch.cli import main
+from wgtorch.program.generation import Generation
 from wgtorch.program.steps import Row, step_inputs
 from wgtorch.tasks.generation.cache import Memory, Slot
 
@@ -57,6 +59,15 @@ def test_steering_and_grammars(page, chat):  # noqa: F811
     assert (early, late, stopped) == (0, 2, ["It ne", "stop"])
     jsonschema.validate(json.loads(fitted), SCHEMA)
     assert "cannot be enforced" in str(refused)
+
+
+@pytest.mark.slow
+def test_a_max_length_that_is_the_context_forces_the_end(page, site, chat):  # noqa: F811
+    program = chat[1].program
+    facts = replace(Generation.of(program), forced_last=1)
+    url = site.publish("forced", replace(program, metadata=facts.as_metadata()))
+    body = "return all(generator.generate(Array(93).fill(5), { maxLength: generator.context }));"
+    assert in_page(page, url, body) == [*chat[1].generate([5] * 93, max_new_tokens=2), 1]
 
 
 @pytest.mark.slow

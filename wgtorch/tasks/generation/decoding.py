@@ -196,7 +196,8 @@ class Decoder:
             facts = replace(facts, forced_first=steering.forced_first)
         wanted = settings.most_new_tokens(length, self.context)
         count, searches = min(wanted, self.context - length), settings.num_beams > 1
-        last = facts.forced_last if count == wanted else None
+        fills = (settings.max_new_tokens, settings.max_length) == (None, self.context)
+        last = facts.forced_last if count == wanted or fills else None
         if waits := (detects or searches or not wanted):
             yield NO_TOKEN
         if not wanted:

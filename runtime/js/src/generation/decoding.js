@@ -153,7 +153,8 @@ export class Decoder {
     const { outcome, prompt, settings, steering } = request;
     const { wanted, count } = this.#count(request);
     const [began, facts] = [performance.now(), this.#factsFor(request)];
-    const last = count === wanted ? facts.forcedLast : null;
+    const fills = settings.maxNewTokens === null && settings.maxLength === this.#room.context;
+    const last = count === wanted || fills ? facts.forcedLast : null;
     try {
       if (steering.ready) await steering.ready;
       turn.check();
