@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -23,6 +24,7 @@ from tests.generation.models import byte_tokenizer, decoder, greedy
 from tests.generation.replies import SCHEMA
 from wgtorch import WgtorchError
 from wgtorch.cli import main
+from wgtorch.program.generation import Generation
 from wgtorch.server.guards import Access
 from wgtorch.server.listening import Server
 
@@ -180,6 +182,46 @@ def test_the_server_gives_the_generators_replies(generator, client):
         assert list(pool.map(completed, prompts)) == texts
 
 
+def test_choices_open_in_order_whichever_begins_first(generator, client, monkeypatch):
+    chat, second = generator.chat, threading.Event()
+
+    def second_first(messages, seed, **settings):
+        if seed == 0:
+            second.wait(20)
+        reply = chat(messages, seed=seed, **settings)
+        threading.Timer(0.05, second.set).start()
+        return reply
+
+    monkeypatch.setattr(generator, "chat", second_first)
+    asked = {"model": "tiny", "messages": HELLO, "n": 2, "seed": 0, "extra_body": {"regex": "ab"}}
+    with client.chat.completions.stream(**asked) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(each.index, each.message.content) for each in choices] == [(0, "ab"), (1, "ab")]
+
+
+def test_a_search_sets_aside_the_models_temperature(program, device, tmp_path, capsys):
+    facts = Generation.of(program)
+    facts = replace(facts, settings=replace(facts.settings, temperature=0.7))
+    program = replace(program, metadata=facts.as_metadata())
+    with wgtorch.Generator(program, device) as generator, serving(generator) as client:
+        expected = generator.complete("Hi", num_beams=2, max_new_tokens=4).text
+        asked = {"model": "tiny", "prompt": "Hi", "max_tokens": 4, "extra_body": {"num_beams": 2}}
+        assert client.completions.create(**asked).choices[0].text == expected
+    options = ["--prompt", "Hi", "--raw", "--num-beams", "2", "--max-new-tokens", "4", "--json"]
+    assert main(["generate", str(program.save(tmp_path)), *options]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == expected
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_max_length_that_is_the_context_forces_the_end(model, program, device, num_beams):
+    facts = replace(Generation.of(program), forced_last=1)
+    program = replace(program, metadata=facts.as_metadata())
+    asked = {"max_length": 8, "num_beams": num_beams}
+    with wgtorch.Generator(program, device, context=8) as generator:
+        tokens = generator.generate(PROMPT[:4], **asked).tokens
+    assert tokens == greedy(model, PROMPT[:4], **asked, forced_eos_token_id=1, stop_strings=None)
+
+
 def test_the_server_follows_schemas_and_calls_tools(client):
     ask = {"model": "tiny", "messages": HELLO}
     format = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
@@ -202,7 +244,10 @@ def test_the_servers_guards(client):
         return requests.post(f"{client.base_url}{path}", body, headers=headers, timeout=60)
 
     assert post(Origin=SITE).headers["Access-Control-Allow-Origin"] == SITE
+    assert post(" " * 5000, Origin=SITE).headers["Access-Control-Allow-Origin"] == SITE
+    called = {"messages": [{"role": "assistant", "tool_calls": [{"function": "f"}]}]}
     for status, cause, response in [
+        (400, "must each have a function", post(json.dumps(called), "chat/completions")),
         (403, "--allow-host", post(Host="other.test")),
         (403, "--allow-origin", post(Origin="http://other.test")),
         (403, "--allow-origin", post(Origin="null")),

@@ -88,6 +88,10 @@ class Settings:
             given.setdefault("min_length", 0)
         return converted(vars(self) | given, Settings, "a setting is wrong")
 
+    def usual_temperature(self, num_beams: int | None) -> float:
+        """For a request that follows the model's own, unless it asks for a search."""
+        return 0.0 if (num_beams or 1) > 1 else self.temperature
+
     def long_enough(self, length: int) -> int:
         """The length from which a text may end, after a prompt of this one."""
         return length + self.min_new_tokens if self.min_new_tokens else self.min_length

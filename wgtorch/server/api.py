@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar, cast
@@ -18,7 +19,6 @@ from typing import Any, TypeVar, cast
 import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -53,8 +53,7 @@ def application(
     ]
     known = (WgtorchError, msgspec.MsgspecError, RecursionError, HTTPException, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(known, _refuse))
-    open_to = CORSMiddleware(app, access.origins, ["GET", "POST"], ["*"])
-    return Guard(open_to, access)
+    return Guard(app, access)
 
 
 class _Api:
@@ -106,7 +105,7 @@ class _Api:
         most = bodies.MOST_CHOICES
         require(len(prompts) <= most, f"a request may ask for {most} replies, not {len(prompts)}")
         given = {name: value for name, value in body.settings().items() if value is not None}
-        settings = {"temperature": generator.settings.temperature} | given
+        settings = {"temperature": generator.settings.usual_temperature(body.num_beams)} | given
         one_call = isinstance(body, bodies.Chat) and body.parallel_tool_calls is False
 
         replies = list[Reply[str]]()
@@ -125,7 +124,7 @@ class _Api:
                 with self._running([partial(choice, at) for at in range(len(prompts))]) as events:
                     # A request that is refused gets its status, since no stream has begun.
                     answer = _Answer(body, self._name, await anext(events), events)
-                    response = answer.stream() if body.stream else await answer.whole()
+                    response = answer.stream(len(prompts)) if body.stream else await answer.whole()
                     await response(scope, receive, send)
             finally:  # A long prompt, or a wait for a slot, is far from its next yield.
                 for reply in replies:
@@ -167,7 +166,7 @@ class _Answer:
         self, body: bodies.Generating, model: str, first: Progress, rest: AsyncIterator[Progress]
     ) -> None:
         self._body, self._first, self._rest = body, first, rest
-        self._choices: dict[int, Progress] = {}
+        self._choices = {first.index: first}
         chats = isinstance(body, bodies.Chat)
         self._choice = answers.chat_choice if chats else answers.text_choice
         kind = "chat.completion" + ".chunk" * bool(body.stream) if chats else "text_completion"
@@ -175,7 +174,7 @@ class _Answer:
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": model}
 
     async def whole(self) -> Response:
-        async for progress in self._events():
+        async for progress in self._rest:
             if progress.first:
                 self._choices[progress.index] = progress
             else:
@@ -183,17 +182,19 @@ class _Answer:
         choices = [self._choice(each, False) for _, each in sorted(self._choices.items())]
         return _json(self._head | {"choices": choices, "usage": self._usage()})
 
-    def stream(self) -> Response:
-        headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(self._chunks(), headers=headers, media_type="text/event-stream")
+    def stream(self, count: int) -> Response:
+        chunks, headers = self._chunks(count), {"Cache-Control": "no-cache"}
+        return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
+    async def _chunks(self, count: int) -> AsyncIterator[bytes]:
+        # The openai package needs the choices to open in order, whichever of them begins first.
+        for index in range(count):
+            yield self._chunk(replace(self._first, index=index))
         try:
-            async for each in self._events():
+            async for each in self._rest:
                 self._choices[each.index] = each
-                news = (each.text, each.reasoning, each.calls, each.logprobs, each.finish_reason)
-                if each.first or any(news):
-                    yield _event(self._head | {"choices": [self._choice(each, True)]})
+                if any((each.text, each.reasoning, each.calls, each.logprobs, each.finish_reason)):
+                    yield self._chunk(each)
         except Exception as error:  # The status has been sent.
             if not isinstance(error, WgtorchError):
                 _log.exception("a reply failed")
@@ -203,10 +204,8 @@ class _Answer:
             yield _event(self._head | {"choices": [], "usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
-    async def _events(self) -> AsyncIterator[Progress]:
-        yield self._first
-        async for progress in self._rest:
-            yield progress
+    def _chunk(self, progress: Progress) -> bytes:
+        return _event(self._head | {"choices": [self._choice(progress, True)]})
 
     def _usage(self) -> Json:
         outcomes = [each.outcome for _, each in sorted(self._choices.items()) if each.outcome]

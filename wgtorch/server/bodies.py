@@ -16,7 +16,7 @@ _COMPLETION_TOKENS = 16
 """The API's default, which holds only for /v1/completions."""
 _AS_NAMED = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"),
-    *("frequency_penalty", "logit_bias", "regex"),
+    *("frequency_penalty", "logit_bias", "regex", "num_beams"),
 )
 
 
@@ -56,6 +56,7 @@ class Generating(_Body, kw_only=True):
     min_p: float | None = None
     repetition_penalty: float | None = None
     regex: str | None = None
+    num_beams: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
 
     def settings(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _AS_NAMED}

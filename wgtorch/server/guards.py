@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -48,10 +49,19 @@ class RefusalError(Exception):
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access, self._admitted = app, access, 0
+        # A page can read a refusal only if that has the headers of CORS too.
+        self._for_pages = CORSMiddleware(self._limited, access.origins, ["GET", "POST"], ["*"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._check(Headers(scope=scope))
+        except RefusalError as refusal:
+            return await refusal.response()(scope, receive, send)
+        await self._for_pages(scope, receive, send)
+
+    async def _limited(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._require_small(int(Headers(scope=scope).get("content-length", 0)))
             if scope["method"] != "POST":
                 return await self._app(scope, receive, send)
             if self._admitted >= self._access.requests:
@@ -74,7 +84,6 @@ class Guard:
         if origin not in (None, f"http://{host}", *access.origins) and "*" not in access.origins:
             problem = f"the origin {origin!r} is not allowed: serve with --allow-origin"
             raise RefusalError(HTTPStatus.FORBIDDEN, problem)
-        self._require_small(int(headers.get("content-length", 0)))
 
     def _is_own(self, host: str) -> bool:
         allowed = {"localhost", *(each.lower() for each in self._access.hosts)}

@@ -150,7 +150,8 @@ def generate(
         "repetition_penalty": repetition_penalty,
     }
     facts.settings.changed(changes)  # A mistake is found before the wait for the device.
-    settings: dict[str, Any] = {"temperature": facts.settings.temperature, "seed": seed}
+    usual = facts.settings.usual_temperature(num_beams)
+    settings: dict[str, Any] = {"temperature": usual, "seed": seed}
     settings |= {name: value for name, value in changes.items() if value is not None}
     settings |= {"language": language, "task": task}
     asked = {

@@ -34,6 +34,12 @@ def template_inputs(messages: Any, variables: Mapping[str, Any]) -> dict[str, An
         require(isinstance(each, dict) and "role" in each, problem)
         said = {key: value for key, value in each.items() if value is not None}
         require("content" in said or "tool_calls" in said, f"message {position} has no 'content'")
+        calls = said.get("tool_calls") or []
+        sound = isinstance(calls, list | tuple) and all(
+            isinstance(call, dict) and isinstance(call.get("function", call), dict)
+            for call in calls
+        )
+        require(sound, f"the tool_calls of message {position} must each have a function")
         # Templates read a model's reasoning under one name or another.
         if names := [name for name in _REASONING if name in said]:
             said = {"thinking": said[names[0]], **said, "reasoning_content": said[names[0]]}
