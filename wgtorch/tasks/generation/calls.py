@@ -28,7 +28,7 @@ _GEMMA_PART = re.compile(
 )
 _PYTHON_STRING = r"""("{3}|'{3}|"|')(?:\\.|[^\\])*?\1"""
 _PYTHON_NAME = re.compile(rf"{_PYTHON_STRING}|(?<![\w.-])([\w.-]+)(?=\s*[(=])", re.DOTALL)
-"""Of a function or an argument. Python would refuse `get-time` or `from`, so it parses their hex."""
+"""Of a function or an argument. Python refuses `get-time` and `from`, so it parses their hex."""
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
