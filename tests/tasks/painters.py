@@ -20,8 +20,8 @@ def _clip(kind=transformers.CLIPTextModelWithProjection, **special):
     return kind(transformers.CLIPTextConfig(**TOWER, **ids, projection_dim=8)), tokenizer
 
 
-def _vae(**more):
-    return diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4, **more)
+def _vae(groups=4, **more):
+    return diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=groups, **more)
 
 
 def _unet(**more):
@@ -77,6 +77,16 @@ def latent_consistency(folder):
     parts = _vae(), *_clip(transformers.CLIPTextModel), unet, diffusers.LCMScheduler(), None, None
     pipeline = diffusers.LatentConsistencyModelPipeline(*parts, requires_safety_checker=False)
     pipeline.save_pretrained(folder)
+
+
+def halved(folder):
+    """Only the fp16 variant of its weights, in shards. Its decoder's groups have one channel."""
+    torch.manual_seed(0)
+    unet = _unet(cross_attention_dim=32, use_linear_projection=True)
+    scheduler = diffusers.DPMSolverMultistepScheduler(**BETAS, prediction_type="v_prediction")
+    parts = _vae(groups=8), *_clip(transformers.CLIPTextModel), unet, scheduler, None, None
+    pipeline = diffusers.StableDiffusionPipeline(*parts, requires_safety_checker=False)
+    pipeline.to(torch.float16).save_pretrained(folder, variant="fp16", max_shard_size="50KB")
 
 
 def sd3(folder):

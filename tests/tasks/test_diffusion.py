@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import shutil
 import warnings
 
 import diffusers
@@ -14,6 +15,7 @@ import wgtorch
 from tests.tasks.painters import (
     BETAS,
     ROOM_FOR_TILES,
+    halved,
     latent_consistency,
     oblong,
     sd3,
@@ -27,8 +29,10 @@ from wgtorch.exporter.custom_ops.seeded import Drawing
 from wgtorch.exporter.pipeline import made_up_sample
 from wgtorch.exporter.sources.hugging_face.diffusion import networks
 from wgtorch.exporter.sources.hugging_face.diffusion.schedules import schedules_of
+from wgtorch.ops.core.polynomials import Symbol
+from wgtorch.ops.core.sizes import Size
 from wgtorch.tasks.diffusion import CARRIED, Diffusion
-from wgtorch.tasks.tiled_decoding import in_tiles
+from wgtorch.tasks.tiled_decoding import decoders, in_tiles
 
 SCHEDULERS = {
     "Euler": {"use_karras_sigmas": True, "prediction_type": "v_prediction"},
@@ -50,7 +54,8 @@ def gap(ours, theirs):
 
 
 def library(make):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder_of(make))
+    variant = {"variant": "fp16", "dtype": torch.float32} if make is halved else {}
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder_of(make), **variant)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -115,13 +120,42 @@ def test_only_a_device_with_no_room_decodes_in_tiles(device, precision):
     assert gap(tiled, with_our_noise(theirs, "fox", **asked)) <= limit < gap(tiled, whole)
 
 
+def test_no_form_of_the_decoder_leaves_a_tile_too_small_for_it():
+    builder = wgtorch.Builder()
+    latents = builder.input("latents", [1, 4, Size.of(Symbol("latent_height", 2, 25, 25)), 1])
+    _, *tiled = decoders(builder.build([builder.call("aten.relu.default", latents)]))
+    assert not tiled  # Tiles of 16, 8 and 4 would each leave one row.
+
+
+def test_a_first_timestep_that_repeats_is_taken():
+    options = {"use_karras_sigmas": True, "beta_schedule": "squaredcos_cap_v2"}
+    evaluations = schedules_of(diffusers.DPMSolverMultistepScheduler(**options), 5).evaluations
+    assert evaluations == (1, 2, 3, 4, 5)
+
+
+@pytest.mark.slow
+def test_a_folder_that_cannot_be_followed_is_refused_by_name(tmp_path):
+    theirs = library(stable_diffusion)
+    theirs.load_textual_inversion({"<fox>": torch.ones(2, 32)})
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(WgtorchError, match="inversion '<fox>' has several vectors"):
+        wgtorch.export(f"hf:{tmp_path}")
+    shutil.rmtree(tmp_path / "vae")
+    with pytest.raises(WgtorchError, match=r"lists a vae, and .* has no weights"):
+        wgtorch.export(f"hf:{tmp_path}")
+    for variant in ("non_ema", "fp16"):
+        theirs.vae.save_pretrained(tmp_path / "vae", variant=variant)
+    with pytest.raises(WgtorchError, match="variants fp16 and non_ema"):
+        wgtorch.export(f"hf:{tmp_path}")
+
+
 def test_a_scheduler_that_clips_is_refused_by_name():
     with pytest.raises(WgtorchError, match="DDIMScheduler is not a weighted sum"):
         schedules_of(diffusers.DDIMScheduler(clip_sample=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [stable_diffusion, xl_turbo, latent_consistency, sd3])
+@pytest.mark.parametrize("make", [stable_diffusion, xl_turbo, latent_consistency, sd3, halved])
 def test_pictures_are_diffusers(make, device):
     theirs, noise = library(make), torch.randn(1, 4, 8, 8, generator=torch.manual_seed(0))
     negative = {} if make is latent_consistency else {"negative_prompt": "snow"}

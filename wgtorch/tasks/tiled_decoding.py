@@ -28,6 +28,8 @@ def decoders(program: Program) -> Iterator[Program]:
     sizes = program.sizes.values()
     side = 2 ** max(((size.max - 1).bit_length() for size in sizes), default=0)
     while (side := side // 2) >= max([_OVERLAP, *(size.min for size in sizes)]):
+        if any((size.max - 1) % (side - side // _OVERLAP) + 1 < size.min for size in sizes):
+            continue  # The last tile would be too small.
         most = {size: min(size.max, side) for size in sizes}
         tile = {s.name: Size.of(Symbol(f"tile_{s.name}", s.min, n, n)) for s, n in most.items()}
         yield specialised(program, tile)

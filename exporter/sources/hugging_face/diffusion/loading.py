@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -63,10 +65,23 @@ def _network(name: str, key: str, library: str, kind: str) -> Any:
     home = importlib.import_module(_LIBRARIES[library]) if library in _LIBRARIES else None
     found: Any = getattr(home, kind, None)
     require(found, f"its {key} is a {library}.{kind}, which needs the checkpoint's own code")
-    module, report = found.from_pretrained(name, subfolder=key, output_loading_info=True)
+    options = _stored_as(Path(name, key)) if Path(name).is_dir() else {}
+    module, report = found.from_pretrained(name, subfolder=key, output_loading_info=True, **options)
     missing = report["missing_keys"]
     require(not missing, f"its {key} lacks weights: {some_of(missing) if missing else ''}")
     return module.float().eval()
+
+
+def _stored_as(folder: Path) -> dict[str, Any]:
+    """A folder often holds only a variant of the weights, such as model.fp16.safetensors."""
+    files = [*folder.glob("*model*.safetensors"), *folder.glob("*model*.bin")]
+    require(files, f"its model_index.json lists a {folder.name}, and {folder} has no weights")
+    named = {file: re.sub(r"-\d+-of-\d+", "", file.stem).partition(".")[2] for file in files}
+    variant, *others = variants = sorted({*named.values()})
+    problem = f"its {folder.name} has the variants {' and '.join(variants)} of its weights"
+    require(not (variant and others), f"{problem}: keep one")
+    safe = any(file.suffix == ".safetensors" for file in files if named[file] == variant)
+    return {"variant": variant or None, "use_safetensors": safe}
 
 
 def _described(pipeline: Any, name: str) -> LoadedModel:
@@ -81,9 +96,9 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
         shape[1] == pipeline.vae.config.latent_channels == (model.config.out_channels or shape[1])
     )
     require(plain, f"its {denoiser} reads more than latents, as one for inpainting does")
+    text, ids, tokenizers = _text(pipeline)
     with quietly():  # Some schedulers log their advice for each number of steps.
         table, evaluations = schedules_of(pipeline.scheduler, MOST_STEPS, **_shift(pipeline, shape))
-    text, ids, tokenizers = _text(pipeline)
     decoder, guided = networks.Decoder(pipeline), networks.Denoiser(pipeline, model, sides)
     step = networks.Step(table, decoder.colours(shape))
 
@@ -110,7 +125,11 @@ def _described(pipeline: Any, name: str) -> LoadedModel:
     add("step", step, place, sources | {"prediction": f"{denoiser}.prediction"})
     add("vae_decoder", decoder, {}, {"latents": "step.next_latents"})
     # Its sides vary, so that a device with no room for the whole picture can decode tiles.
-    axes = Declared({("latents", 2): Axis("latent_height", 1, height)})
+    norms = (
+        each for each in pipeline.vae.decoder.modules() if isinstance(each, torch.nn.GroupNorm)
+    )
+    least = 1 + any(each.num_groups == each.num_channels for each in norms)  # A group needs two.
+    axes = Declared({("latents", 2): Axis("latent_height", least, height)})
     axes["latents", 3] = Axis("latent_width", 1, width)
     loaded["vae_decoder"] = replace(loaded["vae_decoder"], default_axes=lambda *_: axes)
     if checks := getattr(pipeline, "safety_checker", None) is not None:
@@ -168,6 +187,7 @@ def _text(pipeline: Any) -> tuple[Any, dict[str, torch.Tensor], list[dict[str, A
         require(tokenizer is not None, f"it has no tokenizer{suffix}")
         settings.append(tokenizer_settings(tokenizer))
         require(settings[-1], f"its tokenizer{suffix} is not built on the tokenizers library")
+        _require_single_vectors(pipeline, tokenizer)
         length = networks.T5_TOKENS if suffix == "_3" else tokenizer.model_max_length
         longest = getattr(encoder.config, "max_position_embeddings", length)
         require(length <= longest, f"its tokenizer{suffix} needs a model_max_length of {longest}")
@@ -175,6 +195,17 @@ def _text(pipeline: Any) -> tuple[Any, dict[str, torch.Tensor], list[dict[str, A
         ids[f"input_ids{suffix}"] = tokenizer(["", "a fox"], max_length=length, **options).input_ids
         encoders.append(encoder)
     return networks.TextEncoder(pipeline, encoders), ids, settings
+
+
+def _require_single_vectors(pipeline: Any, tokenizer: Any) -> None:
+    """For a textual inversion of several vectors, diffusers rewrites the prompt."""
+    added = tokenizer.added_tokens_encoder if hasattr(pipeline, "maybe_convert_prompt") else ()
+    for word in added:
+        require(
+            f"{word}_1" not in added,
+            f"its textual inversion {brief(word)} has several vectors, and hf: follows only those "
+            "of one. Save the pipeline without it",
+        )
 
 
 def _checker(pipeline: Any, sides: tuple[int, int]) -> networks.SafetyChecker:

@@ -69,6 +69,8 @@ class _NotLinearError(Exception):
 
 def _rows(scheduler: Any, steps: int, **settings: float) -> NDArray[np.float64]:
     scheduler.set_timesteps(steps, **settings)
+    if hasattr(scheduler, "set_begin_index"):  # Or a first timestep that repeats is skipped.
+        scheduler.set_begin_index(0)
     count, width = len(scheduler.timesteps), 2 * _MEMORY
     options = {"eta": 0.0} if "eta" in inspect.signature(scheduler.step).parameters else {}
     scaled = getattr(scheduler, "scale_model_input", lambda sample, _: sample)
