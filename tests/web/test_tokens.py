@@ -36,10 +36,10 @@ TEXTS = [
 ]
 CODE = """
     import { json } from "node:stream/consumers";
-    import { Tokenizer } from "@huggingface/tokenizers";
+    import { loadTokenizer } from "./src/tokenizer.js";
     import { framed, tokensOf } from "./src/tasks/inputs/tokens.js";
     const [definition, texts] = await json(process.stdin);
-    const tokenizer = new Tokenizer(JSON.parse(definition), {});
+    const tokenizer = await loadTokenizer(new TextEncoder().encode(definition));
     console.log(JSON.stringify(texts.map((text) => {
         const tokens = tokensOf(tokenizer, text), place = (at) => [...text.slice(0, at)].length;
         const { ids, types } = framed(tokenizer, [tokens, tokens.slice(0, 0)]);

@@ -102,7 +102,6 @@ function split(piece, config, step) {
 /** The tokens of one word. @param {any} model @param {Piece} piece @param {number} word */
 function pieces(model, piece, word) {
   const { continuing_subword_prefix: prefix, end_of_word_suffix: suffix } = model.config;
-  const unknown = model.unk_token_id ?? model.tokens_to_ids.get(model.config.unk_token);
   /** @type {string[]} */
   const texts = model([piece.text]);
   const letters = texts.map((text, at) => {
@@ -126,7 +125,7 @@ function pieces(model, piece, word) {
         end = Math.max(end, start + letter.length);
       }
     }
-    const id = model.tokens_to_ids.get(text) ?? unknown;
+    const id = model.tokens_to_ids.get(text) ?? model.unk_token_id;
     return { id, text, word, ...extent(slice(piece, start, end)) };
   });
 }
