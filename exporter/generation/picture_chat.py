@@ -33,7 +33,8 @@ from wgtorch.program.vision import Tiling, Vision
 from wgtorch.tasks.generation.pictures import PictureCodec, opaque, tiles_of
 from wgtorch.tasks.generation.rehearsal import asking, rehearsed_prompt, steps_of
 
-_SIZES = (333, 250), (131, 700), (77, 77)
+_SIZES = (333, 250), (257, 700), (77, 77)
+"""The second is large and long enough for Gemma 3's pan and scan to show."""
 _LIMIT = 2**20
 _LEAST_ROOM = 1024
 """Tokens of one picture, however short the context: another may be chosen at load."""
@@ -191,6 +192,7 @@ def _vision(model: Any, processor: Any, ids: torch.Tensor, tiles: int, context: 
     run = processor.tokenizer.convert_ids_to_tokens(token) * count
     vision = Vision(placeholder, run, token, count)
     if family == "gemma3":
+        require(tiles == len(_SIZES), "its pan and scan is not followed: turn that off")
         return replace(vision, whole=processor.full_image_sequence, both_ways=True)
     images = processor.image_processor
     if family not in TILED:

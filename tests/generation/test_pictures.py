@@ -88,6 +88,13 @@ def test_a_processor_that_does_not_normalise_is_followed(make):
     assert ([*settings.mean], [*settings.std]) == ([0] * 3, [1] * 3)
 
 
+def test_pan_and_scan_is_refused():
+    model, processor = gemma3()
+    processor.images_kwargs = processor.images_kwargs | {"do_pan_and_scan": True}
+    with pytest.raises(WgtorchError, match="pan and scan"):
+        PictureChat.of(model, processor, 512, None)
+
+
 @pytest.mark.slow
 def test_a_caption_is_the_librarys(device, tmp_path):
     CUP.save(path := tmp_path / "cup.png")
@@ -171,6 +178,9 @@ def test_the_commands(make, flags, device, tmp_path, capsys):
         else:
             reply = generator.complete(CAT, max_new_tokens=NEW)
         assert json.loads(printed)["text"] == "".join(reply)
+    if make is trocr:
+        (answer,) = json.loads(run("run", out, "-i", path, "--json"))["answers"]
+        assert answer["caption"].startswith(reply.text.rstrip("\ufffd"))
     run("verify", out, "-i", path, *question, "--model", source)
 
 

@@ -10,6 +10,8 @@ import transformers
 from tests.tasks.several import exported, folder_of, verdicts
 from tests.tasks.voices import mms, vits_of_speakers
 from wgtorch import Pipeline, WgtorchError
+from wgtorch.exporter.check.answers.comparison import compare, reference_for
+from wgtorch.exporter.check.answers.reference import Sample
 from wgtorch.exporter.check.answers.voice import with_our_noise
 from wgtorch.exporter.sources.loading import load_model
 from wgtorch.tasks.task import Task
@@ -74,6 +76,21 @@ def test_a_long_text_is_spoken_sentence_by_sentence(device):
         ]:
             with pytest.raises(WgtorchError, match=cause):
                 speak(text, **options)
+
+
+@pytest.mark.slow
+def test_a_text_that_is_spoken_in_parts_is_not_called_wrong():
+    reference = reference_for(load_model(f"hf:{folder_of(mms)}"), exported(mms))
+    for text, speed in (("the red dog. " * 30, 4), ("the red dog. " * 12, 0.1)):
+        found = compare(reference, Sample("it", text, {"seed": 1, "speed": speed}))
+        assert "sentence by sentence" in found.message
+
+
+def test_generate_is_refused_by_name(command):
+    assert (
+        "leave out --generate"
+        in command("export", f"hf:{folder_of(mms)}", "--generate", "-o", "p").err
+    )
 
 
 @pytest.mark.slow

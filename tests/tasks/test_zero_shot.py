@@ -49,6 +49,7 @@ def test_labels_and_embeddings_are_transformers(make, device):
             ({"labels": "a cat"}, "a list of one or more texts"),
             ({"labels": []}, "a list of one or more texts"),
             ({"labels": LABELS, "template": "a photo"}, "needs one {}"),
+            ({"labels": ["cat" * 30]}, "the labels, in their template: .* takes 77"),
             ({"labels": LABELS, "multi_label": True}, "takes no multi_label"),
         ]:
             with pytest.raises(WgtorchError, match=cause):
@@ -71,6 +72,7 @@ def test_verify_gives_each_program_what_the_task_does(device):
     np.testing.assert_allclose(pixels, theirs["pixel_values"], atol=1e-5)
     assert ids.tolist() == theirs["text_inputs"][0]["input_ids"].tolist()
     assert mask.all()
+    assert model_inputs(exported(clip), CAT)[1].shape[1] <= 16  # Made-up labels fit a small model.
 
 
 @pytest.mark.slow
@@ -80,7 +82,8 @@ def test_narrow_precisions_verify(command, flags):
     source = f"hf:{folder_of(clip)}"
     made = command("export", source, "-i", "cat.png", *flags, "-o", "p")
     assert made.status == 0, made.err
-    checked = command("verify", "p", "-i", "cat.png", "--text", "a cat", "a dog", "--model", source)
+    asked = ["-i", "cat.png", "--text", "a cat", "a dog", "--template", "I see {}"]
+    checked = command("verify", "p", *asked, "--model", source)
     assert checked.status == 0, checked.out + checked.err
     assert "is transformers's" in checked.out
     assert command("run", "p", "--text", *LABELS, "-o", "texts.npy").status == 0

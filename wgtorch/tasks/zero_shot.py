@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wgtorch.errors import require
+from wgtorch.program.messages import located
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.candidates import sentences
@@ -53,7 +54,8 @@ class ZeroShot(TextTask):
         return 0
 
     def completed(self, given: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {**options, "labels": options.get("labels") or ["a cat", "two dogs on a beach"]}
+        made_up = {"labels": ["a cat", "two dogs"], "template": "{}"}  # These fit any model.
+        return options if options.get("labels") else {**options, **made_up}
 
     def run(
         self,
@@ -83,7 +85,9 @@ class ZeroShot(TextTask):
         texts = sentences(labels, options.get("template", self.template))
         latest = session.kept(_latest_labels)
         if latest.get("texts") != texts:
-            latest |= {"vectors": np.array(self._of_texts(session, texts), float), "texts": texts}
+            with located("the labels, in their template"):
+                vectors = np.array(self._of_texts(session, texts), float)
+            latest |= {"vectors": vectors, "texts": texts}
         cosines = (latest["vectors"] @ each for each in self._of_pictures(session, items))
         logits = (self.scale * each + self.bias for each in cosines)
         return [ranked(labels, chances(x, self.scores), options.get("top"), x) for x in logits]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from wgtorch.errors import require
 from wgtorch.exporter.check.answers.reference import Reference, Sample
 from wgtorch.exporter.custom_ops.seeded import Drawing
+from wgtorch.ops.core.sizes import largest
 from wgtorch.ops.seeded import normal
 from wgtorch.tasks.seeds import seed_of_draw
 from wgtorch.tasks.voice import Voice
@@ -37,4 +40,8 @@ class VoiceReference(Reference):
         asked = sample.options
         manner = {"speaker_id": asked.get("speaker", 0), "speaking_rate": asked.get("speed")}
         samples = with_our_noise(self.module, ids, asked["seed"], **manner)
+        ports = self.session.program.inputs | self.session.program.outputs
+        most = (largest(ports[n].shape[-1]) for n in ("text_encoder.input_ids", "decoder.waveform"))
+        whole = all(map(operator.le, (ids.shape[1], len(samples)), most))
+        require(whole, "it cannot speak a long text sentence by sentence, as the task does")
         return samples, self.module.config.sampling_rate

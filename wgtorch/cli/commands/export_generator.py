@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from wgtorch.errors import WgtorchError
+from wgtorch.errors import WgtorchError, require
 from wgtorch.stages import report_stage
 
 if TYPE_CHECKING:
@@ -17,11 +17,12 @@ def exported_generator(loaded: LoadedModel, prompts: Sequence[Any], **options: A
 
     from wgtorch.exporter.generation.exporting import export_generator
 
+    require(not loaded.networks, "this model writes no text: leave out --generate")
     tokenizer = None
     if name := getattr(loaded.module, "name_or_path", ""):
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             raise WgtorchError(f"cannot load the tokenizer of {name}: {error}") from error
     return export_generator(
         loaded.module,

@@ -38,7 +38,7 @@ def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) 
     """Arrays in, or a picture in and arrays out, ask for the program's own numbers."""
     if task is None or any(map(holds_arrays, files)):
         return False
-    if task.programs:
+    if task.programs or task.answer == "caption":
         return True
     if output is None:
         return task.reads != "image" or task.answer in ("picture", "boxes")

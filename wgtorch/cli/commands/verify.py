@@ -14,7 +14,13 @@ from numpy.typing import NDArray
 from wgtorch.cli.commands.verify_report import print_report
 from wgtorch.cli.console import messages, print_json, remark
 from wgtorch.cli.input_files import is_media, one_prompt, program_inputs
-from wgtorch.cli.options.calls import BoxOption, NegativePointsOption, PointsOption, clicks
+from wgtorch.cli.options.calls import (
+    BoxOption,
+    NegativePointsOption,
+    PointsOption,
+    TemplateOption,
+    clicks,
+)
 from wgtorch.cli.options.images import (
     CropOption,
     InterpolationOption,
@@ -58,6 +64,7 @@ def verify(
     inputs: InputsOption = None,
     texts: TextsOption = None,
     pairs: PairsOption = None,
+    template: TemplateOption = None,
     points: PointsOption = None,
     negative_points: NegativePointsOption = None,
     box: BoxOption = None,
@@ -134,9 +141,12 @@ def verify(
         given: dict[str, Any]
         items: list[Any] = []
         heard = None
-        asked: dict[str, Any] = {"labels": texts, **clicks(points, negative_points, box)}
+        asked: dict[str, Any] = {"labels": texts, "template": template}
+        asked |= clicks(points, negative_points, box)
         original = original.alone() if original and isinstance(loaded, Program) else original
         driven = is_driven(loaded) and all(is_media(path) for path in inputs or ())
+        labelled = driven and texts and task_of(loaded).answer == "zero_shot"
+        require(labelled or template is None, "--template is for CLIP's labels, given as --text")
         clicked = points or negative_points or box
         require(
             not clicked or (driven and not references), "points and boxes are for SAM's picture"
