@@ -167,6 +167,7 @@ ANSWERS = {
         Case(CAT, {"points": [[3, 4], [9, 9]], "negative_points": [[25, 20]]}),
         Case(CAT.rotate(90, expand=1), {"box": [2, 3, 20.5, 21], "points": [[9, 9]]}),
         Case(CAT, {"box": [2, 3, 20.5, 21]}),
+        Case(CAT.resize((9, 60)), {"points": [[3, 9]]}),  # Padding must be exactly 0.
         Case(CAT, {"points": [[9, 24]]}, refused="outside the picture, which is 29 x 23"),
         Case(CAT, refused="say what to mask"),
     ),

@@ -68,7 +68,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
   let down = window(size.x + id.y);
   let shown = across.y > 0u && down.y > 0u;
   let colour = select(settings.fill * 255.0, resample(across, down), shown);
-  let normalised = (colour / 255.0 - settings.mean) / settings.deviation;
+  // Padding with the mean must give exactly 0: layer norms magnify any error in a blank patch.
+  let normalised = (select(settings.fill, colour / 255.0, shown) - settings.mean) / settings.deviation;
   let levels = vec3u(clamp(round(colour), vec3f(0.0), vec3f(255.0)));
   let bits = select(bitcast<vec3u>(normalised), levels, INTEGER);
   let pixel = id.y * size.x + id.x;
