@@ -112,6 +112,9 @@ def test_every_walk_through_the_masks_fits(name):
     [
         {"type": "number", "exclusiveMinimum": 0, "maximum": 0.001},
         {"type": "number", "minimum": -1.001, "exclusiveMaximum": -1},
+        {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3},
+        {"type": "integer", "exclusiveMinimum": -(2**53) - 7, "exclusiveMaximum": -(2**53) - 1},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         {"type": "array", "items": {"const": {"uniqueItems": False}}, "uniqueItems": False},
         {"const": {"$ref": "#", "$id": "a"}},
     ],
@@ -146,6 +149,9 @@ def test_a_regular_expression_holds_for_sentencepiece_too():
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 3}}, "minimum"),
         ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"schema": {"const": 10**30}}, str(10**30)),
+        ({"schema": {"enum": [1, {"id": [2**53 + 1]}]}}, f"{2**53 + 1} would be rounded"),
+        ({"schema": {"type": "integer", "minimum": 10**19}}, "minimum"),
+        ({"schema": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}}, "minimum"),
         ({"regex": "(?=a)b"}, "look-around"),
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from wgtorch.errors import require
@@ -13,6 +14,9 @@ Schema = dict[str, Any]
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NEAR_ZERO = 1e-30
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_LARGEST = 2**63 - 2048
+"""llguidance reads numbers as float64, and then counts in int64. This leaves it one more step."""
 
 
 def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Schema:
@@ -57,6 +61,10 @@ def _moved(place: str, schema: Schema) -> Schema:
 
 
 def _tightened(schema: Schema) -> Schema:
+    _check_whole_numbers([schema.get("const"), schema.get("enum")])
+    for key, sign in _INWARDS.items():
+        if isinstance(bound := schema.get(key), int | float) and 2**53 < abs(bound) < math.inf:
+            schema[key] = _rounded_inwards(key, bound, sign)
     for key, sign in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
         # Of a range with no other whole number, such as (0, 0.5], llguidance allows the bound.
         bound = schema.get(key)
@@ -70,3 +78,28 @@ def _tightened(schema: Schema) -> Schema:
             "towards minProperties. List the names in required.",
         )
     return {key: value for key, value in schema.items() if (key, value) != ("uniqueItems", False)}
+
+
+def _rounded_inwards(key: str, bound: float, sign: int) -> float:
+    """The nearest float64 that lets nothing past the bound."""
+    require(sign * bound < _LARGEST, f"the schema cannot be enforced: {key} {bound} is too large")
+    near = float(max(-_LARGEST, min(bound, _LARGEST)))
+    while any(sign * each < sign * bound for each in _readings(near)):
+        near = math.nextafter(near, sign * math.inf)
+    return near
+
+
+def _check_whole_numbers(value: Any) -> None:
+    if isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_whole_numbers(each)
+    elif isinstance(value, int):
+        require(
+            abs(value) <= _LARGEST and _readings(float(value)) == {value},
+            f"the schema cannot be enforced: {value} would be rounded. Make it a string.",
+        )
+
+
+def _readings(number: float) -> set[Decimal]:
+    """Past 2^53, a float's value and its shortest digits differ, and llguidance uses both."""
+    return {Decimal(number), Decimal(repr(number))}
