@@ -74,6 +74,35 @@ def test_chats_about_pictures(page, site, device, make):
     assert together == [tokens for tokens, *_ in replies]
 
 
+def test_a_worker_takes_the_pictures_that_only_a_page_can_read(page, site):
+    url = site.publish("seeing-worker", exported(idefics3, chunk=24), demo=False)
+    body = f"""
+        const generator = await (await import(`${{url}}worker.js`)).loadGenerator(url);
+        const file = new Blob([Uint8Array.from({list(png(np.asarray(CAT)))})]);
+        const ask = async (image) => {{
+            const messages = [{{ role: "user", content: [{{ type: "image", image }}] }}];
+            const reply = generator.chat(messages, {{ maxNewTokens: 1, logprobs: 0 }});
+            return (await reply.finish()).logprobs[0].logprob;
+        }};
+        const imageOf = (src) => Object.assign(new Image(), {{ src }});
+        const image = imageOf(URL.createObjectURL(file));
+        const found = [await ask(image), await ask(file)];
+        for (const canvas of [document.createElement("canvas"), new OffscreenCanvas(1, 1)]) {{
+            Object.assign(canvas, {{ width: image.width, height: image.height }});
+            canvas.getContext("2d").drawImage(image, 0, 0);
+            const asked = ask(canvas);
+            canvas.getContext("2d").reset();
+            found.push(await asked);
+        }}
+        const refused = await failure(ask(imageOf("data:,")));
+        generator.destroy();
+        return [found, refused];
+    """
+    found, refused = script(page, url, body)
+    assert found == pytest.approx([found[1]] * 4, abs=1e-5)
+    assert refused.startswith("usage: This browser cannot read the picture")
+
+
 @pytest.mark.parametrize("make", [idefics3, qwen2_5_vl])
 def test_a_page_verifies_both_programs(page, site, make):
     model = exported(make, chunk=24)

@@ -81,9 +81,9 @@ export class Pictures {
     return { ids: idsWith(sources.map(() => whole)), encoded: sources.length ? encoded : null };
   }
 
-  /** Opaque, as Pillow makes it. @param {Picture} source */
+  /** Opaque, as Pillow makes it. @param {Picture | Promise<Picture>} source A worker's comes later. */
   async #read(source) {
-    const bitmap = await loadPicture(source);
+    const bitmap = await loadPicture(source instanceof Promise ? await source : source);
     const picture = await pixelsOf(this.#model, bitmap).finally(() => bitmap.close());
     const { data } = picture;
     for (let at = 3; at < data.length; at += 4) {

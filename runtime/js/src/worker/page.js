@@ -6,10 +6,13 @@
 
 import { imported, need, WgtorchError } from "../errors.js";
 import { folderOf } from "../store.js";
+import { loadPicture } from "../tasks/inputs/image_files.js";
 import { KIND, pack, post, unpack } from "./messages.js";
 
 /** These give their stream at once, where other methods give a promise. */
 const STREAMING = ["generate", "complete", "chat"];
+/** Pictures that `postMessage` cannot copy. */
+const DRAWN = ["Element", "OffscreenCanvas"];
 /** @type {WeakMap<object, [Remote, string[]]>} */
 const places = new WeakMap();
 
@@ -114,6 +117,7 @@ class Call {
   #waiting = [];
   /** @type {Function[]} */
   #callbacks = [];
+  #pictures = 0;
   /** @type {AbortSignal | undefined} */
   #signal;
   #closed = new AbortController();
@@ -194,6 +198,15 @@ class Call {
     if (typeof value === "function") {
       return { [KIND]: "callback", index: this.#callbacks.push(value) - 1 };
     }
+    if (DRAWN.some((name) => name in globalThis && value instanceof Object(globalThis)[name])) {
+      // It follows the call, so that calls keep their order.
+      const picture = this.#pictures++;
+      loadPicture(/** @type {any} */ (value)).then(
+        (bitmap) => post(this.#port, { picture, bitmap }, [bitmap]),
+        (error) => post(this.#port, pack({ picture, error })),
+      );
+      return { [KIND]: "picture", picture };
+    }
     if (!(value instanceof AbortSignal)) return;
     this.#signal = value;
     return { [KIND]: "signal" };
@@ -234,5 +247,5 @@ async function sendable(given, task) {
     return { samples: await loadAudio(given, task.rate), rate: task.rate };
   }
   if (task.reads !== "image" || given instanceof Blob || typeof given === "string") return given;
-  return (await imported(import("../tasks/inputs/image_files.js"))).loadPicture(given);
+  return loadPicture(given);
 }

@@ -33,6 +33,7 @@ globalThis.onmessage = ({ data: { path, method, args }, ports: [port] }) => {
   });
   port.onmessage = async ({ data: step }) => {
     if (step === "abort") return stop.abort();
+    if (typeof step !== "string") return; // A picture.
     await started;
     reply(port, async () => {
       if (step === "finish") await stream?.finish();
@@ -78,6 +79,7 @@ async function reply(port, work) {
 /** @param {any} standIn @param {MessagePort} port @param {AbortSignal} signal */
 function revived(standIn, port, signal) {
   if (standIn[KIND] === "signal") return signal;
+  if (standIn[KIND] === "picture") return arriving(standIn.picture, port);
   if (standIn[KIND] === "callback") {
     return (/** @type {unknown[]} */ ...args) =>
       post(port, pack({ callback: standIn.index, args }));
@@ -93,6 +95,19 @@ function revived(standIn, port, signal) {
       };
       standIn.port.postMessage([url, init], [port2]);
     });
+}
+
+/** A bitmap that the page is still making. @param {number} picture @param {MessagePort} port */
+function arriving(picture, port) {
+  const bitmap = new Promise((resolve, reject) => {
+    port.addEventListener("message", ({ data }) => {
+      if (data.picture !== picture) return;
+      if (data.error) reject(unpack(data.error));
+      else resolve(data.bitmap);
+    });
+  });
+  bitmap.catch(() => {}); // A request that is refused never reads it.
+  return bitmap;
 }
 
 /** An object's data, the names of its methods, and the same of its parts. @param {any} object */
