@@ -1,5 +1,5 @@
-import type { Generator } from "./generate.js";
-import type { GpuTensor, Input, LoadOptions, Model, Shaped, Source, Task } from "./wgtorch.js";
+import type { Generator, GeneratorOptions } from "./generate.js";
+import type { GpuTensor, Input, Model, Shaped, Source, Task } from "./wgtorch.js";
 
 /** A file, an image, a canvas, a video or one of its frames. */
 export type Picture = ImageBitmapSource;
@@ -151,9 +151,17 @@ export interface CallOptions {
 }
 
 /** Calls take turns. An array of inputs gives an array of answers. */
-export interface Pipeline<Answer = any> {
+export interface Pipeline<Answer = any, ItsModel = Model, ItsGenerator = Generator> {
   (given: Recording, options: CallOptions & { timestamps: "segment" | "word" }): Promise<Segment[]>;
+  (
+    given: readonly Recording[],
+    options: CallOptions & { timestamps: "segment" | "word" },
+  ): Promise<Segment[][]>;
   (given: string | Picture, options: CallOptions & { embed: string }): Promise<Float32Array>;
+  (
+    given: readonly (string | Picture)[],
+    options: CallOptions & { embed: string },
+  ): Promise<Float32Array[]>;
   (given: string | Pair | Question | Picture | Recording, options?: CallOptions): Promise<Answer>;
   (
     given: readonly (string | Pair | Question | readonly string[] | Picture | Recording)[],
@@ -163,16 +171,16 @@ export interface Pipeline<Answer = any> {
   /** How many texts it has cut so far. Only a model whose own library cuts them does so. */
   readonly truncated: number;
   /** The model underneath, for its name, device and precision, and for `verify`. */
-  readonly model: Model;
+  readonly model: ItsModel;
   /** Present if the task generates, as Whisper's does. */
-  readonly generator: Generator | undefined;
+  readonly generator: ItsGenerator | undefined;
   destroy(): void;
 }
 
 /** Load a bundle with its task. Name the task, as in `pipeline<"labels">(url)`, to type its answer. */
 export function pipeline<Name extends keyof Answers = never>(
   source?: Source,
-  options?: LoadOptions,
+  options?: GeneratorOptions,
 ): Promise<Pipeline<[Name] extends [never] ? any : Answers[Name]>>;
 
 /** One channel at `rate`, as a pipeline hears it. */

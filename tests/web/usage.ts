@@ -1,6 +1,7 @@
 // Type-checked and never run: what users of the declarations can and cannot write.
 
 import { load, loadGenerator, pipeline, requestDevice, verify } from "../../runtime/js/index.js";
+import * as inWorker from "../../runtime/js/worker.js";
 
 const device = await requestDevice({ powerPreference: "low-power" });
 const model = await load("./", { device, onProgress: ({ loaded, total }) => loaded / total });
@@ -32,6 +33,20 @@ const [best] = await classify("A gorgeous film.", { top: 1 });
 const [[first]] = await classify([new Blob(), document.createElement("canvas")]);
 (best.score + first.score) satisfies number;
 
+const clip = await pipeline<"zero_shot">("./");
+(await clip(["a cat", "a dog"], { embed: "text" })) satisfies Float32Array[];
+const whisper = await pipeline<"transcript">("./", { context: 64, batch: 2 });
+(await whisper([new Blob()], { timestamps: "word" }))[0][0].start satisfies number;
+
+const remote = await inWorker.loadGenerator("./", { context: 512, batch: 2 });
+remote.encode("Hello") satisfies Promise<number[]>;
+remote.model.reset() satisfies Promise<void>;
+const listener = await inWorker.pipeline<"transcript">("./", { batch: 2 });
+listener.generator?.decode([1]) satisfies Promise<string> | undefined;
+await inWorker.verify(listener.model);
+
+// @ts-expect-error: a GPU object cannot leave its worker.
+listener.model.device;
 // @ts-expect-error: a label has no place.
 best.start;
 // @ts-expect-error: settings are in camel case.
