@@ -93,6 +93,9 @@ def with_answers(
         found = compare(reference, Sample(name, item, asked))
         if found.verdict == "wrong":
             return WrongAnswer.of(report, found.message)
-        opening = "Checked:" if found.verdict == "right" else "An answer was not compared, because"
-        notes.append(f"{opening} {found.message}.")
+        if found.verdict == "right":
+            how = "The task is right: with the module in the program's place,"
+            notes.append(f"{how} {found.message}.")
+        else:
+            notes.append(f"An answer was not compared, because {found.message}.")
     return replace(report, notes=tuple(notes))
