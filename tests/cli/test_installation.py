@@ -11,6 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
+
+from tests.tasks import programs
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLE = ROOT / "tests" / "program" / "version-1"
@@ -71,6 +74,14 @@ def test_the_whole_job(tmp_path, monkeypatch, source):
     run(wgtorch, "bundle", SAMPLE, "-o", "site")
     assert Path("site/wgtorch.js").exists()
 
+    # Nothing holds this environment's libraries back, as transformers and the constraints do ours.
+    for make in (programs.sentiment, programs.speller, programs.reciter):
+        make().save(make.__name__)
+    soundfile.write("a.flac", programs.spoken("AB", 16000), 16000)
+    assert run(wgtorch, "run", "sentiment", "--text", "good, good").split()[:2] == ["88.1%", "glad"]
+    assert run(wgtorch, "run", "speller", "-i", "a.flac").split()[0] == "AB"
+    assert run(wgtorch, "generate", "reciter", "--prompt", "Hi", "--max-new-tokens", 3) == "<i>\n"
+
     # The export extra is torch alone. Borrowing this environment's spares a download of gigabytes.
     (Path(paths["purelib"]) / "zz-torch.pth").write_text("\n".join(site.getsitepackages()))
     assert str(tmp_path) in run(python, "-c", "import wgtorch.exporter as e; print(e.__file__)")
@@ -80,3 +91,11 @@ def test_the_whole_job(tmp_path, monkeypatch, source):
     inputs = ["-i", SAMPLE / "input.npy"]
     run(wgtorch, "verify", "p", "--model", "net.py:model", *inputs, "--html", "report.html")
     assert "aten." in Path("report.html").read_text()
+    if source == "wheel":
+        from tests.generation import models  # It imports transformers.
+
+        for part in (models.hybrid(), models.byte_tokenizer()):
+            part.save_pretrained("hybrid")
+        run(wgtorch, "export", "hf:hybrid", "--generate", "-o", "chat")
+        Path(paths["purelib"], "zz-torch.pth").unlink()
+        assert run(wgtorch, "generate", "chat", "--prompt", "Hi", "--regex", "yes") == "yes\n"
