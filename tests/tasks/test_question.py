@@ -72,6 +72,7 @@ def test_a_reader_of_byte_pairs_verifies_in_fp16(command):
     checked = command("verify", "p", "--text", "a cat", LONG, "--model", source)
     assert checked.status == 0, checked.out + checked.err
     assert "is transformers's" in checked.out
+    assert "with the module in the program's place" in checked.out
 
 
 @pytest.mark.slow
