@@ -179,7 +179,7 @@ def dawn() -> Backend:
     try:
         _loaded.append(_Dawn())
     except ImportError as error:
-        advice = "install it with `pip install 'wgtorch[dawn]'`, or set WGTORCH_BACKEND=wgpu"
+        advice = 'run `pip install ".[dawn]"` in a checkout of wgtorch, or set WGTORCH_BACKEND=wgpu'
         raise WgtorchError(f"cannot load Dawn ({error}): {advice}") from error
     return _loaded[-1]
 

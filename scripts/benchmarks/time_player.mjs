@@ -166,7 +166,9 @@ const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-perf
 const running = await adapter.requestDevice();
 const asPlayed = (array) =>
   array instanceof BigInt64Array ? Int32Array.from(array, Number) : widened(array);
-const arrays = sideName === "peer" ? inputs : inputs.map(asPlayed);
+// writeBuffer takes whole words.
+const inWords = (array) => (array.byteLength % 4 ? Uint16Array.from([...array, 0]) : array);
+const arrays = inputs.map(sideName === "peer" ? inWords : asPlayed);
 try {
   const began = performance.now();
   const side = await (sideName === "peer" ? peer : player)(arrays);

@@ -283,10 +283,9 @@ def test_a_gpu_takes_them_for_large_problems_unless_it_has_matrix_units():
 
 @pytest.mark.slow
 def test_tuning_takes_their_answer_for_the_same(half_device, monkeypatch):
-    times = {"packed": 1e-6, "staged": 1, "direct": 1}
     program = layer()
     names = compile_program(program, half_device.target).dispatches[0].candidates
-    seconds = [times[name.split("-")[0]] for name in names]
+    seconds = [1e-6 if name.startswith(PREFIX) else 1 for name in names]
     monkeypatch.setattr(tuning, "measure", lambda device, steps: seconds)
     (tuned,) = tuning.tune(program, half_device)
     assert tuned.choice.startswith(PREFIX)

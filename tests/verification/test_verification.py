@@ -338,5 +338,8 @@ def test_no_false_alarm_on_the_traps(precision, shared, device):
         module, inputs = make()
         program = wgtorch.export(module.eval(), inputs, precision=precision)
         if not (report := wgtorch.verify(program, inputs, module=module, device=device)).ok:
-            alarms[name] = report.verdict
-    assert not alarms
+            alarms[name] = report.verdict.partition(":")[0]
+    # Each has an output with no finite element, which proves nothing.
+    assert alarms == dict.fromkeys(
+        ("infinity survives", "NaN survives relu and max"), "INCONCLUSIVE"
+    )
