@@ -70,6 +70,35 @@ def test_a_bad_destination_is_named_before_anything_is_loaded(command, words, me
     assert message in finished.err
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run p -i a.png -o a.png",
+        "run p -i image=a.png -o p/../a.png",
+        "generate p -i a.png -o a.png",
+        "verify p --json p/program.json",
+        "verify p/program.json --save-references p/weights.bin",
+        "verify p --model hf:. --save-references model.safetensors",
+        "verify p --model m.py:net --weights model.safetensors --save-references model.safetensors",
+        "bench p --trace p/program.json",
+    ],
+)
+def test_no_output_replaces_what_the_command_reads(command, words):
+    doubling((2,)).save("p")
+    for name in ("a.png", "model.safetensors"):
+        Path(name).write_text("mine")
+    finished = command(*words.split())
+    assert finished.status == 2
+    assert "which this command reads" in finished.err
+
+
+def test_outputs_replace_earlier_ones_but_not_each_other(command):
+    doubling((2,)).save("p")
+    np.save("x.npy", random(2))
+    assert [command("run", "p", "-i", "x.npy", "-o", "p/y.npy").status for _ in range(2)] == [0, 0]
+    assert "would both write" in command("verify", "p", "--json", "r", "--html", "./r").err
+
+
 @pytest.mark.parametrize("text", ['{"talks": []}', "[]", "notes"])
 def test_a_program_never_replaces_another_tools_file(tmp_path, text):
     (tmp_path / "program.json").write_text(text)

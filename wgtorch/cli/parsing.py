@@ -8,15 +8,14 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from wgtorch.cli.destinations import check_destinations
 from wgtorch.environment import user_path
 from wgtorch.errors import require
-from wgtorch.writing import require_writable
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=|$)")
 """Neither `-5` nor `-very cold` is one."""
 _TAKES_PATHS = re.compile(r"FILE|DIR|PATH|MODEL|\.json")
 """In an option's metavar. Every positional argument is a path."""
-_DESTINATIONS = {"--output", "--json", "--html", "--trace", "--save-failure", "--save-references"}
 
 
 class Group(TyperGroup):
@@ -60,21 +59,29 @@ class Command(TyperCommand):
             read[position] = None, read[position][1]
         spread = []
         for option, word in read:
-            if option is None or (option and _TAKES_PATHS.search(valued[option].metavar or "")):
+            if option is None or (option and _takes_paths(valued[option])):
                 require(word, f"{option or 'an argument'} is empty, where a path should be")
                 word = _with_home(word)
+            else:  # `"$(cat notes.txt)"` brings the file's byte order mark along.
+                word = word.removeprefix("\ufeff")
             spread += [option, word] if option else [word]
         return super().parse_args(ctx, spread)
 
     def invoke(self, ctx: Any) -> Any:
-        """A destination that cannot be written is named before any work."""
-        for option in self.params:
-            value = ctx.params.get(option.name)
-            if _DESTINATIONS.intersection(option.opts) and isinstance(value, str | Path):
-                is_program = (path := Path(value)).suffix == ".json" and not path.is_dir()
-                if path != Path("-"):
-                    require_writable(path, folder=option.metavar == "DIR" and not is_program)
+        given = ((each, ctx.params.get(each.name)) for each in self.params if _takes_paths(each))
+        check_destinations(
+            [
+                (option, str(path))
+                for option, value in given
+                for path in (value if isinstance(value, list | tuple) else [value])
+                if isinstance(path, str | Path)
+            ]
+        )
         return super().invoke(ctx)
+
+
+def _takes_paths(option: Any) -> bool:
+    return option.param_type_name == "argument" or bool(_TAKES_PATHS.search(option.metavar or ""))
 
 
 def _with_home(word: str) -> str:

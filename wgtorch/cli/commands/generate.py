@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from wgtorch.tasks.generation.generator import Generator
 
 
-_BOM = "\ufeff"
 _setting = Panel("In place of the model's own")
 _shaping = Panel("The reply")
 
@@ -133,7 +132,7 @@ def generate(
     require(chats or file or prompt is not None, "this is no chat: give --prompt or -i")
     if chats and prompt is None:
         require(sys.stdin and not sys.stdin.closed, "standard input is closed: give --prompt")
-    given: Any = prompt and prompt.removeprefix(_BOM)
+    given: Any = prompt
     if recorded:
         require(Task.of(loaded), "this model reads no recordings: give --prompt, or -i with a .npy")
     elif looks and file is not None and not holds_arrays(file):
@@ -242,7 +241,7 @@ def _asked(text: str, pictures: list[Path]) -> dict[str, Any]:
 
 def _message(text: str) -> str:
     """As the bundled page sends it too."""
-    return text.removeprefix(_BOM).strip()
+    return text.removeprefix("\ufeff").strip()
 
 
 def _bias(given: str) -> tuple[int, float]:
