@@ -152,6 +152,8 @@ def test_a_regular_expression_holds_for_sentencepiece_too():
         ({"schema": {"enum": [1, {"id": [2**53 + 1]}]}}, f"{2**53 + 1} would be rounded"),
         ({"schema": {"type": "integer", "minimum": 10**19}}, "minimum"),
         ({"schema": {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}}, "minimum"),
+        ({"schema": {"name": "city", "strict": True, "schema": SCHEMA}}, "not a wrapper"),
+        ({"schema": {"title": "Emma", "year": 1815}}, "year.*or an example"),
         ({"regex": "(?=a)b"}, "look-around"),
     ],
 )

@@ -134,6 +134,14 @@ def test_the_command_line(program, tmp_path, capsys):
     printed = json.loads(capsys.readouterr().out)
     jsonschema.validate(printed["toolCalls"][0]["function"]["arguments"], SCHEMA)
     assert len(printed["logprobs"]) == printed["newTokens"]
+    for saved, cause in [
+        ([{"name": "f", "input_schema": SCHEMA}], "rename it to parameters"),
+        ([{"function": {"name": "f", "parameters": {"city": {}}}}], "of f cannot be enforced"),
+        (None, "holds only null"),
+    ]:
+        tools.write_text(json.dumps(saved))
+        assert main(["generate", folder, "--prompt", "Hi", *options]) == 2
+        assert cause in capsys.readouterr().err
 
 
 @contextlib.contextmanager

@@ -189,6 +189,9 @@ REFUSED = [({"regex": each}, "looks around") for each in ("(?=a)b", r"(a)\1", r"
 REFUSED += [({"regex": "(a"}, "not closed"), ({"schema": {"not": {}}}, "not cannot")]
 REFUSED += [({"schema": {"minimum": 2, "maximum": 1}}, "nothing fits")]
 REFUSED += [({"schema": {"$ref": "#"}}, "enforced"), ({"schema": {"$ref": "a.json"}}, "no part")]
+REFUSED += [({"schema": {"name": "city", "schema": SCHEMA}}, "keys name, schema, and no keyword")]
+REFUSED += [({"tools": [{"name": "f", "inputSchema": SCHEMA}]}, "rename it to parameters")]
+REFUSED += [({"tools": [{"name": "f", "parameters": {"city": {}}}]}, "of f has the keys city")]
 
 
 def test_every_walk_through_the_masks_fits():

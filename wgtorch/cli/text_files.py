@@ -23,6 +23,8 @@ def read_text(path: Path, what: str) -> str:
 
 def read_json(path: Path, what: str) -> Any:
     try:
-        return json.loads(read_text(path, what))
+        document = json.loads(read_text(path, what))
     except (ValueError, RecursionError) as error:
         raise WgtorchError(f"{path}: the {what} must be JSON: {error}") from None
+    require(document is not None, f"{path} holds only null, and no {what}")
+    return document

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import json
 import re
 import secrets
@@ -29,6 +30,8 @@ _GEMMA_PART = re.compile(
 _PYTHON_STRING = r"""("{3}|'{3}|"|')(?:\\.|[^\\])*?\1"""
 _PYTHON_NAME = re.compile(rf"{_PYTHON_STRING}|(?<![\w.-])([\w.-]+)(?=\s*[(=])", re.DOTALL)
 """Of a function or an argument. Python refuses `get-time` and `from`, so it parses their hex."""
+_NOT_PARAMETERS = ("input_schema", "inputSchema", "schema", "arguments", "properties")
+"""Where other APIs, such as MCP, or a bare schema have a tool's arguments."""
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
@@ -36,7 +39,10 @@ def parameters_of(tools: Any) -> dict[str, Any]:
     """The schema of each tool's arguments, by its name."""
     functions = (tool.get("function", tool) for tool in tools or ())
     nothing = {"type": "object", "properties": {}}
-    named = (each for each in functions if isinstance(each, Mapping) and "name" in each)
+    named = [each for each in functions if isinstance(each, Mapping) and "name" in each]
+    for each, key in itertools.product(named, _NOT_PARAMETERS):
+        problem = f"the tool {each['name']} has {key}, which is not read: rename it to parameters"
+        require(key not in each or "parameters" in each, problem)
     found = {str(each["name"]): each.get("parameters") or nothing for each in named}
     for name, parameters in found.items():
         require(isinstance(parameters, dict), f"the parameters of {name} must be a JSON schema")

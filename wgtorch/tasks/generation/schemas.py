@@ -9,10 +9,17 @@ from decimal import Decimal
 from typing import Any
 
 from wgtorch.errors import require
+from wgtorch.program.messages import brief
 
 Schema = dict[str, Any]
 _DATA = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_KEYWORDS = """type enum const $ref $dynamicRef $recursiveRef anyOf allOf oneOf not if properties
+    required additionalProperties patternProperties propertyNames minProperties maxProperties
+    dependencies dependentRequired dependentSchemas unevaluatedProperties items prefixItems
+    additionalItems unevaluatedItems minItems maxItems contains uniqueItems minLength maxLength
+    pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf"""
+_REMARKS = ("title", "description", "default", "examples", "definitions")
 _NEAR_ZERO = 1e-30
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _LARGEST = 2**63 - 2048
@@ -21,11 +28,15 @@ _LARGEST = 2**63 - 2048
 
 def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Schema:
     """A schema for a call of any of the tools, or else for the answer, if that has one."""
-    parts = {} if schema is None else {"answer": schema}
+    parts = {} if schema is None else {"answer": _meant(schema, "the schema")}
     options: list[Any] = [{"$ref": f"#/$defs/{name}"} for name in parts]
     for number, (name, parameters) in enumerate(tools.items()):
         closed = {"additionalProperties": False} if "properties" in parameters else {}
-        parts[f"tool{number}"] = {"type": "object", **closed, **parameters}
+        parts[f"tool{number}"] = {
+            "type": "object",
+            **closed,
+            **_meant(parameters, f"the schema of {name}"),
+        }
         fields = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/tool{number}"}}
         call = {"type": "object", "properties": fields, "required": list(fields)}
         options.append(call | {"additionalProperties": False})
@@ -35,7 +46,18 @@ def schema_with_calls(schema: Any, tools: Mapping[str, Any]) -> Schema:
 
 def enforceable(schema: Schema) -> Any:
     """A schema for which every text that llguidance allows fits the given one."""
-    return _changed(schema, _tightened)
+    return _changed(_meant(schema, "the schema"), _tightened)
+
+
+def _meant(schema: Schema, name: str) -> Schema:
+    """The standard ignores unknown keys, so a wrapped schema or a sample reply would allow all."""
+    unknown = [key for key in schema if key not in _REMARKS and not key.startswith(("$", "x-"))]
+    require(
+        not unknown or schema.keys() & _KEYWORDS.split(),
+        f"{name} cannot be enforced: it has the keys {brief(unknown)}, and no keyword such as "
+        "type or properties. Give the JSON schema itself, not a wrapper or an example",
+    )
+    return schema
 
 
 def _changed(schema: Any, change: Callable[[Schema], Schema]) -> Any:

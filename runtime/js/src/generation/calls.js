@@ -3,6 +3,11 @@
 /** @import { ToolCall } from "../../generate.js" */
 /** @typedef {Map<string, any>} Tools The schema of each one's arguments, by its name. */
 
+import { need } from "../errors.js";
+import { meant } from "./keywords.js";
+
+/** Where other APIs, such as MCP, or a bare schema have a tool's arguments. */
+const NOT_PARAMETERS = ["input_schema", "inputSchema", "schema", "arguments", "properties"];
 const STRING = String.raw`"(?:[^"\\]|\\.)*"`;
 const BETWEEN_VALUES = new RegExp(String.raw`(${STRING})|(?<=[}\]])\s*;?\s*(?=[{[])`, "gs");
 const NAMED = /^([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(\{.*)$/s;
@@ -23,6 +28,11 @@ const ESCAPED = { n: "\n", t: "\t", r: "\r", "\n": "", "\\": "\\", '"': '"', "'"
 export function parametersOf(tools) {
   const functions = (Array.isArray(tools) ? tools : []).map((tool) => tool?.function ?? tool);
   const named = functions.filter((each) => each?.name);
+  for (const each of named) {
+    const key = NOT_PARAMETERS.find((other) => other in each);
+    const problem = `The tool ${each.name} has ${key}, which is not read: rename it to parameters.`;
+    need(!key || "parameters" in each, problem);
+  }
   const nothing = { type: "object", properties: {} };
   const given = (/** @type {any} */ each) => Object.keys(each ?? {}).length && each;
   return new Map(named.map(({ name, parameters }) => [name, given(parameters) || nothing]));
@@ -31,9 +41,10 @@ export function parametersOf(tools) {
 /** For a call of any of the tools, or else for the answer, if that has a schema. @param {unknown} schema @param {Tools} tools */
 export function schemaWithCalls(schema, tools) {
   /** @type {Record<string, unknown>} */
-  const $defs = schema ? { answer: moved(schema, "#/$defs/answer") } : {};
+  const $defs = schema ? { answer: moved(meant(schema, "The schema"), "#/$defs/answer") } : {};
   const calls = [...tools].map(([name, parameters], number) => {
     const [$ref, closed] = [`#/$defs/tool${number}`, { additionalProperties: false }];
+    meant(parameters, `The schema of ${name}`);
     const whole = { type: "object", ...(parameters.properties && closed), ...parameters };
     $defs[`tool${number}`] = moved(whole, $ref);
     const properties = { name: { const: name }, arguments: { $ref } };

@@ -5,22 +5,9 @@
 /** @typedef {Record<string, any>} Schema */
 
 import { need } from "../errors.js";
+import { KEYWORDS, meant, TYPES, UNSUPPORTED } from "./keywords.js";
 import { fromRegex } from "./regex.js";
 
-const UNSUPPORTED = `not if oneOf contains uniqueItems multipleOf patternProperties propertyNames
-  minProperties maxProperties dependencies dependentRequired dependentSchemas unevaluatedItems
-  unevaluatedProperties $dynamicRef $recursiveRef`.split(/\s+/);
-/** The keywords of each type. */
-const TYPES = {
-  object: ["properties", "required", "additionalProperties"],
-  array: ["items", "prefixItems", "additionalItems", "minItems", "maxItems"],
-  string: ["minLength", "maxLength", "pattern", "format"],
-  number: ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"],
-  boolean: [],
-  null: [],
-};
-const OF_TYPES = Object.values(TYPES).flat();
-const KEYWORDS = [...UNSUPPORTED, ...OF_TYPES, "type", "enum", "const", "$ref", "anyOf", "allOf"];
 const LEAP_YEAR = String.raw`\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00`;
 const DAY = String.raw`(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31`;
 const DATE = String.raw`([1-9]\d{3}-(${DAY})|(${LEAP_YEAR})-02-29)`;
@@ -44,6 +31,7 @@ const MOST_DECIMALS = 9;
 
 /** @param {Grammar} g @param {Schema} root */
 export function fromSchema(g, root) {
+  meant(root, "it");
   const [comma, quote] = [g.text(", "), g.text('"')];
   const anyCharacter = inString([[0, 0x10ffff]]);
 
