@@ -190,4 +190,5 @@ def test_the_command_writes_subtitles(command, transcribe):
     assert report["text"] == transcribe("a.m4a", task="translate", prompt="Hi")
     assert report["language"] in ("en", "de", "fr")
     assert "written as .srt or .vtt" in command(*given, "-o", "a.txt").err
+    assert "`wgtorch generate`" in command("run", "p", "-i", "a.m4a", "-o", "a.srt").err
     assert "takes a recording" in command("generate", "p", "--prompt", "hi").err

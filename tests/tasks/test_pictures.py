@@ -42,6 +42,16 @@ def test_a_mask_has_the_pictures_size(command, channels):
     assert np.load("b.npy").shape == (1, channels, 7, 9)
 
 
+def test_a_masks_classes_have_their_names(command):
+    program, names = looking.mapper("mask", 3), ["sky", "road", "x" * 200]
+    replace(program, metadata={**program.metadata, "labels": names}).save("p")
+    PICTURE.save("a.png")
+    given = "run", "p", "-i", "a.png", "-o", "b.png"
+    (answer,) = command(*given, "--json").json["answers"]
+    assert {c["index"]: c["label"] for c in answer["mask"]["classes"]} == dict(enumerate(names))
+    assert names[2] in "".join(command(*given).out.split())
+
+
 def test_depth_has_the_pictures_size(command, device):
     (program := looking.mapper("depth", 1)).save("p")
     expected = enlarged(program, "bicubic")[0]

@@ -2,9 +2,11 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import sentence_transformers
 import torch
 import transformers
 
@@ -16,6 +18,7 @@ from wgtorch import Pipeline, WgtorchError
 from wgtorch.exporter.check.answers.comparison import with_checked_task
 from wgtorch.exporter.sources.loading import load_model
 from wgtorch.reference.networks import model_inputs
+from wgtorch.tasks.task import kinds
 
 LABELS = ["a cat", "Two  dogs, on the BEACH!", "ΟΔΟΣ {} 猫"]
 
@@ -144,6 +147,32 @@ def test_an_nli_model_labels_a_text(device, command):
 
 
 @pytest.mark.slow
+def test_labels_as_a_shell_gives_them(command):
+    program = exported(nli)  # As one of sentence-transformers is, it is called a reranker.
+    task = program.metadata["task"] | {"reranker": True}
+    dataclasses.replace(program, metadata={**program.metadata, "task": task}).save("nli")
+    given, labels = ["run", "nli", "--json", "--text", "\ufeffa dog", "a cat"], [*"abcdef"]
+    answers = command(*given, "--labels", "\ufeffa\r", *labels[1:]).json["answers"]
+    assert [each["input"] for each in answers] == ["a dog", "a cat"]
+    assert sorted(each["label"] for each in answers[0]["labels"]) == labels
+    Path("labels.txt").write_text("a\nb")
+    assert "is a file" in command(*given, "--labels", "labels.txt").err
+
+
+def test_an_nli_cross_encoder_cuts_its_premise_too(tmp_path):
+    sentence_transformers.CrossEncoder(str(folder_of(nli)), device="cpu").save(str(tmp_path))
+    assert load_model(f"hf:{tmp_path}").metadata["task"]["cut_premise"] == 24
+
+
+def test_a_bad_item_is_named_before_any_runs(monkeypatch):
+    cases = {"voice": ["a", "猫"], "diffusion": ["a", 3], "click_mask": [CAT, "absent.png"]}
+    for answer, items in (cases | {"caption": [CAT, b"junk"]}).items():
+        monkeypatch.setattr(kinds()[answer], "run", lambda *_: pytest.fail("it ran"))
+        task = kinds()[answer](**{"vocabulary": {"a": 1}} if answer == "voice" else {})
+        with pytest.raises(WgtorchError, match="item 2 of 2"):
+            task.run_all(None, items)
+
+
 def test_a_classifier_that_reads_its_end_token(device):
     theirs = transformers.pipeline("zero-shot-classification", str(folder_of(bart_nli)))
     assert exported(bart_nli).sizes.keys() == {"batch", "length"}

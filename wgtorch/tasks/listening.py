@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,7 +17,7 @@ from wgtorch.tasks.inputs.audio import Samples, load_audio, name_of, standardise
 from wgtorch.tasks.inputs.lengths import holding, lengths_of
 from wgtorch.tasks.rows import roles_of
 from wgtorch.tasks.session import Session
-from wgtorch.tasks.task import Count, Shape, Task, each_named
+from wgtorch.tasks.task import Count, Shape, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,18 +37,7 @@ class AudioTask(Task):
             require(self.padding != "left", "a recording is padded on the right, or not at all")
         super().check(program)
 
-    def run_all(self, session: Session, items: Sequence[Any], **options: Any) -> Any:
-        def vet(item: Any) -> None:
-            is_path = isinstance(item, str | os.PathLike)
-            is_pipe = is_path and os.path.exists(item) and not os.path.isfile(item)
-            if not is_pipe and not hasattr(item, "read"):  # These can be read only once.
-                self.vet(session, item)
-
-        each_named(items if len(items) > 1 else (), vet)
-        return super().run_all(session, items, **options)
-
     def vet(self, session: Session, given: Any) -> None:
-        """Refuse a recording, where that takes little reading."""
         self.clip(session, given)
 
     def clip(self, session: Session, given: Any) -> Samples:

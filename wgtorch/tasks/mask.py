@@ -50,16 +50,21 @@ class Mask(Task):
         image.putpalette(bytes(3) + np.rint(255 * hues).astype(np.uint8).tobytes())
         return image
 
-    def as_json(self, answer: NDArray[Any]) -> Any:
+    def as_json(self, answer: NDArray[Any], labels: Sequence[str] = ()) -> Any:
         length = int(answer.max()) + 1
         counts = np.sum([np.bincount(row, minlength=length) for row in answer], axis=0)
         found = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
-        classes = [{"index": index, "share": counts[index] / answer.size} for index in found]
+        # A lone label is that of a lone channel, whose other class is the background.
+        names = dict(enumerate(labels, len(labels) == 1))
+        classes = [
+            {"index": at, "label": names.get(at, f"class {at}"), "share": counts[at] / answer.size}
+            for at in found
+        ]
         return {"width": answer.shape[1], "height": answer.shape[0], "classes": classes}
 
-    def rows(self, answer: NDArray[Any]) -> list[tuple[str, ...]]:
-        classes = self.as_json(answer)["classes"]
-        return [(f"{each['share']:.1%}", f"class {each['index']}") for each in classes]
+    def rows(self, answer: NDArray[Any], labels: Sequence[str] = ()) -> list[tuple[str, ...]]:
+        classes = self.as_json(answer, labels)["classes"]
+        return [(f"{each['share']:.1%}", each["label"]) for each in classes]
 
 
 def _classes(picture: Prepared, outputs: list[NDArray[Any]]) -> NDArray[Any]:

@@ -57,7 +57,7 @@ class Pipeline:
         Whisper also takes `task="translate"`, an initial `prompt`, and `timestamps="segment"` or
         `"word"` for a list of those, each with `start`, `end` and `text`.
         """
-        top: Any = options.get("top", 0)
+        top: Any = 0 if options.get("top") is None else options["top"]
         threshold = options.get("threshold", 0)
         require(isinstance(top, Integral) and int(top) >= 0, f"top must be 0 or more, not {top!r}")
         require(isinstance(threshold, Real), f"threshold must be a number, not {threshold!r}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -21,6 +22,7 @@ from wgtorch.program.messages import located
 from wgtorch.program.metadata import ImageSettings
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
+from wgtorch.tasks.inputs.images import upright
 from wgtorch.tasks.inputs.lengths import example
 from wgtorch.tasks.session import Session
 
@@ -64,7 +66,22 @@ class Task:
 
         It first passes every item through `each_named`, so that a bad one stops it before any work.
         """
+
+        def vet(item: Any) -> None:
+            is_path = self.reads != "text" and isinstance(item, str | os.PathLike)
+            is_pipe = is_path and os.path.exists(item) and not os.path.isfile(item)
+            if not is_pipe and not hasattr(item, "read"):  # These can be read only once.
+                self.vet(session, item)
+
+        each_named(items if len(items) > 1 else (), vet)
         return each_named(items, lambda item: self.run(session, item, **options))
+
+    def vet(self, session: Session, given: Any) -> None:
+        """Refuse an input, where that takes little reading and no run."""
+        if self.reads == "text":
+            require(isinstance(given, str), f"this model reads text, not {type(given).__name__}")
+        elif not hasattr(given, "shape"):  # A generator takes prepared pixels too.
+            upright(given)
 
     def taken(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a call's options that `run` has a use for. An unknown one is refused."""

@@ -27,6 +27,7 @@ from wgtorch.writing import replacing
 
 _SENTENCES = re.compile(r"(?<=[.!?…।؟።])\s+|(?<=[。！？\n])")  # noqa: RUF001
 _SPEEDS = (0.1, 10)
+_SILENT = "the text has no character that this model can speak"
 
 
 class Sound(NamedTuple):
@@ -83,14 +84,12 @@ class Voice(Task):
         speed: float | None = None,
     ) -> Sound:
         """A text that is too long for one run is spoken sentence by sentence."""
-        require(isinstance(given, str), f"this model reads text, not {type(given).__name__}")
+        self.vet(session, given)
         known = isinstance(speaker, Integral) and 0 <= speaker < self.speakers
         require(known, f"speaker must be from 0 to {self.speakers - 1}, not {brief(speaker)}")
         speed = self.speed if speed is None else speed
         sane = isinstance(speed, Real) and _SPEEDS[0] <= speed <= _SPEEDS[1]
         require(sane, f"speed must be from {_SPEEDS[0]} to {_SPEEDS[1]}, not {brief(speed)}")
-        roman = given.isascii() or not self.romanised
-        require(roman, "this model reads only ASCII: romanise the text first, with uroman")
         chosen, draws = chosen_seed(seed), itertools.count()
         shapes = session.program.input_shapes
         lengths = lengths_of(shapes["text_encoder.input_ids"])[1]
@@ -115,12 +114,18 @@ class Voice(Task):
                 yield from spoken(part)
 
         pieces = list(spoken(given))
-        require(pieces, "the text has no character that this model can speak")
+        require(pieces, _SILENT)
         require_finite(pieces, scores=False)
         if unspoken := self.unspoken(given):
             problem = f"the model cannot speak {brief(unspoken)}, which it left out"
             warnings.warn(f"{problem}. Spell such words and numbers in its letters", stacklevel=2)
         return Sound(np.concatenate(pieces), self.rate)
+
+    def vet(self, session: Session, given: Any) -> None:
+        super().vet(session, given)
+        roman = given.isascii() or not self.romanised
+        require(roman, "this model reads only ASCII: romanise the text first, with uroman")
+        require(self.tokens(given), _SILENT)
 
     def unspoken(self, text: str) -> str:
         """Its letters and digits that the vocabulary lacks, once each."""

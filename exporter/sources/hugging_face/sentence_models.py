@@ -18,6 +18,7 @@ from wgtorch.exporter.sources.hugging_face import text
 from wgtorch.exporter.sources.hugging_face.checkpoints import stored_json
 from wgtorch.exporter.sources.hugging_face.missing_weights import require_weights
 from wgtorch.exporter.sources.loaded_model import LoadedModel
+from wgtorch.tasks.entailment import entailment_class
 from wgtorch.tasks.text_task import POOLING_MASK
 
 _FLOAT32 = {"model_kwargs": {"dtype": torch.float32}}
@@ -145,6 +146,9 @@ def _cross_encoder(library: Any, name: str, task: dict[str, Any]) -> LoadedModel
         problem = f"no task is recorded, because this cross-encoder ends in {' and '.join(beyond)}"
         warnings.warn(problem, stacklevel=2)
     task |= {"answer": "labels", "scores": scores, "reranker": True}
+    infers = entailment_class([*first.model.config.id2label.values()]) is not None
+    if infers and task.get("truncate") == "right":
+        task["cut_premise"] = task["max_tokens"]
     model = text.with_tokenizer(first.model, name, first.tokenizer, None if beyond else task)
     taken = inspect.signature(first.model.forward).parameters
     return replace(model, kwargs={k: v for k, v in (model.kwargs or {}).items() if k in taken})

@@ -12,7 +12,7 @@ import typer
 from numpy.typing import NDArray
 from rich.table import Table
 
-from wgtorch.cli.array_files import check_destination, write_arrays
+from wgtorch.cli.array_files import check_destination, holds_arrays, write_arrays
 from wgtorch.cli.commands.run_task import answer, as_report, print_answers, wants_answer
 from wgtorch.cli.console import console, plain, print_json, remark, say
 from wgtorch.cli.input_files import program_inputs
@@ -24,6 +24,7 @@ from wgtorch.cli.options.calls import (
     PointsOption,
     TemplateOption,
     clicks,
+    labels_of,
 )
 from wgtorch.cli.options.images import (
     CropOption,
@@ -57,6 +58,7 @@ from wgtorch.program.loading import load
 from wgtorch.tasks.labels import Labels
 from wgtorch.tasks.scores import chances
 from wgtorch.tasks.task import Task
+from wgtorch.tasks.transcript import Transcript
 
 _LABELLED_ROWS = 16
 
@@ -91,7 +93,10 @@ def run(
         ),
     ] = None,
     sizes: SizesOption = None,
-    top: Annotated[int, typer.Option(min=0, help="How many of a classifier's labels to show.")] = 5,
+    top: Annotated[
+        int | None,
+        typer.Option(min=0, help="How many labels or spans. Default: 5, or all that you give."),
+    ] = None,
     threshold: Annotated[float, typer.Option(help="The score that a box must exceed.")] = 0.5,
     device: DeviceOption = None,
     mean: MeanOption = None,
@@ -108,9 +113,14 @@ def run(
         loaded = load(program)
     metadata = with_image_options(loaded.metadata, mean, std, crop, interpolation)
     task = Task.of(loaded)
-    items = items_of(texts or (), task, pairs)
+    items = items_of(texts or (), task, bool(pairs) if candidates else pairs)
+    require(
+        not (isinstance(task, Transcript) and task.mel and (output or prompt))
+        or any(map(holds_arrays, inputs or ())),
+        "subtitles and a prompt are for `wgtorch generate`: give it -i, with -o or --prompt",
+    )
     require(texts or (prompt, prompt_name) == (None, None), "a prompt needs --text")
-    asked: dict[str, Any] = {"labels": candidates, "template": template}
+    asked: dict[str, Any] = {"labels": labels_of(candidates), "template": template}
     asked |= {"multi_label": multi_label or None}
     asked |= clicks(points, negative_points, box)
     asked |= {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
@@ -166,9 +176,10 @@ def _summary(array: NDArray[Any]) -> dict[str, Any]:
 
 
 def _top_labels(
-    array: NDArray[Any], task: Labels, labels: Sequence[str], count: int
+    array: NDArray[Any], task: Labels, labels: Sequence[str], count: int | None
 ) -> list[list[dict[str, Any]]]:
     """The best labels of each row of scores, or nothing if the array is not a classifier's."""
+    count = 5 if count is None else count
     array = array.reshape(array.shape[:2]) if set(array.shape[2:]) == {1} else array
     scores = array.dtype.kind == "f" and array.ndim in (1, 2) and array.shape[-1] == len(labels)
     if not (scores and count and array.size and np.isfinite(array).all()):

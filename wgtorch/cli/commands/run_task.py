@@ -11,12 +11,14 @@ from rich.table import Table
 from wgtorch.cli.array_files import check_destination, holds_arrays, write_arrays
 from wgtorch.cli.console import console, plain, say
 from wgtorch.cli.input_files import is_media
+from wgtorch.cli.options.calls import labels_of
 from wgtorch.cli.progress import step
 from wgtorch.errors import require
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.tasks.drawing import format_of, write_picture
 from wgtorch.tasks.embedding import Embedding, unit
+from wgtorch.tasks.mask import Mask
 from wgtorch.tasks.task import Task
 from wgtorch.tasks.voice import Voice
 
@@ -32,6 +34,8 @@ class Answers(NamedTuple):
     found: Any
     facts: dict[str, Any]
     classes: int | None
+    naming: dict[str, Any]
+    """What a task needs to report an answer that has only the numbers of its classes."""
 
 
 def wants_answer(task: Task | None, files: Sequence[Path], output: Path | None) -> bool:
@@ -62,7 +66,7 @@ def answer(
         require(files or not options["labels"], "labels are for a picture: give -i")
         require(not (texts and options["labels"]), "give the labels as --text or as --labels")
         if files and (texts or options["labels"]):
-            options["labels"], texts = options["labels"] or [*texts], ()
+            options["labels"], texts = options["labels"] or labels_of(texts), ()
         else:
             task, given = Embedding(), given or [*texts]
             options["embed"] = "picture" if files else "text"
@@ -81,14 +85,18 @@ def answer(
     facts: dict[str, Any] = {"adapter": open_device(device).name, "task": task.answer}
     facts["file"] = None if output is None else str(output)
     facts |= {"truncated": pipeline.truncated} if texts else {}
-    return Answers(task, given, found, facts, task.classes(program))
+    naming = {"labels": program.metadata.get("labels") or ()} if isinstance(task, Mask) else {}
+    return Answers(task, given, found, facts, task.classes(program), naming)
 
 
 def as_report(answers: Answers, *, similarities: bool) -> dict[str, Any]:
-    task, given, found, facts, _ = answers
+    task, given, found, facts, _, naming = answers
     report = dict(facts)
     report["answers"] = [
-        {"input": each if isinstance(each, tuple) else str(each), task.answer: task.as_json(result)}
+        {
+            "input": each if isinstance(each, tuple) else str(each),
+            task.answer: task.as_json(result, **naming),
+        }
         for each, result in zip(given, found, strict=True)
     ]
     if task.answer == "embedding" and (similarities or len(given) <= _SIMILARITIES):
@@ -114,7 +122,7 @@ def _check_output(task: Task, output: Path | None, count: int) -> None:
 
 
 def print_answers(answers: Answers) -> None:
-    task, given, found, _, classes = answers
+    task, given, found, _, classes, naming = answers
     if task.answer == "embedding" and len(given) > 1:
         scores = (unit(found[1:]) @ unit(found[0])).tolist()
         _print_ranking(f"Similarity to: {given[0]}", scores, given[1:])
@@ -126,7 +134,7 @@ def print_answers(answers: Answers) -> None:
             if len(given) > 1:
                 name = item[1] if isinstance(item, tuple) else str(item)
                 say(name, "bold")
-            _print_rows(task.rows(each) or [(f"  No {task.answer}.",)])
+            _print_rows(task.rows(each, **naming) or [(f"  No {task.answer}.",)])
 
 
 def _print_ranking(title: str, scores: Sequence[float], texts: Sequence[str]) -> None:
@@ -141,7 +149,8 @@ def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
         say("\n".join(line for (line,) in rows))
         return
     table = Table.grid(padding=(0, 2), pad_edge=True)
-    table.add_column(justify="right")
+    for at in range(len(rows[0])):  # Otherwise a long word, or a Chinese sentence, is cut off.
+        table.add_column(justify="left" if at else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
     console.print(table)

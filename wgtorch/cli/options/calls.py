@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from wgtorch.cli.options.panels import Panel
 from wgtorch.errors import WgtorchError, require
 
+_LISTS = (".txt", ".csv", ".tsv", ".json")
 _option = Panel("What to look for")
 
 CandidatesOption = Annotated[
@@ -28,6 +30,16 @@ NegativePointsOption = Annotated[
 BoxOption = Annotated[
     str | None, _option("For SAM: around what to mask.", "LEFT,TOP,RIGHT,BOTTOM", "--box")
 ]
+
+
+def labels_of(words: Sequence[str] | None) -> list[str] | None:
+    """Without the carriage returns that `$(cat labels.txt)` keeps, which a model would read."""
+    for word in words or ():
+        require(  # That is what `export` and `bundle` take after this flag.
+            not (word.lower().endswith(_LISTS) and os.path.isfile(word)),
+            f'{word} is a file, but here --labels takes the labels themselves: "a cat" "a dog"',
+        )
+    return [word.strip() for word in words] if words else None
 
 
 def clicks(
