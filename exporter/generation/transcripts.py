@@ -118,7 +118,7 @@ class _Scripted:
         self.heard: list[Any] = []
         facts, count = Generation.of(program), vocabulary_of(program)
         assert facts.speech is not None
-        self._facts, self._bans = facts, bans_of(facts, count)
+        self._facts, self._bans, self.context = facts, bans_of(facts, count), facts.context
         self._rules = facts.speech.rules(count, facts.end_tokens)
         self.zero = self._rules[1] + 1 if self._rules else count
         self.width = lengths_of(program.input_shapes[SOURCE])[2][-1]

@@ -191,4 +191,6 @@ def test_the_command_writes_subtitles(command, transcribe):
     assert report["language"] in ("en", "de", "fr")
     assert "written as .srt or .vtt" in command(*given, "-o", "a.txt").err
     assert "`wgtorch generate`" in command("run", "p", "-i", "a.m4a", "-o", "a.srt").err
+    # Earlier text gets half of the context that is loaded, and not of the one that was exported.
+    assert "this model takes 5" in command(*given[:-1], "Hi there", "--context", 12).err
     assert "takes a recording" in command("generate", "p", "--prompt", "hi").err

@@ -190,6 +190,7 @@ REFUSED += [({"regex": "(a"}, "not closed"), ({"schema": {"not": {}}}, "not cann
 REFUSED += [({"schema": {"minimum": 2, "maximum": 1}}, "nothing fits")]
 REFUSED += [({"schema": {"$ref": "#"}}, "enforced"), ({"schema": {"$ref": "a.json"}}, "no part")]
 REFUSED += [({"schema": {"name": "city", "schema": SCHEMA}}, "keys name, schema, and no keyword")]
+REFUSED += [({"schema": {"required": "city"}}, "required must be a list")]
 REFUSED += [({"tools": [{"name": "f", "inputSchema": SCHEMA}]}, "rename it to parameters")]
 REFUSED += [({"tools": [{"name": "f", "parameters": {"city": {}}}]}, "of f has the keys city")]
 

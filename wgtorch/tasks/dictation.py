@@ -66,12 +66,13 @@ class Dictation:
         self._generator, self._filters, self._size, self._hop = generator, filters, size, hop
         self._facts = facts = Generation.of(generator.program)
         assert facts.tokenizer is not None
-        self._speech, self._codec = facts.speech or Speech(), Codec(facts.tokenizer, facts.context)
+        self._speech = facts.speech or Speech()
+        self._codec = Codec(facts.tokenizer, generator.context)
         self._width = lengths_of(generator.program.input_shapes[SOURCE])[2][-1]
         count, last = vocabulary_of(generator.program), self._speech.no_timestamps
         self._zero = count if last is None else last + 1
         self._tells_time = self._speech.has_timestamps(count)
-        self._memory = facts.context // 2 - 1
+        self._memory = generator.context // 2 - 1
         """The most tokens of earlier text that a window is shown."""
         self.outcome = generator.outcome
 
@@ -218,6 +219,6 @@ class Dictation:
         if self.outcome.stop == "context":
             warnings.warn(
                 f"the text of the window at {clock(seconds)} is cut off, because the context of "
-                f"{self._facts.context:,} tokens is full",
+                f"{self._generator.context:,} tokens is full",
                 stacklevel=2,
             )

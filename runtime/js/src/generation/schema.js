@@ -99,6 +99,7 @@ export function fromSchema(g, root) {
 
   /** @param {Schema} schema */
   function object({ properties, required = [], additionalProperties = true }) {
+    need(Array.isArray(required), "required must be a list");
     const names = [...new Set([...Object.keys(properties ?? {}), ...required])];
     let [opening, following] = [g.empty, g.empty];
     if (!names.length && !properties) {

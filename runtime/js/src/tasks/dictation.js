@@ -25,7 +25,7 @@ export function dictation(generator, { task, beside }, options) {
   const { timestamps, signal, onText, onProgress, onCut = warnOfCut } = options;
   const { speech, endTokens, languages, settings } = facts;
   const [{ shape }] = generator.model.inputs.filter(({ name }) => name === "source");
-  const [width, memory] = [shape[2], Math.floor(facts.context / 2) - 1];
+  const [width, memory] = [shape[2], Math.floor(generator.context / 2) - 1];
   const zero = (speech?.noTimestamps ?? facts.vocabulary) + 1;
   const tellsTime = zero < facts.vocabulary;
   const known = timestamps === undefined || ["segment", "word"].includes(timestamps);
