@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -145,9 +145,18 @@ def overridden(image: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, 
 def converted(document: Any, kind: type[_T], what: str) -> _T:
     """JSON as a dataclass, or an error that starts with `what`."""
     try:
-        return msgspec.convert(document, kind)
+        found: _T = _with_defaults(msgspec.convert(document, kind))
     except msgspec.ValidationError as error:
         raise WgtorchError(f"{what}: {error}") from None
+    return found
+
+
+def _with_defaults(record: Any) -> Any:
+    """msgspec leaves a field that an older file lacks to the class, where `vars` misses it."""
+    if not is_dataclass(record):
+        return record
+    own = {each.name: _with_defaults(getattr(record, each.name)) for each in fields(record)}
+    return replace(record, **own)  # type: ignore[type-var]
 
 
 def _real(number: object) -> bool:
