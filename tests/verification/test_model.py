@@ -13,6 +13,7 @@ import wgtorch
 from examples import two_networks
 from tests.cli.conftest import command  # noqa: F401
 from wgtorch import WgtorchError
+from wgtorch.cli.commands.verify_answers import WrongAnswer
 
 PICTURE = torch.rand(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -49,6 +50,9 @@ def test_verify_names_the_program_and_the_layer(model, modules, device, name, la
     assert report.verdict.startswith(f"FAILED: in program '{name}'")
     assert (list(report.programs)[-1], report.first_failure.module) == (name, layer)
     assert f"in program &#39;{name}&#39;" in report.to_html()
+    both = WrongAnswer.of(report, "its answer differs too")
+    assert both.verdict.endswith(report.verdict)
+    assert (both.elsewhere, [*both.to_json()["programs"]]) == (report.elsewhere, [*report.programs])
 
 
 def test_references_hold_every_program(model, modules, device, tmp_path):

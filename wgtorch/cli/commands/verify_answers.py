@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,11 +27,13 @@ class WrongAnswer(Report):
     """Every call may be right, and the work around them wrong."""
 
     problem: str = ""
+    calls: Report = field(kw_only=True)
+    """As it was. That of a Model knows which program each call is in."""
 
     @staticmethod
     def of(report: Report, problem: str) -> WrongAnswer:
-        facts = {field.name: getattr(report, field.name) for field in fields(Report)}
-        return WrongAnswer(**facts, problem=problem)
+        facts = {each.name: getattr(report, each.name) for each in fields(Report)}
+        return WrongAnswer(**facts, problem=problem, calls=report)
 
     @property
     def failed(self) -> bool:
@@ -39,8 +41,15 @@ class WrongAnswer(Report):
 
     @property
     def verdict(self) -> str:
-        calls = f" {super().verdict}" if self.failures else ""
+        calls = f" {self.calls.verdict}" if self.calls.failed else ""
         return f"FAILED: {self.problem}. Unless you chose other settings, export it again.{calls}"
+
+    @property
+    def elsewhere(self) -> list[str]:
+        return self.calls.elsewhere
+
+    def to_json(self) -> dict[str, Any]:
+        return self.calls.to_json() | {"ok": False, "verdict": self.verdict}
 
 
 def text_inputs(program: Program | Model, items: Sequence[Any]) -> list[NDArray[Any]]:
