@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import wgtorch
-from tests.generation.models import byte_tokenizer, decoder, encoder_decoder
+from tests.generation.models import byte_tokenizer, decoder, encoder_decoder, hybrid
 from tests.marks import slow
 from tests.runtime import test_state as stateful
 from tests.verification.models import with_argument
 from wgtorch import WgtorchError
 from wgtorch.cli import main
 from wgtorch.reference.samples import synthetic_inputs
+from wgtorch.runtime.compiler import templates
 from wgtorch.runtime.gpu import profiling, tuning
 from wgtorch.runtime.gpu.loaded import LoadedPlan
 
@@ -71,6 +72,18 @@ def test_a_fault_that_needs_a_history_is_blamed_on_its_call_and_step(device, tmp
     path = wgtorch.record_references(program, X).save(tmp_path / "saved")
     report = wgtorch.verify(wrong, references=path, device=device)
     assert (report.step, report.first_failure.index) == (3, position)
+
+
+def test_a_fault_that_needs_a_history_is_found_in_a_model_too(device):
+    module, program = exported(stateful.ring)
+    position = position_of(program, "aten.remainder.Scalar")
+    right, wrong = (
+        wgtorch.Model({"ring": each}) for each in (program, with_argument(program, position, 1, 2))
+    )
+    references = wgtorch.record_references(right, X)
+    for given in ({"inputs": X, "module": {"ring": module}}, {"references": references}):
+        report = wgtorch.verify(wrong, device=device, **given)
+        assert report.verdict.startswith(f"FAILED: in program 'ring', at step 3, call {position} (")
 
 
 def test_a_state_that_the_device_does_not_keep_or_start_with_fails(device, monkeypatch):
@@ -151,6 +164,35 @@ def test_generators_pass(make, form, device, tmp_path):
     path = wgtorch.record_references(program, "abc", module=model).save(tmp_path / "saved")
     report = wgtorch.verify(program, references=path, device=device)
     assert (report.ok, report.step) == (True, 3), report
+
+
+SERVICE_FAULTS = {
+    "every row has the first's state": (hybrid, "source = load_rows(row,", "source = load_rows(0,"),
+    "a state is left where it was found": (
+        hybrid,
+        "destination = load_rows(row, 1)",
+        "destination = max(load_rows(row, 0), 0)",
+    ),
+    "every sequence has the first slot": (decoder, "place.x * capacity", "0"),
+    "a ring does not wrap": (decoder, "along >= capacity", "false"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", SERVICE_FAULTS)
+def test_a_kernel_that_is_right_only_at_the_start_of_a_lone_text_fails(fault, device, monkeypatch):
+    make, right, wrong = SERVICE_FAULTS[fault]
+    program, render = generator(make)[1], templates.render
+
+    def spoiled(kernel):
+        text, definitions = render(kernel)
+        return text.replace(right, wrong), definitions
+
+    monkeypatch.setattr(templates, "render", spoiled)
+    report = wgtorch.verify(program, device=device, repeats=1)
+    assert report.step > 1, report
+    assert report.first_failure.result == "fails alone"
+    assert report.first_failure.op.startswith("wgtorch.")
 
 
 @pytest.mark.slow

@@ -54,6 +54,11 @@ class Row(NamedTuple):
         """Of the only text there is, which is read once from start to end."""
         return Row(0, past, count, 0 if past else -1, 0)
 
+    @staticmethod
+    def in_turn(step: int, past: int, count: int) -> Row:
+        """The same, but as in a generator, no step leaves its state where it found one."""
+        return Row(0, past, count, (step - 1) % 2 if past else -1, step % 2)
+
 
 def is_packed(program: Contents) -> bool:
     return KEY in program.metadata and program.input_names[:2] == (TOKENS, PLACES)

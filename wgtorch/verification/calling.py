@@ -187,8 +187,12 @@ class SourceModel:
     ) -> dict[str, torch.Tensor]:
         tensors = {}
         for name, array in zip(self._names, state, strict=True):
-            problem = f"the module has no buffer '{name}' of shape {list(array.shape)}"
-            require(name in own and own[name].shape == array.shape, problem)
+            require(name in own, f"the module has no buffer '{name}' of shape {list(array.shape)}")
+            require(
+                own[name].shape == array.shape,
+                f"state '{name}' is {list(array.shape)} in the program and {list(own[name].shape)} "
+                "in the module: has a setting, such as a sliding window, changed since export?",
+            )
             tensors[name] = torch.tensor(array, dtype=own[name].dtype)
         return tensors
 

@@ -100,16 +100,13 @@ def record_references(
     from wgtorch.verification.rounding.weight_rounding import judge_output
 
     if isinstance(program, Model):
-        require(steps is None, "a Model is checked on one run: leave out steps")
+        require(steps is None, "a Model takes no steps: verify one of its programs")
         if sees(program):
             require(not (kwargs or sizes), "a chat about pictures takes a message, and no sizes")
             asked = question_runs(program, inputs, partial(in_torch, program.programs[VISION]))
             return _record_model(program, asked, modules_of(module))
         given = inputs_by_program(program, model_inputs(program, inputs, kwargs, sizes))
-        each_run = (
-            (name, {"steps": [arrays]} if program.programs[name].state else {"inputs": arrays})
-            for name, arrays in given.items()
-        )
+        each_run = ((name, {"inputs": arrays}) for name, arrays in given.items())
         return _record_model(program, each_run, module)
     validate(program)
     whole, state, recorded = Flow(opened(program)), as_state(program), []

@@ -14,12 +14,23 @@ import numpy as np
 from wgtorch.errors import require
 from wgtorch.ops.core.sizes import Point
 from wgtorch.program import generation
+from wgtorch.program.capacity import extents
 from wgtorch.program.generation import Generation
 from wgtorch.program.model import Program
 from wgtorch.program.networks import Model
 from wgtorch.program.sizing import chosen_sizes, example_sizes, odd_sizes
 from wgtorch.program.state import initial_state
-from wgtorch.program.steps import ROWS, SOURCE, START, Row, encodes_pictures, step_inputs, width_of
+from wgtorch.program.steps import (
+    PLACES,
+    ROWS,
+    SOURCE,
+    START,
+    Row,
+    encodes_pictures,
+    is_packed,
+    step_inputs,
+    width_of,
+)
 from wgtorch.reference.flow import Array, Flow
 from wgtorch.reference.samples import (
     Arguments,
@@ -141,8 +152,8 @@ def _reading(
     if prompt is not None and not source:
         require(steps is None, "a prompt is read in as many steps as it needs: leave out steps")
         (tokens,) = _prompt(facts, prompt, 2)
-        piece = min(longest, max(len(tokens) // 2, 1))
-        ends = [*range(piece, len(tokens) - 1, piece), len(tokens) - 1, len(tokens)]
+        stride = min(longest, max(len(tokens) // 2, 1))
+        ends = [*range(stride, len(tokens) - 1, stride), len(tokens) - 1, len(tokens)]
     else:
         if encodes_pictures(program) and is_picture(prompt):
             source = [load_image(prompt, program.input_shapes[SOURCE], program.metadata)]
@@ -161,11 +172,41 @@ def _reading(
         past + len(tokens) <= facts.context,
         f"these steps read {past + len(tokens):,} tokens, and the context is {facts.context:,}",
     )
-    rest: tuple[Any, ...] = facts.context, past + len(tokens), next(iter(source), None)
-    rest += (width_of(program),)
-    for begin, end in itertools.pairwise(dict.fromkeys([0, *ends])):
-        row = Row.alone(past + begin, end - begin)
-        yield step_inputs(program.input_names, tokens[begin:end], [row], *rest)
+    pieces = np.split(tokens, sorted({*ends} - {0})[:-1])
+    rows, at = list[Row](), past
+    for step, piece in enumerate(pieces):
+        rows.append(Row.in_turn(step, at, len(piece)))
+        at += len(piece)
+    free = not sizes and (prompt is None or source) and is_packed(program)
+    batches = _as_in_service(program, rows) if free else [[row] for row in rows]
+    total = batches[-1][-1].past + batches[-1][-1].count
+    rest = facts.context, total, next(iter(source), None), width_of(program)
+    for piece, batch in zip(pieces, batches, strict=True):
+        arrays = step_inputs(program.input_names, piece, batch, *rest)
+        if len(batch) > 1:  # The state has room for one sequence, so the other's slot is short.
+            arrays[program.input_names.index(PLACES)][0, 3] = batch[0].past + 1
+        yield arrays
+
+
+def _as_in_service(program: Program, rows: Sequence[Row]) -> list[list[Row]]:
+    """Each step's rows. The second meets what the start of a lone text never does.
+
+    Its first token is another sequence's, whose slot is the later half of what the first step
+    wrote. The rest skip ahead, to end where the shortest ring wraps. The result is no text, but
+    each call is judged on the state that it finds.
+    """
+    if len(rows) < 2 or rows[1].count < 2:
+        return [[row] for row in rows]
+    first, second, *later = rows
+    shared = ROWS in program.sizes and first.count >= 2
+    other = [Row(1, first.count // 2 - 1, 1, -1, 2)] if shared else []
+    second = second._replace(count=second.count - len(other))
+    ring = min((kind.ring for kind in extents(program).values() if kind.ring), default=0)
+    end = second.past + second.count
+    if end <= ring < Generation.of(program).context - len(later):
+        second, end = second._replace(past=ring + 1 - second.count), ring + 1
+    decode = ([row._replace(past=end + number)] for number, row in enumerate(later))
+    return [[first], [*other, second], *decode]
 
 
 def _prompt(facts: Generation, prompt: Any, rank: int) -> Array:

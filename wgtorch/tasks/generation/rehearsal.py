@@ -40,8 +40,8 @@ def steps_of(
     ends, last = [0], len(prompt) - 1
     while (past := ends[-1]) < last:
         ends.append(past + (readable(prompt, past, min(chunk, last - past)) or chunk))
-    for past, end in itertools.pairwise([*ends, len(prompt)]):
-        tokens, rows = prompt[past:end], [Row.alone(past, end - past)]
+    for step, (past, end) in enumerate(itertools.pairwise([*ends, len(prompt)])):
+        tokens, rows = prompt[past:end], [Row.in_turn(step, past, end - past)]
         arrays = step_inputs(names, [*map(int, tokens)], rows, context, width=width)
         given = dict(zip(names, arrays, strict=True))
         for tile, row, at, count in runs(tokens):

@@ -63,7 +63,7 @@ def verify_model(
 ) -> ModelReport:
     """`verify` checks one program, and `options` are its own."""
     kwargs, sizes, references = map(options.pop, ("kwargs", "sizes", "references"))
-    require(options.pop("steps") is None, "a Model is checked on one run: leave out steps")
+    require(options.pop("steps") is None, "a Model takes no steps: verify one of its programs")
     module = options.pop("module")
     modules = modules_by_program(model, modules_of(module) if sees(model) else module)
     reports: dict[str, Report] = {}
@@ -77,10 +77,8 @@ def verify_model(
         check(name, module=modules.get(name), **given)
 
     def run(name: str, arrays: list[Array]) -> list[Array]:
-        program = model.programs[name]
-        given = {"steps": [arrays]} if program.state else {"inputs": arrays}
-        check_with_module(name, **given)
-        with Runner(program, options["device"]) as runner:
+        check_with_module(name, inputs=arrays)
+        with Runner(model.programs[name], options["device"]) as runner:
             return runner.run(*arrays)
 
     made_up = inputs is None and not kwargs
